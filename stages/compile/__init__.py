@@ -1,0 +1,1 @@
+"""Compile: an export is specialised to fixed shapes."""

@@ -1,0 +1,27 @@
+"""Errors whose message is meant for the user: what is wrong, where, and what to do."""
+
+from typing import Any
+
+
+class BuildError(Exception):
+    """Base of every error that is shown without a traceback."""
+
+
+class InputError(BuildError):
+    """Bad configuration or input."""
+
+
+class UnsupportedError(InputError):
+    """A model, format or combination that is refused by name."""
+
+
+class StageError(BuildError):
+    """A stage failed on input that looked right."""
+
+
+class ValidationError(StageError):
+    """A program disagrees with the reference, or costs more accuracy than its budget."""
+
+    def __init__(self, message: str, report: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.report = report

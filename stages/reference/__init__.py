@@ -1,0 +1,1 @@
+"""Reference: unmodified transformers' outputs on the probes."""

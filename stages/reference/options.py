@@ -1,0 +1,10 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ReferenceOptions:
+    precision: str
+    image_sizes: tuple[tuple[int, int], ...] = ()
+    """Empty for a text-only build."""
+    layerwise: bool = False
+    """Hold one layer in memory at a time, and record what passes between layers."""

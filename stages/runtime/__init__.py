@@ -1,0 +1,1 @@
+"""Running programs: prompts in, tokens out."""

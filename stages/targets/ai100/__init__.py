@@ -1,0 +1,1 @@
+"""Qualcomm Cloud AI 100."""

@@ -1,0 +1,1 @@
+"""Transform: a normalised config becomes a weight-free graph over kernel ops."""

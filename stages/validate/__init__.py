@@ -1,0 +1,1 @@
+"""Validate: programs are run on the probes and held against the reference."""
