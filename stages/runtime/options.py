@@ -8,3 +8,8 @@ class RunOptions:
     threads: int | None = None
     device_ids: tuple[int, ...] = ()
     sdk_root: str = "/opt/qti-aic"
+    part_device_ids: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """Programs that have cards of their own: `(("decode", (1,)),)`."""
+
+    def devices(self, part: str) -> tuple[int, ...]:
+        return dict(self.part_device_ids).get(part, self.device_ids)

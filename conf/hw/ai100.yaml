@@ -1,0 +1,31 @@
+# Cloud AI 100 Pro: one device of 16 cores and 32 GB.
+target: ai100
+cores_per_device: 16
+device_memory_gib: 30   # what a program may fill; a model that needs more is refused before it is built
+
+num_cores: 16           # on each device
+num_devices: 1          # 2 or more slice the tensors over devices
+mos: null               # how many cores share a weight; null leaves it to the compiler
+depth_first: false
+sub_functions: false    # compile each kind of layer once instead of inlining it
+mxint8_kv_cache: false  # keys and values only; recurrent state stays fp16
+fp32_nodes: []          # nodes kept in fp32, each named by its first output
+extra_flags: []         # passed to the compiler as they are: ['-ols=2']
+
+sdk: auto               # auto: without an SDK, write the compiler's inputs and no QPC. required: fail
+sdk_root: /opt/qti-aic
+sdk_version: null       # null is the installed one; name one to use a QPC that another machine built
+device_ids: []          # the QIDs to run on; empty takes the first that are ready
+
+# What one program does differently. null follows the setting above.
+prefill: &inherit       # prefill and decode are for mode=disaggregated
+  num_cores: null
+  num_devices: null
+  mos: null
+  depth_first: null
+  sub_functions: null
+  fp32_nodes: null
+  extra_flags: null
+  device_ids: null
+decode: *inherit
+vision: *inherit

@@ -1,0 +1,6 @@
+# Cloud AI 100 Ultra: four devices of 16 cores and 32 GB each.
+defaults:
+  - ai100
+  - _self_
+
+num_devices: 4

@@ -1,0 +1,69 @@
+"""The values that a graph's symbolic dims take in each compiled variant."""
+
+from stages.compile.options import CompileOptions, Shapes
+from stages.errors import InputError
+from stages.facts import VisionFacts
+from stages.interface import Interface
+
+Symbols = dict[str, int]
+CHANNELS = 3
+MIN_IMAGE_TOKENS, MAX_IMAGE_TOKENS = 4, 16384
+
+
+def specializations(options: CompileOptions, interface: Interface) -> tuple[Symbols, ...]:
+    vision = interface.vision
+    if options.shapes is None:
+        assert vision is not None
+        return tuple(_tower(grid, vision) for grid in image_grids(options.image_sizes, vision))
+    prefill, decode = _language(options.shapes)
+    variants = {"lang": [prefill, decode], "prefill": [prefill], "decode": [decode]}[options.part]
+    if prefill == decode:
+        variants = variants[:1]
+    images = _image_inputs(options.shapes, options.image_sizes, vision) if vision else {}
+    return tuple(symbols | images for symbols in variants)
+
+
+def image_grids(image_sizes: tuple[tuple[int, int], ...], vision: VisionFacts) -> list[tuple[int, int]]:
+    """The distinct patch grids of the listed resolutions."""
+    if not image_sizes:
+        raise InputError("image_sizes is empty. List at least one [height,width], or set model.vision=false.")
+    for height, width in image_sizes:
+        tokens = vision.tokens(vision.grid(height, width))
+        if not MIN_IMAGE_TOKENS <= tokens <= MAX_IMAGE_TOKENS:
+            raise InputError(
+                f"image_sizes has [{height},{width}], which is {tokens} tokens. An image takes "
+                f"{MIN_IMAGE_TOKENS} to {MAX_IMAGE_TOKENS}, one for each square of "
+                f"{vision.patch_size * vision.merge_size} pixels."
+            )
+    return list(dict.fromkeys(vision.grid(*size) for size in image_sizes))
+
+
+def _language(shapes: Shapes) -> tuple[Symbols, Symbols]:
+    slots = shapes.full_batch_size
+    state = {"ctx_len": shapes.ctx_len} | ({"full_batch_size": slots} if slots else {})
+    prefill = {"batch_size": 1 if slots else shapes.batch_size, "seq_len": shapes.prefill_seq_len}
+    decode = {"batch_size": slots or shapes.batch_size, "seq_len": 1}
+    return prefill | state, decode | state
+
+
+def _image_inputs(shapes: Shapes, image_sizes: tuple[tuple[int, int], ...], vision: VisionFacts) -> Symbols:
+    largest = max(vision.tokens(grid) for grid in image_grids(image_sizes, vision))
+    # Never less than a chunk, which may be all image tokens: the host sends each chunk its own rows.
+    size = max(min(largest, shapes.ctx_len - 1), shapes.prefill_seq_len)
+    return {"vision_batch_size": shapes.batch_size, "vision_size": size} | _deepstack(vision)
+
+
+def _tower(grid: tuple[int, int], vision: VisionFacts) -> Symbols:
+    return {
+        "batch_size": 1,
+        "time": 1,
+        "grid_h": grid[0],
+        "grid_w": grid[1],
+        "grid_height": grid[0] * grid[1],
+        "grid_width": CHANNELS * vision.temporal_patch_size * vision.patch_size**2,
+        "vision_size": vision.tokens(grid),
+    } | _deepstack(vision)
+
+
+def _deepstack(vision: VisionFacts) -> Symbols:
+    return {"num_feature_layers": vision.deepstack_layers} if vision.deepstack_layers else {}

@@ -1,0 +1,79 @@
+"""What an installed Cloud AI SDK offers: its compiler, its version and the cards that it sees."""
+
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+from stages.errors import InputError
+
+DEFAULT_ROOT = "/opt/qti-aic"
+COMPILERS = {
+    "qaic-compile": ("-aic-hw", "-aic-hw-version=ai100"),
+    "qaic-exec": ("-aic-hw", "-aic-hw-version=2.0", "-compile-only"),
+}
+"""The programs under `exec/`, newest first, each with the flags that make it compile for the card."""
+QUERY_TIMEOUT_S = 30
+
+
+@dataclass(frozen=True)
+class Device:
+    id: int
+    cores: int
+
+
+def find_compiler(root: str) -> Path | None:
+    paths = (Path(root).absolute() / "exec" / name for name in COMPILERS)
+    return next((path for path in paths if path.is_file() and os.access(path, os.X_OK)), None)
+
+
+def missing_compiler(root: str) -> str:
+    return f"{Path(root) / 'exec'} has no executable {' or '.join(COMPILERS)}"
+
+
+def compiler_version(root: str) -> str | None:
+    """The version of the SDK at `root`, or None where it has no compiler."""
+    if find_compiler(root) is None:
+        return None
+    path = Path(root) / "versions" / "apps.xml"
+    if (version := _base_version(path)) is None:
+        raise InputError(
+            f"The SDK at {root} has a compiler, but {path} gives no base_version, so one release could "
+            "not be told from the next. Reinstall the Apps SDK, or state the version: hw.sdk_version=1.22.2.0"
+        )
+    return version
+
+
+def driver_version(root: str) -> str | None:
+    return _base_version(Path(root) / "versions" / "platform.xml")
+
+
+def _base_version(path: Path) -> str | None:
+    try:
+        return (ElementTree.parse(path).findtext(".//base_version") or "").strip() or None
+    except (OSError, ElementTree.ParseError):
+        return None
+
+
+def ready_devices(root: str) -> tuple[Device, ...]:
+    """The AI 100 devices that the driver reports as ready. Without a driver there are none."""
+    command = [str(Path(root) / "tools" / "qaic-util"), "-q"]
+    try:
+        query = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=QUERY_TIMEOUT_S, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return ()
+    return parse_devices(query.stdout.decode(errors="replace"))
+
+
+def parse_devices(listing: str) -> tuple[Device, ...]:
+    _, *fields = re.split(r"^\s*QID ([0-9]{1,9})\b", listing, flags=re.MULTILINE)
+    devices = []
+    for number, block in zip(fields[::2], fields[1::2], strict=True):
+        cores = re.search(r"Nsp Total:\s*([0-9]{1,9})", block)
+        if cores and re.search(r"^\s*Status:\s*Ready\b", block, re.MULTILINE) and "AIC200" not in block:
+            devices.append(Device(int(number), int(cores[1])))
+    return tuple(devices)
