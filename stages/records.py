@@ -17,9 +17,12 @@ class Record:
 
     FILE: ClassVar[str]
 
-    def write(self, folder: Path) -> None:
+    def encode(self) -> bytes:
         text = json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=1, sort_keys=True)
-        (folder / self.FILE).write_bytes(f"{text}\n".encode())
+        return f"{text}\n".encode()
+
+    def write(self, folder: Path) -> None:
+        (folder / self.FILE).write_bytes(self.encode())
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -1,5 +1,7 @@
 from dataclasses import dataclass
 
+DEFAULT_SDK_ROOT = "/opt/qti-aic"
+
 
 @dataclass(frozen=True)
 class RunOptions:
@@ -7,7 +9,7 @@ class RunOptions:
 
     threads: int | None = None
     device_ids: tuple[int, ...] = ()
-    sdk_root: str = "/opt/qti-aic"
+    sdk_root: str = DEFAULT_SDK_ROOT
     part_device_ids: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """Programs that have cards of their own: `(("decode", (1,)),)`."""
 

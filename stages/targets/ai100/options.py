@@ -10,7 +10,7 @@ from stages.compile.options import CompileOptions
 from stages.errors import InputError
 from stages.facts import ModelFacts
 from stages.precision import PRECISIONS
-from stages.runtime.options import RunOptions
+from stages.runtime.options import DEFAULT_SDK_ROOT, RunOptions
 from stages.targets import Target
 from stages.targets.ai100 import sdk
 
@@ -72,7 +72,7 @@ class Settings:
     extra_flags: list[str] = field(default_factory=list)
     device_ids: list[int] = field(default_factory=list)
     sdk: str = "auto"
-    sdk_root: str = sdk.DEFAULT_ROOT
+    sdk_root: str = DEFAULT_SDK_ROOT
     sdk_version: str | None = None
     prefill: ProgramSettings = field(default_factory=ProgramSettings)
     decode: ProgramSettings = field(default_factory=ProgramSettings)
@@ -93,7 +93,7 @@ class Hardware:
     extra_flags: tuple[str, ...] = ()
     sdk_version: str | None = None
     """None when there is no SDK: the compiler's inputs are written, and no QPC."""
-    sdk_root: str = field(default=sdk.DEFAULT_ROOT, compare=False)
+    sdk_root: str = field(default=DEFAULT_SDK_ROOT, compare=False)
     cores_per_device: int = field(default=16, compare=False)
     device_memory_gib: float = field(default=30, compare=False)
 
@@ -179,7 +179,7 @@ def run_options(hw: Mapping[str, Any]) -> RunOptions:
     own = {part: _own_settings(hw, part).get("device_ids") for part in PARTS}
     return RunOptions(
         device_ids=_device_ids(hw.get("device_ids", ()), "hw.device_ids"),
-        sdk_root=str(Path(hw.get("sdk_root", sdk.DEFAULT_ROOT)).expanduser().absolute()),
+        sdk_root=str(Path(hw.get("sdk_root", DEFAULT_SDK_ROOT)).expanduser().absolute()),
         part_device_ids=tuple(
             (part, _device_ids(ids, f"hw.{part}.device_ids")) for part, ids in own.items() if ids
         ),

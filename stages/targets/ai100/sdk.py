@@ -9,7 +9,6 @@ from xml.etree import ElementTree
 
 from stages.errors import InputError
 
-DEFAULT_ROOT = "/opt/qti-aic"
 COMPILERS = {
     "qaic-compile": ("-aic-hw", "-aic-hw-version=ai100"),
     "qaic-exec": ("-aic-hw", "-aic-hw-version=2.0", "-compile-only"),
@@ -37,13 +36,17 @@ def compiler_version(root: str) -> str | None:
     """The version of the SDK at `root`, or None where it has no compiler."""
     if find_compiler(root) is None:
         return None
-    path = Path(root) / "versions" / "apps.xml"
-    if (version := _base_version(path)) is None:
+    if (version := apps_version(root)) is None:
         raise InputError(
-            f"The SDK at {root} has a compiler, but {path} gives no base_version, so one release could "
-            "not be told from the next. Reinstall the Apps SDK, or state the version: hw.sdk_version=1.22.2.0"
+            f"The SDK at {root} has a compiler, but versions/apps.xml gives no base_version, so one "
+            "release could not be told from the next. Reinstall the Apps SDK, or state its version, as in "
+            "hw.sdk_version=1.22.2.0"
         )
     return version
+
+
+def apps_version(root: str) -> str | None:
+    return _base_version(Path(root) / "versions" / "apps.xml")
 
 
 def driver_version(root: str) -> str | None:
