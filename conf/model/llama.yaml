@@ -1,0 +1,3 @@
+# A miniature of llama, with random weights
+miniature: llama
+real_preset: smollm2

@@ -1,0 +1,144 @@
+"""The facts about a model that later stages and estimates need, from its config and its empty modules."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from stages.architecture import decoder_layers
+from stages.facts import ModelFacts, Sizes, VisionFacts
+
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_WITHOUT_KV = ("linear_attention", "mamba", "conv")
+
+
+def model_facts(
+    model: PreTrainedModel,
+    architectures: Any,
+    stop_token_ids: tuple[int, ...],
+    vision: bool,
+    notes: tuple[str, ...],
+) -> ModelFacts:
+    config, text = model.config, model.config.get_text_config()
+    layers = _layer_configs(text)
+    max_context, reason = _context_limit(text)
+    return ModelFacts(
+        architecture=_architecture(architectures, type(model).__name__),
+        family=re.sub(r"(For[A-Z]\w+|LMHeadModel)$", "", type(model).__name__),
+        model_type=config.model_type,
+        layers=len(layers) or len(decoder_layers(model)),
+        vocab_size=text.vocab_size,
+        max_context=max_context,
+        context_limit_reason=reason,
+        sliding_window=max((_first(layer, ("sliding_window",)) for layer in layers), default=0) or None,
+        experts=max((_first(layer, _EXPERT_COUNTS) for layer in layers), default=0),
+        stop_token_ids=stop_token_ids,
+        sizes=_sizes(model, layers, vision),
+        vision=_vision_facts(config) if vision else None,
+        notes=notes,
+    )
+
+
+def tower_names(model: PreTrainedModel) -> set[str]:
+    """The stored tensors that text alone never reaches: towers and their projectors."""
+    text = model.config.get_text_config()
+    if text is model.config:
+        return set()
+    language = tuple(
+        f"{name}."
+        for name, module in model.named_modules()
+        if module is model.get_output_embeddings() or (name and getattr(module, "config", None) is text)
+    )
+    return {name for name in model.state_dict() if not name.startswith(language)}
+
+
+def rope_settings(text: PreTrainedConfig) -> Iterator[dict[str, Any]]:
+    """The model's RoPE parameters, or each set of them where kinds of layer have their own."""
+    parameters = getattr(text, "rope_parameters", None) or {}
+    for settings in (parameters, *parameters.values()):
+        if isinstance(settings, dict) and "rope_type" in settings:
+            yield settings
+
+
+def _architecture(architectures: Any, default: str) -> str:
+    """It becomes a folder's name, so only a plain class name is taken from the checkpoint."""
+    match architectures:
+        case [str(name), *_] if re.fullmatch(r"[A-Z]\w{0,99}", name, re.ASCII):
+            return name
+    return default
+
+
+def _layer_configs(text: PreTrainedConfig) -> list[PreTrainedConfig]:
+    if text.is_heterogeneous:
+        return list(text.per_layer_config)
+    return [text] * _first(text, ("num_hidden_layers",))
+
+
+def _first(config: Any, keys: tuple[str, ...]) -> int:
+    """The first of these settings that is a positive count, else 0."""
+    values = (getattr(config, key, None) for key in keys)
+    return next((value for value in values if isinstance(value, int) and value > 0), 0)
+
+
+def _context_limit(text: PreTrainedConfig) -> tuple[int | None, str]:
+    limit = _first(text, _CONTEXT_KEYS) or None
+    reason = "the context length in its config"
+    for settings in rope_settings(text):
+        original = settings.get("original_max_position_embeddings", limit)
+        if settings["rope_type"] == "longrope":
+            return original, "LongRoPE's original context, past which its factors switch mid-sequence"
+        if "dynamic" in settings["rope_type"]:
+            return limit, "dynamic RoPE's original context, past which its frequencies change mid-sequence"
+        if settings["rope_type"] == "yarn" and limit and (settings.get("factor") or 0) * original > limit:
+            limit, reason = int(settings["factor"] * original), "its original context times the YaRN factor"
+    return limit, reason
+
+
+def _sizes(model: PreTrainedModel, layers: list[PreTrainedConfig], vision: bool) -> Sizes:
+    tower = tower_names(model)
+    counts = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or [""] * len(layers)
+    stack = decoder_layers(model.get_decoder() if tower else model)
+    return Sizes(
+        parameters=sum(count for name, count in counts.items() if name not in tower),
+        embedding=sum(parameter.numel() for parameter in embedding.parameters()),
+        tied=getattr(head, "weight", None) is getattr(embedding, "weight", False),
+        largest_layer=max(sum(parameter.numel() for parameter in layer.parameters()) for layer in stack),
+        vision_parameters=sum(count for name, count in counts.items() if vision and name in tower),
+        kv_per_token=sum(
+            _kv_width(layer) for layer, kind in zip(layers, kinds, strict=False) if kind not in _WITHOUT_KV
+        ),
+        recurrent_state=sum(_recurrent_state(module) for module in stack.modules()),
+    )
+
+
+def _kv_width(layer: PreTrainedConfig) -> int:
+    if not (heads := _first(layer, ("num_attention_heads",))):
+        return 0
+    key = _first(layer, ("qk_head_dim", "head_dim")) or _first(layer, ("hidden_size",)) // heads
+    return (_first(layer, ("num_key_value_heads",)) or heads) * (
+        key + (_first(layer, ("v_head_dim",)) or key)
+    )
+
+
+def _recurrent_state(module: Any) -> int:
+    if not hasattr(getattr(module, "conv1d", None), "weight"):
+        return 0
+    heads, key, value = (_first(module, (name,)) for name in ("num_v_heads", "head_k_dim", "head_v_dim"))
+    return int(module.conv1d.weight.numel()) + heads * key * value
+
+
+def _vision_facts(config: Any) -> VisionFacts:
+    tower = config.vision_config
+    return VisionFacts(
+        patch_size=tower.patch_size,
+        temporal_patch_size=tower.temporal_patch_size,
+        merge_size=tower.spatial_merge_size,
+        deepstack_layers=len(getattr(tower, "deepstack_visual_indexes", ())),
+        image_token_id=config.image_token_id,
+        start_token_id=config.vision_start_token_id,
+        end_token_id=config.vision_end_token_id,
+    )

@@ -1,0 +1,85 @@
+"""Account for every parameter and every stored tensor."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+import numpy as np
+from transformers import PreTrainedModel
+
+from stages.errors import InputError
+from stages.load.names import bare
+from stages.load.pieces import Piece, ReadInto
+
+_DRAFT_HEAD = "mtp."
+# Masks and tables that older releases of transformers saved, and that models now compute.
+_COMPUTED = r"(rotary_emb\.inv_freq|position_ids|\.(attn|attention)\.(masked_bias|bias|causal_mask))$"
+_COMPARED_ELEMENTS = 1 << 22
+
+
+def tied_groups(model: PreTrainedModel) -> list[list[str]]:
+    """The names that share a tensor."""
+    groups = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        groups[id(tensor)].append(name)
+    return [names for names in groups.values() if len(names) > 1]
+
+
+def breaks_ties(model: PreTrainedModel, pieces: Mapping[str, Piece], read_into: ReadInto) -> bool:
+    """Whether the checkpoint stores different values for parameters that the config ties."""
+    stored = ([pieces[name] for name in names if name in pieces] for names in tied_groups(model))
+    return any(not _equal(group[0], other, read_into) for group in stored for other in group[1:])
+
+
+def complete(
+    model: PreTrainedModel, pieces: Mapping[str, Piece], optional: Collection[str]
+) -> dict[str, Piece]:
+    """A piece of the right shape for every parameter, but for those of `optional` that are absent."""
+    whole = dict(pieces)
+    for names in tied_groups(model):
+        if stored := [pieces[name] for name in names if name in pieces]:
+            whole |= dict.fromkeys(names, stored[0])
+    expected = model.state_dict()
+    if absent := [name for name in expected if name not in whole and name not in optional]:
+        raise InputError(
+            f"The checkpoint lacks {_summary(absent)} that {type(model).__name__} needs. "
+            "Check that config.json belongs to these weights."
+        )
+    for name, piece in whole.items():
+        if piece.shape != (shape := tuple(expected[name].shape)):
+            raise InputError(
+                f"{name} is stored as {list(piece.shape)}, but the config implies {list(shape)}. "
+                "Check that config.json belongs to these weights."
+            )
+    return whole
+
+
+def leftover_notes(model: PreTrainedModel, unused: Iterable[str], layers: int | None) -> list[str]:
+    """What to say of stored tensors that no parameter took. `layers` is set when the model was cut."""
+    computed = re.compile("|".join([_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]))
+    draft, left = [], []
+    for name in unused:
+        index = re.search(r"\.(\d+)\.", name)
+        if bare(name).startswith(_DRAFT_HEAD):
+            draft.append(name)
+        elif not computed.search(name) and not (layers and index and int(index[1]) >= layers):
+            left.append(name)
+    notes = (
+        [f"Set aside the draft head for speculative decoding ({len(draft)} mtp.* tensors)."] if draft else []
+    )
+    return notes + ([f"Left over in the checkpoint, and not used: {_summary(left)}."] if left else [])
+
+
+def _summary(names: list[str]) -> str:
+    shown = ", ".join(name[:200] if name.isprintable() else ascii(name[:200]) for name in names[:3])
+    return f"{len(names)} tensor{'s' * (len(names) > 1)} ({shown}{', ...' * (len(names) > 3)})"
+
+
+def _equal(first: Piece, second: Piece, read_into: ReadInto) -> bool:
+    if first == second or first.shape != second.shape:
+        return first == second
+    step = max(1, _COMPARED_ELEMENTS // int(np.prod(first.shape[1:])))
+    return all(
+        np.array_equal(first.read(read_into, row, row + step), second.read(read_into, row, row + step))
+        for row in range(0, first.shape[0] if first.shape else 1, step)
+    )

@@ -1,0 +1,129 @@
+"""The load stage. It reads configs and tensor headers, and leaves the weights where they are."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from stages.architecture import CONFIG_FILE
+from stages.errors import UnsupportedError
+from stages.facts import ModelFacts
+from stages.families import family_of
+from stages.load import files, inventory
+from stages.load.config import cut_layers, instantiate, normalise, parse_config, sections
+from stages.load.description import model_facts, rope_settings, tower_names
+from stages.load.documents import read_document
+from stages.load.folder import Checkpoint
+from stages.load.headers import stored_tensors
+from stages.load.names import assign_tensors
+from stages.load.options import LoadOptions
+from stages.load.parameters import WeightFiles, write_index
+from stages.load.pieces import Piece
+from stages.load.quantisation import apply_scales, fp8_block
+from stages.load.tokenizer import (
+    TOKENIZER_FOLDER,
+    image_settings,
+    optional_document,
+    stop_token_ids,
+    write_tokenizer,
+)
+from stages.progress import Progress
+
+
+@dataclass(frozen=True)
+class _Model:
+    """A model as far as it has been understood."""
+
+    published: dict[str, Any]
+    normalised: dict[str, Any]
+    empty: PreTrainedModel
+    stop_token_ids: tuple[int, ...]
+    fp8_block: tuple[int, int]
+    notes: tuple[str, ...]
+
+
+def run(out: Path, options: LoadOptions, progress: Progress, *, checkpoint: Checkpoint) -> None:
+    model = _from_config(checkpoint, options, progress)
+    pieces: dict[str, Piece] = {}
+    if checkpoint.weights:
+        model, pieces = _with_weights(model, checkpoint, options, progress)
+    tower_stored = not checkpoint.weights or tower_names(model.empty) <= pieces.keys()
+    _facts(model, checkpoint, options, tower_stored, progress).write(out)
+    (out / CONFIG_FILE).write_bytes(f"{json.dumps(model.normalised, indent=1, sort_keys=True)}\n".encode())
+    write_index(out, pieces)
+    write_tokenizer(out / TOKENIZER_FOLDER, checkpoint, progress)
+
+
+def describe(checkpoint: Checkpoint, options: LoadOptions) -> ModelFacts:
+    """The facts that the small files give, without touching the weights."""
+    progress = Progress()
+    return _facts(_from_config(checkpoint, options, progress), checkpoint, options, True, progress)
+
+
+def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -> _Model:
+    published = read_document(checkpoint.path(files.CONFIG, progress))
+    block = fp8_block(published, optional_document(checkpoint, files.MODELOPT_CONFIG, progress))
+    config = parse_config(published)
+    text = config.get_text_config()
+    notes = _miniature_notes(checkpoint, progress) + _rope_notes(published, text)
+    stops = stop_token_ids(checkpoint, getattr(text, "eos_token_id", None), progress)
+    if options.layers is not None and options.layers != (total := text.num_hidden_layers):
+        config = cut_layers(config, options.layers)
+        notes.append(f"Cut to the first {options.layers} of {total} layers: for trials, not for real output.")
+    normalised = normalise(config)
+    return _Model(published, normalised, instantiate(parse_config(normalised)), stops, block, tuple(notes))
+
+
+def _with_weights(
+    model: _Model, checkpoint: Checkpoint, options: LoadOptions, progress: Progress
+) -> tuple[_Model, dict[str, Piece]]:
+    tensors = apply_scales(stored_tensors(checkpoint, progress), model.fp8_block)
+    assignment = assign_tensors(model.empty, tensors)
+    notes = inventory.leftover_notes(model.empty, assignment.unused, options.layers)
+    if inventory.breaks_ties(model.empty, assignment.pieces, WeightFiles(checkpoint, progress).read_into):
+        for section in sections(model.normalised):
+            if "tie_word_embeddings" in section:
+                section["tie_word_embeddings"] = False
+        model = replace(model, empty=instantiate(parse_config(model.normalised)))
+        notes.append("The config ties the output matrix to the embedding, but they differ: both are kept.")
+    pieces = inventory.complete(model.empty, assignment.pieces, optional=tower_names(model.empty))
+    return replace(model, notes=(*model.notes, *notes)), pieces
+
+
+def _facts(
+    model: _Model, checkpoint: Checkpoint, options: LoadOptions, tower_stored: bool, progress: Progress
+) -> ModelFacts:
+    config = model.empty.config
+    has_tower = getattr(config, "vision_config", None) is not None
+    obstacles = {
+        "the model has no vision tower": not has_tower,
+        f"the vision tower of {config.model_type} is not supported": not family_of(config.model_type).tower,
+        "the checkpoint has no preprocessor_config.json": not image_settings(checkpoint, progress),
+        "the checkpoint lacks weights of its vision tower": not tower_stored,
+    }
+    obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
+    if obstacle and options.vision:
+        raise UnsupportedError(f"model.vision=true, but {obstacle}. Leave it out to build for text only.")
+    notes = model.notes
+    if obstacle and has_tower and options.vision is None:
+        notes += (f"Built for text only, because {obstacle}.",)
+    vision = not obstacle and options.vision is not False
+    return model_facts(model.empty, model.published.get("architectures"), model.stop_token_ids, vision, notes)
+
+
+def _miniature_notes(checkpoint: Checkpoint, progress: Progress) -> list[str]:
+    if not (marker := optional_document(checkpoint, files.MINIATURE, progress)):
+        return []
+    real = f"model={marker['real_preset']}" if marker.get("real_preset") else "model=<Hub id or folder>"
+    return [f"This is a miniature with random weights, so its text means nothing. The real model is {real}."]
+
+
+def _rope_notes(published: dict[str, Any], text: PreTrainedConfig) -> list[str]:
+    if any(word in json.dumps(published) for word in ("theta", "rotary_emb_base", "rotary_base")):
+        return []
+    thetas = sorted({f"{settings['rope_theta']:g}" for settings in rope_settings(text)})
+    return [
+        f"config.json gives no rope_theta, so transformers' default is used: {', '.join(thetas)}."
+    ] * bool(thetas)

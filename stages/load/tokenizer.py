@@ -1,0 +1,71 @@
+"""A checkpoint's tokenizer, chat template and image settings, and the tokens that end a reply."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stages.load.config import sections
+from stages.load.documents import MAX_TABLE_BYTES, read_document, read_text
+from stages.load.files import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
+from stages.load.folder import Checkpoint
+from stages.progress import Progress
+
+TOKENIZER_FOLDER = "tokenizer"
+_IMAGE_SETTINGS = "preprocessor_config.json"
+_TEMPLATE = "chat_template.jinja"
+
+
+def optional_document(checkpoint: Checkpoint, name: str, progress: Progress) -> dict[str, Any]:
+    return read_document(checkpoint.path(name, progress), MAX_TABLE_BYTES) if name in checkpoint.files else {}
+
+
+def image_settings(checkpoint: Checkpoint, progress: Progress) -> dict[str, Any]:
+    """transformers 5 saves them inside the processor's config, and earlier releases in a file of their own."""
+    nested = optional_document(checkpoint, "processor_config.json", progress).get("image_processor")
+    return nested if isinstance(nested, dict) else optional_document(checkpoint, _IMAGE_SETTINGS, progress)
+
+
+def write_tokenizer(folder: Path, checkpoint: Checkpoint, progress: Progress) -> None:
+    """Copy the files, with text as plain UTF-8 and each setting under one name."""
+    folder.mkdir()
+    for name in TOKENIZER_FILES:
+        if name in checkpoint.files:
+            path = checkpoint.path(name, progress)
+            (folder / name).write_bytes(
+                path.read_bytes() if path.suffix == ".model" else read_text(path).encode()
+            )
+    if settings := image_settings(checkpoint, progress):
+        (folder / _IMAGE_SETTINGS).write_bytes(json.dumps(settings, indent=1, sort_keys=True).encode())
+    template = optional_document(checkpoint, "chat_template.json", progress).get("chat_template")
+    if isinstance(template, str) and _TEMPLATE not in checkpoint.files:
+        (folder / _TEMPLATE).write_bytes(template.encode())
+
+
+def stop_token_ids(checkpoint: Checkpoint, default: Any, progress: Progress) -> tuple[int, ...]:
+    """Those of every source, because a chat model's config often names only the end of a document."""
+    documents = (optional_document(checkpoint, name, progress) for name in (CONFIG, GENERATION_CONFIG))
+    named = [section.get("eos_token_id") for document in documents for section in sections(document)]
+    ids = {*_integers(named), *_tokenizer_stop(checkpoint, progress)}
+    return tuple(sorted(ids or _integers([default])))
+
+
+def _integers(values: list[Any]) -> Iterator[int]:
+    for value in values:
+        if isinstance(value, list):
+            yield from _integers(value)
+        elif type(value) is int and value >= 0:
+            yield value
+
+
+def _tokenizer_stop(checkpoint: Checkpoint, progress: Progress) -> Iterator[int]:
+    settings = optional_document(checkpoint, "tokenizer_config.json", progress)
+    token = settings.get("eos_token")
+    text = token.get("content") if isinstance(token, dict) else token
+    if not text:
+        return
+    if isinstance(decoder := settings.get("added_tokens_decoder"), dict):
+        added = [{**entry, "id": int(key)} for key, entry in decoder.items() if key.isdecimal()]
+    else:
+        added = optional_document(checkpoint, "tokenizer.json", progress).get("added_tokens") or []
+    yield from _integers([entry.get("id") for entry in added if entry.get("content") == text])

@@ -1,0 +1,26 @@
+"""Seeded checkpoints of real architectures, in their published layout: tiny, or at any config's size."""
+
+import json
+from pathlib import Path
+
+from stages.errors import InputError
+from stages.families import family_of
+from stages.load.files import GENERATION_CONFIG, MINIATURE
+from stages.miniatures.shrink import miniature_config
+from stages.miniatures.tokenizer import STOP_TOKEN_IDS, write_tokenizer
+from stages.miniatures.writer import checkpoint_bytes, write_checkpoint
+from stages.records import FORMAT
+
+__all__ = ["checkpoint_bytes", "write_checkpoint", "write_miniature"]
+
+_SHARD_BYTES = 2 << 20
+
+
+def write_miniature(model_type: str, folder: Path, seed: int = 0, real_preset: str | None = None) -> None:
+    """Write a tiny checkpoint with a working tokenizer. The same arguments give the same bytes."""
+    if seed < 0:
+        raise InputError(f"model.seed={seed} is negative. Give 0 or more.")
+    write_checkpoint(miniature_config(model_type), folder, seed, shard_bytes=_SHARD_BYTES)
+    write_tokenizer(folder, images=family_of(model_type).tower)
+    (folder / GENERATION_CONFIG).write_text(json.dumps({"eos_token_id": STOP_TOKEN_IDS}))
+    (folder / MINIATURE).write_text(json.dumps({"format": FORMAT, "seed": seed, "real_preset": real_preset}))

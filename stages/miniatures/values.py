@@ -1,0 +1,73 @@
+"""The spread of each tensor's random values, chosen so that every part of a model shows in its logits."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+# Sharper attention than unit scores give, or a long prompt averages its positions away.
+_SHARP = ("q_proj", "k_proj", "q_norm", "k_norm")
+_SHARPNESS = 1.4
+
+
+@dataclass(frozen=True)
+class Normal:
+    mean: float
+    deviation: float
+
+
+# Slow decay, so that a recurrent state outlives a chunk.
+_BY_NAME = {"A_log": Normal(-2.5, 1.0), "dt_bias": Normal(-1.0, 0.5), "sinks": Normal(2.0, 1.0)}
+
+
+def matrix(width: int, gain: float = 1.0) -> Normal:
+    """Keeps the size of an input of this width."""
+    return Normal(0.0, gain / math.sqrt(max(width, 1)))
+
+
+def distributions(model: PreTrainedModel) -> dict[str, Normal]:
+    """One for each entry of the state dict."""
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    result = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        path, _, leaf = name.rpartition(".")
+        module = model.get_submodule(path)
+        gain = _SHARPNESS if path.endswith(_SHARP) else 1.0
+        if leaf in _BY_NAME:
+            result[name] = _BY_NAME[leaf]
+        elif leaf.endswith("bias"):
+            result[name] = Normal(0.0, 0.1)
+        elif tensor.ndim < 2 or "Norm" in type(module).__name__:
+            fresh = _fresh_value(model, path, leaf)
+            result[name] = Normal(fresh + gain - 1, 0.2 * (abs(fresh) or 1))
+        elif isinstance(module, torch.nn.Embedding) and tensor is not head:
+            scale = float(getattr(module, "scalar_embed_scale", 1))
+            result[name] = Normal(0.0, 1 / scale) if module is model.get_input_embeddings() else matrix(16)
+        else:
+            result[name] = matrix(_input_width(module, tensor), gain)
+    return result
+
+
+def _input_width(module: torch.nn.Module, weight: torch.Tensor) -> int:
+    if isinstance(module, Conv1D) or getattr(module, "is_transposed", False):
+        return weight.shape[-2]
+    return math.prod(weight.shape[1:]) if hasattr(module, "kernel_size") else weight.shape[-1]
+
+
+def _fresh_value(model: PreTrainedModel, path: str, leaf: str) -> float:
+    """The constant that transformers starts a vector at: a norm scales by w in some models, 1 + w in others."""
+    module = model.get_submodule(path)
+    owners = (model.get_submodule(".".join(path.split(".")[:end])) for end in range(path.count("."), -1, -1))
+    owner = next(parent for parent in owners if isinstance(parent, PreTrainedModel))
+    empty = getattr(module, leaf)
+    probe = torch.ones(empty.shape, dtype=empty.dtype)
+    setattr(
+        module, leaf, torch.nn.Parameter(probe, False) if isinstance(empty, torch.nn.Parameter) else probe
+    )
+    with torch.random.fork_rng(devices=[]):
+        owner._init_weights(module)
+    values = getattr(module, leaf).unique()
+    setattr(module, leaf, empty)
+    return float(values[0]) if len(values) == 1 else 0.0
