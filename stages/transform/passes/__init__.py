@@ -1,0 +1,16 @@
+"""Passes that find kernels in traced arithmetic, whatever the family calls its modules."""
+
+import onnx_ir as ir
+
+from stages.graph.patterns import prune, rewrite
+from stages.transform.passes.join_linears import join_linears
+from stages.transform.passes.layout import cancel_layout
+from stages.transform.passes.rms_norm import find_rms_norm
+from stages.transform.passes.rotate import find_rotation
+
+
+def simplify(graph: ir.Graph) -> None:
+    prune(graph)
+    for rule in (find_rms_norm, find_rotation, cancel_layout):
+        rewrite(graph, rule)
+    join_linears(graph)

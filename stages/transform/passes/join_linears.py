@@ -1,0 +1,39 @@
+"""Linear layers that read the same tensor become one, and a Split: Q, K and V; gate and up."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace as with_fields
+from typing import Any
+
+import onnx_ir as ir
+
+from stages.graph.builder import Builder
+from stages.graph.patterns import prune, replace
+from stages.graph.recipe import KERNELS
+from stages.transform.frame import recipe_of, weight_node
+
+
+def join_linears(graph: ir.Graph) -> None:
+    groups: dict[Any, list[Any]] = defaultdict(list)
+    for node in graph:
+        if node.op_type == "Linear" and (matrix := recipe_of(node.inputs[1])) and not matrix.transposed:
+            groups[node.inputs[0], matrix.role, len(node.inputs)].append(node)
+    for nodes in groups.values():
+        if len(nodes) == 1:
+            continue
+        op = Builder(f"{nodes[0].name}/")
+        weights = [_join(op, column) for column in zip(*(node.inputs[1:] for node in nodes), strict=True)]
+        widths = [node.inputs[1].shape[0] for node in nodes]
+        joined = op.Linear(nodes[0].inputs[0], *weights, domain=KERNELS)
+        parts = op.Split(joined, widths, axis=-1, outputs=len(nodes))
+        graph.insert_before(nodes[0], op.nodes)
+        for node, part in zip(nodes, parts, strict=True):
+            replace(node.outputs[0], part)
+    prune(graph)
+
+
+def _join(op: Builder, weights: Sequence[ir.Value]) -> ir.Value:
+    recipes = [recipe for weight in weights if (recipe := recipe_of(weight))]
+    parameters = tuple(name for recipe in recipes for name in recipe.parameters)
+    shape = (sum(recipe.shape[0] for recipe in recipes), *recipes[0].shape[1:])
+    return weight_node(op, with_fields(recipes[0], parameters=parameters, shape=shape))

@@ -1,0 +1,20 @@
+"""Transposes and reshapes that undo each other are dropped."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from stages.graph.builder import Builder, attributes
+
+
+def cancel_layout(op: Builder, node: ir.Node) -> ir.Value | None:
+    inner: Any = node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
+    if inner is None or inner.op_type != node.op_type:
+        return None
+    source = inner.inputs[0]
+    if node.op_type == "Reshape" and source.shape is not None and source.shape == node.outputs[0].shape:
+        return source
+    if node.op_type == "Transpose" and "perm" in inner.attributes and "perm" in node.attributes:
+        order = [attributes(inner)["perm"][axis] for axis in attributes(node)["perm"]]
+        return source if order == sorted(order) else None
+    return None

@@ -1,0 +1,52 @@
+"""x / sqrt(mean(x^2) + eps), times w or 1 + w if there is one, becomes the RmsNorm kernel."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from stages.graph.builder import Builder, attributes, constant
+from stages.graph.patterns import matches
+from stages.graph.recipe import KERNELS
+from stages.transform.frame import recipe_of, weight_node
+
+_MEAN = ("Add", "mean", "epsilon")
+_NORMALISED = (
+    ("Mul", "x", ("Div", "one", ("Sqrt", _MEAN))),
+    ("Mul", "x", ("Pow", _MEAN, "minus_half")),
+    ("Div", "x", ("Sqrt", _MEAN)),
+)
+_EXPECTED = {"one": 1, "two": 2, "minus_half": -0.5}
+
+
+def find_rms_norm(op: Builder, node: ir.Node) -> ir.Value | None:
+    return _unscaled(op, node.outputs[0]) or _scaled(op, node.outputs[0])
+
+
+def _unscaled(op: Builder, value: ir.Value) -> ir.Value | None:
+    for outer in (bound for pattern in _NORMALISED for bound in matches(pattern, value)):
+        for bound in matches(("ReduceMean", ("Pow", "x", "two")), outer["mean"], outer):
+            shape: Any = bound["x"].shape
+            mean: Any = bound["mean"].producer()
+            epsilon = constant(bound["epsilon"])
+            numbers = all(np.array_equal(constant(bound[k]), n) for k, n in _EXPECTED.items() if k in bound)  # type: ignore[arg-type]
+            last_axis = list(attributes(mean)["axes"]) == [len(shape) - 1] and attributes(mean)["keepdims"]
+            if numbers and last_axis and epsilon is not None and epsilon.size == 1:
+                ones = np.ones(shape[-1], np.float32)
+                return op.RmsNorm(bound["x"], ones, domain=KERNELS, epsilon=epsilon.item())
+    return None
+
+
+def _scaled(op: Builder, value: ir.Value) -> ir.Value | None:
+    for scale in ("weight", ("Add", "weight", "offset")):
+        for bound in matches(("Mul", "norm", scale), value):
+            norm, recipe = bound["norm"].producer(), recipe_of(bound["weight"])
+            offset = constant(bound["offset"]) if "offset" in bound else np.zeros(())
+            if norm is None or norm.op_type != "RmsNorm" or recipe is None or offset is None or offset.size != 1:
+                continue
+            ones = constant(norm.inputs[1])
+            if ones is not None and ones.shape == recipe.shape and (ones == 1).all():
+                weight = weight_node(op, replace(recipe, offset=offset.item()))
+                return op.RmsNorm(norm.inputs[0], weight, domain=KERNELS, **attributes(norm))
+    return None

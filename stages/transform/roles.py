@@ -1,0 +1,13 @@
+"""How much rounding each linear layer's weight can bear, by its name."""
+
+import re
+
+_ROLES = {
+    # Small matrices whose outputs choose experts or set a decay, where an error compounds.
+    "control": r"(gate|router|router\.layer|shared_expert_gate|in_proj_a|in_proj_b|in_proj_ba)\.weight",
+    "embedding": r"(lm_head|embed_out|embed_tokens|embed_in|wte|word_embeddings)\.weight",
+}
+
+
+def linear_role(parameter: str) -> str:
+    return next((role for role, name in _ROLES.items() if re.search(rf"(^|\.){name}$", parameter)), "matrix")

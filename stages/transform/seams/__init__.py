@@ -1,0 +1,30 @@
+"""Where kernel ops take the place of transformers' code: its own interfaces, and a few module swaps."""
+
+from functools import partial
+
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.moe import ExpertsInterface
+
+from stages.transform.seams.attention import attention, mask, vision_attention
+from stages.transform.seams.delta_net import delta_net
+from stages.transform.seams.experts import experts
+from stages.transform.seams.rotary import rotary
+
+IMPLEMENTATION = "pipeline_kernels"
+
+_SWAPS = {"RotaryEmbedding": rotary, "GatedDeltaNet": delta_net, "VisionAttention": vision_attention}
+"""The forward to use for a module, by how its class's name ends."""
+
+
+def install(model: PreTrainedModel) -> None:
+    """Make this one model object call kernel ops. Other models in the process are not affected."""
+    AttentionInterface.register(IMPLEMENTATION, attention)
+    AttentionMaskInterface.register(IMPLEMENTATION, mask)
+    ExpertsInterface.register(IMPLEMENTATION, experts)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.config._attn_implementation = IMPLEMENTATION
+            module.config._experts_implementation = IMPLEMENTATION
+        for suffix, forward in _SWAPS.items():
+            if type(module).__name__.endswith(suffix):
+                module.forward = partial(forward, module)

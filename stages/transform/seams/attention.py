@@ -1,0 +1,70 @@
+"""transformers' attention and mask interfaces, answered with the Attention kernels."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stages.transform.frame import UntraceableError
+from stages.transform.tracer import Tracer
+
+
+@dataclass(frozen=True)
+class Causal:
+    """Takes a mask's place. A token sees itself and the `window` - 1 before it; with 0, all before it."""
+
+    window: int
+
+
+def mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Causal:
+    window = local_size or 0
+    with Tracer.current().paused():
+        query, zero = torch.tensor(window + 2), torch.tensor(0)
+        keys = torch.arange(window + 5)
+        expected = (keys <= query) & ((keys > query - window) | (window == 0))
+        if not torch.equal(mask_function(zero, zero, query, keys), expected):
+            raise UntraceableError("its attention mask is neither causal nor a sliding window")
+    return Causal(window)
+
+
+def attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, Causal):
+        raise UntraceableError("its attention is not causal, or it builds a mask of its own")
+    batch, heads, length, width = query.shape
+    tracer = Tracer.current()
+    result = tracer.kernel(
+        "Attention",
+        *(x.transpose(1, 2).flatten(2) for x in (query, key, value)),
+        s_aux,
+        heads=heads,
+        kv_heads=key.shape[1],
+        key_width=width,
+        value_width=value.shape[-1],
+        scale=float(width**-0.5 if scaling is None else scaling),
+        softcap=float(softcap or 0),
+        window=attention_mask.window,
+    )
+    return tracer.tensor(result, (batch, length, heads * value.shape[-1])).unflatten(2, (heads, -1)), None
+
+
+def vision_attention(module: Any, hidden_states: Tensor, position_embeddings: Any, **_: Any) -> Tensor:
+    """One image at a time, so that every patch sees every other and no lengths are read."""
+    rotate = sys.modules[type(module).__module__].apply_rotary_pos_emb_vision
+    query, key, value = (x.unflatten(1, (module.num_heads, -1)) for x in module.qkv(hidden_states).chunk(3, 1))
+    query, key = rotate(query, key, *position_embeddings)
+    tracer = Tracer.current()
+    result = tracer.kernel("PatchAttention", query, key, value, heads=module.num_heads, scale=module.scaling)
+    return module.proj(tracer.tensor(result, hidden_states.shape))

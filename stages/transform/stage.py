@@ -1,0 +1,106 @@
+"""Trace a model on the meta device into a graph over kernel ops."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from stages.architecture import decoder_layers, empty_model, read_config
+from stages.errors import UnsupportedError
+from stages.graph.builder import OPSET
+from stages.graph.recipe import KERNEL_GRAPH_FILE, KERNELS, Recipe, Recipes
+from stages.progress import Progress
+from stages.transform import seams, spines
+from stages.transform.frame import UntraceableError, free_primes, recipe_of
+from stages.transform.layers import LayerStack
+from stages.transform.options import TransformOptions
+from stages.transform.passes import simplify
+from stages.transform.tracer import Tracer
+
+_OPSETS = {"": OPSET, KERNELS: 1}
+
+
+def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path) -> None:
+    config = read_config(model)
+    with progress.task(f"tracing {config.model_type}", 2) as advance:
+        try:
+            graph = _checked_trace(empty_model(config), options, advance)
+        except UnsupportedError:
+            raise
+        except Exception as error:
+            raise UnsupportedError(
+                f"Model type {config.model_type!r} cannot be built: {_cause(error)}. "
+                "See docs/models.md for the types that build."
+            ) from error
+    (out / KERNEL_GRAPH_FILE).write_bytes(_serialise(graph))
+    Recipes(tuple(dict.fromkeys(_recipes(graph)))).write(out)
+
+
+def _checked_trace(network: Any, options: TransformOptions, advance: Callable[[int], None]) -> ir.Model:
+    """Trace at two sets of markers: a length that was frozen into a constant shows as a difference."""
+    seams.install(network)
+    primes = free_primes(network, 4)
+    graphs = []
+    for batch, length in (primes[:2], primes[2:]):
+        graphs.append(_trace(network, options, batch, length))
+        advance(1)
+    if _serialise(graphs[0]) != _serialise(graphs[1]):
+        raise UntraceableError("its arithmetic depends on the length of the input")
+    return graphs[0]
+
+
+def _trace(network: Any, options: TransformOptions, batch: int, length: int) -> ir.Model:
+    if options.part == "vision":
+        spine, owner, names = spines.vision, network.base_model.visual, {length: "vision_size"}
+    else:
+        spine = spines.text_with_images if options.vision else spines.text
+        owner, names = network.get_decoder(), {batch: "batch_size", length: "seq_len"}
+    tracer = Tracer(network, names)
+    stack = LayerStack(tracer, network, decoder_layers(owner))
+    with torch.inference_mode(), tracer:
+        results = spine(tracer, network, batch, length)
+    frame = tracer.frame
+    outputs = []
+    for name, tensor in results.items():
+        value = frame.get(tensor)
+        outputs.append(frame.op.Identity(value))
+        outputs[-1].name, outputs[-1].type, outputs[-1].shape = name, value.type, value.shape
+    main = frame.op.graph(frame.inputs, outputs, options.part)
+    for graph in (main, *stack.graphs):
+        graph.opset_imports.update(_OPSETS)
+        simplify(graph)
+    stateful = {"Attention", "DeltaRule", "PatchAttention"}
+    if not any(node.op_type in stateful for graph in stack.graphs for node in graph):
+        raise UntraceableError("its layers do not use transformers' attention interface")
+    kinds = [ir.Function(KERNELS, str(graph.name), graph=graph, attributes=()) for graph in stack.graphs]
+    return ir.Model(main, ir_version=10, functions=kinds)
+
+
+def _serialise(graph: ir.Model) -> bytes:
+    return ir.to_proto(graph).SerializeToString(deterministic=True)
+
+
+def _recipes(model: ir.Model) -> Iterator[Recipe]:
+    def weights(graph: Any) -> list[Recipe]:
+        return [recipe for node in graph if (recipe := recipe_of(node.outputs[0]))]
+
+    kinds = {function.name: weights(function) for function in model.functions.values()}
+    yield from weights(model.graph)
+    for node in model.graph:
+        if node.op_type == "Layer":
+            prefix = node.attributes["prefix"].as_string()
+            yield from (recipe.within(prefix) for recipe in kinds[node.attributes["kind"].as_string()])
+
+
+def _cause(error: Exception) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "modeling_" in frame.filename]
+    where = f" (in {Path(frames[-1].filename).name}, {frames[-1].name})" if frames else ""
+    if isinstance(error, UntraceableError):
+        return f"{error}{where}"
+    if "Causal" in str(error):
+        return f"it applies the attention mask itself, not through transformers' attention interface{where}"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"tracing it raised {type(error).__name__}: {first_line}{where}"

@@ -1,0 +1,111 @@
+"""Runs transformers' own code on meta tensors, and writes down each ATen call as ONNX."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+from stages.graph.recipe import KERNELS
+from stages.transform.frame import DTYPES, Frame, UntraceableError
+from stages.transform.operators import OPERATORS, SIZED, Call
+
+_READS_CONTENTS = {"item", "is_nonzero", "_local_scalar_dense", "nonzero", "equal", "masked_select"}
+
+
+class Tracer(TorchDispatchMode):
+    """Calls on known tensors alone are simply run, so constants fold as they are met."""
+
+    def __init__(self, model: torch.nn.Module, markers: Mapping[int, str]) -> None:
+        super().__init__()
+        self.markers = markers
+        self.names: dict[int, str] = {}
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            self.names.setdefault(id(tensor), name)
+        self.frame = Frame(markers, self.names)
+        self._paused = False
+
+    @staticmethod
+    def current() -> "Tracer":
+        tracer = _get_current_dispatch_mode()
+        assert isinstance(tracer, Tracer)
+        return tracer
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let torch work as usual."""
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def tensor(self, value: ir.Value, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """A meta tensor that stands for `value`."""
+        with self.paused():
+            tensor = torch.empty(tuple(shape), dtype=dtype, device="meta")
+        self.frame.bind(tensor, value)
+        return tensor
+
+    def input(self, name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        value = ir.val(name)
+        self.frame.inputs.append(value)
+        return self.tensor(value, shape, dtype)
+
+    def port(self, name: str, shape: Sequence[Any], dtype: torch.dtype = torch.float32) -> Any:
+        """An input with dims of its own, which only kernels read."""
+        self.frame.inputs.append(ir.val(name, DTYPES[dtype], shape))
+        return self.frame.inputs[-1]
+
+    def kernel(self, name: str, *inputs: Any, **attrs: Any) -> Any:
+        """Add a kernel op, whose inputs are tensors, values or None."""
+        with self.paused():
+            values = [self.frame.get(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+        return self.frame.op.emit(name, *values, domain=KERNELS, **attrs)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._paused:
+            return func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        leaves = pytree.tree_leaves((args, kwargs))
+        traced = any(self.frame.is_traced(x) for x in leaves if isinstance(x, torch.Tensor))
+        if not traced and not (name in SIZED and any(self.frame.is_dynamic(x) for x in leaves if type(x) is int)):
+            known_args, known_kwargs = pytree.tree_map_only(torch.device, _cpu, (args, kwargs))
+            return func(*known_args, **known_kwargs)
+        if name in _READS_CONTENTS:
+            raise UntraceableError("its control flow or shapes depend on the input's values")
+        in_place = name.endswith("_") and not name.endswith("__")
+        translate = OPERATORS.get(name.strip("_"))
+        if translate is None:
+            with self:
+                result = func.decompose(*args, **kwargs)
+            if result is NotImplemented:
+                raise UntraceableError(f"it uses the operator aten::{name}, which has no ONNX form here")
+            return result
+        meta_args, meta_kwargs = pytree.tree_map(_meta, (args, kwargs))
+        if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
+            meta_kwargs["device"] = torch.device("meta")
+        result = func(*meta_args, **meta_kwargs)
+        if in_place:
+            result = args[0]
+        elif args and result is args[0]:
+            return result
+        outputs = pytree.tree_leaves(result)
+        values = translate(Call(self.frame, outputs), *args, **kwargs)
+        for tensor, value in zip(outputs, [values] if isinstance(values, ir.Value) else values, strict=True):
+            self.frame.bind(tensor, value, written=in_place)
+        return result
+
+
+def _cpu(_: torch.device) -> torch.device:
+    return torch.device("cpu")
+
+
+def _meta(item: Any) -> Any:
+    if isinstance(item, torch.device):
+        return torch.device("meta")
+    return item.to("meta") if isinstance(item, torch.Tensor) else item
