@@ -1,3 +1,3 @@
 # A miniature of llama, with random weights
 miniature: llama
-real_preset: smollm2
+real_preset: smollm2_135m
