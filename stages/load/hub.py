@@ -47,14 +47,17 @@ def open_hub(name: str, revision: str | None, memo: Memo, progress: Progress) ->
             return replace(open_folder(root, label, memo, progress), revision=commit)
         memo.set(key, known)
     stamps = stamps_of(root, known["sizes"])
-    for file, stamp in stamps.items():
-        if stamp[0] != known["sizes"][file]:
+    for file in known["weights"].keys() & stamps.keys():
+        if stamps[file][0] != known["sizes"][file]:
             raise InputError(
                 f"{(root / file).resolve()} is not the Hub's {file}. Delete it, and build again."
             )
-    return HubCheckpoint(
-        label, commit, known["files"], known["weights"], root, known["sizes"], stamps, repository
-    )
+    # People do edit a downloaded config.json, and transformers then reads their edit.
+    files = {
+        file: memo.file_digest(root / file, progress) if file in stamps else digest
+        for file, digest in known["files"].items()
+    }
+    return HubCheckpoint(label, commit, files, known["weights"], root, known["sizes"], stamps, repository)
 
 
 def _hub_cache() -> Path:

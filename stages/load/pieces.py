@@ -83,6 +83,9 @@ def _widen(stored: np.ndarray, out: np.ndarray) -> None:
     if stored.itemsize == 1:
         values = np.arange(256, dtype=np.uint8).view(stored.dtype).astype(np.float32)
         np.take(values, stored.view(np.uint8), out=out, mode="wrap")
+    elif stored.dtype == DTYPES["BF16"]:
+        # Over twice as fast as the cast, to the same bits.
+        np.left_shift(stored.view(np.uint16), 16, out=out.view(np.uint32), dtype=np.uint32)
     else:
         np.copyto(out, stored, casting="unsafe")
 

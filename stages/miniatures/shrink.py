@@ -10,7 +10,7 @@ from stages.architecture import model_class
 from stages.errors import UnsupportedError
 from stages.families import family_of
 from stages.load.config import one_line, parse_config
-from stages.miniatures.tokenizer import SPECIAL_IDS, VOCAB_SIZE
+from stages.miniatures.tokenizer import SPECIAL_IDS, TOKEN_FIELDS, VOCAB_SIZE
 
 _LAYERS = 4
 # Native kernels want heads in multiples of 16, and the input of every matrix in multiples of 32.
@@ -38,12 +38,8 @@ _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()
 # Sizes that are set even where their default is None, which for the others turns a feature off.
 _ALWAYS = ("num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "moe_intermediate_size")
 _SETTINGS = {
+    **{key: SPECIAL_IDS[name] for key, name in TOKEN_FIELDS.items()},
     "bos_token_id": SPECIAL_IDS["endoftext"],
-    "eos_token_id": SPECIAL_IDS["endoftext"],
-    "image_token_id": SPECIAL_IDS["image_pad"],
-    "video_token_id": SPECIAL_IDS["video_pad"],
-    "vision_start_token_id": SPECIAL_IDS["vision_start"],
-    "vision_end_token_id": SPECIAL_IDS["vision_end"],
     "is_decoder": True,
 }
 
