@@ -1,6 +1,7 @@
 """From photos as people have them to the pixel values of a compiled size."""
 
 import math
+import struct
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,6 +57,10 @@ def read_image(path: Path) -> Image.Image:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise InputError(too_large)
+            if image.mode in ("I", "F"):
+                raise InputError(
+                    f"{path} has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits."
+                )
             image.load()
             return _as_rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError as error:
@@ -64,7 +69,7 @@ def read_image(path: Path) -> Image.Image:
         raise InputError(f"Cannot read the image {path}: {error.strerror}.") from error
     except UnidentifiedImageError as error:
         raise InputError(f"{path} is damaged, or not an image in one of: {', '.join(FORMATS)}.") from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, TypeError, struct.error) as error:
         raise InputError(f"The image {path} is damaged ({error}). Save or copy it again.") from error
 
 

@@ -1,6 +1,5 @@
 """Text to tokens and back, with the checkpoint's own tokenizer and chat template."""
 
-import json
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -47,37 +46,19 @@ class TextCodec:
 
     def encode_chat(self, text: str, images: int) -> list[int] | None:
         """One user turn that awaits its answer, with a token for each image. None without a template."""
-        from jinja2 import TemplateError
-
         encoder = self.load_encoder()
-        template = self._processor_template() if images or not encoder.chat_template else None
-        if not (template or encoder.chat_template):
+        if not encoder.chat_template:
             return None
         content = [*[{"type": "image"}] * images, {"type": "text", "text": text}] if images else text
         try:
             turn = encoder.apply_chat_template(
-                [{"role": "user", "content": content}],
-                chat_template=template,
-                add_generation_prompt=True,
-                tokenize=False,
+                [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
             )
-        except (TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # A template raises whatever its expressions do.
             raise InputError(
                 f"The checkpoint's chat template fails ({error}). Skip it with --no-chat."
             ) from error
         return list(encoder(_valid(turn), add_special_tokens=False, verbose=False)["input_ids"])
-
-    def _processor_template(self) -> str | None:
-        """Older vision checkpoints keep the template that knows images apart from the tokenizer's."""
-        path = self._folder / "chat_template.json"
-        if not path.is_file():
-            return None
-        try:
-            return str(json.loads(path.read_bytes())["chat_template"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"The checkpoint's {path.name} holds no template. Skip it with --no-chat."
-            ) from error
 
     @cached_property
     def _vocabulary(self) -> Tokenizer | None:

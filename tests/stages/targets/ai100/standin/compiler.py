@@ -1,0 +1,136 @@
+"""qaic-compile and qaic-exec, as strict as their documents. The "QPC" is a zip of the graph and its ports."""
+
+import json
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import onnx
+import yaml
+
+SWITCHES = """aic-hw convert-to-fp16 mxfp6-matmul aic-enable-depth-first retained-state allow-mxint8-mdp-io
+    sub-functions split-model-io always-expand-onnx-functions"""
+VALUED = """m model aic-hw-version aic-num-cores mos mdts-mos ols aic-depth-first-mem compile-threads
+    network-specialization-config custom-IO-list-file mdp-load-partition-config node-precision-info
+    aic-binary-dir"""
+TYPES = {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.INT64: "int64"}
+
+
+def require(condition, message):
+    if not condition:
+        print(f"QAIC_ERROR: {message}", file=sys.stderr)
+        sys.exit(255)
+
+
+def parse(name, arguments):
+    switches = SWITCHES.split() + ["compile-only"] * (name == "qaic-exec")
+    options = {}
+    for argument in arguments:
+        flag, equals, value = argument.partition("=")
+        require(flag[1:] in (VALUED.split() if equals else switches), f"Invalid option {flag}.")
+        require(flag[0] == "-" and flag[1:] not in options, f"Invalid option {flag}.")
+        options[flag[1:]] = value
+    require(options["aic-hw-version"] == ("2.0" if name == "qaic-exec" else "ai100"), "Invalid hw version.")
+    require(name != "qaic-exec" or "compile-only" in options, "No device to run on.")
+    require(1 <= int(options.get("mos", 1)) <= int(options["aic-num-cores"]) <= 16, "Invalid core count.")
+    require(not Path(options["aic-binary-dir"]).exists(), "The binary directory exists.")
+    return options
+
+
+def read_specializations(path):
+    variants = json.loads(Path(path).read_text())["specializations"]
+    require(all(isinstance(v, str) for each in variants for v in each.values()), "type must be string")
+    require(all(variants.count(each) == 1 for each in variants), "Duplicate specialization.")
+    return [{symbol: int(value) for symbol, value in each.items()} for each in variants]
+
+
+def count_devices(options):
+    if "mdp-load-partition-config" not in options:
+        return 1
+    layout = json.loads(Path(options["mdp-load-partition-config"]).read_text())
+    devices = layout["partitions"][0]["devices"]
+    expected = [{"deviceId": n, "numCores": int(options["aic-num-cores"])} for n in range(len(devices))]
+    require(devices == expected and 2 <= len(devices) <= 16, "Invalid partition.")
+    return len(devices)
+
+
+def describe_ports(graph, options, variants):
+    listed = yaml.safe_load(Path(options["custom-IO-list-file"]).read_text())
+    precisions = {item["IOName"]: item["Precision"] for item in listed}
+    ports = {}
+    for direction, values in (("input", graph.input), ("output", graph.output)):
+        for value in values:
+            tensor = value.type.tensor_type
+            dims = [dim.dim_param or dim.dim_value for dim in tensor.shape.dim]
+            for dim in dims:
+                require(
+                    isinstance(dim, int) or all(dim in each for each in variants), f"Undefined symbol {dim}"
+                )
+            dtype = precisions.pop(value.name, None)
+            require(dtype in (None, "float16", "mxint8"), f"Invalid precision {dtype}")
+            require(dtype is None or tensor.elem_type == onnx.TensorProto.FLOAT, f"{value.name} is no float")
+            shapes = [[each.get(dim, dim) for dim in dims] for each in variants]
+            ports[value.name] = {
+                "dir": direction,
+                "dtype": dtype or TYPES[tensor.elem_type],
+                "shapes": shapes,
+            }
+    require(not precisions, f"Custom IO names that are not in the graph: {list(precisions)}")
+    for name, port in ports.items():
+        if name.endswith("_RetainedState") and "retained-state" in options:
+            twin = ports[name.removesuffix("_RetainedState")]
+            require((port["dtype"], port["shapes"]) == (twin["dtype"], twin["shapes"]), f"{name} differs")
+            port["retained"] = twin["retained"] = True
+    return ports
+
+
+def main(root, name, *arguments):
+    behaviour = Path(root, "behaviour").read_text()
+    with Path(root, "calls.jsonl").open("a") as log:
+        print(json.dumps([name, *arguments]), file=log)
+    options = parse(name, arguments)
+    print("Reading ONNX Model", flush=True)
+    require(behaviour != "reject", "[Operator-'/layer/Trilu'] is not supported")
+    if behaviour == "hang":
+        child = subprocess.Popen(["sleep", "60"])
+        Path(root, "child.tmp").write_text(str(child.pid))
+        Path(root, "child.tmp").rename(Path(root, "child"))
+        child.wait()
+
+    path = Path(options["m"])
+    model = onnx.load(path, load_external_data=False)
+    if "node-precision-info" in options:
+        outputs = {node.output[0] for each in (model.graph, *model.functions) for node in each.node}
+        names = yaml.safe_load(Path(options["node-precision-info"]).read_text())["FP32NodeInstanceNames"]
+        require(set(names) <= outputs, "Unknown node in the precision file.")
+    variants = read_specializations(options["network-specialization-config"])
+    program = {
+        "ports": describe_ports(model.graph, options, variants),
+        "devices": count_devices(options),
+        "cores": int(options["aic-num-cores"]),
+        "partial": behaviour != "no partial buffers",
+    }
+    weights = {
+        each.value for t in model.graph.initializer for each in t.external_data if each.key == "location"
+    }
+    require(all(re.fullmatch(r"\w[\w.]*", each) for each in weights), "Weights must lie beside the model.")
+
+    binary = Path(options["aic-binary-dir"], "programqpc.bin")
+    binary.parent.mkdir()
+    Path("leftover.txt").touch()
+    if behaviour == "empty binary":
+        binary.touch()
+    elif behaviour != "no binary":
+        with zipfile.ZipFile(binary, "w") as archive:
+            archive.writestr(zipfile.ZipInfo("program.json"), json.dumps(program))
+            archive.writestr(zipfile.ZipInfo("model.onnx"), path.read_bytes())
+            for each in sorted(weights):
+                archive.writestr(zipfile.ZipInfo(each), (path.parent / each).read_bytes())
+        print(f"Generated binary is present at {binary.parent}")
+    return int(behaviour == "deprecated")
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
