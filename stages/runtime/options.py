@@ -1,6 +1,9 @@
 from dataclasses import dataclass
 
+from stages.errors import InputError
+
 DEFAULT_SDK_ROOT = "/opt/qti-aic"
+SHORT_PROMPT = DEFAULT_BENCH_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -15,3 +18,27 @@ class RunOptions:
 
     def devices(self, part: str) -> tuple[int, ...]:
         return dict(self.part_device_ids).get(part, self.device_ids)
+
+
+@dataclass(frozen=True)
+class BenchOptions:
+    warmup: int = 1
+    repeats: int = 3
+    max_new_tokens: int | None = None
+    """None is 32, or half of a context too small for that."""
+
+    def __post_init__(self) -> None:
+        # The first token comes from prefill, so it takes a second to time decoding.
+        for name, least in {"warmup": 0, "repeats": 1, "max_new_tokens": 2}.items():
+            if (value := getattr(self, name)) is not None and value < least:
+                raise InputError(f"--{name.replace('_', '-')} is {value}. Give {least} or more.")
+
+    def lengths(self, ctx_len: int) -> tuple[int, dict[str, int]]:
+        """The tokens to generate, and those of each prompt."""
+        new_tokens = self.max_new_tokens or max(2, min(DEFAULT_BENCH_TOKENS, ctx_len // 2))
+        if (room := ctx_len - new_tokens) < 1:
+            raise InputError(
+                f"ctx_len is {ctx_len}, which leaves no room for a prompt before {new_tokens} new tokens. "
+                "Raise it, or lower --max-new-tokens."
+            )
+        return new_tokens, {"short": min(SHORT_PROMPT, room), "full": room}

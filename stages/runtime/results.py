@@ -29,3 +29,25 @@ class Generation:
     metrics: Metrics
     notes: tuple[str, ...] = ()
     """What the user should know of this call, such as an image that was resized."""
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    min: float
+    max: float
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Repeated runs at one length of prompt."""
+
+    prompt: str
+    """`short`, or `full`: with its answer, it fills the context."""
+    prompt_tokens: int
+    new_tokens: int
+    rows: int
+    """Prompts served at once."""
+    repeats: int
+    metrics: dict[str, Spread]
+    """By the names of the fields of `Metrics`."""

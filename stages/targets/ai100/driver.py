@@ -14,6 +14,8 @@ import numpy as np
 from stages.errors import StageError
 
 TIMEOUT_MS = 60_000
+TIMEOUT_PROPERTIES = ("dataPathTimeoutMs", "SubmitRetryTimeoutMs")
+"""Which of these there is depends on the SDK's release."""
 DTYPES = {
     "FLOAT_TYPE": "float32",
     "FLOAT_16_TYPE": "float16",
@@ -46,7 +48,9 @@ class LoadedProgram:
         self._where = f"{qpc} on device {', '.join(map(str, device_ids))}"
         self._execution: Any = None
         properties = qaicrt.QAicProgramProperties()
-        properties.dataPathTimeoutMs = TIMEOUT_MS
+        for name in TIMEOUT_PROPERTIES:
+            if hasattr(properties, name):
+                setattr(properties, name, TIMEOUT_MS)
         if len(device_ids) > 1:
             properties.devMapping = ":".join(map(str, device_ids))
         try:
@@ -86,7 +90,9 @@ class LoadedProgram:
                 array = np.zeros(outputs.get(binding.name, 0), binding.dtype)
             buffers.append(self._qaicrt.QBuffer(array.tobytes()))
             dims.append((array.itemsize, list(array.shape)))
-        self._require(self._execution.setData(buffers, self._qaicrt.BufferDimensionsVecRef(dims)), "feed")
+        # The runtime may read both lists until the run has ended, so neither is a temporary.
+        dims = self._qaicrt.BufferDimensionsVecRef(dims)
+        self._require(self._execution.setData(buffers, dims), "feed")
         self._require(self._queue.enqueue(self._execution), "enqueue")
         self._require(self._execution.waitForCompletion(), "run")
         status, results = self._execution.getData()

@@ -25,7 +25,8 @@ def build(export, sdk):
 
 
 def run_script(program, *arguments):
-    return subprocess.run([program / "compile.sh", *arguments], capture_output=True, text=True, check=False)
+    command = [program / "compile.sh", *arguments]
+    return subprocess.run(command, cwd=program.parents[1], capture_output=True, text=True, check=False)
 
 
 def precisions(program):

@@ -6,7 +6,8 @@ from tests.stages.targets.ai100.toy import compile_export, write_export
 FROM_SHAPE = "length = Shape <start = 1> (input_ids) \n short = Equal (length, one)\n"
 FROM_DATA = "length = ReduceMax <axes = [0, 1], keepdims = 0> (input_ids) \n short = Equal (length, one)\n"
 IF = """y = If (short) <
-    then_branch = a () => (float[] p) { p = Neg (x) }, else_branch = b () => (float[] q) { q = BRANCH (x) }>"""
+    then_branch = a () => (float[] p) { p = Neg (x) },
+    else_branch = b () => (float[] q) { q = BRANCH (x) }>"""
 LOOP = """y = Loop (length, "", x) <body = each (int64 i, bool go, float[] a) => (bool on, float[] b) {
     on = Identity (go) \n b = Slice (a, i, length) }>"""
 LAYER = """<domain: "layers", opset_import: ["": 17]> Layer (a, size) => (b) { b = BODY (a, size) }"""

@@ -43,6 +43,9 @@ class QBuffer:
 class QAicProgramProperties:
     __slots__ = ("dataPathTimeoutMs", "devMapping")
 
+    def __init__(self):
+        self.dataPathTimeoutMs = 0
+
 
 class Context:
     def __init__(self, ids):
@@ -123,6 +126,7 @@ class Program:
     def __init__(self, context, device, qpc, properties):
         self.ids = [device] if device is not None else list(map(int, properties.devMapping.split(":")))
         assert (device is None) == (len(self.ids) > 1) and set(self.ids) <= set(context.ids)
+        assert properties.dataPathTimeoutMs > 0
         self.context, self.qpc, self.graph = context, qpc, None
 
     def load(self):
