@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+RUNS := .venv/.installed
+TESTS := .venv/.installed-for-tests
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: run test lint stress models bench
+
+run: $(RUNS)
+	@$(BIN)/python -m pipeline $(ARGS)
+
+test: lint
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(TESTS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Kills builds and fills their disk, and checks that the next run recovers.
+stress: $(TESTS)
+	$(BIN)/python -m tests.pipeline.stress $(ARGS)
+
+# Builds a miniature of every model type, and rewrites the table in docs/models.md.
+models: $(RUNS)
+	$(BIN)/python -m benchmarks.models $(ARGS)
+
+bench:
+	$(MAKE) -C benchmarks
+
+$(BIN)/python:
+	@$(PYTHON) -m venv .venv
+
+# Messages go to stderr, so that `make run ARGS=--json` prints only JSON.
+$(RUNS): pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing the pinned dependencies into .venv" >&2
+	@$(INSTALL) . >&2
+	@touch $@
+
+$(TESTS): pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing the pinned dependencies and the test tools into .venv" >&2
+	@$(INSTALL) '.[dev,ray,s3]' >&2
+	@touch $@ $(RUNS)

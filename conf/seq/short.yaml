@@ -1,0 +1,4 @@
+# @package _global_
+batch_size: 1
+prefill_seq_len: 32
+ctx_len: 512

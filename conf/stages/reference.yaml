@@ -1,0 +1,8 @@
+run: stages.reference.stage:run
+tasks: pipeline.graph.tasks:reference
+inputs:
+  model: {stage: load, files: [config.json, index.json, model.json, tokenizer/]}
+  graph: {stage: transform, otherwise: [lang]}
+checkpoint: weights
+reproducible: false  # floating-point sums depend on the processor
+tools: [transformers, torch, tokenizers, numpy, ml-dtypes, pillow]

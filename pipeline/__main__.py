@@ -1,0 +1,4 @@
+from pipeline.cli.process import run_and_exit
+
+if __name__ == "__main__":
+    run_and_exit()

@@ -1,0 +1,59 @@
+"""The Python API."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pipeline.execution.executor import Executor, Policy
+from pipeline.execution.outcomes import result_of
+from pipeline.results import Result
+from pipeline.workspace import Invocation, Workspace
+from stages.progress import Progress
+from stages.runtime.options import DEFAULT_SDK_ROOT, RunOptions
+
+if TYPE_CHECKING:
+    from stages.runtime.program import Program
+
+
+def build(
+    *overrides: str | Sequence[str],
+    multirun: bool = False,
+    config_dir: str | os.PathLike[str] | None = None,
+    config_name: str | None = None,
+    force: str | Sequence[str] = (),
+    check: bool = False,
+    progress: Progress | None = None,
+) -> Result:
+    """Build as `python -m pipeline` does with the same overrides, given one by one or as a list.
+
+    A config that cannot be read raises `InputError`. Any later failure is in the result, so that the
+    other members of a sweep are not lost: see `Result.ok` and `Result.raise_for_failure`.
+    """
+    texts = tuple(text for given in overrides for text in _listed(given))
+    invocation = Invocation(texts, multirun, Path(config_dir) if config_dir else None, config_name)
+    with Workspace(invocation, progress or Progress()) as workspace:
+        Executor(workspace, Policy(force=_listed(force), check=check)).run()
+        return result_of(workspace)
+
+
+def load_program(
+    path: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    device_ids: Sequence[int] = (),
+    sdk_root: str = DEFAULT_SDK_ROOT,
+    progress: Progress | None = None,
+) -> "Program":
+    """Open a pack, or a program in a cache by its `qpc` or `qpc-<hash>` folder.
+
+    The programs that it was built to run with are opened too, and gc leaves them alone until it is closed.
+    """
+    from pipeline.programs import open_program
+
+    options = RunOptions(threads=threads, device_ids=tuple(device_ids), sdk_root=sdk_root)
+    return open_program(Path(path).expanduser().resolve(), options, progress or Progress())
+
+
+def _listed(given: str | Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)

@@ -1,0 +1,173 @@
+"""A cache shared through fsspec. Whatever goes wrong with it, the build goes on without it.
+
+<url>/v1/blobs/<sha256>        a file's content, stored once
+<url>/v1/manifests/<key>.json  written last, so that it never names a blob that is not there
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from pipeline.cache.manifest import MAX_BYTES, File, Manifest, ManifestError
+from pipeline.cache.transfers import Transfers
+from pipeline.config.schema import CacheConfig
+from pipeline.graph.keys import FORMAT, Recipe, key_of
+from stages.errors import InputError
+from stages.progress import Progress
+
+BLOCK = 8 * 2**20
+MAX_PARTS = 9000
+"""S3 takes 10,000 parts for one object."""
+
+
+class _DamagedError(Exception):
+    pass
+
+
+class Remote:
+    def __init__(self, config: CacheConfig, progress: Progress) -> None:
+        assert config.remote
+        self._url = config.remote if "://" in config.remote else os.path.expanduser(config.remote)  # noqa: PTH111
+        self._timeout_s = config.timeout_s
+        self._progress = progress
+        self._readable, self._writable = True, config.push
+        self._damaged: set[str] = set()
+        """Keys whose remote copy is bad, and is replaced by the next push."""
+
+    def manifest(self, recipe: Recipe) -> Manifest | None:
+        key, found = key_of(recipe), list[Manifest]()
+
+        def read(_: Transfers) -> None:
+            try:
+                with self._files.open(self._manifest_path(key), "rb") as file:
+                    manifest = Manifest.parse(file.read(MAX_BYTES + 1))
+            except FileNotFoundError:
+                return
+            if manifest.recipe != recipe:
+                raise _DamagedError("its manifest belongs to another entry")
+            found.append(manifest)
+
+        return found[0] if key not in self._damaged and self._read(key, [read]) and found else None
+
+    def download(self, manifest: Manifest, folder: Path, label: str) -> bool:
+        """Fill the folder with the entry's files, and say whether every byte was right."""
+        jobs = [partial(self._download_file, file, folder, name) for name, file in manifest.files.items()]
+        with self._progress.task(f"fetching {label}", manifest.size, "bytes") as advance:
+            return self._read(manifest.key, jobs, advance)
+
+    def push(self, manifest: Manifest, folder: Path, label: str) -> bool:
+        """Whether the remote has the entry afterwards."""
+        if not self._writable:
+            return False
+        if self.manifest(manifest.recipe):
+            return True
+        replace = manifest.key in self._damaged
+        blobs = {file.sha256: (file, folder / name) for name, file in manifest.files.items()}
+        jobs = [partial(self._upload_file, file, path, replace) for file, path in blobs.values()]
+        data = manifest.to_bytes()
+        last = partial(
+            self._write, self._manifest_path(manifest.key), len(data), lambda file: file.write(data)
+        )
+        try:
+            with self._progress.task(f"pushing {label}", manifest.size, "bytes") as advance:
+                if self._writable:
+                    Transfers(self._timeout_s, advance).run(jobs)
+                    Transfers(self._timeout_s).run([lambda _: last()])
+                    self._damaged.discard(manifest.key)
+        except Exception as error:  # each file system has errors of its own
+            self._writable = False
+            self._warn(f"cannot be written ({_cause(error)}). Nothing more is pushed")
+        return self._writable
+
+    def _read(self, key: str, jobs: list[Any], advance: Callable[[int], None] | None = None) -> bool:
+        try:
+            if self._readable:
+                Transfers(self._timeout_s, advance).run(jobs)
+                return True
+        except (_DamagedError, ManifestError) as error:
+            self._damaged.add(key)
+            self._warn(f"has a bad copy of {key}: {error}. That entry is not used")
+        except InputError:
+            raise
+        except Exception as error:  # each file system has errors of its own
+            self._readable = self._writable = False
+            self._warn(f"cannot be read ({_cause(error)}). Going on without it")
+        return False
+
+    def _download_file(self, file: File, folder: Path, name: str, transfers: Transfers) -> None:
+        digest, size, path = hashlib.sha256(), 0, folder / name
+        try:
+            source = self._files.open(self._blob_path(file), "rb", block_size=BLOCK, cache_type="none")
+        except FileNotFoundError as error:
+            raise _DamagedError(f"{name} is missing") from error
+        transfers.advance(0)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with source, path.open("xb") as target:
+            while size <= file.size and (block := source.read(BLOCK)):
+                transfers.advance(len(block))
+                digest.update(block)
+                size += target.write(block)
+        if (size, digest.hexdigest()) != (file.size, file.sha256):
+            raise _DamagedError(f"{name} does not match its digest")
+        if file.executable:
+            path.chmod(path.stat().st_mode | 0o111)
+
+    def _upload_file(self, file: File, path: Path, replace: bool, transfers: Transfers) -> None:
+        def copy(target: Any) -> None:
+            with path.open("rb") as source:
+                while block := source.read(BLOCK):
+                    target.write(block)
+                    transfers.advance(len(block))
+
+        blob = self._blob_path(file)
+        if not replace and self._files.exists(blob) and self._files.size(blob) == file.size:
+            transfers.advance(file.size)
+        else:
+            self._write(blob, file.size, copy)
+
+    def _write(self, path: str, size: int, fill: Callable[[Any], object]) -> None:
+        """An object store shows a file only once it is whole. Elsewhere a rename does that."""
+        files = self._files
+        target = path if files.async_impl else f"{path}.{os.urandom(4).hex()}.partial"
+        if target != path:
+            files.makedirs(path.rpartition("/")[0], exist_ok=True)
+        with files.open(target, "wb", block_size=max(BLOCK, size // MAX_PARTS)) as file:
+            fill(file)
+        if target != path:
+            files.mv(target, path)
+
+    @cached_property
+    def _location(self) -> tuple[Any, str]:
+        import fsspec
+
+        try:
+            files, root = fsspec.url_to_fs(self._url, use_listings_cache=False, skip_instance_cache=True)
+        except (ImportError, ValueError) as error:
+            raise InputError(f"Cannot use cache.remote={redact(self._url)}: {_cause(error)}.") from error
+        return files, f"{root.rstrip('/')}/v{FORMAT}"
+
+    @property
+    def _files(self) -> Any:
+        return self._location[0]
+
+    def _manifest_path(self, key: str) -> str:
+        return f"{self._location[1]}/manifests/{key}.json"
+
+    def _blob_path(self, file: File) -> str:
+        return f"{self._location[1]}/blobs/{file.sha256}"
+
+    def _warn(self, what: str) -> None:
+        self._progress.note(f"Warning: the remote cache {redact(self._url)} {what}.")
+
+
+def redact(text: str) -> str:
+    """Without the passwords and signatures that URLs can carry."""
+    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"://[^\s/]*@", "://", text))
+
+
+def _cause(error: Exception) -> str:
+    return redact(" ".join(str(error).split()).rstrip(".")[:200] or type(error).__name__)

@@ -1,0 +1,1 @@
+"""What the commands in `pipeline.commands` share: parsing, the terminal, and exit statuses."""

@@ -1,0 +1,42 @@
+"""What only the command line may do, because it owns the process."""
+
+import gc
+import os
+import signal
+import sys
+import warnings
+from contextlib import suppress
+from typing import NoReturn, TextIO
+
+QUIET = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+def run_and_exit() -> NoReturn:
+    from pipeline.cli.main import main
+
+    stdout = take_over()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    status = main(sys.argv[1:], stdout, sys.stderr)
+    for stream in (stdout, sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    if "torch" in sys.modules or status == 130:
+        # All that matters is closed. Taking torch apart costs a second, and threads may still be at work.
+        os._exit(status)
+    sys.exit(status)
+
+
+def take_over() -> TextIO:
+    """Silence the libraries, and return the only way to stdout: what they print there goes to stderr."""
+    for name, value in QUIET.items():
+        os.environ.setdefault(name, value)
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+    gc.freeze()
+    stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+    os.dup2(2, 1)
+    return stdout

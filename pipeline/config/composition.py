@@ -1,0 +1,219 @@
+"""Hydra composes the presets; then the overrides are applied and the result is checked."""
+
+import copy
+import dataclasses
+import os
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pipeline.config import files
+from pipeline.config.conversion import Converter, leaves
+from pipeline.config.overrides import Setting, expand
+from pipeline.config.schema import Config, target_names
+from pipeline.config.source import search_path
+from pipeline.config.spelling import hint, nearest
+from stages.errors import InputError
+from stages.targets import target_module
+
+GROUPS = ("model", "hw", "seq")
+_PRIMARY = "_pipeline_primary_"
+_hydra_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Composed:
+    config: Config
+    defaulted: frozenset[str]
+    """The keys of `seq` that nobody asked for, and that may therefore shrink."""
+
+
+class Composer:
+    """The built-in conf/, under the user's own folder and primary file if there are any."""
+
+    def __init__(self, config_dir: Path | None = None, config_name: str | None = None) -> None:
+        own = [Path(os.path.expanduser(config_dir)).absolute()] if config_dir else []  # noqa: PTH111
+        if own and not own[0].is_dir():
+            raise InputError(f"--config-dir {own[0]} is not a folder. Check the path.")
+        self.folders = [*own, files.BUILT_IN]
+        self._primary = _read_primary(own, config_name)
+        self._choices = _take_choices(self._primary)
+        self._trees: dict[tuple[str, ...], dict[str, Any]] = {}
+
+    def presets(self, group: str) -> list[str]:
+        return files.names_in(self.folders, group)
+
+    def members(self, overrides: Sequence[str], *, multirun: bool) -> list[tuple[Setting, ...]]:
+        return expand(overrides, multirun=multirun, presets=self.presets)
+
+    def compose(self, settings: Sequence[Setting]) -> Composed:
+        chosen = {setting.key: setting for setting in (*self._choices, *settings)}
+        if (model := chosen.get("model")) and self._is_source(model):
+            chosen = {"model.source": dataclasses.replace(chosen.pop("model"), key="model.source"), **chosen}
+        presets = tuple(self._preset(setting) for setting in chosen.values() if self._is_group(setting))
+        if presets not in self._trees:
+            self._trees[presets] = self._merge_presets(presets)
+        tree = copy.deepcopy(self._trees[presets])
+        runtime = tree.pop("hydra")
+        values = [setting for setting in chosen.values() if not self._is_group(setting)]
+        for setting in values:
+            _apply(setting, tree)
+        if "model.revision" not in chosen:
+            self._unpin_other_source(tree["model"], runtime["model"])
+        config = _check(_resolve(tree), {setting.key: setting.text for setting in values})
+        defaults = files.read(files.BUILT_IN / "seq/default.yaml").items()
+        untouched = {key for key, value in defaults if getattr(config, key) == value}
+        return Composed(config, frozenset(untouched - chosen.keys() - self._primary.keys()))
+
+    def _is_group(self, setting: Setting) -> bool:
+        group = setting.key.partition("@")[0]
+        return not isinstance(setting.value, dict) and any((at / group).is_dir() for at in self.folders)
+
+    def _is_source(self, model: Setting) -> bool:
+        name = model.value if isinstance(model.value, str) else model.text
+        if isinstance(model.value, dict) or name in self.presets("model"):
+            return False
+        return "/" in name or name.startswith("~") or (bool(name) and os.path.exists(model.text))  # noqa: PTH110
+
+    def _preset(self, setting: Setting) -> str:
+        group = setting.key.partition("@")[0]
+        name = setting.value if isinstance(setting.value, str) else setting.text
+        if group in GROUPS and setting.prefix == "~":
+            raise InputError(f"The group {group} cannot be removed. Choose a preset: {group}=NAME.")
+        if setting.prefix != "~" and not files.find(self.folders, f"{group}/{name}"):
+            others = " A Hub id is Owner/Name, and a folder must exist." if group == "model" else ""
+            raise InputError(
+                f"There is no {group} preset {name!r}. {hint(name, self.presets(group))}{others}"
+            )
+        prefix = "" if setting.key in GROUPS else setting.prefix
+        return str(setting) if prefix == "~" else f"{prefix}{setting.key}='{name}'"
+
+    def _merge_presets(self, presets: tuple[str, ...]) -> dict[str, Any]:
+        try:
+            with _fresh_hydra():
+                primary = {**self._primary, "hydra": {"searchpath": search_path(self.folders)}}
+                ConfigStore.instance().store(_PRIMARY, primary)
+                merged = hydra.compose(_PRIMARY, list(presets), return_hydra_config=True)
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            message = str(error) or str(error.__cause__)
+            cause = re.split(r"\n+Config search path", message)[0].replace(_PRIMARY, "the primary config")
+            raise InputError(f"Cannot compose the config. {' '.join(cause.split())}") from error
+        choices = dict(merged.hydra.runtime.choices)
+        tree: Any = OmegaConf.to_container(
+            OmegaConf.masked_copy(merged, [str(k) for k in merged if k != "hydra"])
+        )
+        return {**tree, "hydra": choices}
+
+    def _unpin_other_source(self, model: Any, preset: str) -> None:
+        """A preset's revision belongs to the preset's source."""
+        path = files.find(self.folders, f"model/{preset}")
+        pinned = files.read(path) if path and isinstance(model, dict) else {}
+        if (
+            pinned
+            and model.get("source") != pinned.get("source")
+            and model.get("revision") == pinned.get("revision")
+        ):
+            model["revision"] = None
+
+
+@contextmanager
+def _fresh_hydra() -> Iterator[None]:
+    """Hydra is global, and the caller may be a Hydra application itself."""
+    with _hydra_lock:
+        theirs = GlobalHydra.instance().hydra
+        GlobalHydra.instance().clear()
+        try:
+            with hydra.initialize(config_path=None, job_name="pipeline", version_base="1.3"):
+                yield
+        finally:
+            GlobalHydra.instance().hydra = theirs
+
+
+def _read_primary(own: list[Path], name: str | None) -> dict[str, Any]:
+    path = files.find(own or [Path()], name or "config") if own or name else None
+    if path is None and name not in (None, "config", "config.yaml"):
+        others = files.names_in(own or [Path()])
+        remedy = hint(str(name), others) if others else "Name its folder with --config-dir."
+        raise InputError(f"There is no config {name!r} in {own[0] if own else 'this folder'}. {remedy}")
+    return files.read(path) if path else {}
+
+
+def _take_choices(primary: dict[str, Any]) -> list[Setting]:
+    """Put the built-in config under the user's, whose choices of presets then act as first overrides."""
+    choices = {group: primary.pop(group) for group in GROUPS if isinstance(primary.get(group), str)}
+    defaults = ["/config"]
+    listed = primary.get("defaults") or []
+    if not isinstance(listed, list):
+        raise InputError("defaults must be a list, with lines like `- hw: ai100`.")
+    for entry in listed:
+        key, value = next(iter(entry.items()), ("", "")) if isinstance(entry, dict) else (entry, None)
+        group = str(key).removeprefix("override ").lstrip("/")
+        if group in GROUPS and isinstance(value, str):
+            choices.setdefault(group, value)
+        elif group != "config" and not group.startswith("hydra/"):
+            defaults.append(entry)
+    primary["defaults"] = defaults if "_self_" in defaults else [*defaults, "_self_"]
+    return [Setting("", group, name, name) for group, name in choices.items()]
+
+
+def _apply(setting: Setting, tree: dict[str, Any]) -> None:
+    *sections, name = setting.key.split(".")
+    for depth, section in enumerate(sections):
+        if tree.get(section) is None:
+            tree[section] = {}
+        tree = tree[section]
+        if not isinstance(tree, dict):
+            raise InputError(f"Unknown key {setting.key}. Did you mean {'.'.join(sections[: depth + 1])}?")
+    if setting.prefix == "~":
+        if name not in tree:
+            raise InputError(f"Cannot remove {setting.key}, which is not set. {hint(name, tree)}")
+        del tree[name]
+    elif isinstance(setting.value, dict) and isinstance(tree.get(name), dict):
+        tree[name].update(setting.value)
+    else:
+        tree[name] = setting.value
+
+
+def _resolve(tree: dict[str, Any]) -> Any:
+    if "${" not in repr(tree):
+        return tree
+    try:
+        return OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+    except (OmegaConfBaseException, RecursionError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"Cannot resolve {getattr(error, 'full_key', 'the config')}: {cause}") from error
+
+
+def _check(tree: dict[str, Any], texts: dict[str, str]) -> Config:
+    target = tree["hw"].get("target") if isinstance(tree.get("hw"), dict) else None
+    if target not in target_names():
+        raise InputError(f"hw.target cannot be {target!r}. {hint(str(target), target_names())}")
+    settings = target_module(str(target), "options").Settings
+    keys = [*GROUPS, *dict(leaves(Config)), *dict(leaves(settings, "hw."))]
+    for name in tree["hw"].keys() - {field.name for field in dataclasses.fields(settings)}:
+        _refuse_key_of_other_target(f"hw.{name}", str(target), keys)
+    converter = Converter(keys, texts)
+    tree["hw"] = dataclasses.asdict(converter.convert(settings, tree["hw"], "hw"))
+    config: Config = converter.convert(Config, tree)
+    return config
+
+
+def _refuse_key_of_other_target(key: str, target: str, keys: list[str]) -> None:
+    owners = {
+        f"hw.{field.name}": other
+        for other in target_names()
+        for field in dataclasses.fields(target_module(other, "options").Settings)
+    }
+    if (match := nearest(key, [*keys, *owners])) in owners and match not in keys:
+        raise InputError(f"Unknown key {key} for {target}. Did you mean hw={owners[match]} {match}?")

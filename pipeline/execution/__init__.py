@@ -1,0 +1,1 @@
+"""Getting nodes into the cache: found, fetched or built, each once."""

@@ -1,0 +1,75 @@
+"""Open the checkpoint that a config names."""
+
+import hashlib
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pipeline.cache.index import LARGE_FILE, Index
+from pipeline.cache.store import Store
+from pipeline.config.schema import ModelConfig
+from pipeline.execution.calls import import_stage
+from stages.load.checkpoint import Checkpoint, open_checkpoint, open_miniature
+from stages.progress import Progress
+
+SAMPLE = 2**16
+
+
+def open_model(model: ModelConfig, store: Store, progress: Progress, then: str | None = None) -> Checkpoint:
+    """`then` is the function that will run if the checkpoint is new. It is imported while files are hashed.
+
+    For a miniature, the caller holds the lock that keeps gc from the store's miniatures.
+    """
+    if model.source is None:
+        assert model.miniature
+        arguments = model.miniature, model.seed, model.real_preset, store.miniatures
+        return open_miniature(*arguments, store.index, progress)
+    if then is None:
+        return open_checkpoint(model.source, model.revision, store.index, progress)
+    memo = _ImportingMemo(store.index, then)
+    try:
+        return open_checkpoint(model.source, model.revision, memo, progress)
+    finally:
+        memo.wait()
+
+
+class _ImportingMemo:
+    """Starts the import once it has to hash a large file that is unlike any it has seen."""
+
+    def __init__(self, index: Index, reference: str) -> None:
+        self._index = index
+        self._reference = reference
+        self._importer = threading.Thread(target=self._import, daemon=True)
+        self._once = threading.Lock()
+
+    def get(self, key: str) -> Any | None:
+        return self._index.get(key)
+
+    def set(self, key: str, value: Any) -> None:
+        self._index.set(key, value)
+
+    def file_digest(self, path: Path, progress: Progress) -> str:
+        if digest := self._index.known_digest(path):
+            return digest
+        if path.stat().st_size >= LARGE_FILE and self._is_new(path) and self._once.acquire(blocking=False):
+            self._importer.start()
+        return self._index.fresh_digest(path, progress)
+
+    def wait(self) -> None:
+        if self._importer.is_alive():
+            self._importer.join()
+
+    def _is_new(self, path: Path) -> bool:
+        """A guess, from the file's last bytes. A copy of a known checkpoint hits, and needs no import."""
+        with path.open("rb") as file:
+            file.seek(-SAMPLE, os.SEEK_END)
+            name = f"seen:{hashlib.sha256(file.read()).hexdigest()}"
+        seen = self._index.get(name)
+        self._index.set(name, True)
+        return not seen
+
+    def _import(self) -> None:
+        with suppress(Exception):  # the stage imports it again, and reports what goes wrong
+            import_stage(self._reference)

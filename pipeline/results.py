@@ -1,0 +1,104 @@
+"""What a build gives back: the typed form of the document that `--json` prints."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from stages.errors import BuildError, InputError
+
+FORMAT = 1
+Status = Literal["built", "cached", "fetched", "failed", "skipped"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """What became of one run of a stage."""
+
+    stage: str
+    part: str | None
+    key: str | None
+    """None if the build failed before the key could be known."""
+    status: Status
+    path: Path | None
+    seconds: float = 0.0
+    size: int = 0
+    reason: str | None = None
+    """Why it was not a hit."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.stage} {self.part}" if self.part else self.stage
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "path": _text(self.path), "seconds": round(self.seconds, 3)}
+
+
+@dataclass(frozen=True)
+class Build:
+    """One member of a sweep, or the only build."""
+
+    overrides: list[str]
+    model: str | None = None
+    stages: list[Step] = field(default_factory=list)
+    onnx_path: Path | None = None
+    programs: dict[str, Path | None] = field(default_factory=dict)
+    """By names such as `lang_qpc_path`. None where no program was compiled."""
+    validation: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)
+    failure: BuildError | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.failure is None
+
+    @property
+    def error(self) -> str | None:
+        return _text(self.failure)
+
+    def step(self, stage: str, part: str | None = None) -> Step:
+        """The stage's run for that part, or else its first."""
+        for step in self.stages:
+            if step.stage == stage and part in (None, step.part):
+                return step
+        raise KeyError(f"This build has {', '.join(step.label for step in self.stages) or 'no stages'}.")
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "overrides": self.overrides,
+            "ok": self.ok,
+            "error": self.error,
+            "model": self.model,
+            "stages": [step.to_json() for step in self.stages],
+            "onnx_path": _text(self.onnx_path),
+            "programs": {name: _text(path) for name, path in self.programs.items()},
+            "validation": self.validation,
+            "notes": self.notes,
+        }
+
+
+@dataclass(frozen=True)
+class Result:
+    builds: list[Build]
+
+    @property
+    def ok(self) -> bool:
+        return all(build.ok for build in self.builds)
+
+    def raise_for_failure(self) -> None:
+        """Raise the error of the first build that failed, if any did."""
+        for build in self.builds:
+            if build.failure:
+                raise build.failure
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "ok": self.ok, "builds": [build.to_json() for build in self.builds]}
+
+
+def exit_status(failures: Iterable[BuildError | None]) -> int:
+    """0 without failures, 2 if bad input caused them all, and else 1."""
+    return min((2 if isinstance(failure, InputError) else 1 for failure in failures if failure), default=0)
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)

@@ -1,0 +1,73 @@
+"""Fixtures for every test. Builds run in this process, so torch is imported once for the whole suite."""
+
+import io
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import pipeline
+from pipeline.cli.main import main
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@dataclass(frozen=True)
+class Ran:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_root(tmp_path_factory):
+    """The cache of the whole run. A test that damages entries, or counts misses, gives its own cache.dir."""
+    root = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PIPELINE_CACHE", str(root))
+        yield root
+
+
+@pytest.fixture(scope="session")
+def build():
+    """`build("model=llama", "hw=ai100")` gives the `pipeline.Build`, or raises what made it fail."""
+
+    def run(*overrides, **options):
+        result = pipeline.build(*overrides, **options)
+        result.raise_for_failure()
+        return result.builds[0]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """`cli("generate", "model=llama", "--json", ...)` runs the command line, and gives a `Ran`."""
+
+    def run(*arguments):
+        stdout, stderr = io.StringIO(), io.StringIO()
+        status = main([str(argument) for argument in arguments], stdout, stderr)
+        return Ran(status, stdout.getvalue(), stderr.getvalue())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of outside files, such as real models' configs, that lies beside the checkout."""
+    if not SHARED.is_dir():
+        pytest.skip(f"{SHARED} is absent; it holds outside files that are not part of the project")
+    return SHARED
