@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from stages.records import Record
 
+TOKENIZER_FOLDER = "tokenizer"
+
 
 @dataclass(frozen=True)
 class VisionFacts:

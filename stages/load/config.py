@@ -18,7 +18,11 @@ from stages.architecture import empty_model, model_class
 from stages.errors import InputError, UnsupportedError
 from stages.families import family_of
 
-MAX_COUNTS = {re.compile(r"(num|n)_\w*layers?|depth"): 2048, re.compile(r"(num|n)_\w*experts"): 65536}
+# Even a model without weights takes time or memory in proportion to these.
+MAX_COUNTS = {
+    re.compile(r"(num|n)_\w*layers?|depth"): 2048,
+    re.compile(r"(num|n)_\w*experts|\w*head_dim"): 65536,
+}
 
 # Bookkeeping, which is dropped before transformers sees it: some of it names code or kernels to fetch.
 _BOOKKEEPING = re.compile(
@@ -126,6 +130,8 @@ def _model_type(fields: Mapping[str, Any]) -> str:
 
 def _check_counts(section: Mapping[str, Any]) -> None:
     for key, value in section.items():
+        if key in ("num_hidden_layers", "n_layer") and isinstance(value, int) and value < 1:
+            raise InputError(f"config.json has {key}={value}. A model has at least one layer.")
         for pattern, limit in MAX_COUNTS.items():
             if pattern.fullmatch(key) and isinstance(value, int) and value > limit:
                 raise InputError(f"config.json has {key}={value}, over the limit of {limit}. Correct it.")

@@ -96,6 +96,7 @@ def _refuse_other_weights(where: str, present: Collection[str]) -> None:
 
 
 def _shards(where: str, index: Path, present: Collection[str]) -> list[str]:
+    refuse_lfs_pointer(index)
     weight_map = read_document(index, MAX_TABLE_BYTES).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise InputError(f"{index} has no weight_map. Download it again.")

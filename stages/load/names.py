@@ -89,6 +89,13 @@ class _Renamer:
         return None
 
 
+def _numbered(target: str, experts: Mapping[str, Piece]) -> list[Piece]:
+    for expected, name in enumerate(experts):
+        if [part for part in name.split(".") if part.isdecimal()][-1:] != [str(expected)]:
+            raise InputError(f"The checkpoint lacks expert {expected} of {target}. Download it again.")
+    return list(experts.values())
+
+
 def _convert(
     target: str, group: Mapping[str | None, dict[str, Piece]], rule: Any, shapes: dict[str, Shape]
 ) -> dict[str, Piece]:
@@ -96,7 +103,7 @@ def _convert(
     parts = [piece for source in sources for piece in source.values()]
     match rule.operations:
         case [rules.MergeModulelist(dim=0)] | [rules.MergeModulelist(dim=0), rules.Concatenate(dim=1)]:
-            return {target: stack_experts(target, [list(source.values()) for source in sources])}
+            return {target: stack_experts(target, [_numbered(target, source) for source in sources])}
         case [rules.Concatenate(dim=0)]:
             return {target: joined(target, parts)}
         case [rules.Transpose(check_dims=True)] if len(parts) == 1:

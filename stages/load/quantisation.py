@@ -50,7 +50,7 @@ def apply_scales(tensors: Mapping[str, Piece], block: tuple[int, int]) -> dict[s
             joined[name] = _scaled(name, piece, scales, block)
         elif name + _SCALE_SUFFIX in tensors or f"{name}_scale" in tensors:
             raise _refusal(f"scales on {piece.dtype} values ({name})")
-        elif piece.dtype in ("I8", "U8") and name.endswith((".weight", "_blocks")):
+        elif piece.dtype.startswith(("I", "U")) and name.endswith((".weight", "_blocks")):
             raise _refusal(f"{piece.dtype} weights ({name})")
     return joined
 

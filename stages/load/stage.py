@@ -1,6 +1,7 @@
 """The load stage. It reads configs and tensor headers, and leaves the weights where they are."""
 
 import json
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from stages.architecture import CONFIG_FILE
 from stages.errors import UnsupportedError
-from stages.facts import ModelFacts
+from stages.facts import TOKENIZER_FOLDER, ModelFacts
 from stages.families import family_of
 from stages.load import files, inventory
 from stages.load.config import cut_layers, instantiate, normalise, parse_config, sections
@@ -23,7 +24,6 @@ from stages.load.parameters import WeightFiles, write_index
 from stages.load.pieces import Piece
 from stages.load.quantisation import apply_scales, fp8_block
 from stages.load.tokenizer import (
-    TOKENIZER_FOLDER,
     image_settings,
     optional_document,
     stop_token_ids,
@@ -121,9 +121,7 @@ def _miniature_notes(checkpoint: Checkpoint, progress: Progress) -> list[str]:
 
 
 def _rope_notes(published: dict[str, Any], text: PreTrainedConfig) -> list[str]:
-    if any(word in json.dumps(published) for word in ("theta", "rotary_emb_base", "rotary_base")):
+    thetas = sorted({str(settings.get("rope_theta")) for settings in rope_settings(text)})
+    if not thetas or re.search(r'"(\w*theta\w*|rotary_\w*base)": [\d\[]', json.dumps(published)):
         return []
-    thetas = sorted({f"{settings['rope_theta']:g}" for settings in rope_settings(text)})
-    return [
-        f"config.json gives no rope_theta, so transformers' default is used: {', '.join(thetas)}."
-    ] * bool(thetas)
+    return [f"config.json gives no rope_theta, so transformers' default is used: {', '.join(thetas)}."]

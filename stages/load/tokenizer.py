@@ -11,7 +11,6 @@ from stages.load.files import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
 from stages.load.folder import Checkpoint
 from stages.progress import Progress
 
-TOKENIZER_FOLDER = "tokenizer"
 _IMAGE_SETTINGS = "preprocessor_config.json"
 _TEMPLATE = "chat_template.jinja"
 
@@ -21,7 +20,7 @@ def optional_document(checkpoint: Checkpoint, name: str, progress: Progress) -> 
 
 
 def image_settings(checkpoint: Checkpoint, progress: Progress) -> dict[str, Any]:
-    """transformers 5 saves them inside the processor's config, and earlier releases in a file of their own."""
+    """transformers 5 saves them in the processor's config, and earlier releases in a file of their own."""
     nested = optional_document(checkpoint, "processor_config.json", progress).get("image_processor")
     return nested if isinstance(nested, dict) else optional_document(checkpoint, _IMAGE_SETTINGS, progress)
 
@@ -64,8 +63,17 @@ def _tokenizer_stop(checkpoint: Checkpoint, progress: Progress) -> Iterator[int]
     text = token.get("content") if isinstance(token, dict) else token
     if not text:
         return
+    for index, entry in _added_tokens(settings, checkpoint, progress):
+        if isinstance(entry, dict) and entry.get("content") == text and str(index).isdecimal():
+            yield int(index)
+
+
+def _added_tokens(
+    settings: dict[str, Any], checkpoint: Checkpoint, progress: Progress
+) -> list[tuple[Any, Any]]:
+    """Each with its id. Saves by transformers 5 list them only in tokenizer.json, which is slow to parse."""
     if isinstance(decoder := settings.get("added_tokens_decoder"), dict):
-        added = [{**entry, "id": int(key)} for key, entry in decoder.items() if key.isdecimal()]
-    else:
-        added = optional_document(checkpoint, "tokenizer.json", progress).get("added_tokens") or []
-    yield from _integers([entry.get("id") for entry in added if entry.get("content") == text])
+        return list(decoder.items())
+    added = optional_document(checkpoint, "tokenizer.json", progress).get("added_tokens")
+    entries = added if isinstance(added, list) else []
+    return [(entry.get("id"), entry) for entry in entries if isinstance(entry, dict)]

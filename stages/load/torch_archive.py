@@ -112,7 +112,8 @@ def _piece(file: str, tensor: _Tensor, start: int, size: int) -> Piece:
         raise ValueError("a tensor is larger than its storage")
     offset = start + tensor.first * width
     steps = enumerate(zip(tensor.shape, tensor.strides, strict=True), 1)
-    if all(extent == 1 or stride == math.prod(tensor.shape[axis:]) for axis, (extent, stride) in steps):
+    dense = all(extent == 1 or stride == math.prod(tensor.shape[axis:]) for axis, (extent, stride) in steps)
+    if dense or 0 in tensor.shape:
         return Stored(file, offset, tensor.dtype, tensor.shape)
     if tensor.strides == (1, tensor.shape[0]):
         return Transposed(Stored(file, offset, tensor.dtype, tensor.shape[::-1]))

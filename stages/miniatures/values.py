@@ -57,7 +57,7 @@ def _input_width(module: torch.nn.Module, weight: torch.Tensor) -> int:
 
 
 def _fresh_value(model: PreTrainedModel, path: str, leaf: str) -> float:
-    """The constant that transformers starts a vector at: a norm scales by w in some models, 1 + w in others."""
+    """What transformers starts a vector at: a norm scales by w in some models, and by 1 + w in others."""
     module = model.get_submodule(path)
     owners = (model.get_submodule(".".join(path.split(".")[:end])) for end in range(path.count("."), -1, -1))
     owner = next(parent for parent in owners if isinstance(parent, PreTrainedModel))

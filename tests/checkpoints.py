@@ -1,0 +1,99 @@
+"""Checkpoints to test with: read, edit and load them without the engine."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import mkdtemp
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from stages.facts import ModelFacts
+from stages.load import stage
+from stages.load.checkpoint import Checkpoint, open_checkpoint
+from stages.load.names import bare
+from stages.load.options import LoadOptions
+from stages.load.parameters import Parameters
+from stages.miniatures import write_miniature
+from stages.progress import Progress
+
+CONFIGS = Path(__file__).parents[2] / "shared" / "configs"
+needs_configs = pytest.mark.skipif(not CONFIGS.is_dir(), reason="../shared/configs is absent")
+
+
+class Memo(dict):
+    set = dict.__setitem__
+
+    def file_digest(self, path, progress):
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+@dataclass
+class Loaded:
+    folder: Path
+    checkpoint: Checkpoint
+
+    @property
+    def facts(self):
+        return ModelFacts.read(self.folder)
+
+    @property
+    def config(self):
+        return json.loads((self.folder / "config.json").read_bytes())
+
+    @property
+    def notes(self):
+        return " ".join(self.facts.notes)
+
+    def parameters(self):
+        """By their names without a prefix, which differs between the classes of one family."""
+        parameters = Parameters(self.folder, self.checkpoint, Progress())
+        return {bare(name): torch.from_numpy(parameters.read(name)) for name in parameters.names}
+
+
+def load(source, scratch, **options):
+    checkpoint = open_checkpoint(str(source), None, Memo(), Progress())
+    out = Path(mkdtemp(dir=scratch))
+    stage.run(out, LoadOptions(**options), Progress(), checkpoint=checkpoint)
+    return Loaded(out, checkpoint)
+
+
+def miniature(model_type, parent):
+    folder = Path(mkdtemp(prefix=f"{model_type}-", dir=parent))
+    write_miniature(model_type, folder)
+    return folder
+
+
+def read_tensors(folder):
+    files = sorted(folder.glob("*.safetensors"))
+    return {name: tensor.clone() for file in files for name, tensor in load_file(file).items()}
+
+
+def remove_weights(folder):
+    for file in [*folder.glob("*.safetensors*"), *folder.glob("*.bin*")]:
+        file.unlink()
+
+
+def write_tensors(folder, tensors):
+    remove_weights(folder)
+    save_file({name: x.contiguous().clone() for name, x in tensors.items()}, folder / "model.safetensors")
+
+
+def read_config(folder):
+    return json.loads((folder / "config.json").read_bytes())
+
+
+def write_config(folder, fields):
+    (folder / "config.json").write_text(json.dumps(fields))
+    return folder
+
+
+def edit_config(folder, **fields):
+    return write_config(folder, read_config(folder) | fields)
+
+
+def assert_same_tensors(actual, expected):
+    assert actual.keys() == expected.keys()
+    assert [name for name in expected if not torch.equal(actual[name], expected[name].float())] == []

@@ -1,0 +1,139 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from stages.errors import InputError, StageError, UnsupportedError
+from stages.load.checkpoint import open_checkpoint, open_miniature
+from stages.progress import Progress
+from tests.checkpoints import Memo, remove_weights
+
+INDEX = "model.safetensors.index.json"
+SHARD = "model.safetensors-00002-of-00003.safetensors"
+
+
+def opened(source):
+    return open_checkpoint(str(source), None, Memo(), Progress())
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_copy_elsewhere_loads_to_the_same_bytes(miniature, load, tmp_path):
+    folder = miniature("qwen3_5_moe")
+    copy = shutil.copytree(folder, tmp_path / "a b=c,d")
+    (copy / "README.md").write_text("Not part of the model.")
+    first, second = load(folder), load(copy)
+    assert contents(first.folder) == contents(second.folder)
+    assert first.checkpoint.files == second.checkpoint.files
+    assert first.checkpoint.weights == second.checkpoint.weights
+
+
+@pytest.mark.parametrize("name", [SHARD, INDEX, "tokenizer.json"])
+def test_a_git_lfs_pointer_is_named_with_the_remedy(name, miniature):
+    folder = miniature("qwen3_5_moe")
+    (folder / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(InputError, match=f"{name} is a Git LFS pointer.*git lfs pull"):
+        opened(folder)
+
+
+def test_an_absent_shard_is_named_with_the_remedy(miniature):
+    folder = miniature("qwen3_5_moe")
+    (folder / SHARD).unlink()
+    with pytest.raises(InputError, match=f"lacks {SHARD}.*Download"):
+        opened(folder)
+
+
+@pytest.mark.parametrize(
+    "shard", ["../x.safetensors", "/x.safetensors", "a\\x.bin", "a\0.bin", "x.py", 7, None]
+)
+def test_an_index_cannot_reach_outside_its_folder(shard, miniature):
+    folder = miniature("qwen3_5_moe")
+    shutil.copy(folder / SHARD, folder.parent / "x.safetensors")
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"lm_head.weight": shard}}))
+    with pytest.raises(InputError, match="lies beside the index"):
+        opened(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("model-q4.gguf", r"model-q4\.gguf.*model\.safetensors, pytorch_model\.bin"),
+        ("model-00001-of-00002.safetensors", r"with their \.index\.json"),
+        ("adapter_config.json", "PEFT adapter"),
+    ],
+)
+def test_weights_in_another_format_are_refused_by_name(name, message, miniature):
+    folder = miniature("llama")
+    remove_weights(folder)
+    (folder / name).write_text("{}")
+    with pytest.raises(UnsupportedError, match=message):
+        opened(folder)
+
+
+def test_a_config_alone_loads_but_has_no_parameters(miniature, load):
+    folder = miniature("llama")
+    remove_weights(folder)
+    loaded = load(folder)
+    assert loaded.facts.layers == 4
+    with pytest.raises(InputError, match="has a config but no weights"):
+        loaded.parameters()
+
+
+def test_what_is_no_checkpoint_gets_a_message(miniature, tmp_path):
+    for source, message in {
+        tmp_path / "absent": "does not exist",
+        tmp_path: "has no config.json",
+        miniature("llama") / "config.json": "is a file. Give the folder",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            opened(source)
+
+
+def test_a_checkpoint_that_changes_during_a_build_fails_it(miniature, load):
+    folder = miniature("llama")
+    loaded = load(folder)
+    loaded.checkpoint.check_unchanged()
+    (folder / "model.safetensors").write_bytes(b"cut")
+    for step in (loaded.parameters, loaded.checkpoint.check_unchanged):
+        with pytest.raises(StageError, match=r"model\.safetensors changed during the build"):
+            step()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"eos_token": "a", "added_tokens_decoder": {"1": None, "x": {}}},
+        {"eos_token": {"content": 3}, "added_tokens_decoder": []},
+        {"eos_token": ["a"]},
+    ],
+)
+def test_odd_tokenizer_settings_do_not_stop_a_build(settings, miniature, load):
+    folder = miniature("llama")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "tokenizer.json").write_text('{"added_tokens": [7]}')
+    assert load(folder).facts.stop_token_ids == (505, 507)
+
+
+def test_a_miniature_is_written_once_and_again_if_damaged(tmp_path):
+    def llama(seed=0):
+        return open_miniature("llama", seed, None, tmp_path, Memo(), Progress())
+
+    first = llama()
+    assert llama().stamps == first.stamps
+    (first.root / "model.safetensors").unlink()
+    assert llama().weights == first.weights
+    assert llama(seed=1).weights != first.weights
+    with pytest.raises(InputError, match="not a model type"):
+        open_miniature("../llama", 0, None, tmp_path, Memo(), Progress())
+
+
+def test_reading_parameters_imports_nothing_heavy():
+    script = "import sys, stages.load.checkpoint, stages.load.parameters; print(*sys.modules)"
+    modules = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    ).stdout
+    assert not {"torch", "transformers", "huggingface_hub"} & set(modules.split())
