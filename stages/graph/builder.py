@@ -27,7 +27,9 @@ class Builder:
             raise AttributeError(op_type)
         return partial(self.emit, op_type)
 
-    def emit(self, op_type: str, *inputs: Any, domain: str = "", outputs: int | None = None, **attrs: Any) -> Any:
+    def emit(
+        self, op_type: str, *inputs: Any, domain: str = "", outputs: int | None = None, **attrs: Any
+    ) -> Any:
         """Add a node. Gives its one output, or a tuple when `outputs` says how many there are."""
         values = [self.value(item) for item in inputs]
         given = {name: attr for name, attr in attrs.items() if attr is not None}
@@ -49,7 +51,9 @@ class Builder:
             self._constants[key] = self.Constant(value=ir.tensor(array))
         return self._constants[key]
 
-    def input(self, hint: str, dtype: ir.DataType | None = None, shape: Sequence[int] | None = None) -> ir.Value:
+    def input(
+        self, hint: str, dtype: ir.DataType | None = None, shape: Sequence[int] | None = None
+    ) -> ir.Value:
         """A value with a name of its own, to be an input of a function or a subgraph."""
         return ir.val(f"{self._prefix}{hint}_{next(self._serial)}", dtype, shape)
 

@@ -81,7 +81,12 @@ class Frame:
         return value if dtype in (None, item.dtype) else self.op.Cast(value, to=DTYPES[dtype])
 
     def weight(
-        self, parameter: torch.Tensor, role: str = "vector", *, transposed: bool = False, shape: Sequence[int] = ()
+        self,
+        parameter: torch.Tensor,
+        role: str = "vector",
+        *,
+        transposed: bool = False,
+        shape: Sequence[int] = (),
     ) -> ir.Value:
         if not parameter.is_floating_point():
             raise UntraceableError(f"{self.name(parameter)} is a stored table of integers")
@@ -103,7 +108,9 @@ class Frame:
         if tuple(shape) == tuple(x.shape):
             return self.get(x)
         kept = [axis < x.ndim and size == x.shape[axis] for axis, size in enumerate(shape)]
-        target = [0 if same and self.is_dynamic(size) else size for same, size in zip(kept, shape, strict=True)]
+        target = [
+            0 if same and self.is_dynamic(size) else size for same, size in zip(kept, shape, strict=True)
+        ]
         if sum(map(self.is_dynamic, target)) == 1:
             target = [-1 if self.is_dynamic(size) else size for size in target]
         return self.op.Reshape(self.get(x), self.sizes(target))

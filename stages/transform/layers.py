@@ -42,7 +42,14 @@ class LayerStack:
         return [kind.graph for kind in self._kinds.values()]
 
     def _call(
-        self, layer: torch.nn.Module, forward: Callable[..., Any], prefix: str, index: int, /, *args: Any, **kwargs: Any
+        self,
+        layer: torch.nn.Module,
+        forward: Callable[..., Any],
+        prefix: str,
+        index: int,
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         tracer = self._tracer
         leaves, layout = pytree.tree_flatten((args, kwargs))
@@ -65,13 +72,17 @@ class LayerStack:
             outputs=len(kind.graph.outputs),
         )
         given = iter(values)
-        return pytree.tree_map_only(torch.Tensor, lambda t: tracer.tensor(next(given), t.shape, t.dtype), kind.results)
+        return pytree.tree_map_only(
+            torch.Tensor, lambda t: tracer.tensor(next(given), t.shape, t.dtype), kind.results
+        )
 
     def _trace(self, forward: Callable[..., Any], prefix: str, leaves: list[Any], layout: Any) -> Kind:
         tracer, spine = self._tracer, self._tracer.frame
         traced = [self._is_traced(leaf) for leaf in leaves]
-        names = {key: name.removeprefix(prefix) if name.startswith(f"{prefix}.") else name
-                 for key, name in tracer.names.items()}
+        names = {
+            key: name.removeprefix(prefix) if name.startswith(f"{prefix}.") else name
+            for key, name in tracer.names.items()
+        }
         tracer.frame = frame = Frame(tracer.markers, names)
         try:
             inner = [
@@ -105,7 +116,7 @@ def _describe(layer: torch.nn.Module) -> tuple[Any, ...]:
     )
 
 
-_MODULE_INTERNALS = {*vars(torch.nn.Module()), "forward", *_INDEX_ATTRIBUTES}
+_MODULE_INTERNALS = {*vars(torch.nn.Module()), "forward", "_kernel_funcs", *_INDEX_ATTRIBUTES}
 
 
 def _is_setting(attribute: str) -> bool:

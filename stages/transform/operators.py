@@ -66,7 +66,21 @@ def _comparison(op_type: str) -> Translation:
     return translate
 
 
-for _name in ("Abs", "Neg", "Exp", "Log", "Sqrt", "Sin", "Cos", "Tanh", "Sigmoid", "Relu", "Erf", "Floor", "Mul"):
+for _name in (
+    "Abs",
+    "Neg",
+    "Exp",
+    "Log",
+    "Sqrt",
+    "Sin",
+    "Cos",
+    "Tanh",
+    "Sigmoid",
+    "Relu",
+    "Erf",
+    "Floor",
+    "Mul",
+):
     OPERATORS[_name.lower()] = _direct(_name)
 OPERATORS |= {"maximum": _direct("Max"), "minimum": _direct("Min"), "pow": _direct("Pow")}
 OPERATORS |= {"clamp_min": _direct("Max"), "clamp_max": _direct("Min")}
@@ -326,7 +340,9 @@ def _norm(
         return c.op.ReduceL2(c.get(x), axes=_axes(x, dims), keepdims=int(keepdim))
     if order != 1:
         raise UntraceableError(f"it takes a norm of order {order}")
-    return c.op.Sum(c.op.Abs(c.get(x)), domain=KERNELS, rank=x.ndim, axes=_axes(x, dims), keepdims=int(keepdim))
+    return c.op.Sum(
+        c.op.Abs(c.get(x)), domain=KERNELS, rank=x.ndim, axes=_axes(x, dims), keepdims=int(keepdim)
+    )
 
 
 @translates("softmax")
@@ -344,7 +360,9 @@ def _layer_norm(
 
 
 @translates("rms_norm")
-def _rms_norm(c: Call, x: Tensor, shape: Sequence[int], weight: Any = None, eps: float | None = None) -> ir.Value:
+def _rms_norm(
+    c: Call, x: Tensor, shape: Sequence[int], weight: Any = None, eps: float | None = None
+) -> ir.Value:
     if len(shape) != 1:
         raise UntraceableError("it has an RMS norm over several axes")
     scale = np.ones(shape, np.float32) if weight is None else c.get(weight)
@@ -380,5 +398,7 @@ def _patch_projection(c: Call, x: Tensor, weight: Tensor, bias: Tensor, *_: Any)
         raise UntraceableError("it has a 3-D convolution that is more than a projection of patches")
     flat = (len(weight), math.prod(weight.shape[1:]))
     patches = c.frame.reshape(x, (len(x), flat[1]))
-    projected = c.op.Linear(patches, c.frame.weight(weight, "matrix", shape=flat), c.get(bias), domain=KERNELS)
+    projected = c.op.Linear(
+        patches, c.frame.weight(weight, "matrix", shape=flat), c.get(bias), domain=KERNELS
+    )
     return c.op.Unsqueeze(projected, [2, 3, 4])

@@ -43,7 +43,9 @@ class Tracer(TorchDispatchMode):
         finally:
             self._paused = before
 
-    def tensor(self, value: ir.Value, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    def tensor(
+        self, value: ir.Value, shape: Sequence[int], dtype: torch.dtype = torch.float32
+    ) -> torch.Tensor:
         """A meta tensor that stands for `value`."""
         with self.paused():
             tensor = torch.empty(tuple(shape), dtype=dtype, device="meta")
@@ -73,7 +75,9 @@ class Tracer(TorchDispatchMode):
         name = func.overloadpacket.__name__
         leaves = pytree.tree_leaves((args, kwargs))
         traced = any(self.frame.is_traced(x) for x in leaves if isinstance(x, torch.Tensor))
-        if not traced and not (name in SIZED and any(self.frame.is_dynamic(x) for x in leaves if type(x) is int)):
+        if not traced and not (
+            name in SIZED and any(self.frame.is_dynamic(x) for x in leaves if type(x) is int)
+        ):
             known_args, known_kwargs = pytree.tree_map_only(torch.device, _cpu, (args, kwargs))
             return func(*known_args, **known_kwargs)
         if name in _READS_CONTENTS:

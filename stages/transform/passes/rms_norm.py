@@ -43,7 +43,13 @@ def _scaled(op: Builder, value: ir.Value) -> ir.Value | None:
         for bound in matches(("Mul", "norm", scale), value):
             norm, recipe = bound["norm"].producer(), recipe_of(bound["weight"])
             offset = constant(bound["offset"]) if "offset" in bound else np.zeros(())
-            if norm is None or norm.op_type != "RmsNorm" or recipe is None or offset is None or offset.size != 1:
+            if (
+                norm is None
+                or norm.op_type != "RmsNorm"
+                or recipe is None
+                or offset is None
+                or offset.size != 1
+            ):
                 continue
             ones = constant(norm.inputs[1])
             if ones is not None and ones.shape == recipe.shape and (ones == 1).all():

@@ -63,7 +63,9 @@ def attention(
 def vision_attention(module: Any, hidden_states: Tensor, position_embeddings: Any, **_: Any) -> Tensor:
     """One image at a time, so that every patch sees every other and no lengths are read."""
     rotate = sys.modules[type(module).__module__].apply_rotary_pos_emb_vision
-    query, key, value = (x.unflatten(1, (module.num_heads, -1)) for x in module.qkv(hidden_states).chunk(3, 1))
+    query, key, value = (
+        x.unflatten(1, (module.num_heads, -1)) for x in module.qkv(hidden_states).chunk(3, 1)
+    )
     query, key = rotate(query, key, *position_embeddings)
     tracer = Tracer.current()
     result = tracer.kernel("PatchAttention", query, key, value, heads=module.num_heads, scale=module.scaling)

@@ -35,5 +35,7 @@ def _project(module: Any, x: Tensor) -> tuple[Tensor, ...]:
         return module.in_proj_qkv(x), module.in_proj_z(x), module.in_proj_b(x), module.in_proj_a(x)
     if not hasattr(module, "in_proj_qkvz"):
         raise UntraceableError("its delta net is laid out unlike Qwen's")
-    *qkv, gate, write, decay = module.fix_query_key_value_ordering(module.in_proj_qkvz(x), module.in_proj_ba(x))
+    *qkv, gate, write, decay = module.fix_query_key_value_ordering(
+        module.in_proj_qkvz(x), module.in_proj_ba(x)
+    )
     return torch.cat([part.flatten(2) for part in qkv], -1), gate, write, decay
