@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -33,6 +34,7 @@ _BOOKKEEPING = re.compile(
 _TRAINING_ONLY = re.compile(
     r"initializer_range|\w*dropout(_prob|_rate)?|\w+_pdrop|\w*loss_coef|pretraining_tp"
 )
+_UNSIGNED = ("rope_theta", "partial_rotary_factor", "rms_norm_eps")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _OTHER_HEADS = re.compile(r"\w*(Classification|QuestionAnswering|MultipleChoice|DoubleHeads)")
 _SHARED_MODEL_CODE = ("modeling_rope_utils.py", "masking_utils.py")
@@ -41,6 +43,7 @@ _SHARED_MODEL_CODE = ("modeling_rope_utils.py", "masking_utils.py")
 def parse_config(fields: Mapping[str, Any]) -> PreTrainedConfig:
     """transformers' config for a config.json, if it describes a model that can be tried."""
     model_type = _model_type(fields)
+    _check_numbers(fields)
     for section in sections(fields):
         _check_counts(section)
         _check_rope(section)
@@ -66,6 +69,11 @@ def instantiate(config: PreTrainedConfig) -> PreTrainedModel:
     try:
         return empty_model(config)
     except Exception as error:  # Model classes raise whatever a bad value happens to cause.
+        for key, value in _settings(config.to_dict()) if isinstance(error, KeyError) else ():
+            if error.args == (value,) and (value or key == "rope_type"):
+                raise UnsupportedError(
+                    f"config.json has {key}={value!r}, which transformers does not know. Correct it."
+                ) from error
         raise InputError(
             f"transformers cannot build a {config.model_type} model from this config: "
             f"{type(error).__name__}: {one_line(error)}"
@@ -135,6 +143,19 @@ def _check_counts(section: Mapping[str, Any]) -> None:
         for pattern, limit in MAX_COUNTS.items():
             if pattern.fullmatch(key) and isinstance(value, int) and value > limit:
                 raise InputError(f"config.json has {key}={value}, over the limit of {limit}. Correct it.")
+
+
+def _settings(fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in fields.items():
+        yield from _settings(value) if isinstance(value, dict) else [(key, value)]
+
+
+def _check_numbers(fields: Mapping[str, Any]) -> None:
+    """transformers takes these unchecked, and a bad one shows only as a crash or as NaN logits."""
+    for key, value in _settings(fields):
+        numbers = value if isinstance(value, list) else [] if value is None else [value]
+        if key in _UNSIGNED and not all(type(n) in (int, float) and 0 <= n < math.inf for n in numbers):
+            raise InputError(f"config.json has {key}={value!r:.100}. Give a finite number, not below 0.")
 
 
 def _check_rope(section: Mapping[str, Any]) -> None:

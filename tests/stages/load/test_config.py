@@ -92,7 +92,10 @@ def test_what_a_fine_tune_changes_leaves_the_config_alone(load_config):
         (LLAMA | {"num_hidden_layers": 10**9}, InputError, "over the limit of 2048"),
         (LLAMA | {"num_hidden_layers": 0}, InputError, "num_hidden_layers=0"),
         (LLAMA | {"head_dim": 2**40}, InputError, "head_dim=1099511627776, over the limit"),
-        (LLAMA | {"rope_scaling": {"rope_type": "mine"}}, InputError, "mine"),
+        (LLAMA | {"rope_scaling": {"rope_type": "mine"}}, UnsupportedError, "rope_type='mine'"),
+        (LLAMA | {"hidden_act": "Silu"}, UnsupportedError, "hidden_act='Silu'"),
+        (LLAMA | {"rope_theta": float("nan")}, InputError, "rope_theta=nan"),
+        (LLAMA | {"rope_parameters": {"rope_theta": "1e4"}}, InputError, "rope_theta='1e4'"),
     ],
 )
 def test_refusals_name_the_cause(fields, error, message, load_config):
@@ -175,7 +178,7 @@ def test_any_value_in_any_field_loads_or_gets_a_message(model_type, tmp_path):
         (name, key) for name, section in original.items() if isinstance(section, dict) for key in section
     ]
 
-    @settings(max_examples=60, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=60)
     @given(st.sampled_from([(None, key) for key in original] + nested), VALUES)
     def check(place, value):
         fields = copy.deepcopy(original)

@@ -1,13 +1,12 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from stages.errors import InputError
 from stages.load.documents import MAX_CONFIG_BYTES, parse_document, read_document
 
-SEEDED = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
@@ -15,7 +14,6 @@ VALUES = st.recursive(
 )
 
 
-@SEEDED
 @given(
     VALUES, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]), st.sampled_from(["\n", "\r\n"])
 )
@@ -24,7 +22,6 @@ def test_a_document_reads_the_same_however_an_editor_saves_it(value, encoding, n
     assert parse_document(text.encode(encoding), "x") == {"key": value}
 
 
-@SEEDED
 @given(st.binary(max_size=20) | st.text('{}[]":,1a\\', max_size=20).map(str.encode))
 def test_any_bytes_give_an_object_or_a_message_that_names_the_file(data):
     try:

@@ -17,7 +17,6 @@ from stages.load.parameters import WeightFiles
 from stages.progress import Progress
 from tests.checkpoints import Memo, assert_same_tensors, remove_weights
 
-SEEDED = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 WRITERS = {
     "safetensors": lambda tensors, folder: safetensors.torch.save_file(tensors, folder / "model.safetensors"),
     "zip": lambda tensors, folder: torch.save(tensors, folder / "pytorch_model.bin"),
@@ -52,14 +51,13 @@ def read(folder):
     return {name: torch.from_numpy(piece.read(files.read_into)) for name, piece in pieces.items()}
 
 
-@SEEDED
 @given(st.sampled_from(list(WRITERS)), st.dictionaries(st.text("ab.é", min_size=1), TENSORS, max_size=4))
 def test_what_was_saved_is_read(folder, kind, tensors):
     write(kind, tensors, folder)
     assert_same_tensors(read(folder), tensors)
 
 
-@settings(SEEDED, max_examples=400)
+@settings(max_examples=400)
 @given(st.sampled_from(list(WRITERS)), st.floats(0, 1, exclude_max=True), st.integers(0, 255), st.booleans())
 def test_a_damaged_file_is_read_or_refused_with_its_name(folder, kind, place, byte, cut):
     path = write(kind, {"a": torch.ones(2, 3), "b": torch.ones(4, dtype=torch.bfloat16)}, folder)

@@ -50,7 +50,7 @@ def tree(draw, disk, shape, depth):
     return stored(shape, draw(st.sampled_from(["F32", "F16", "BF16"])))
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200)
 @given(st.data(), st.lists(st.integers(1, 5), min_size=1, max_size=3), st.integers(0, 5), st.integers(0, 6))
 def test_rows_of_a_piece(data, shape, start, stop):
     disk = Disk()
