@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 
 from stages.compile.spec import ProgramSpec
 from stages.errors import InputError, StageError, ValidationError
-from stages.facts import ModelFacts
+from stages.facts import TOKENIZER_FOLDER, ModelFacts
 from stages.interface import WEIGHTS_FILE
 from stages.progress import Advance, Progress
 from stages.runtime.bundle import Bundle, PackIndex
@@ -84,7 +84,11 @@ def _place(part: str) -> PurePosixPath:
 
 
 def _contents(bundle: Bundle) -> Files:
-    model = [bundle.model / ModelFacts.FILE, bundle.model / "config.json", *_tree(bundle.model / "tokenizer")]
+    model = [
+        bundle.model / ModelFacts.FILE,
+        bundle.model / "config.json",
+        *_tree(bundle.model / TOKENIZER_FOLDER),
+    ]
     files: Files = {MODEL / path.relative_to(bundle.model).as_posix(): path for path in model}
     for part, folder in bundle.programs.items():
         files |= _program(folder, _place(part))

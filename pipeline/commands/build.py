@@ -5,14 +5,17 @@ import argparse
 from pipeline.cli.arguments import add_build_arguments
 from pipeline.cli.building import building, report_failures, summarise
 from pipeline.cli.console import Console
+from pipeline.cli.reporting import add_report_argument, write_reports
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
+    add_report_argument(group)
     add_build_arguments(group)
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
     with building(arguments, console) as (workspace, result):
         summarise(workspace, result, console.say)
+        write_reports(arguments, console, workspace, result)
         console.document(result.to_json())
         return report_failures(workspace, console)

@@ -12,7 +12,7 @@ from stages.runtime.results import Measurement, Metrics, Spread
 
 
 def measure(program: Program, options: BenchOptions, progress: Progress) -> list[Measurement]:
-    """Every slot is given seeded random tokens, and stop tokens are ignored, so each run does the same work."""
+    """Every slot gets seeded random tokens, and stop tokens are ignored, so all runs do the same work."""
     new_tokens, lengths = options.lengths(program.ctx_len)
     measurements = []
     for name, length in lengths.items():

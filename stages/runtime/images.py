@@ -12,9 +12,8 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from stages.errors import InputError
-from stages.facts import VisionFacts
+from stages.facts import TOKENIZER_FOLDER, VisionFacts
 from stages.runtime.rows import Grid
-from stages.runtime.text import TOKENIZER_FOLDER
 
 MAX_PIXELS = 150_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")

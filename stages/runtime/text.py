@@ -8,8 +8,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from stages.errors import InputError
+from stages.facts import TOKENIZER_FOLDER
 
-TOKENIZER_FOLDER = "tokenizer"
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 

@@ -1,0 +1,88 @@
+"""The --report flag."""
+
+import argparse
+import importlib
+import os
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from pipeline.cache.index import nearest_existing
+from pipeline.cache.remote import redact
+from pipeline.cli.console import Console
+from pipeline.graph.tasks import device_bytes
+from pipeline.report.content import Bench, Entry, Report
+from pipeline.results import Build, Result
+from pipeline.workspace import Member, Workspace
+from stages.errors import InputError
+
+FORMATS = {".html": "page", ".md": "markdown", ".csv": "spreadsheet"}
+"""The module of `pipeline.report` that renders each."""
+
+
+def add_report_argument(group: argparse._ActionsContainer) -> None:
+    text = f"also write a report: {', '.join(FORMATS)}; repeatable"
+    group.add_argument("--report", type=_destination, action="append", default=[], metavar="FILE", help=text)
+
+
+def write_reports(
+    arguments: argparse.Namespace,
+    console: Console,
+    workspace: Workspace,
+    result: Result,
+    benches: Mapping[Member, Bench] | None = None,
+) -> None:
+    """`benches` is None unless the command is `bench`."""
+    if not arguments.report:
+        return
+    members = workspace.members
+    entries = [
+        _entry(workspace.swept(member), member, build, (benches or {}).get(member))
+        for member, build in zip(members, result.builds, strict=True)
+    ]
+    swept = [
+        one.key for one, other in zip(members[0].settings, members[-1].settings, strict=True) if one != other
+    ]
+    report = Report(_command(workspace, bench=benches is not None), swept, entries)
+    for path in arguments.report:
+        text = importlib.import_module(f"pipeline.report.{FORMATS[path.suffix.lower()]}").render(report)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text.encode(errors="backslashreplace"))
+        console.aside(f"Wrote {path}")
+
+
+def _destination(text: str) -> Path:
+    """Checked now, so that a typo does not cost the results of a long run."""
+    path = Path(text).expanduser().absolute()
+    if path.suffix.lower() not in FORMATS:
+        raise InputError(f"--report {text} must end in one of {', '.join(FORMATS)}, which picks its format.")
+    existing = nearest_existing(path)
+    if existing.is_dir() == (existing == path) or not os.access(existing, os.W_OK):
+        raise InputError(f"--report {text} cannot be written, because of {existing}. Give another path.")
+    return path
+
+
+def _entry(name: str, member: Member, build: Build, bench: Bench | None) -> Entry:
+    settings: dict[str, str | int | None] = {}
+    memory = None
+    # A member may have failed at any of these, and the report gives that error.
+    with suppress(InputError):
+        if member.stages:
+            request = member.request
+            settings |= {"target": request.target_name, "precision": request.precision}
+            settings |= asdict(request.shapes)
+            memory = device_bytes(request) if request.known_facts else None
+    return Entry(name or build.model or "The build", settings, build, memory, bench)
+
+
+def _command(workspace: Workspace, *, bench: bool) -> str:
+    invocation = workspace.invocation
+    words = ["bench"] * bench + ["-m"] * invocation.multirun
+    for flag, value in {
+        "--config-dir": invocation.config_dir,
+        "--config-name": invocation.config_name,
+    }.items():
+        words += [flag, str(value)] if value else []
+    return shlex.join(["python", "-m", "pipeline", *words, *map(redact, invocation.overrides)])

@@ -1,0 +1,17 @@
+"""One HTML page that loads nothing and runs nothing."""
+
+from importlib import resources
+
+import jinja2
+
+from pipeline.report.content import Report
+from pipeline.report.plots import plots
+from pipeline.report.tables import figure, tables
+
+
+def render(report: Report) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = environment.from_string((resources.files(__package__) / "page.html").read_text("utf-8"))
+    return template.render(report=report, plots=plots(report), tables=tables(report), figure=figure) + "\n"

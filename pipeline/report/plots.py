@@ -1,0 +1,69 @@
+"""A report's plots: a group of bars for each value of the swept key, which need not be a number."""
+
+import math
+from dataclasses import dataclass
+
+from pipeline.report.content import Report
+from pipeline.report.tables import figure
+from stages.runtime.results import Spread
+
+PROMPTS = ["short prompt", "prompt that fills the context"]
+MOST_TICKS = 5
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    explanation: str
+    series: list[str]
+    groups: list[tuple[str, list[Spread]]]
+    """A build's name, and a value for each series."""
+    palette: str = "speed"
+
+    @property
+    def ticks(self) -> list[float]:
+        """Round numbers from 0 to the largest value or just past it."""
+        largest = max(value.max for _, values in self.groups for value in values) or 1
+        power = 10 ** math.floor(math.log10(largest / MOST_TICKS))
+        step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * MOST_TICKS >= largest)
+        return [step * count for count in range(math.ceil(largest / step) + 1)]
+
+    @property
+    def summary(self) -> str:
+        """For those who cannot see it."""
+        medians = (
+            f"{name}: {' and '.join(figure(v.median) for v in values)}" for name, values in self.groups
+        )
+        return f"{self.title}, for {' and '.join(self.series)}. {'; '.join(medians)}."
+
+
+def plots(report: Report) -> list[Plot]:
+    every = (
+        _memory(report),
+        _speed(report, "ttft_s", "Time to first token, s", "The wait for an answer. Lower is better."),
+        _speed(
+            report, "decode_tokens_per_s", "Decode speed, tokens/s", "How fast it comes. Higher is better."
+        ),
+    )
+    return [plot for plot in every if plot.groups]
+
+
+def _memory(report: Report) -> Plot:
+    sized = [(entry.name, entry.memory) for entry in report.entries if entry.memory]
+    large = any(sum(memory) >= 2**31 for _, memory in sized)
+    unit, scale = ("GiB", 2**30) if large else ("MiB", 2**20)
+    groups = [
+        (name, [Spread(*[size / scale] * 3) for size in (weights, weights + state)])
+        for name, (weights, state) in sized
+    ]
+    explanation = "What the program needs, by calculation. Lower is better."
+    return Plot(f"Memory, {unit}", explanation, ["weights", "weights and a full context"], groups, "memory")
+
+
+def _speed(report: Report, metric: str, title: str, explanation: str) -> Plot:
+    groups = [
+        (entry.name, [measurement.metrics[metric] for measurement in entry.bench.measurements])
+        for entry in report.entries
+        if entry.bench
+    ]
+    return Plot(title, explanation, PROMPTS, groups)

@@ -1,0 +1,45 @@
+"""CSV with bare numbers: a row for each build, or for each of its measurements."""
+
+import csv
+import io
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from pipeline.report.content import Entry, Report
+
+VALIDATION = ("ok", "max_error", "tolerance", "kl", "max_kl", "top1")
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def render(report: Report) -> str:
+    rows = [row for entry in report.entries for row in _rows(entry)]
+    columns = dict.fromkeys(column for row in sorted(rows, key=len, reverse=True) for column in row)
+    writer = csv.DictWriter(stream := io.StringIO(), list(columns))
+    writer.writeheader()
+    writer.writerows({column: _cell(value) for column, value in row.items()} for row in rows)
+    # Without the mark, Excel reads the file in the system's own code page.
+    return text if (text := stream.getvalue()).isascii() else f"\N{ZERO WIDTH NO-BREAK SPACE}{text}"
+
+
+def _rows(entry: Entry) -> Iterator[dict[str, Any]]:
+    build = entry.build
+    row = {"build": entry.name, "model": build.model, **entry.settings, "ok": build.ok, "error": build.error}
+    row |= dict(zip(("weights_bytes", "state_bytes"), entry.memory or (None, None), strict=True))
+    row |= {f"validation_{name}": (build.validation or {}).get(name) for name in VALIDATION}
+    for step in build.stages:
+        label = step.label.replace(" ", "_")
+        row |= {f"{label}_status": step.status, f"{label}_s": round(step.seconds, 3)}
+    row["notes"] = " ".join(build.notes)
+    if entry.bench is None:
+        yield row
+        return
+    for measurement in map(asdict, entry.bench.measurements):
+        metrics = measurement.pop("metrics").items()
+        figures = {f"{name}_{which}": value for name, spread in metrics for which, value in spread.items()}
+        yield row | {"runner": entry.bench.runner} | measurement | figures
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value

@@ -1,0 +1,116 @@
+"""A report's tables, in plain text that each format escapes in its own way."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.report.content import Entry, Report
+from pipeline.results import Step
+from pipeline.units import format_size
+from stages.runtime.results import Measurement, Spread
+
+METRICS = {
+    "ttft_s": "TTFT, s",
+    "decode_tokens_per_s": "Decode, tokens/s",
+    "total_tokens_per_s": "Total, tokens/s",
+    "e2e_s": "End to end, s",
+}
+SPEED_COLUMNS = ["Prompt + new tokens", *METRICS.values()]
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    explanation: str
+    columns: list[str]
+    rows: list[list[str]]
+
+
+def tables(report: Report) -> list[Table]:
+    every = (_speed(report), _stages(report), _validation(report), _memory(report))
+    return [table for table in every if table.rows]
+
+
+def figure(value: float) -> str:
+    """Three significant digits, or all the whole ones."""
+    digits = 2 - math.floor(math.log10(value)) if value > 0 else 0
+    return f"{value:,.{max(digits, 0)}f}"
+
+
+def speed_row(measurement: Measurement) -> list[str]:
+    rows = f", {measurement.rows} at once" if measurement.rows > 1 else ""
+    work = f"{measurement.prompt_tokens} + {measurement.new_tokens}{rows}"
+    return [work, *(_spread(measurement.metrics[name]) for name in METRICS)]
+
+
+def _spread(spread: Spread) -> str:
+    extremes = f" ({figure(spread.min)} to {figure(spread.max)})" if spread.min < spread.max else ""
+    return figure(spread.median) + extremes
+
+
+def _speed(report: Report) -> Table:
+    repeats = max((measurement.repeats for _, measurement in report.timed), default=0)
+    return Table(
+        "Speed",
+        f"The median of {repeats} runs, with the least and the most. TTFT is the time to the first token. "
+        "The decode rate counts the time after it, and the total rate all the time.",
+        ["Build", *SPEED_COLUMNS],
+        [[entry.name, *speed_row(measurement)] for entry, measurement in report.timed],
+    )
+
+
+def _stages(report: Report) -> Table:
+    steps = [{step.label: step for step in entry.build.stages} for entry in report.entries]
+    labels = list(dict.fromkeys(label for own in sorted(steps, key=len, reverse=True) for label in own))
+    return Table(
+        "Stages",
+        "Built: the work was done in this run. Cached: it had been done before, or for a build above. "
+        "Fetched: it came from the remote cache.",
+        ["Build", *labels],
+        [
+            [entry.name, *(_step(own[label]) if label in own else "" for label in labels)]
+            for entry, own in zip(report.entries, steps, strict=True)
+        ],
+    )
+
+
+def _step(step: Step) -> str:
+    return step.status if step.status in ("cached", "skipped") else f"{step.status} ({step.seconds:.1f} s)"
+
+
+def _validation(report: Report) -> Table:
+    return Table(
+        "Validation",
+        "The logit error tells whether the program computes what transformers does with the same weights. "
+        "KL divergence (lower is better) and agreement on the likeliest token tell what the precision cost.",
+        ["Build", "Verdict", "Logit error", "KL, nats per token", "Same top token", "Ran on"],
+        [_verdict(entry, entry.build.validation) for entry in report.entries if entry.build.validation],
+    )
+
+
+def _verdict(entry: Entry, found: dict[str, Any]) -> list[str]:
+    def limited(name: str, limit: str) -> str:
+        return "" if found.get(name) is None else f"{found[name]:.2g} (limit {found[limit]:.2g})"
+
+    return [
+        entry.name,
+        "passed" if found["ok"] else "failed",
+        limited("max_error", "tolerance"),
+        limited("kl", "max_kl"),
+        "" if found.get("top1") is None else f"{found['top1']:.1%}",
+        found.get("runner", ""),
+    ]
+
+
+def _memory(report: Report) -> Table:
+    return Table(
+        "Memory",
+        "Calculated from the model's sizes, without activations. State is what the program keeps of earlier "
+        "tokens; it grows with ctx_len and the batch.",
+        ["Build", "Weights", "State", "Together"],
+        [
+            [entry.name, *map(format_size, (*entry.memory, sum(entry.memory)))]
+            for entry in report.entries
+            if entry.memory
+        ],
+    )

@@ -1,0 +1,71 @@
+"""The manual's examples are run, page by page, in an empty folder.
+
+`sh` blocks give the commands, `python` blocks are executed, and a block that starts with a comment naming
+a file is written there first. Blocks of any other kind are only for reading.
+"""
+
+import re
+import shlex
+import textwrap
+from pathlib import Path
+
+import pytest
+import yaml
+from PIL import Image
+
+import pipeline
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^( *)```(\w+)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+FILE = re.compile(r"# ([\w/]+\.(?:yaml|py))\n")
+COMMAND = re.compile(r"(?:\.venv/bin/)?python -m pipeline\b(.*)|make run(?: ARGS=([\"'])(.*)\2)?")
+ELSEWHERE = re.compile(r"\w://|executor=ray|hw\.sdk_version|hw\.sdk=required")
+STAND_IN = "model=llama"
+
+
+def is_downloaded(model):
+    preset = ROOT / "conf" / "model" / f"{model}.yaml"
+    return "source" in yaml.safe_load(preset.read_text()) if preset.is_file() else "/" in model
+
+
+def affordable(words):
+    """The default model gives way to a miniature. Of a command that needs more, the config is checked."""
+    models = [word.partition("=")[2] for word in words if re.match(r"model(\.source)?=", word)]
+    if ELSEWHERE.search(" ".join(words)) or any(map(is_downloaded, ",".join(models).split(","))):
+        return [*words, "--cfg", "job"]
+    return words if models or {"cache", "--config-name", "--help"} & set(words) else [*words, STAND_IN]
+
+
+def commands(block):
+    for line in block.replace("\\\n", " ").splitlines():
+        if found := COMMAND.match(line):
+            yield shlex.split(found[1] or found[3] or "", comments=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_work(page, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PIPELINE_CACHE", str(tmp_path / "cache"))
+    build = pipeline.build
+    monkeypatch.setattr(pipeline, "build", lambda *words, **options: build(STAND_IN, *words, **options))
+    Image.new("RGB", (640, 480), "teal").save("photo.jpg")
+    names = {}
+    for _, kind, indented in BLOCK.findall(page.read_text()):
+        block = textwrap.dedent(indented)
+        if file := FILE.match(block):
+            Path(file[1]).parent.mkdir(parents=True, exist_ok=True)
+            Path(file[1]).write_text(block)
+        elif kind == "python":
+            exec(compile(block, page, "exec"), names)
+        elif kind == "sh":
+            for words in commands(block):
+                ran = cli(*affordable(words))
+                assert ran.status == 0, f"{shlex.join(words)}\n{ran.stderr}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!\w+:|#)([^)#]+)", BLOCK.sub("", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
