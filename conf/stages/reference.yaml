@@ -2,7 +2,7 @@ run: stages.reference.stage:run
 tasks: pipeline.graph.tasks:reference
 inputs:
   model: {stage: load, files: [config.json, index.json, model.json, tokenizer/]}
-  graph: {stage: transform, otherwise: [lang]}
+  graphs: {stage: transform, all_parts: true}
 checkpoint: weights
 reproducible: false  # floating-point sums depend on the processor
 tools: [transformers, torch, tokenizers, numpy, ml-dtypes, pillow]

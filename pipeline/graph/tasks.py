@@ -32,6 +32,8 @@ class Task:
     memory: int = TORCH_MEMORY
     resource: str | None = None
     """What a Ray node must declare to be given the task."""
+    exclusive: bool = False
+    """Whether it needs that resource to itself, as with a card."""
     check: Callable[[], None] | None = None
     """Raises if the task cannot succeed. Called before any long work, unless the artifact exists."""
 
@@ -53,7 +55,9 @@ def export(request: Request) -> list[Task]:
         slots = (
             part == "lang" and request.target.TARGET.static_shapes and bool(request.config.full_batch_size)
         )
-        options = ExportOptions(target=request.target_name, precision=precision, slots=slots)
+        options = ExportOptions(
+            target=request.target_name, precision=precision, slots=slots, vision=request.facts.vision
+        )
         disk = _weight_bytes(request, part, precision)
         tasks.append(Task(options, part, disk=disk, memory=min(disk, STREAMING_MEMORY) + 200 * MIB))
     return tasks
@@ -67,7 +71,7 @@ def compile(request: Request) -> list[Task]:
         binary = _weight_bytes(request, part, options.precision) if has_compiler else 0
         resource = f"{request.target_name}_sdk" if has_compiler else None
         check = partial(request.target.check_fit, request.facts, options)
-        tasks.append(Task(options, part, binary + MIB, 2 * binary + 200 * MIB, resource, check))
+        tasks.append(Task(options, part, binary + MIB, 2 * binary + 200 * MIB, resource, check=check))
     return tasks
 
 
@@ -93,10 +97,12 @@ def validate(request: Request) -> list[Task]:
     options = ValidateOptions(
         max_kl=PRECISIONS[request.precision].kl_budget if budget is None else budget,
         card=request.card,
+        has_fp32_nodes=any(getattr(task.options.hardware, "fp32_nodes", ()) for task in compile(request)),
         run=request.run_options,
     )
     memory = 200 * MIB + _resident_weights(request) * FP32 + state_bytes(request)
-    return [Task(options, memory=memory, resource=options.card and f"{request.target_name}_card")]
+    card = request.card and f"{request.target_name}_card"
+    return [Task(options, memory=memory, resource=card, exclusive=bool(card))]
 
 
 def state_bytes(request: Request) -> int:

@@ -1,5 +1,7 @@
 from dataclasses import dataclass
 
+from stages.facts import VisionFacts
+
 
 @dataclass(frozen=True)
 class ExportOptions:
@@ -8,3 +10,5 @@ class ExportOptions:
     """A `Precision.exported_as`, or for the tower a `Precision.vision`."""
     slots: bool = False
     """Whether rows name their state slot through `batch_index`: continuous batching with static shapes."""
+    vision: VisionFacts | None = None
+    """Set for a tower, and for a language half that takes its outputs."""

@@ -1,7 +1,7 @@
 """A target is a package, named by `hw.target`, with these modules:
 
 options    `TARGET`, and `Hardware`: its settings under `hw`. Imports nothing heavy.
-dialect    `Dialect`: how kernels are lowered and weights are stored.
+dialect    `DIALECT`: how kernels are lowered, a `stages.export.scope.Dialect`.
 compiler   `compile_program(out, export, spec, options, progress)`.
 session    `open_session(folder, options)`, which gives a `stages.runtime.session.Session`.
 """

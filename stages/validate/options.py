@@ -8,4 +8,6 @@ class ValidateOptions:
     max_kl: float
     card: str | None = None
     """The card and driver that run the programs; None for ONNX Runtime on the host."""
+    has_fp32_nodes: bool = False
+    """Whether the user keeps some nodes wide, in which case values beyond fp16 are reported and not refused."""
     run: RunOptions = field(default=RunOptions(), compare=False)

@@ -1,0 +1,121 @@
+"""From a graph over kernel ops to a target's ONNX, with one function for each kind of layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from stages.export.data_file import DataFile
+from stages.export.options import ExportOptions
+from stages.export.ports import contract_ports
+from stages.export.scope import Dialect, Layer, LayerScope, MainScope, Scope
+from stages.graph.builder import Builder, attributes, constant
+from stages.graph.layers import LAYERS, name_call
+from stages.graph.recipe import KERNELS, Recipe
+
+_AXES_AS_INPUT = 18
+
+
+def lower(source: ir.Model, dialect: Dialect, options: ExportOptions) -> tuple[ir.Model, DataFile]:
+    return _Lowering(source, dialect, options).run()
+
+
+@dataclass(frozen=True)
+class _Kind:
+    function: ir.Function
+    scope: LayerScope
+    used: list[int]
+    """Which of the layer's own inputs its function takes."""
+
+
+class _Lowering:
+    def __init__(self, source: ir.Model, dialect: Dialect, options: ExportOptions) -> None:
+        self._source, self._dialect = source, dialect
+        self._main = MainScope(options, source.graph.inputs)
+        self._kinds: dict[str, _Kind] = {}
+        self._retained: dict[str, ir.Value] = {}
+
+    def run(self) -> tuple[ir.Model, DataFile]:
+        main, source = self._main, self._source.graph
+        results = self._replay(source, main, list(main.inputs.values()))
+        inputs, outputs = contract_ports(
+            main, list(zip(source.outputs, results, strict=True)), self._retained
+        )
+        graph = main.graph(inputs, outputs, str(source.name))
+        for value in main.initializers.values():
+            graph.register_initializer(value)
+        functions = [kind.function for kind in self._kinds.values()]
+        called = {node.op_identifier() for body in (graph, *functions) for node in body.all_nodes()}
+        custom = [function for make in self._dialect.functions if (function := make()).identifier() in called]
+        opset = self._dialect.opset
+        for body in (graph, *custom, *functions):
+            _move_axes_to_inputs(body, opset)
+            users = (graph, *functions) if body is graph else (body,)
+            domains = {node.domain for user in users for node in user.all_nodes()} | {""}
+            body.opset_imports.update({domain: 1 if domain else opset for domain in sorted(domains)})
+        # The oldest that will do, for the sake of other parsers.
+        version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+        model = ir.Model(graph, ir_version=version, producer_name="pipeline", functions=custom + functions)
+        return model, main.data
+
+    def _replay(self, graph: ir.Graph, scope: Scope, inputs: Sequence[ir.Value | None]) -> list[Any]:
+        """Write the graph again into `scope`. A weight stays a recipe until its user says how to store it."""
+        new: dict[ir.Value | None, Any] = {None: None, **dict(zip(graph.inputs, inputs, strict=True))}
+        for node in graph:
+            results = self._node(node, scope, [new[value] for value in node.inputs])
+            new.update(zip(node.outputs, results if isinstance(results, tuple) else [results], strict=True))
+        return [new[value] for value in graph.outputs]
+
+    def _node(self, node: ir.Node, scope: Scope, inputs: list[Any]) -> Any:
+        if node.op_type == "Constant":
+            return scope.value(constant(node.outputs[0]))
+        if node.domain != KERNELS:
+            return scope.emit(node.op_type, *inputs, outputs=len(node.outputs), **node.attributes)
+        settings = attributes(node)
+        if node.op_type == "Weight":
+            return Recipe.loads(settings["recipe"])
+        if node.op_type == "Layer":
+            return self._call(settings["kind"], Layer(settings["index"], settings["prefix"]), inputs)
+        return self._dialect.kernels[node.op_type](scope, *inputs, **settings)
+
+    def _call(self, name: str, layer: Layer, inputs: list[Any]) -> tuple[ir.Value, ...]:
+        if name not in self._kinds:
+            self._kinds[name] = self._stamp(name, layer)
+        kind, main = self._kinds[name], self._main
+        supplied = [value for supply, _ in kind.scope.arguments.values() for value in supply(main, layer)]
+        own = [inputs[index] for index in kind.used]
+        results = main.emit(name, *own, *supplied, domain=LAYERS, outputs=len(kind.function.outputs))
+        name_call(main.nodes[-1], layer.index)
+        count = len(results) - len(kind.scope.retained)
+        for state, value in zip(kind.scope.retained, results[count:], strict=True):
+            self._retained[f"{state}.{layer.index}"] = value
+        return results[:count]
+
+    def _stamp(self, name: str, layer: Layer) -> _Kind:
+        graph = self._source.functions[KERNELS, name, ""].graph
+        for fuse in self._dialect.fusions:
+            fuse(graph)
+        scope = LayerScope(self._main, layer)
+        inputs = [
+            scope.input("input") if value.uses() or value.is_graph_output() else None
+            for value in graph.inputs
+        ]
+        outputs: list[ir.Value] = []
+        for result in self._replay(graph, scope, inputs):
+            outputs.append(result if result.producer() and result not in outputs else scope.Identity(result))
+        own = {index: value for index, value in enumerate(inputs) if value is not None}
+        arguments = [value for _, values in scope.arguments.values() for value in values]
+        body = scope.graph([*own.values(), *arguments], [*outputs, *scope.retained.values()], name)
+        return _Kind(ir.Function(LAYERS, name, graph=body, attributes=()), scope, list(own))
+
+
+def _move_axes_to_inputs(body: ir.Graph | ir.Function, opset: int) -> None:
+    """Kernels are written at opset 17. Among the operators that they use, only reductions changed after it."""
+    for node in list(body.all_nodes()) if opset >= _AXES_AS_INPUT else ():
+        if node.op_type.startswith("Reduce") and "axes" in node.attributes and node.graph is not None:
+            op = Builder(f"{node.name}/")
+            node.resize_inputs(2)
+            node.replace_input_with(1, op.value(node.attributes.pop("axes").as_ints()))
+            node.graph.insert_before(node, op.nodes)

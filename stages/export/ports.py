@@ -1,0 +1,43 @@
+"""A graph's inputs and outputs, in the order and with the names of the AI 100 contract, on every target."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from stages.export.scope import MainScope
+from stages.interface import RETAINED, Port
+
+_FEATURES = ("vision_embeds", "deepstack_features")
+
+
+def contract_ports(
+    main: MainScope, results: Sequence[tuple[ir.Value, ir.Value]], retained: Mapping[str, ir.Value]
+) -> tuple[list[ir.Value], list[ir.Value]]:
+    """`results` pairs each output of the kernel graph with its lowered value."""
+    outputs = [_like(value, source, str(source.name)) for source, value in results]
+    if "pixel_values" in main.inputs:
+        _name_tower_dims(main.inputs["pixel_values"], outputs)
+    features = [main.inputs[name] for name in _FEATURES if name in main.inputs]
+    outputs[1:1] = [_like(main.Identity(value), value, f"{value.name}{RETAINED}") for value in features]
+    outputs += [_like(retained[name], state, name + RETAINED) for name, state in main.states.items()]
+    slots = [main.batch_index] if main.options.slots else []
+    return [*main.inputs.values(), *main.states.values(), *slots], outputs
+
+
+def describe(value: ir.Value) -> Port:
+    assert value.name and value.dtype and value.shape is not None
+    shape = tuple(dim if isinstance(dim, int) else str(dim.value) for dim in value.shape)
+    return Port(value.name, value.dtype.numpy().name, shape)
+
+
+def _like(value: ir.Value, model: ir.Value, name: str) -> ir.Value:
+    value.name, value.type, value.shape = name, model.type, model.shape
+    return value
+
+
+def _name_tower_dims(pixels: ir.Value, outputs: Sequence[ir.Value]) -> None:
+    pixels.shape = ir.Shape(["grid_height", "grid_width"])
+    for value in outputs:
+        assert value.shape is not None
+        layers = ["num_feature_layers"] * (len(value.shape) - 3)
+        value.shape = ir.Shape([*layers, "batch_size", "vision_size", value.shape[-1]])

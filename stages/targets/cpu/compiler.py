@@ -1,0 +1,29 @@
+"""Compile for the CPU: fix the context's length. Batch and chunk stay free, so nothing is spent on padding.
+
+ONNX Runtime optimises the graph when it loads it. Its saved form would hold a second copy of the weights,
+and suit only the processor that made it.
+"""
+
+from pathlib import Path
+
+import onnx
+
+from stages.compile.options import CompileOptions
+from stages.compile.spec import ProgramSpec
+from stages.interface import GRAPH_FILE
+from stages.progress import Progress
+
+GRAPH = f"qpc/{GRAPH_FILE}"
+_FIXED = ("ctx_len", "grid_width", "num_feature_layers")
+
+
+def compile_program(
+    out: Path, export: Path, spec: ProgramSpec, options: CompileOptions, progress: Progress
+) -> None:
+    model = onnx.load(export / GRAPH_FILE, load_external_data=False)
+    for port in (*model.graph.input, *model.graph.output):
+        for dim in port.type.tensor_type.shape.dim:
+            if dim.dim_param in _FIXED:
+                dim.dim_value = spec.specializations[0][dim.dim_param]
+    (out / GRAPH).parent.mkdir()
+    (out / GRAPH).write_bytes(model.SerializeToString(deterministic=True))

@@ -1,0 +1,60 @@
+"""MoE and QMoE, which read only the weights of the experts that were chosen."""
+
+from dataclasses import replace
+
+from onnx_ir import Value
+
+from stages.export.blocks import Blocks
+from stages.export.scope import Scope
+from stages.graph.recipe import Recipe
+from stages.targets.cpu.native import CONTRIB, INT8_ACTIVATIONS
+
+_LEAST_SHARE = 1e-30
+_NEVER = -1e4
+
+
+def experts(
+    op: Scope,
+    x: Value,
+    chosen: Value,
+    shares: Value,
+    gate_up: Recipe,
+    down: Recipe,
+    gate_up_bias: Recipe | None = None,
+    down_bias: Recipe | None = None,
+    *,
+    k: int,
+    interleaved: int,
+    alpha: float,
+    beta: float,
+    limit: float,
+) -> Value:
+    if not interleaved:
+        gate_up, gate_up_bias = replace(gate_up, shuffle=2), gate_up_bias and replace(gate_up_bias, shuffle=2)
+    # The operators insist on routing by softmax. So the model's own router, of whatever kind, is turned into
+    # logits that lead to the same experts in the same proportions.
+    nowhere = op.Expand(_NEVER, op.Concat(op.dim(x, 0), [down.shape[0]], axis=0))
+    logits = op.ScatterElements(nowhere, chosen, op.Log(op.Max(shares, _LEAST_SHARE)), axis=1)
+    settings = {
+        "k": k,
+        "normalize_routing_weights": 1,
+        "activation_type": "swiglu",
+        "swiglu_fusion": 1,
+        "activation_alpha": alpha,
+        "activation_beta": beta,
+        "swiglu_limit": limit or None,
+    }
+    if isinstance(blocks := op.weight(down).format, Blocks):
+        first, second = (op.parts(op.weight(recipe)) for recipe in (gate_up, down))
+        zeros = [None, None, None, first[2], second[2]] if blocks.has_zeros else []
+        mixed = op.QMoE(
+            *(x, logits, *first[:2], gate_up_bias, *second[:2], down_bias, *zeros),
+            domain=CONTRIB,
+            expert_weight_bits=blocks.bits,
+            block_size=blocks.size,
+            accuracy_level=INT8_ACTIVATIONS,
+            **settings,
+        )
+    else:
+        mixed = op.MoE(x, logits, gate_up, gate_up_bias, down, down_bias, domain=CONTRIB, **settings)
+    return op.Mul(mixed, op.ReduceSum(shares, [1]))

@@ -1,0 +1,36 @@
+"""Matrices stay [out, in], so an embedding that is tied to the output is stored once."""
+
+from onnx_ir import Value
+
+from stages.export.blocks import Blocks
+from stages.export.scope import Scope
+from stages.graph.recipe import Recipe
+from stages.targets.cpu.native import CONTRIB, INT8_ACTIVATIONS
+
+
+def linear(op: Scope, x: Value, matrix: Recipe, bias: Recipe | None = None) -> Value:
+    weight = op.weight(matrix)
+    if not isinstance(blocks := weight.format, Blocks):
+        product = op.FusedMatMul(x, matrix, domain=CONTRIB, transB=1)
+        return product if bias is None else op.Add(product, bias)
+    rows, width = matrix.shape
+    levels, scales, *zeros = op.parts(weight, (rows, width // blocks.size, blocks.size * blocks.bits // 8))
+    return op.MatMulNBits(
+        *(x, levels, scales, zeros[0] if zeros else None, None, bias),
+        domain=CONTRIB,
+        N=rows,
+        K=width,
+        bits=blocks.bits,
+        block_size=blocks.size,
+        accuracy_level=INT8_ACTIVATIONS,
+    )
+
+
+def embedding(op: Scope, ids: Value, table: Recipe) -> Value:
+    weight = op.weight(table)
+    if not isinstance(blocks := weight.format, Blocks):
+        return op.Gather(table, ids)
+    levels, *rest = op.parts(weight)
+    return op.GatherBlockQuantized(
+        levels, ids, *rest, domain=CONTRIB, bits=blocks.bits, block_size=blocks.size, quantize_axis=1
+    )

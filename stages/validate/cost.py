@@ -1,0 +1,43 @@
+"""What did the precision cost? The program runs as it is shipped, against the original weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stages.progress import Advance
+from stages.reference.outputs import ByProbe
+from stages.validate.measures import divergence
+from stages.validate.rig import Rig
+from stages.validate.segments import HIDDEN_IN, HIDDEN_OUT, WHOLE, Segment
+from stages.validate.tap import Wiring
+from stages.validate.trials import Trial
+
+
+@dataclass(frozen=True)
+class Cost:
+    kl: float
+    """The mean over tokens, in nats."""
+    top1: float
+    tokens: int
+
+
+def shipped_logits(rig: Rig, segments: Sequence[Segment], advance: Advance) -> ByProbe:
+    """Layer by layer, each takes the program's own hidden states, so that errors add up as they will in use."""
+    features = rig.see(None, Wiring())
+    given: dict[str, ByProbe] = {}
+    for segment in segments:
+        wiring = Wiring(given)
+        logits = rig.read(None if segment == WHOLE else segment.cut, wiring, features)
+        given = {HIDDEN_IN: wiring.recorded().get(HIDDEN_OUT, {})}
+        advance(1)
+    return logits
+
+
+def measure(trials: Sequence[Trial], logits: ByProbe, original: ByProbe) -> Cost | None:
+    if not trials:
+        return None
+    actual = np.concatenate([logits[trial.name] for trial in trials])
+    expected = np.concatenate([trial.expected(original) for trial in trials])
+    agreement = actual.argmax(-1) == expected.argmax(-1)
+    return Cost(float(divergence(actual, expected).mean()), float(agreement.mean()), len(actual))

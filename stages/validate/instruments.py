@@ -1,0 +1,126 @@
+"""Edits to a copy of a program's graph, so that it can be compared exactly and looked into.
+
+None of them touches a weight, or the arithmetic that the comparison is about.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from stages.graph.builder import Builder, attributes
+from stages.graph.layers import LAYERS, layer_calls
+
+FORCED, CHOSEN, PEAK = "forced", "chosen", "peak"
+"""The added ports are `<kind>.<layer>.<number>`."""
+_PRODUCTS = {"MatMul", "Einsum", "Conv"}
+_READERS = {"MatMul", "CustomRMSNorm", "LayerNormalization", "ReduceMean"}
+
+
+def widen_activations(model: ir.Model) -> bool:
+    """Have quantised products take float32 activations. Says whether there were any."""
+    found = False
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in list(graph):
+            if "accuracy_level" in node.attributes:
+                found = True
+                del node.attributes["accuracy_level"]
+                if node.op_type == "QMoE" and attributes(node)["expert_weight_bits"] == 8:
+                    _dequantise_experts(graph, node)
+    return found
+
+
+def _dequantise_experts(graph: ir.Graph, node: ir.Node) -> None:
+    """QMoE has no float32 activations for 8-bit weights."""
+    op, settings = Builder(f"{node.name}/"), attributes(node)
+    size = settings.pop("block_size")
+    del settings["expert_weight_bits"]
+    x, logits, *stored = (*node.inputs, None)[:8]
+    matrices = []
+    for levels, scales, bias in (stored[:3], stored[3:]):
+        steps = op.Reshape(op.Sub(op.to_float(levels), 128.0), [0, 0, -1, size])
+        matrices += [op.Reshape(op.Mul(steps, op.Unsqueeze(scales, [3])), [0, 0, -1]), bias]
+    result = op.MoE(x, logits, *matrices, domain=node.domain, **settings)
+    graph.insert_before(node, op.nodes)
+    node.outputs[0].replace_all_uses_with(result, replace_graph_outputs=True)
+    graph.remove(node, safe=True)
+
+
+def steer_routers(model: ir.Model) -> None:
+    """Each top-k reports its own choice, and goes on with a forced one wherever that is not negative.
+
+    Otherwise one near-tie would change a token's experts, and all that follows from that token.
+    """
+    for function in _layer_functions(model):
+        for number, node in enumerate([node for node in function if node.op_type == "TopK"]):
+            op, (values, own) = Builder(f"{node.name}/"), node.outputs
+            readers = [list(values.uses()), list(own.uses())]
+            forced = op.input(FORCED)
+            shaped = op.Reshape(forced, op.Shape(own))
+            chosen = op.Where(op.Less(shaped, 0), own, shaped)
+            replacements = op.GatherElements(node.inputs[0], chosen, axis=-1), chosen
+            for uses, new in zip(readers, replacements, strict=True):
+                for reader, index in uses:
+                    reader.replace_input_with(index, new)
+            report = op.Identity(own)
+            function.graph.insert_after(node, op.nodes)
+            _add_input(model, function, forced, f"{FORCED}.{{}}.{number}")
+            _add_output(model, function, report, f"{CHOSEN}.{{}}.{number}", ir.DataType.INT64)
+
+
+def record_peaks(model: ir.Model) -> None:
+    """Each layer reports its largest activation. ONNX Runtime computes in float32, where none overflows."""
+    for function in _layer_functions(model):
+        peak = _peak(function.graph, Builder("peak/"), function.outputs[:1])
+        _add_output(model, function, peak, f"{PEAK}.{{}}.0", ir.DataType.FLOAT)
+
+
+def _peak(graph: ir.Graph, op: Builder, also: Sequence[ir.Value] = ()) -> ir.Value:
+    watched = dict.fromkeys(also)
+    for node in graph:
+        if node.op_type in _PRODUCTS:
+            watched[node.outputs[0]] = None
+        if node.op_type in _READERS and node.inputs[0] is not None:
+            watched[node.inputs[0]] = None
+        if bodies := [
+            attr.as_graph() for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH
+        ]:
+            for body in bodies:
+                body.outputs.append(_peak(body, op.nested()))
+            watched[_one_more_output(node, f"{node.name}/peak")] = None
+    peak = op.Max(0.0, *(op.ReduceMax(op.Abs(value), keepdims=0) for value in watched))
+    peak.dtype = ir.DataType.FLOAT
+    graph.extend(op.nodes)
+    return peak
+
+
+def _layer_functions(model: ir.Model) -> list[ir.Function]:
+    return [function for function in model.functions.values() if function.domain == LAYERS]
+
+
+def _calls(model: ir.Model, function: ir.Function) -> Iterator[tuple[int, ir.Node]]:
+    return (
+        (index, call) for index, call in layer_calls(model.graph).items() if call.op_type == function.name
+    )
+
+
+def _add_input(model: ir.Model, function: ir.Function, value: ir.Value, name: str) -> None:
+    function.inputs.append(value)
+    for index, call in _calls(model, function):
+        model.graph.inputs.append(port := ir.val(name.format(index), ir.DataType.INT64))
+        call.resize_inputs(len(call.inputs) + 1)
+        call.replace_input_with(len(call.inputs) - 1, port)
+
+
+def _add_output(
+    model: ir.Model, function: ir.Function, value: ir.Value, name: str, dtype: ir.DataType
+) -> None:
+    function.outputs.append(value)
+    for index, call in _calls(model, function):
+        model.graph.outputs.append(port := _one_more_output(call, name.format(index)))
+        port.dtype = dtype
+
+
+def _one_more_output(node: ir.Node, name: str) -> ir.Value:
+    node.resize_outputs(len(node.outputs) + 1)
+    node.outputs[-1].name = name
+    return node.outputs[-1]

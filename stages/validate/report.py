@@ -1,0 +1,43 @@
+"""What validation found."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from stages.records import Record
+from stages.validate.measures import TOLERANCE
+
+
+@dataclass(frozen=True)
+class Report(Record):
+    """A figure is None where it was not measured, or is not finite."""
+
+    FILE = "report.json"
+
+    ok: bool
+    summary: str
+    runner: str
+    layerwise: bool
+    max_error: float | None
+    max_kl: float
+    covered: tuple[str, ...]
+    not_covered: tuple[str, ...]
+    notes: tuple[str, ...]
+    tolerance: float = TOLERANCE
+    kl: float | None = None
+    top1: float | None = None
+    kl_tokens: int = 0
+    kl_after_images: float | None = None
+    kl_is_estimate: bool = False
+    experts: dict[str, int] = field(default_factory=dict)
+    """`reached` and `total` over all layers, and the `near_ties` that were excused."""
+    peak_activation: float | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        fields: dict[str, Any] = json.loads(self.encode())
+        return fields
+
+
+def finite(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None

@@ -1,0 +1,138 @@
+"""The validate stage answers two questions apart: is the program right, and what did the precision cost?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from stages.errors import ValidationError
+from stages.facts import ModelFacts
+from stages.precision import PRECISIONS
+from stages.progress import Progress
+from stages.reference.outputs import ESTIMATED, ORIGINAL, ByProbe, ReferenceIndex, load_arrays
+from stages.validate.correctness import Correctness
+from stages.validate.cost import measure, shipped_logits
+from stages.validate.coverage import coverage
+from stages.validate.measures import TOLERANCE
+from stages.validate.options import ValidateOptions
+from stages.validate.report import Report, finite
+from stages.validate.rig import Rig
+from stages.validate.segments import WHOLE, Segment, by_layer
+
+FP16_MAX = float(np.finfo(np.float16).max)
+_SCALE_DOWN = "Keep the nodes at fault in fp32 with hw.fp32_nodes, or build with hw=cpu."
+
+
+def run(
+    out: Path,
+    options: ValidateOptions,
+    progress: Progress,
+    *,
+    model: Path,
+    reference: Path,
+    programs: Mapping[str, Path],
+) -> None:
+    facts, index = ModelFacts.read(model), ReferenceIndex.read(reference)
+    rig = Rig(programs, index, options.run)
+    segments = by_layer(facts.layers) if index.layerwise else [WHOLE]
+    in_fp16 = PRECISIONS[rig.spec.precision].exported_as == "fp16"
+    found = Correctness(rig, reference, watch_peaks=in_fp16)
+    with progress.task("Comparing the program with transformers", len(segments)) as advance:
+        found.check(segments, advance)
+
+    crossed = coverage(rig, facts, index)
+    if in_fp16:
+        crossed["the card's own fp16 arithmetic and compiler"] = options.card is not None
+    report = _judge_correctness(found, rig, crossed, facts, index, options)
+
+    estimated = {} if options.card else load_arrays(reference, ESTIMATED)
+    if estimated:
+        logits = {trial.name: trial.expected(estimated) for trial in rig.trials}
+    else:
+        logits = _as_shipped(rig, found, [WHOLE] if options.card else segments, options, progress)
+    report = replace(report, runner=rig.runner, kl_is_estimate=bool(estimated))
+    _judge_cost(report, rig, logits, load_arrays(reference, ORIGINAL)).write(out)
+
+
+def _as_shipped(
+    rig: Rig, found: Correctness, segments: Sequence[Segment], options: ValidateOptions, progress: Progress
+) -> ByProbe:
+    if segments == [WHOLE] and not (options.card or found.widened or found.near_ties):
+        return found.logits  # The first run did the very same arithmetic.
+    with progress.task("Running the program as it is shipped", len(segments)) as advance:
+        return shipped_logits(rig, segments, advance)
+
+
+def _judge_correctness(
+    found: Correctness,
+    rig: Rig,
+    crossed: Mapping[str, bool],
+    facts: ModelFacts,
+    index: ReferenceIndex,
+    options: ValidateOptions,
+) -> Report:
+    summary = f"error {found.max_error:.1e} (tolerance {TOLERANCE:.0e})"
+    summary += ", one layer at a time" * index.layerwise
+    experts = {}
+    if found.experts:
+        reached, total = map(sum, zip(*found.experts.values(), strict=True))
+        experts = {"reached": reached, "total": total, "near_ties": found.near_ties}
+        summary += f", {reached} of {total} experts reached"
+    overflows = [
+        f"Activations reach {peak:.3g} in {where}, and the precision fp16 ends at {FP16_MAX:.0f}"
+        for where, peak in found.peaks.items()
+        if peak > FP16_MAX
+    ]
+    report = Report(
+        ok=True,
+        summary=summary,
+        runner=rig.runner,
+        layerwise=index.layerwise,
+        max_error=finite(found.max_error),
+        max_kl=options.max_kl,
+        covered=tuple(what for what, done in crossed.items() if done),
+        not_covered=tuple(what for what, done in crossed.items() if not done),
+        notes=(*facts.notes, *(f"{overflow}. hw.fp32_nodes must cover them." for overflow in overflows[:1])),
+        experts=experts,
+        peak_activation=finite(max(found.peaks.values(), default=None)),
+    )
+    if overflows and not options.has_fp32_nodes:
+        raise _failure(report, f"{overflows[0]}, so the card would give NaN or infinity. {_SCALE_DOWN}")
+    if found.faults:
+        advice = "" if index.layerwise else " validate.layerwise=true finds the first layer at fault."
+        raise _failure(
+            report, f"The program is wrong. {found.faults[0]}. The tolerance is {TOLERANCE:.0e}.{advice}"
+        )
+    return report
+
+
+def _judge_cost(report: Report, rig: Rig, logits: ByProbe, original: ByProbe) -> Report:
+    precision = rig.spec.precision
+    text = measure([trial for trial in rig.trials if not trial.probe.grids], logits, original)
+    images = measure([trial for trial in rig.trials if trial.probe.grids], logits, original)
+    assert text is not None
+    about = "an estimated " * report.kl_is_estimate
+    report = replace(
+        report,
+        summary=f"{report.summary}; {precision} costs {about}KL {text.kl:.2g} (budget {report.max_kl:g}), "
+        f"top-1 {text.top1:.0%}; on {report.runner}",
+        kl=finite(text.kl),
+        top1=text.top1,
+        kl_tokens=text.tokens,
+        kl_after_images=finite(images.kl) if images else None,
+    )
+    worst = max(cost.kl for cost in (text, images) if cost)
+    if worst == np.inf:
+        raise _failure(report, f"The program gives NaN or infinity: it overflows {precision}. {_SCALE_DOWN}")
+    if worst > report.max_kl:
+        raise _failure(
+            report,
+            f"The program is right, but {precision} costs {about}KL {worst:.3g} nats per token, over the budget "
+            f"of {report.max_kl:g}. Choose a wider precision, or raise validate.max_kl.",
+        )
+    return report
+
+
+def _failure(report: Report, message: str) -> ValidationError:
+    return ValidationError(message, replace(report, ok=False, summary=message).as_json())
