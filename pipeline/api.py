@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.execution.executor import Executor, Policy
 from pipeline.execution.outcomes import result_of
+from pipeline.lockfile import Lockfile
 from pipeline.results import Result
 from pipeline.workspace import Invocation, Workspace
 from stages.progress import Progress
@@ -23,17 +24,23 @@ def build(
     config_name: str | None = None,
     force: str | Sequence[str] = (),
     check: bool = False,
+    locked: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Result:
     """Build as `python -m pipeline` does with the same overrides, given one by one or as a list.
+
+    `locked` is the path of a lock file. The other options are the flags of the same names.
 
     A config that cannot be read raises `InputError`. Any later failure is in the result, so that the
     other members of a sweep are not lost: see `Result.ok` and `Result.raise_for_failure`.
     """
     texts = tuple(text for given in overrides for text in _listed(given))
     invocation = Invocation(texts, multirun, Path(config_dir) if config_dir else None, config_name)
-    with Workspace(invocation, progress or Progress()) as workspace:
-        Executor(workspace, Policy(force=_listed(force), check=check)).run()
+    lockfile = Lockfile.read(Path(locked)) if locked else None
+    with Workspace(
+        lockfile.under(invocation) if lockfile else invocation, progress or Progress()
+    ) as workspace:
+        Executor(workspace, Policy(_listed(force), check, lockfile)).run()
         return result_of(workspace)
 
 

@@ -128,6 +128,8 @@ def _tidy_state(store: Store) -> None:
     with _alone(store, MINIATURES) as free:
         for name in set(subfolders(store.miniatures)) - wanted if free else ():
             shutil.rmtree(store.miniatures / name, ignore_errors=True)
+        for path in _files(store.miniatures) if free else ():
+            path.unlink(missing_ok=True)
     for path in _files(store.state / "locks"):
         Lock(path).remove_if_free()
 

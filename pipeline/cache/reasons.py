@@ -41,7 +41,8 @@ def differences(old: Recipe, new: Recipe) -> list[str]:
     phrases += [_arrow(path[-1], *change) for path, change in under("tools").items()]
     if weights := under("weights"):
         count = max(sum(change[side] is not None for change in weights.values()) for side in (0, 1))
-        phrases.append(f"{count} weight file{'s' * (count != 1)} changed")
+        named = f" ({', '.join(sorted(path[-1] for path in weights))})" if len(weights) <= NAMED else ""
+        phrases.append(f"{count} weight file{'s' * (count != 1)} changed{named}")
     phrases += _changed([path[-1] for path in under("files")], "checkpoint files")
     phrases += _changed([path[-1] for path in under("sources")], "source files")
     inputs = [path[-1] if "." in path[-1] else f"its {path[0]}" for path in under("inputs")]

@@ -31,10 +31,12 @@ class _DamagedError(Exception):
 class Remote:
     def __init__(self, config: CacheConfig, progress: Progress) -> None:
         assert config.remote
-        self._url = config.remote if "://" in config.remote else os.path.expanduser(config.remote)  # noqa: PTH111
+        is_url = "://" in config.remote
+        self.url = config.remote if is_url else str(Path(os.path.expanduser(config.remote)).absolute())  # noqa: PTH111
+        _check_protocol(self.url)
         self._timeout_s = config.timeout_s
         self._progress = progress
-        self._readable, self._writable = True, config.push
+        self._readable, self.writable = True, config.push
         self._damaged: set[str] = set()
         """Keys whose remote copy is bad, and is replaced by the next push."""
 
@@ -59,13 +61,13 @@ class Remote:
         with self._progress.task(f"fetching {label}", manifest.size, "bytes") as advance:
             return self._read(manifest.key, jobs, advance)
 
-    def push(self, manifest: Manifest, folder: Path, label: str) -> bool:
-        """Whether the remote has the entry afterwards."""
-        if not self._writable:
+    def push(self, manifest: Manifest, folder: Path, label: str, *, replace: bool = False) -> bool:
+        """Whether the remote has the entry afterwards. `replace` writes it even if it is there."""
+        if not self.writable:
             return False
-        if self.manifest(manifest.recipe):
+        if not replace and self.manifest(manifest.recipe):
             return True
-        replace = manifest.key in self._damaged
+        replace = replace or manifest.key in self._damaged
         blobs = {file.sha256: (file, folder / name) for name, file in manifest.files.items()}
         jobs = [partial(self._upload_file, file, path, replace) for file, path in blobs.values()]
         data = manifest.to_bytes()
@@ -74,14 +76,14 @@ class Remote:
         )
         try:
             with self._progress.task(f"pushing {label}", manifest.size, "bytes") as advance:
-                if self._writable:
+                if self.writable:
                     Transfers(self._timeout_s, advance).run(jobs)
                     Transfers(self._timeout_s).run([lambda _: last()])
                     self._damaged.discard(manifest.key)
         except Exception as error:  # each file system has errors of its own
-            self._writable = False
+            self.writable = False
             self._warn(f"cannot be written ({_cause(error)}). Nothing more is pushed")
-        return self._writable
+        return self.writable
 
     def _read(self, key: str, jobs: list[Any], advance: Callable[[int], None] | None = None) -> bool:
         try:
@@ -91,10 +93,8 @@ class Remote:
         except (_DamagedError, ManifestError) as error:
             self._damaged.add(key)
             self._warn(f"has a bad copy of {key}: {error}. That entry is not used")
-        except InputError:
-            raise
         except Exception as error:  # each file system has errors of its own
-            self._readable = self._writable = False
+            self._readable = self.writable = False
             self._warn(f"cannot be read ({_cause(error)}). Going on without it")
         return False
 
@@ -132,22 +132,28 @@ class Remote:
     def _write(self, path: str, size: int, fill: Callable[[Any], object]) -> None:
         """An object store shows a file only once it is whole. Elsewhere a rename does that."""
         files = self._files
-        target = path if files.async_impl else f"{path}.{os.urandom(4).hex()}.partial"
-        if target != path:
+        if not files.async_impl:
+            draft = f"{path}.{os.urandom(4).hex()}.partial"
             files.makedirs(path.rpartition("/")[0], exist_ok=True)
-        with files.open(target, "wb", block_size=max(BLOCK, size // MAX_PARTS)) as file:
+            with files.open(draft, "wb") as file:
+                fill(file)
+            files.mv(draft, path)
+            return
+        file = files.open(path, "wb", block_size=max(BLOCK, size // MAX_PARTS))
+        try:
             fill(file)
-        if target != path:
-            files.mv(target, path)
+        except BaseException:
+            file.closed = True  # closing it would store the part that has been written, as if it were all
+            file.discard()
+            raise
+        file.close()
 
     @cached_property
     def _location(self) -> tuple[Any, str]:
+        """Made on first use, which has a time limit, since some file systems connect at once."""
         import fsspec
 
-        try:
-            files, root = fsspec.url_to_fs(self._url, use_listings_cache=False, skip_instance_cache=True)
-        except (ImportError, ValueError) as error:
-            raise InputError(f"Cannot use cache.remote={redact(self._url)}: {_cause(error)}.") from error
+        files, root = fsspec.url_to_fs(self.url, use_listings_cache=False, skip_instance_cache=True)
         return files, f"{root.rstrip('/')}/v{FORMAT}"
 
     @property
@@ -161,7 +167,20 @@ class Remote:
         return f"{self._location[1]}/blobs/{file.sha256}"
 
     def _warn(self, what: str) -> None:
-        self._progress.note(f"Warning: the remote cache {redact(self._url)} {what}.")
+        self._progress.note(f"Warning: the remote cache {redact(self.url)} {what}.")
+
+
+def _check_protocol(url: str) -> None:
+    import fsspec
+
+    protocol = fsspec.core.split_protocol(url.rpartition("::")[2])[0]
+    try:
+        fsspec.get_filesystem_class(protocol)
+    except (ImportError, ValueError) as error:
+        remedy = "Install the extra: pip install '.[s3]'" if protocol == "s3" else _cause(error)
+        raise InputError(
+            f"cache.remote is a {protocol}:// URL, which cannot be used here. {remedy}."
+        ) from error
 
 
 def redact(text: str) -> str:

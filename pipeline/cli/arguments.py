@@ -13,6 +13,7 @@ from pipeline.cli.console import Console
 from pipeline.cli.information import show_config, show_help, show_version
 from pipeline.config.spelling import hint, nearest
 from pipeline.execution.executor import Policy
+from pipeline.lockfile import DEFAULT_PATH, Lockfile
 from pipeline.workspace import Invocation
 from stages.errors import InputError
 
@@ -66,10 +67,15 @@ def add_build_arguments(group: argparse._ActionsContainer) -> None:
         help="build a stage again in place; repeatable",
     )
     group.add_argument("--check", action="store_true", help="build a second time, and name files that differ")
+    group.add_argument("--locked", action="store_true", help="build what the lock file has, or fail")
+    group.add_argument(
+        "--lock-file", type=Path, default=DEFAULT_PATH, metavar="FILE", help="default: %(default)s"
+    )
 
 
 def policy(arguments: argparse.Namespace) -> Policy:
-    return Policy([name for names in arguments.force for name in names.split(",")], arguments.check)
+    force = [name for names in arguments.force for name in names.split(",")]
+    return Policy(force, arguments.check, Lockfile.read(arguments.lock_file) if arguments.locked else None)
 
 
 def _common_parser(program: str) -> Parser:

@@ -30,7 +30,8 @@ def building(
 
     `needs` is a stage that `until` must not leave out, and `single` refuses a sweep. The rest is `Policy`'s.
     """
-    with Workspace(invocation(arguments), console.progress) as workspace:
+    asked, rules = invocation(arguments), replace(policy(arguments), runs_programs=runs_programs, admit=admit)
+    with Workspace(rules.lockfile.under(asked) if rules.lockfile else asked, console.progress) as workspace:
         if single and len(workspace.members) > 1:
             raise InputError("This command takes one build, not a sweep. Give each key one value.")
         for member in workspace.alive:
@@ -38,19 +39,15 @@ def building(
                 raise InputError(
                     f"This command needs {needs}, which until={member.request.config.until} skips."
                 )
-        Executor(workspace, replace(policy(arguments), runs_programs=runs_programs, admit=admit)).run()
+        Executor(workspace, rules).run()
         yield workspace, result_of(workspace)
 
 
 def summarise(workspace: Workspace, result: Result, show: Callable[[str], None]) -> None:
     """A line for each stage, the verdict, the paths and the notes."""
-    sweep = len(result.builds) > 1
     for member, build in zip(workspace.members, result.builds, strict=True):
-        if build.model:
-            title = f"{build.model}: {describe(member)}"
-            show("\n".join([f"[{workspace.swept(member)}] {title}" if sweep else title, *_lines(build)]))
-            if sweep:
-                show("")
+        if _was_begun(build):
+            show("\n".join([heading(workspace, member), *_lines(build)]))
     for note in dict.fromkeys(note for build in result.builds for note in build.notes):
         show(f"Note: {note}")
 
@@ -66,6 +63,12 @@ def report_failures(workspace: Workspace, console: Console) -> int:
     return exit_status(member.failure for member in failed)
 
 
+def heading(workspace: Workspace, member: Member) -> str:
+    """Of a member whose checkpoint has been opened."""
+    title, swept = f"{member.nodes[0].checkpoint.label}: {describe(member)}", workspace.swept(member)
+    return f"\n[{swept}] {title}" if swept else title
+
+
 def describe(member: Member) -> str:
     """The target, precision and shapes of a member whose config was composed."""
     request = member.request
@@ -73,6 +76,11 @@ def describe(member: Member) -> str:
     if len(member.nodes) > 1 or member.failure is None:
         words += [f"{name} {value}" for name, value in vars(request.shapes).items() if value]
     return ", ".join(words)
+
+
+def _was_begun(build: Build) -> bool:
+    """Of a build that was refused, the error says all that there is to say."""
+    return not isinstance(build.failure, InputError) and build.model is not None
 
 
 def _lines(build: Build) -> Iterator[str]:

@@ -60,14 +60,14 @@ def names_in(folders: Sequence[Path], group: str = "") -> list[str]:
     return sorted({path.stem for path in paths if not path.name.startswith(".")})
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(limit + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path} is over {MAX_BYTES // 2**20} MiB, the limit for a config file.")
+    if len(data) > limit:
+        raise InputError(f"{path} is over {limit // 2**20} MiB, the limit for such a file.")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Transformer
+from hydra.core.override_parser.types import Glob, Override, Transformer
 from hydra.errors import HydraException
 
 from pipeline.config.files import MAX_DEPTH
@@ -33,10 +33,6 @@ class Setting:
     text: str
     """The value as it was typed."""
 
-    @property
-    def is_machine(self) -> bool:
-        return self.key.partition(".")[0] in MACHINE_KEYS
-
     def __str__(self) -> str:
         return self.prefix + self.key if self.prefix == "~" else f"{self.prefix}{self.key}={self.text}"
 
@@ -49,6 +45,11 @@ def expand(
     if math.prod(map(len, axes.values())) > MAX_MEMBERS:
         raise InputError(f"The sweep has more than {MAX_MEMBERS} members, which is the limit. Split it.")
     return list(itertools.product(*axes.values()))
+
+
+def is_for_machine(override: str) -> bool:
+    match = _OVERRIDE.fullmatch(override.strip())
+    return match is not None and match["key"].partition(".")[0] in MACHINE_KEYS
 
 
 def _axis(override: str, multirun: bool, presets: Callable[[str], list[str]]) -> list[Setting]:
@@ -67,7 +68,7 @@ def _axis(override: str, multirun: bool, presets: Callable[[str], list[str]]) ->
     values = _values(key, text, presets)
     if len(values) > 1 and key in ("cache.dir", "cache.remote"):
         return [whole]
-    if len(values) > 1 and whole.is_machine:
+    if len(values) > 1 and is_for_machine(override):
         raise InputError(f"{key} cannot be swept: it holds for the whole run. Give one value.")
     if len(values) > 1 and not multirun:
         as_text = shlex.quote(f'{key}="{text}"')
@@ -95,8 +96,8 @@ def _values(key: str, text: str, presets: Callable[[str], list[str]]) -> list[tu
         return [(_literal(text), text)]
     if not parsed.is_sweep_override():
         return [(parsed.value(), text)]
-    if parsed.is_glob_choice_sweep():
-        return [(name, name) for name in parsed.value().filter(presets(key))]  # type: ignore[union-attr]
+    if isinstance(glob := parsed.value(), Glob):
+        return [(name, name) for name in glob.filter(presets(key))]
     if not parsed.is_discrete_sweep():
         raise InputError(f"{key}={text} has no end of values. List them, or use range(start,stop,step).")
     values = itertools.islice(parsed.sweep_iterator(Transformer.encode), MAX_MEMBERS + 1)

@@ -7,14 +7,44 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline.cache.collection import MINIATURES
 from pipeline.cache.index import LARGE_FILE, Index
 from pipeline.cache.store import Store
 from pipeline.config.schema import ModelConfig
 from pipeline.execution.calls import import_stage
+from pipeline.graph.declaration import LOAD
+from pipeline.workspace import Workspace
+from stages.errors import BuildError
 from stages.load.checkpoint import Checkpoint, open_checkpoint, open_miniature
 from stages.progress import Progress
 
 SAMPLE = 2**16
+
+
+class Checkpoints:
+    """Opens each of a sweep's checkpoints once."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._opened: dict[ModelConfig, Checkpoint | BuildError] = {}
+
+    def open(self, model: ModelConfig) -> Checkpoint:
+        if model not in self._opened:
+            try:
+                self._opened[model] = self._open(model)
+            except BuildError as error:
+                self._opened[model] = error
+        if isinstance(opened := self._opened[model], BuildError):
+            raise opened
+        return opened
+
+    def _open(self, model: ModelConfig) -> Checkpoint:
+        workspace = self._workspace
+        store, progress = workspace.store, workspace.progress
+        if model.source is None:
+            workspace.locks.enter_context(store.lock(MINIATURES, "use").acquire(progress, "gc", shared=True))
+        loads_here = workspace.remote is None and workspace.machine.jobs == 1
+        return open_model(model, store, progress, workspace.stages[LOAD].run if loads_here else None)
 
 
 def open_model(model: ModelConfig, store: Store, progress: Progress, then: str | None = None) -> Checkpoint:

@@ -3,27 +3,26 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 
-from pipeline.cache.collection import MINIATURES
 from pipeline.cache.locks import Lock, allow_open_files
 from pipeline.cache.manifest import Manifest
 from pipeline.cache.origins import mark_used, write_origin
 from pipeline.cache.reasons import why_missing
-from pipeline.config.schema import ModelConfig
 from pipeline.config.spelling import hint
 from pipeline.execution import preflight
 from pipeline.execution.builder import Builder
-from pipeline.execution.checkpoints import open_model
+from pipeline.execution.checkpoints import Checkpoints
 from pipeline.execution.outcomes import origins_of
 from pipeline.execution.runners import Job, open_runner
 from pipeline.execution.sharing import Pusher, dispensable
 from pipeline.graph.declaration import LOAD
 from pipeline.graph.nodes import Node, later_nodes, load_node
+from pipeline.lockfile import Lockfile
 from pipeline.workspace import Member, Outcome, Workspace
 from stages.errors import BuildError, InputError, StageError
 from stages.facts import ModelFacts
-from stages.load.checkpoint import Checkpoint
+
+FORCED = "forced"
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,8 @@ class Policy:
     """Stages to build again in place."""
     check: bool = False
     """Build every reproducible stage a second time, and compare."""
+    lockfile: Lockfile | None = None
+    """Fail whatever would not match it."""
     runs_programs: bool = False
     """Without a card, running a QPC takes its export, which a build alone would not fetch."""
     admit: Callable[[Member, list[Node]], None] | None = None
@@ -54,7 +55,7 @@ class Executor:
         self._pusher = Pusher(workspace)
         self._locks: dict[Node, Lock] = {}
         self._reasons: dict[Node, str] = {}
-        self._checkpoint = cache(self._open_checkpoint)
+        self._checkpoints = Checkpoints(workspace)
 
     def run(self) -> None:
         """Fill in the workspace's members and outcomes."""
@@ -64,29 +65,18 @@ class Executor:
                 for member in workspace.alive:
                     with workspace.failing(member):
                         add_nodes(member)
+                        if self._policy.lockfile:
+                            self._policy.lockfile.admit(member)
                 self._settle(self._unsettled())
         if self._policy.check:
             self._check()
         self._pusher.finish()
 
     def _add_load(self, member: Member) -> None:
-        checkpoint = self._checkpoint(member.request.config.model)
-        if isinstance(checkpoint, BuildError):
-            raise checkpoint
+        model, lockfile = member.request.config.model, self._policy.lockfile
+        checkpoint = self._checkpoints.open(lockfile.pin(model) if lockfile else model)
         preflight.require_weights(checkpoint, member.stages)
         member.nodes = [load_node(member.stages[LOAD], member.request, checkpoint, self._workspace.code)]
-
-    def _open_checkpoint(self, model: ModelConfig) -> Checkpoint | BuildError:
-        workspace = self._workspace
-        loads_here = workspace.remote is None and workspace.machine.jobs == 1
-        try:
-            if model.source is None:
-                self._hold(MINIATURES, "gc to finish", shared=True)
-            return open_model(
-                model, self._store, self._progress, workspace.stages[LOAD].run if loads_here else None
-            )
-        except BuildError as error:
-            return error
 
     def _add_later(self, member: Member) -> None:
         (load,) = member.nodes
@@ -123,11 +113,9 @@ class Executor:
         for node in sorted(nodes, key=lambda node: node.key):
             forced = node.stage.name in self._policy.force
             holder = "other processes to finish with" if forced else "gc or --force to finish with"
-            self._locks[node] = self._hold(node.key, f"{holder} {node.label} ({node.key})", shared=not forced)
-
-    def _hold(self, key: str, reason: str, *, shared: bool) -> Lock:
-        lock = self._store.lock(key, "use").acquire(self._progress, reason, shared=shared)
-        return self._workspace.locks.enter_context(lock)
+            lock = self._store.lock(node.key, "use")
+            lock.acquire(self._progress, f"{holder} {node.label} ({node.key})", shared=not forced)
+            self._locks[node] = self._workspace.locks.enter_context(lock)
 
     def _look(self, node: Node) -> None:
         started, folder = time.perf_counter(), self._workspace.folder(node)
@@ -136,7 +124,7 @@ class Executor:
             message = f"{folder} is left alone: {found.problem}. Upgrade, or give another cache.dir."
             self._record(node, Outcome("failed", failure=StageError(message)))
         elif node.stage.name in self._policy.force:
-            self._reasons[node] = "forced"
+            self._reasons[node] = FORCED
         elif found.state == "damaged":
             self._progress.note(f"{folder} is damaged: {found.problem}. It is rebuilt.")
             self._reasons[node] = f"damaged: {found.problem}"
@@ -197,6 +185,11 @@ class Executor:
         ]
 
     def _record(self, node: Node, outcome: Outcome) -> None:
+        if self._policy.lockfile and outcome.manifest and not outcome.failure:
+            try:
+                self._policy.lockfile.verify(node, outcome.manifest)
+            except BuildError as error:
+                outcome = replace(outcome, status="failed", failure=error)
         self._outcomes[node] = outcome
         if outcome.failure:
             for member in self._workspace.alive:
@@ -205,7 +198,7 @@ class Executor:
         elif outcome.manifest:
             mark_used(self._store, node.key)
             if outcome.status != "fetched":
-                self._pusher.push(node, outcome.manifest)
+                self._pusher.push(node, outcome.manifest, replace=self._reasons.get(node) == FORCED)
 
     def _check(self) -> None:
         for node, outcome in list(self._outcomes.items()):

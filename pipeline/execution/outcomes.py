@@ -66,7 +66,7 @@ def _build(workspace: Workspace, member: Member, seen: set[Node]) -> Build:
         overrides=member.overrides,
         model=member.nodes[0].checkpoint.label if member.nodes else None,
         stages=steps,
-        onnx_path=export and _file(export, GRAPH_FILE),
+        onnx_path=_file(export, GRAPH_FILE) if export else None,
         programs=programs,
         validation=_validation(member, steps),
         notes=notes,

@@ -14,13 +14,13 @@ class Pusher:
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._queue = SimpleQueue[tuple[Node, Manifest] | None]()
+        self._queue = SimpleQueue[tuple[Node, Manifest, bool] | None]()
         self._thread: threading.Thread | None = None
 
-    def push(self, node: Node, manifest: Manifest) -> None:
+    def push(self, node: Node, manifest: Manifest, *, replace: bool) -> None:
         if self._workspace.remote is None:
             return
-        self._queue.put((node, manifest))
+        self._queue.put((node, manifest, replace))
         if self._thread is None:
             self._thread = threading.Thread(target=self._work, daemon=True)
             self._thread.start()
@@ -34,8 +34,8 @@ class Pusher:
 
     def _work(self) -> None:
         assert self._workspace.remote
-        for node, manifest in iter(self._queue.get, None):
-            self._workspace.remote.push(manifest, self._workspace.folder(node), node.label)
+        for node, manifest, replace in iter(self._queue.get, None):
+            self._workspace.remote.push(manifest, self._workspace.folder(node), node.label, replace=replace)
 
 
 def dispensable(

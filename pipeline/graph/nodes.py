@@ -50,10 +50,10 @@ class Node:
         return [*self.parent.lineage, self] if self.parent else [self]
 
     def __hash__(self) -> int:
-        return hash(self.place)
+        return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Node) and self.place == other.place
+        return isinstance(other, Node) and self.key == other.key and self.place == other.place
 
 
 def load_node(stage: Stage, request: Request, checkpoint: Checkpoint, code: Code) -> Node:

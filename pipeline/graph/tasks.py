@@ -139,10 +139,11 @@ def _weight_bytes(request: Request, part: str, precision: str) -> int:
 
 
 def _layerwise(request: Request) -> bool:
+    if (asked := request.config.validate.layerwise) is not None:
+        return asked
     from stages.validate.memory import needs_layerwise
 
-    asked = request.config.validate.layerwise
-    return needs_layerwise(request.facts) if asked is None else asked
+    return needs_layerwise(request.facts)
 
 
 def _resident_weights(request: Request) -> int:

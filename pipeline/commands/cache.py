@@ -1,0 +1,163 @@
+"""Look after the cache: ls, show ID, verify, or gc.
+
+ls prints a tree of the entries. show prints all that went into one, named by its key or folder.
+verify reads every byte. gc removes what interrupted builds left, and with a limit also the entries
+that were used least recently.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+import yaml
+
+from pipeline.cache.catalogue import Entry, read_catalogue
+from pipeline.cache.collection import collect
+from pipeline.cache.store import Store
+from pipeline.cli.console import Console, table
+from pipeline.config.composition import Composer
+from pipeline.config.spelling import hint
+from pipeline.units import format_age, format_size, parse_duration, parse_size
+from stages.errors import InputError
+
+
+def add_arguments(group: argparse._ActionsContainer) -> None:
+    add = group.add_argument
+    add("--max-size", type=parse_size, metavar="SIZE", help="gc: keep at most this much, like 50G")
+    add("--max-age", type=parse_duration, metavar="AGE", help="gc: remove what is unused this long, like 30d")
+    add("--dry-run", action="store_true", help="gc: only say what would be removed")
+
+
+def run(arguments: argparse.Namespace, console: Console) -> int:
+    action, *names = [word for word in arguments.overrides if not _is_override(word)] or ["ls"]
+    if action not in ACTIONS:
+        raise InputError(f"There is no `cache {action}`. {hint(action, ACTIONS)}")
+    if len(names) != (action == "show"):
+        raise InputError(
+            f"`cache {action}` takes {'one key or folder name' if action == 'show' else 'no name'}."
+        )
+    if action != "gc" and (arguments.dry_run or (arguments.max_size, arguments.max_age) != (None, None)):
+        raise InputError("--max-size, --max-age and --dry-run belong to `cache gc`.")
+    composer = Composer(arguments.config_dir, arguments.config_name)
+    (settings,) = composer.members(list(filter(_is_override, arguments.overrides)), multirun=False)
+    arguments.names = names
+    with closing(Store(composer.compose(settings).config.cache.root, console.progress)) as store:
+        return ACTIONS[action](store, arguments, console)
+
+
+def _is_override(word: str) -> bool:
+    key, equals, _ = word.partition("=")
+    return bool(equals) and "/" not in key
+
+
+def _ls(store: Store, arguments: argparse.Namespace, console: Console) -> int:
+    entries = read_catalogue(store).entries
+    rows, section = [], None
+    for entry in entries:
+        if section != entry.place.parts[0]:
+            section = entry.place.parts[0]
+            rows.append([f"{section}/", "", "", ""])
+        name = "  " * (len(entry.place.parts) - 1) + entry.place.name
+        rows.append([name, format_size(entry.size), format_age(time.time() - entry.last_use), _about(entry)])
+    if rows:
+        console.say(table(rows, right=(1,), indent=""))
+    console.say(f"{_count(entries)} in {store.root}")
+    console.document(
+        {"ok": True, "root": store.root, "entries": [_fields(store, entry) for entry in entries]}
+    )
+    return 0
+
+
+def _show(store: Store, arguments: argparse.Namespace, console: Console) -> int:
+    entry = read_catalogue(store).find(arguments.names[0])
+    fields = _fields(store, entry)
+    if entry.manifest:
+        fields |= {name: asdict(entry.manifest)[name] for name in ("files", "recipe")}
+    console.say(yaml.safe_dump(json.loads(json.dumps(fields)), sort_keys=False, allow_unicode=True).rstrip())
+    console.document({"ok": True, **fields})
+    return 0
+
+
+def _verify(store: Store, arguments: argparse.Namespace, console: Console) -> int:
+    entries, damaged = read_catalogue(store).entries, []
+    with console.progress.task("Verifying", sum(entry.size for entry in entries), "bytes") as advance:
+        for entry in entries:
+            with store.lock(entry.key, "use").acquire(console.progress, entry.place.name, shared=True):
+                found = store.look(entry.place, thorough=True)
+            advance(entry.size)
+            if found.state == "newer":
+                console.progress.note(f"{entry.place} is left alone: {found.problem}.")
+            elif found.state == "damaged":
+                damaged.append({**_fields(store, entry), "problem": found.problem})
+    for fields in damaged:
+        console.say(f"{fields['path']} is damaged: {fields['problem']}.")
+    verdict = (
+        f"{len(damaged)} damaged. The next build that needs one rebuilds it" if damaged else "all is whole"
+    )
+    console.say(f"Read {_count(entries)}: {verdict}.")
+    console.document({"ok": not damaged, "checked": len(entries), "damaged": damaged})
+    return 1 if damaged else 0
+
+
+def _gc(store: Store, arguments: argparse.Namespace, console: Console) -> int:
+    done = collect(store, max_size=arguments.max_size, max_age_s=arguments.max_age, dry_run=arguments.dry_run)
+    verb = "Would remove" if arguments.dry_run else "Removed"
+    for place in (*done.debris, *(entry.place for entry in done.removed)):
+        console.say(f"{verb} {place}")
+    busy = f", of which builds are using {len(done.in_use)}" if done.in_use else ""
+    console.say(f"{verb} {_count(done.removed)}, and {len(done.debris)} left by interrupted builds.")
+    console.say(f"Kept {_count(done.kept)}{busy}.")
+    if arguments.max_size is arguments.max_age is None and done.kept:
+        console.aside("To remove entries too, give --max-size 50G or --max-age 30d.")
+    console.document(
+        {
+            "ok": True,
+            "dry_run": arguments.dry_run,
+            "removed": [_fields(store, entry) for entry in done.removed],
+            "debris": [store.root / place for place in done.debris],
+            "kept_bytes": sum(entry.size for entry in done.kept),
+        }
+    )
+    return 0
+
+
+ACTIONS: dict[str, Callable[[Store, argparse.Namespace, Console], int]] = {
+    "ls": _ls,
+    "show": _show,
+    "verify": _verify,
+    "gc": _gc,
+}
+
+
+def _about(entry: Entry) -> str:
+    """Of an outermost entry its model, and of any its part, target, precision and shapes."""
+    if entry.manifest is None:
+        return f"{'left alone' if entry.newer else 'damaged'}: {entry.problem}"
+    options = entry.manifest.recipe.get("options") or {}
+    words: list[Any] = [entry.origin.label] if entry.origin and len(entry.place.parts) == 2 else []
+    words += [options.get(name) for name in ("part", "target", "precision")]
+    words += [f"{name} {value}" for name, value in (options.get("shapes") or {}).items() if value]
+    return ", ".join(str(word) for word in words if word)
+
+
+def _fields(store: Store, entry: Entry) -> dict[str, Any]:
+    recipe = entry.manifest.recipe if entry.manifest else {}
+    return {
+        "key": entry.key,
+        "stage": recipe.get("stage"),
+        "part": recipe.get("part"),
+        "model": entry.origin and entry.origin.label,
+        "path": str(store.root / entry.place),
+        "size": entry.size,
+        "last_use": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.last_use)),
+        "problem": entry.problem or None,
+    }
+
+
+def _count(entries: Sequence[Entry]) -> str:
+    size = format_size(sum(entry.size for entry in entries))
+    return f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'} ({size})"

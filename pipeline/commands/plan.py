@@ -1,0 +1,60 @@
+"""Show what would be built, why, and at what cost. Downloads no weights."""
+
+import argparse
+from dataclasses import asdict
+from typing import Any
+
+from pipeline.cli.arguments import invocation
+from pipeline.cli.building import heading, report_failures
+from pipeline.cli.console import Console, table
+from pipeline.planning import Plan, PlannedStep, Planner
+from pipeline.units import format_size
+from pipeline.workspace import Member, Workspace
+
+
+def add_arguments(group: argparse._ActionsContainer) -> None:
+    pass
+
+
+def run(arguments: argparse.Namespace, console: Console) -> int:
+    with Workspace(invocation(arguments), console.progress) as workspace:
+        plans, warnings = Planner(workspace).plan()
+    pairs = list(zip(workspace.members, plans, strict=True))
+    for member, plan in pairs:
+        if len(plan.stages) > 1 or not member.failure:
+            header = ["stage", "status", "key", "disk", "memory", ""]
+            console.say(heading(workspace, member))
+            console.say(table([header, *map(_row, plan.stages)], right=(3, 4)))
+            console.say(_estimates(plan))
+    for note in dict.fromkeys(note for plan in plans for note in plan.notes):
+        console.say(f"Note: {note}")
+    for warning in warnings:
+        console.say(f"Warning: {warning}")
+    ok = len(workspace.alive) == len(plans)
+    console.document({"ok": ok, "builds": [_entry(*pair) for pair in pairs], "warnings": warnings})
+    return report_failures(workspace, console)
+
+
+def _row(step: PlannedStep) -> list[str]:
+    sizes = [format_size(size) if size else "" for size in (step.disk_bytes, step.memory_bytes)]
+    return [f"{step.stage} {step.part or ''}", step.status, step.key or "", *sizes, step.reason or ""]
+
+
+def _estimates(plan: Plan) -> str:
+    return (
+        f"To build, about: {format_size(plan.download_bytes)} to download, {format_size(plan.disk_bytes)} "
+        f"of disk, {format_size(plan.memory_bytes)} of memory\n"
+        f"To run, about: {format_size(plan.device_weights_bytes)} of weights and "
+        f"{format_size(plan.device_state_bytes)} of state in the device's memory"
+    )
+
+
+def _entry(member: Member, plan: Plan) -> dict[str, Any]:
+    return {
+        "overrides": member.overrides,
+        "ok": member.failure is None,
+        "error": member.failure and str(member.failure),
+        **asdict(plan),
+        "disk_bytes": plan.disk_bytes,
+        "memory_bytes": plan.memory_bytes,
+    }
