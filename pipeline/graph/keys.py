@@ -28,5 +28,5 @@ def plain(value: Any) -> Any:
 
 
 def key_of(recipe: Recipe) -> str:
-    text = json.dumps([FORMAT, plain(recipe)], separators=(",", ":"), allow_nan=False)
+    text = json.dumps([FORMAT, plain(recipe)], separators=(",", ":"), sort_keys=True, allow_nan=False)
     return hashlib.sha256(text.encode()).hexdigest()[:KEY_LENGTH]
