@@ -52,6 +52,7 @@ def _outcome(model_type: str, build: pipeline.Build) -> Outcome:
     if build.ok and build.validation:
         return Outcome("validated", f"{build.validation['max_error']:.0e}")
     cause = re.sub(r"^Model type \S+ cannot be built: | \(in \S+, \S+\)| See docs/.*", "", str(build.error))
+    cause = re.sub(r"(?<=does not shrink) \(.*\)", "", cause)
     cause = re.sub(rf"^{re.escape(model_type)} ", "it ", " ".join(cause.split()))
     verdict = "refused" if isinstance(build.failure, pipeline.InputError) else "failed"
     return Outcome(verdict, cause[0].upper() + cause[1:])
@@ -98,6 +99,7 @@ def main() -> None:
     chosen = parser.parse_args().types
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     rows = {}
     for model_type in chosen or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         rows[model_type] = try_type(model_type)

@@ -59,8 +59,17 @@ def _compute_buffers(owner: PreTrainedModel, module: torch.nn.Module) -> None:
 
 
 def decoder_layers(model: torch.nn.Module) -> torch.nn.ModuleList:
-    """The stack of repeated layers: the outermost list of modules that holds the most parameters."""
-    stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
-    if not stacks:
-        raise UnsupportedError(f"{type(model).__name__} has no stack of layers, so it cannot be built.")
-    return max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()))
+    """The stack of repeated layers: of the outermost lists of modules, the one with the most parameters.
+
+    In a model with towers, it is the language half's.
+    """
+    decoder = model.get_decoder() if isinstance(model, PreTrainedModel) else model
+    for owner in (decoder, model):
+        stacks = {
+            module: (-name.count("."), sum(parameter.numel() for parameter in module.parameters()))
+            for name, module in owner.named_modules()
+            if isinstance(module, torch.nn.ModuleList) and len(module)
+        }
+        if stacks:
+            return max(stacks, key=stacks.__getitem__)
+    raise UnsupportedError(f"{type(model).__name__} has no stack of layers, so it cannot be built.")

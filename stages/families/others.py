@@ -1,5 +1,7 @@
 """Types whose default config cannot be instantiated, or leaves out what their real checkpoints use."""
 
+from typing import Any
+
 from stages.families.family import Family
 
 _HEADS = {"head_dim": 32}
@@ -10,7 +12,7 @@ _SHARED_KEYS = {
 }
 _GEMMA4 = _SHARED_KEYS | {"global_head_dim": 64}
 _INKLING = {"unpadded_vocab_size": 512, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 2}
-_MINIATURES = {
+_MINIATURES: dict[str, dict[str, Any]] = {
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 50000.0}}
     },
@@ -18,6 +20,7 @@ _MINIATURES = {
     "gemma3n_text": _SHARED_KEYS,
     "gemma4": {"text_config": _GEMMA4},
     "gemma4_text": _GEMMA4,
+    "gpt_bigcode": {"n_positions": 4096},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "max_position_embeddings": 4096},
     "hunyuan_v1_dense": _HEADS,
     "hunyuan_v1_moe": _HEADS,

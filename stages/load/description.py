@@ -101,7 +101,7 @@ def _sizes(model: PreTrainedModel, layers: list[PreTrainedConfig], vision: bool)
     counts = {name: parameter.numel() for name, parameter in model.named_parameters()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or [""] * len(layers)
-    stack = decoder_layers(model.get_decoder() if tower else model)
+    stack = decoder_layers(model)
     return Sizes(
         parameters=sum(count for name, count in counts.items() if name not in tower),
         embedding=sum(parameter.numel() for parameter in embedding.parameters()),

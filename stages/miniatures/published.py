@@ -48,7 +48,7 @@ def published_tensors(model: PreTrainedModel, layout: Layout) -> dict[str, Tenso
 
 def _draft_head(model: PreTrainedModel, tensors: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
     """Qwen's `mtp.*`: one more layer like the last, with its experts one by one, and what feeds it."""
-    stack = decoder_layers(model.get_decoder())
+    stack = decoder_layers(model)
     last = next(f"{name}." for name, module in model.named_modules() if module is stack[-1])
     hidden = model.config.get_text_config().hidden_size
     norm = Tensor((hidden,), layout.dtype, Normal(0.0, 0.2))

@@ -6,13 +6,13 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from stages.architecture import model_class
 from stages.errors import UnsupportedError
 from stages.families import family_of
-from stages.load.config import one_line, parse_config
+from stages.load.config import instantiate, one_line, parse_config
 from stages.miniatures.tokenizer import SPECIAL_IDS, TOKEN_FIELDS, VOCAB_SIZE
 
 _LAYERS = 4
+_MOST_PARAMETERS = 30_000_000
 # Native kernels want heads in multiples of 16, and the input of every matrix in multiples of 32.
 _SIZES = {
     VOCAB_SIZE: "vocab_size vocab_size_per_layer_input",
@@ -49,11 +49,18 @@ def miniature_config(model_type: str) -> dict[str, Any]:
     if model_type not in CONFIG_MAPPING:
         parse_config({"model_type": model_type})
     try:
-        default = CONFIG_MAPPING[model_type]()
+        fields = _shrink(CONFIG_MAPPING[model_type](), family_of(model_type).miniature)
+        model = instantiate(parse_config(fields))
+        if (count := model.num_parameters()) > _MOST_PARAMETERS:
+            raise ValueError(f"it would have {count:,} parameters")
+    except UnsupportedError:
+        raise
     except Exception as error:  # Some config classes have no usable defaults.
-        raise UnsupportedError(f"{model_type} has no default config to shrink: {one_line(error)}") from error
-    fields = _shrink(default, family_of(model_type).miniature)
-    return {"architectures": [model_class(parse_config(fields)).__name__], **fields}
+        raise UnsupportedError(
+            f"{model_type} has no miniature: its default config does not shrink ({one_line(error)}). "
+            "Try a real checkpoint."
+        ) from error
+    return {"architectures": [type(model).__name__], **fields}
 
 
 def _shrink(default: PreTrainedConfig, chosen: Mapping[str, Any]) -> dict[str, Any]:

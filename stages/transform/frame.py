@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,17 @@ import torch
 from stages.graph.builder import Builder
 from stages.graph.recipe import KERNELS, Recipe
 
-DTYPES = {
+_DTYPES = {
     torch.float32: ir.DataType.FLOAT,
     torch.int64: ir.DataType.INT64,
     torch.int32: ir.DataType.INT32,
     torch.bool: ir.DataType.BOOL,
 }
+
+OWN_ATTENTION = "it computes attention by code of its own, not through transformers' attention interface"
+MIXES_TOKENS = (
+    "it mixes tokens by a convolution, a recurrence or an index that no kernel here keeps state for"
+)
 
 
 class UntraceableError(Exception):
@@ -38,21 +43,42 @@ class Frame:
         self._parameters = parameters
         self._bound: dict[int, tuple[torch.Tensor, ir.Value, int]] = {}
         self._writes: Counter[int] = Counter()
+        self._views: dict[int, tuple[torch.Tensor, int, int]] = {}
         self._sources: dict[int, tuple[ir.Value, int, int]] = {}
 
-    def bind(self, tensor: torch.Tensor, value: ir.Value, *, written: bool = False) -> None:
-        if tensor.dtype not in DTYPES:
-            raise UntraceableError(f"it computes in {tensor.dtype}")
-        storage = tensor.untyped_storage()._cdata
-        self._writes[storage] += written
-        self._bound[id(tensor)] = (tensor, value, self._writes[storage])
+    def bind(self, tensor: torch.Tensor, value: ir.Value) -> None:
+        self._bound[id(tensor)] = (tensor, value, self._writes[_storage(tensor)])
+        if tensor.is_complex():
+            return
+        dtype = onnx_type(tensor.dtype)
+        spans = [marker for size in tensor.shape for marker in self._factorise(size)[1]]
+        if len(set(spans)) < len(spans):
+            raise UntraceableError(OWN_ATTENTION)
         if value.shape is None:
-            value.dtype = DTYPES[tensor.dtype]
+            value.dtype = dtype
             value.shape = ir.Shape([self._spell(size) for size in tensor.shape])
         for axis, size in enumerate(tensor.shape):
             factor, markers = self._factorise(size)
             if len(markers) == 1:
                 self._sources.setdefault(markers[0], (value, axis, factor))
+
+    def note_view(self, view: torch.Tensor, base: torch.Tensor, axis: int, start: int) -> None:
+        """Say that `view` is a run of `base` along an axis, so that a write into it can be followed."""
+        self._views[id(view)] = (base, axis, start)
+
+    def write(self, tensor: torch.Tensor, value: ir.Value) -> None:
+        """Bind a tensor that changed in place, and those that it is a run of. Other views become stale."""
+        changed = [(tensor, value)]
+        while id(tensor) in self._views:
+            base, axis, start = self._views[id(tensor)]
+            stop, old = start + tensor.shape[axis], self.get(base)
+            before = [self.op.cut(old, axis, 0, start)] if start else []
+            after = [self.op.cut(old, axis, stop)] if stop < base.shape[axis] else []
+            value = self.op.Concat(*before, value, *after, axis=axis) if before or after else value
+            changed.append((tensor := base, value))
+        self._writes[_storage(tensor)] += 1
+        for pair in changed:
+            self.bind(*pair)
 
     def is_traced(self, tensor: torch.Tensor) -> bool:
         """False for a tensor whose contents are known now."""
@@ -67,18 +93,22 @@ class Frame:
     def get(self, item: Any, dtype: torch.dtype | None = None) -> ir.Value:
         """The value of a tensor or number, as `dtype` if one is given."""
         if not isinstance(item, torch.Tensor):
-            return self.op.value(np.asarray(item, DTYPES[dtype or torch.float32].numpy()))
+            return self.op.value(np.asarray(item, onnx_type(dtype or torch.float32).numpy()))
         if not self.is_traced(item):
             return self.op.value(item.to(dtype or item.dtype).contiguous().numpy())
-        if self.is_parameter(item):
-            value = self.weight(item)
-        elif id(item) not in self._bound:
+        if item.is_complex():
+            raise UntraceableError("it computes with complex numbers")
+        value = self.weight(item) if self.is_parameter(item) else self.stored(item)
+        return value if dtype is None or dtype == item.dtype else self.op.Cast(value, to=onnx_type(dtype))
+
+    def stored(self, tensor: torch.Tensor) -> ir.Value:
+        """The value that was bound to a tensor."""
+        if id(tensor) not in self._bound:
             raise UntraceableError("a layer uses a tensor that is neither its argument nor its parameter")
-        else:
-            _, value, writes = self._bound[id(item)]
-            if writes != self._writes[item.untyped_storage()._cdata]:
-                raise UntraceableError("it writes into part of a tensor in place")
-        return value if dtype in (None, item.dtype) else self.op.Cast(value, to=DTYPES[dtype])
+        _, value, writes = self._bound[id(tensor)]
+        if writes != self._writes[_storage(tensor)]:
+            raise UntraceableError("it writes into part of a tensor in place")
+        return value
 
     def weight(
         self,
@@ -145,6 +175,16 @@ class Frame:
         return "*".join([str(factor)] * (factor != 1) + names) if names else size
 
 
+def onnx_type(dtype: torch.dtype) -> ir.DataType:
+    if dtype not in _DTYPES:
+        raise UntraceableError(f"it computes in {dtype}")
+    return _DTYPES[dtype]
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
 def weight_node(op: Builder, recipe: Recipe) -> ir.Value:
     value = op.Weight(domain=KERNELS, recipe=recipe.dumps())
     value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape(recipe.shape)
@@ -158,8 +198,8 @@ def recipe_of(value: ir.Value | None) -> Recipe | None:
     return Recipe.loads(node.attributes["recipe"].as_string())
 
 
-def free_primes(model: torch.nn.Module, count: int) -> list[int]:
-    """Primes that divide no size of the model, and so can be markers."""
+def free_primes(model: torch.nn.Module, candidates: Iterable[int]) -> Iterator[int]:
+    """The candidates that can be markers: primes that divide no size of the model."""
     sizes = {size for tensor in (*model.parameters(), *model.buffers()) for size in tensor.shape if size}
-    primes = (n for n in range(211, 2000) if all(n % d for d in range(2, math.isqrt(n) + 1)))
-    return [prime for prime in primes if all(size % prime for size in sizes)][:count]
+    primes = (n for n in candidates if all(n % d for d in range(2, math.isqrt(n) + 1)))
+    return (prime for prime in primes if all(size % prime for size in sizes))

@@ -1,6 +1,7 @@
 """Trace each kind of layer once, and leave a `Layer` node in the spine for every layer."""
 
-from collections.abc import Callable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +21,7 @@ _INDEX_ATTRIBUTES = ("layer_idx", "layer_index", "layer_id", "layer_number", "la
 class Kind:
     graph: ir.Graph
     results: Any
-    """What the layer's forward returned."""
+    """What the layer's forward returned, and what it left for later layers in a mapping that it was given."""
 
 
 class LayerStack:
@@ -52,7 +53,10 @@ class LayerStack:
         **kwargs: Any,
     ) -> Any:
         tracer = self._tracer
-        leaves, layout = pytree.tree_flatten((args, kwargs))
+        boards = {name: board for name, board in kwargs.items() if isinstance(board, MutableMapping)}
+        leaves, layout = pytree.tree_flatten(
+            (args, kwargs, {name: dict(kwargs.pop(name)) for name in boards})
+        )
         with tracer.paused():
             signature: Any = (_describe(layer), str(layout), tuple(map(self._describe_argument, leaves)))
         if signature not in self._kinds:
@@ -72,9 +76,12 @@ class LayerStack:
             outputs=len(kind.graph.outputs),
         )
         given = iter(values)
-        return pytree.tree_map_only(
+        results, posted = pytree.tree_map_only(
             torch.Tensor, lambda t: tracer.tensor(next(given), t.shape, t.dtype), kind.results
         )
+        for name, entries in posted.items():
+            boards[name].update(entries)
+        return results
 
     def _trace(self, forward: Callable[..., Any], prefix: str, leaves: list[Any], layout: Any) -> Kind:
         tracer, spine = self._tracer, self._tracer.frame
@@ -89,8 +96,12 @@ class LayerStack:
                 tracer.input(f"input_{index}", leaf.shape, leaf.dtype) if traced[index] else leaf
                 for index, leaf in enumerate(leaves)
             ]
-            args, kwargs = pytree.tree_unflatten(inner, layout)
-            results = forward(*args, **kwargs)
+            args, kwargs, read = pytree.tree_unflatten(inner, layout)
+            boards = {name: ChainMap({}, entries) for name, entries in read.items()}
+            results = (
+                forward(*args, **kwargs, **boards),
+                {name: board.maps[0] for name, board in boards.items()},
+            )
             with tracer.paused():
                 outputs = [frame.get(x) for x in pytree.tree_leaves(results) if isinstance(x, torch.Tensor)]
         finally:

@@ -80,7 +80,7 @@ def vision(tracer: Tracer, model: Any, _: int, tokens: int) -> Outputs:
 def _unpadded(tracer: Tracer, batch: int, length: int) -> dict[str, Any]:
     """Padding and the cache are the kernels' business, so the model's code is told that there is none."""
     with tracer.paused():
-        return {"attention_mask": torch.ones(batch, length, dtype=torch.long), "use_cache": False}
+        return {"attention_mask": torch.ones((), dtype=torch.long).expand(batch, length), "use_cache": False}
 
 
 def _last_token(tracer: Tracer, hidden: Tensor) -> Tensor:

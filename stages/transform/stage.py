@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,25 @@ from stages.graph.builder import OPSET
 from stages.graph.recipe import KERNEL_GRAPH_FILE, KERNELS, Recipe, Recipes
 from stages.progress import Progress
 from stages.transform import seams, spines
-from stages.transform.frame import UntraceableError, free_primes, recipe_of
+from stages.transform.frame import OWN_ATTENTION, UntraceableError, free_primes, recipe_of
 from stages.transform.layers import LayerStack
 from stages.transform.options import TransformOptions
 from stages.transform.passes import simplify
+from stages.transform.statefulness import check_state
 from stages.transform.tracer import Tracer
 
 _OPSETS = {"": OPSET, KERNELS: 1}
+_LEAST_MARKER = 211
+_LONGEST_TRACE = 40000
 
 
 def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path) -> None:
     config = read_config(model)
     with progress.task(f"tracing {config.model_type}", 2) as advance:
         try:
-            graph = _checked_trace(empty_model(config), options, advance)
+            # Outside inference mode, torch decomposes `linear` and the like before the tracer sees them.
+            with torch.inference_mode():
+                graph = _checked_trace(empty_model(config), options, advance)
         except UnsupportedError:
             raise
         except Exception as error:
@@ -42,9 +48,8 @@ def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path
 def _checked_trace(network: Any, options: TransformOptions, advance: Callable[[int], None]) -> ir.Model:
     """Trace at two sets of markers: a length that was frozen into a constant shows as a difference."""
     seams.install(network)
-    primes = free_primes(network, 4)
     graphs = []
-    for batch, length in (primes[:2], primes[2:]):
+    for batch, length in _markers(network):
         graphs.append(_trace(network, options, batch, length))
         advance(1)
     if _serialise(graphs[0]) != _serialise(graphs[1]):
@@ -52,15 +57,23 @@ def _checked_trace(network: Any, options: TransformOptions, advance: Callable[[i
     return graphs[0]
 
 
+def _markers(network: Any) -> list[tuple[int, int]]:
+    """A short and a long input, so that code which only a long one reaches shows too."""
+    first, second, short, other = islice(free_primes(network, count(_LEAST_MARKER)), 4)
+    context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 0
+    long = next(free_primes(network, range(min(context, _LONGEST_TRACE), other, -1)), other)
+    return [(first, short), (second, long)]
+
+
 def _trace(network: Any, options: TransformOptions, batch: int, length: int) -> ir.Model:
     if options.part == "vision":
-        spine, owner, names = spines.vision, network.base_model.visual, {length: "vision_size"}
+        spine, layers, names = spines.vision, network.base_model.visual.blocks, {length: "vision_size"}
     else:
         spine = spines.text_with_images if options.vision else spines.text
-        owner, names = network.get_decoder(), {batch: "batch_size", length: "seq_len"}
+        layers, names = decoder_layers(network), {batch: "batch_size", length: "seq_len"}
     tracer = Tracer(network, names)
-    stack = LayerStack(tracer, network, decoder_layers(owner))
-    with torch.inference_mode(), tracer:
+    stack = LayerStack(tracer, network, layers)
+    with tracer:
         results = spine(tracer, network, batch, length)
     frame = tracer.frame
     outputs = []
@@ -72,9 +85,8 @@ def _trace(network: Any, options: TransformOptions, batch: int, length: int) -> 
     for graph in (main, *stack.graphs):
         graph.opset_imports.update(_OPSETS)
         simplify(graph)
-    stateful = {"Attention", "DeltaRule", "PatchAttention"}
-    if not any(node.op_type in stateful for graph in stack.graphs for node in graph):
-        raise UntraceableError("its layers do not use transformers' attention interface")
+    if options.part != "vision":
+        check_state(main, stack.graphs)
     kinds = [ir.Function(KERNELS, str(graph.name), graph=graph, attributes=()) for graph in stack.graphs]
     return ir.Model(main, ir_version=10, functions=kinds)
 
@@ -101,6 +113,6 @@ def _cause(error: Exception) -> str:
     if isinstance(error, UntraceableError):
         return f"{error}{where}"
     if "Causal" in str(error):
-        return f"it applies the attention mask itself, not through transformers' attention interface{where}"
+        return f"{OWN_ATTENTION}{where}"
     first_line = str(error).strip().partition("\n")[0]
     return f"tracing it raised {type(error).__name__}: {first_line}{where}"

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from stages.graph.recipe import KERNELS
-from stages.transform.frame import DTYPES, Frame, UntraceableError
+from stages.transform.frame import MIXES_TOKENS, Frame, UntraceableError, onnx_type
 from stages.transform.operators import OPERATORS, SIZED, Call
 
 _READS_CONTENTS = {"item", "is_nonzero", "_local_scalar_dense", "nonzero", "equal", "masked_select"}
@@ -59,7 +59,7 @@ class Tracer(TorchDispatchMode):
 
     def port(self, name: str, shape: Sequence[Any], dtype: torch.dtype = torch.float32) -> Any:
         """An input with dims of its own, which only kernels read."""
-        self.frame.inputs.append(ir.val(name, DTYPES[dtype], shape))
+        self.frame.inputs.append(ir.val(name, onnx_type(dtype), shape))
         return self.frame.inputs[-1]
 
     def kernel(self, name: str, *inputs: Any, **attrs: Any) -> Any:
@@ -88,7 +88,7 @@ class Tracer(TorchDispatchMode):
             with self:
                 result = func.decompose(*args, **kwargs)
             if result is NotImplemented:
-                raise UntraceableError(f"it uses the operator aten::{name}, which has no ONNX form here")
+                raise UntraceableError(self._why_not(func, args))
             return result
         meta_args, meta_kwargs = pytree.tree_map(_meta, (args, kwargs))
         if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
@@ -101,8 +101,15 @@ class Tracer(TorchDispatchMode):
         outputs = pytree.tree_leaves(result)
         values = translate(Call(self.frame, outputs), *args, **kwargs)
         for tensor, value in zip(outputs, [values] if isinstance(values, ir.Value) else values, strict=True):
-            self.frame.bind(tensor, value, written=in_place)
+            (self.frame.write if in_place else self.frame.bind)(tensor, value)
         return result
+
+    def _why_not(self, func: Any, args: Sequence[Any]) -> str:
+        name = func.overloadpacket.__name__
+        dim = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)).get("dim")
+        if name == "convolution" or (isinstance(dim, int) and self.frame.is_dynamic(args[0].shape[dim])):
+            return MIXES_TOKENS
+        return f"it uses the operator aten::{name}, which has no ONNX form here"
 
 
 def _cpu(_: torch.device) -> torch.device:

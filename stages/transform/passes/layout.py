@@ -1,10 +1,10 @@
-"""Transposes and reshapes that undo each other are dropped."""
+"""Transposes, reshapes, joins and cuts that undo each other are dropped."""
 
 from typing import Any
 
 import onnx_ir as ir
 
-from stages.graph.builder import Builder, attributes
+from stages.graph.builder import Builder, attributes, constant
 
 
 def cancel_layout(op: Builder, node: ir.Node) -> ir.Value | None:
@@ -18,3 +18,13 @@ def cancel_layout(op: Builder, node: ir.Node) -> ir.Value | None:
         order = [attributes(inner)["perm"][axis] for axis in attributes(node)["perm"]]
         return source if order == sorted(order) else None
     return None
+
+
+def cancel_cut(op: Builder, node: ir.Node) -> ir.Value | None:
+    """A Slice that takes back the first part of a Concat, as is left by filling a tensor run by run."""
+    joined: Any = node.inputs[0].producer() if node.op_type == "Slice" and node.inputs[0] else None
+    if joined is None or joined.op_type != "Concat" or joined.inputs[0].shape is None:
+        return None
+    first, axis = joined.inputs[0], attributes(joined)["axis"]
+    bounds = [None if (number := constant(x)) is None else number.item() for x in node.inputs[1:]]
+    return first if bounds == [0, first.shape[axis], axis] else None

@@ -1,30 +1,73 @@
-"""x cos + rotate_half(x) sin on [batch, heads, seq, width] becomes the Rotate kernel on [batch, seq, all]."""
+"""A rotation of the halves of [batch, heads, seq, width] becomes the Rotate kernel on [batch, seq, all]."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import onnx_ir as ir
 
-from stages.graph.builder import Builder, constant
+from stages.graph.builder import Builder, attributes, constant
 from stages.graph.patterns import Bindings, matches
 from stages.graph.recipe import KERNELS
 
-_HALVES = (
+_COS, _SIN = ("Reshape", "cos", "cos_shape"), ("Reshape", "sin", "sin_shape")
+# Waves as wide as the head, with each column twice; or half as wide.
+_WHOLE = ("Add", ("Mul", "x", _COS), ("Mul", ("Concat", ("Neg", "high"), "low"), _SIN))
+_BY_HALVES = (
     "Concat",
-    ("Neg", ("Slice", "x", "high_start", "high_stop", "axis", "step")),
-    ("Slice", "x", "low_start", "low_stop", "axis", "step"),
-)
-_ROTATION = (
-    "Add",
-    ("Mul", "x", ("Reshape", "cos", "cos_shape")),
-    ("Mul", _HALVES, ("Reshape", "sin", "sin_shape")),
+    ("Sub", ("Mul", "low", _COS), ("Mul", "high", _SIN)),
+    ("Add", ("Mul", "high", _COS), ("Mul", "low", _SIN)),
 )
 
 
 def find_rotation(op: Builder, node: ir.Node) -> ir.Value | None:
-    bound = next(filter(_is_rotation, matches(_ROTATION, node.outputs[0])), None)
-    if bound is None:
+    for x, bound in _rotations(node.outputs[0]):
+        return _rotate(op, x, bound)
+    return None
+
+
+def find_partial_rotation(op: Builder, node: ir.Node) -> ir.Value | None:
+    """The first columns of each head are turned, and the rest are joined on again."""
+    for parts in matches(("Concat", "turned", "rest"), node.outputs[0]):
+        for front, bound in _rotations(parts["turned"]):
+            if attributes(node)["axis"] == 3 and (x := _cut_in_two(front, parts["rest"])):
+                return _rotate(op, x, bound, turned=front.shape[3])
+    return None
+
+
+def _rotations(value: ir.Value) -> Iterator[tuple[Any, Bindings]]:
+    for pattern, waves_per_head in ((_WHOLE, 2), (_BY_HALVES, 1)):
+        for bound in matches(pattern, value):
+            x = _cut_in_two(bound["low"], bound["high"])
+            if x is None or bound.get("x", x) is not x or x.shape != value.shape:
+                continue
+            batch, heads, length, width = x.shape
+            waves = ir.Shape([batch, length, waves_per_head * width // 2])
+            halves = bound["low"].shape == bound["high"].shape
+            if halves and isinstance(heads, int) and bound["cos"].shape == bound["sin"].shape == waves:
+                yield x, bound
+
+
+def _cut_in_two(front: Any, back: Any) -> Any:
+    """The tensor of four axes whose columns these are, if there is one."""
+    (x, start), (other, middle) = _columns(front), _columns(back)
+    if x is None or x is not other or len(x.shape) != 4 or front.shape[:3] != x.shape[:3]:
         return None
-    x: Any = bound["x"]
+    return x if (start, middle, middle + back.shape[3]) == (0, front.shape[3], x.shape[3]) else None
+
+
+def _columns(part: Any) -> tuple[Any, int]:
+    """The tensor from which a run of columns was taken, and the first of them."""
+    node = part.producer()
+    if node and node.op_type == "Split" and attributes(node)["axis"] in (3, -1):
+        return node.inputs[0], sum(earlier.shape[-1] for earlier in node.outputs[: part.index()])
+    if node and node.op_type == "Slice":
+        start, _, axis, step = (None if (n := constant(x)) is None else n.item() for x in node.inputs[1:])
+        if start is not None and (axis, step) == (3, 1):
+            return node.inputs[0], start
+    return None, 0
+
+
+def _rotate(op: Builder, x: Any, bound: Bindings, turned: int | None = None) -> ir.Value:
     batch, heads, length, width = x.shape
 
     def shaped(value: ir.Value, *shape: Any) -> ir.Value:
@@ -33,17 +76,8 @@ def find_rotation(op: Builder, node: ir.Node) -> ir.Value | None:
 
     by_token = shaped(op.Transpose(x, perm=[0, 2, 1, 3]), heads, width)
     flat = shaped(op.Reshape(by_token, [0, 0, heads * width]), heads * width)
-    turned = op.Rotate(flat, bound["cos"], bound["sin"], domain=KERNELS, heads=heads, width=width)
-    by_head = shaped(op.Reshape(shaped(turned, heads * width), [0, 0, heads, width]), heads, width)
+    result = op.Rotate(
+        flat, bound["cos"], bound["sin"], domain=KERNELS, heads=heads, width=width, turned=turned
+    )
+    by_head = shaped(op.Reshape(shaped(result, heads * width), [0, 0, heads, width]), heads, width)
     return op.Transpose(by_head, perm=[0, 2, 1, 3])
-
-
-def _is_rotation(bound: Bindings) -> bool:
-    shape = bound["x"].shape
-    if shape is None or len(shape) != 4 or not isinstance(shape[3], int) or not isinstance(shape[1], int):
-        return False
-    per_token = ir.Shape([shape[0], shape[2], shape[3]])
-    numbers = [constant(bound[name]) for name in ("low_start", "low_stop", "high_start", "axis", "step")]
-    found = [None if number is None else number.item() for number in numbers]
-    half = shape[3] // 2
-    return found == [0, half, half, 3, 1] and bound["cos"].shape == bound["sin"].shape == per_token

@@ -1,18 +1,27 @@
 """Where kernel ops take the place of transformers' code: its own interfaces, and a few module swaps."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
+from stages.transform.frame import UntraceableError
 from stages.transform.seams.attention import attention, mask, vision_attention
 from stages.transform.seams.delta_net import delta_net
 from stages.transform.seams.experts import experts
 from stages.transform.seams.rotary import rotary
+from stages.transform.seams.short_conv import short_conv
 
 IMPLEMENTATION = "pipeline_kernels"
 
-_SWAPS = {"RotaryEmbedding": rotary, "GatedDeltaNet": delta_net, "VisionAttention": vision_attention}
+_SWAPS: dict[str, Callable[..., Any]] = {
+    "GatedDeltaNet": delta_net,
+    "RotaryEmbedding": rotary,
+    "ShortConv": short_conv,
+    "VisionAttention": vision_attention,
+}
 """The forward to use for a module, by how its class's name ends."""
 
 
@@ -25,6 +34,8 @@ def install(model: PreTrainedModel) -> None:
         if isinstance(module, PreTrainedModel):
             module.config._attn_implementation = IMPLEMENTATION
             module.config._experts_implementation = IMPLEMENTATION
+        if hasattr(module, "create_position_ids_from_input_ids"):
+            raise UntraceableError("it counts positions from its padding token's id, not from 0")
         for suffix, forward in _SWAPS.items():
             if type(module).__name__.endswith(suffix):
                 module.forward = partial(forward, module)

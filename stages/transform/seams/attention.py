@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stages.transform.frame import UntraceableError
+from stages.transform.frame import OWN_ATTENTION, UntraceableError
 from stages.transform.tracer import Tracer
 
 
@@ -16,7 +16,13 @@ from stages.transform.tracer import Tracer
 class Causal:
     """Takes a mask's place. A token sees itself and the `window` - 1 before it; with 0, all before it."""
 
-    window: int
+    window: int | None
+    """None for a mask of another kind, which is refused only if a layer uses it."""
+
+    def __getitem__(self, index: tuple[Any, ...]) -> "Causal":
+        if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in index):
+            raise UntraceableError(OWN_ATTENTION)
+        return self
 
 
 def mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Causal:
@@ -25,9 +31,7 @@ def mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None,
         query, zero = torch.tensor(window + 2), torch.tensor(0)
         keys = torch.arange(window + 5)
         expected = (keys <= query) & ((keys > query - window) | (window == 0))
-        if not torch.equal(mask_function(zero, zero, query, keys), expected):
-            raise UntraceableError("its attention mask is neither causal nor a sliding window")
-    return Causal(window)
+        return Causal(window if torch.equal(mask_function(zero, zero, query, keys), expected) else None)
 
 
 def attention(
@@ -39,10 +43,13 @@ def attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, Causal):
-        raise UntraceableError("its attention is not causal, or it builds a mask of its own")
+    if not isinstance(attention_mask, Causal) or attention_mask.window is None:
+        raise UntraceableError("its attention mask is neither causal nor a sliding window")
+    for name, argument in others.items():
+        if isinstance(argument, Tensor) and name != "position_ids":
+            raise UntraceableError(f"its attention takes `{name}`, for which the kernel has no input")
     batch, heads, length, width = query.shape
     tracer = Tracer.current()
     result = tracer.kernel(

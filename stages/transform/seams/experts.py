@@ -39,7 +39,10 @@ def _activation(module: Any) -> dict[str, float]:
     gate, up = torch.linspace(-20, 20, 64)[None], torch.linspace(15, -25, 64)[None]
     packed = torch.cat([gate, up], -1) if module.is_concatenated else torch.stack([gate, up], -1).flatten(1)
     actual = module._apply_gate(packed)
-    own_alpha, own_limit = (float(getattr(module, name, None) or 0) for name in ("alpha", "limit"))
+    own_alpha, own_limit = (
+        float(getattr(module, name, None) or getattr(module, f"swiglu_{name}", None) or 0)
+        for name in ("alpha", "limit")
+    )
     for alpha, beta, limit in ((1.0, 0.0, 0.0), (1.0, 0.0, own_limit), (own_alpha, 1.0, own_limit)):
         g, u = (gate.clamp(max=limit), up.clamp(-limit, limit)) if limit else (gate, up)
         if torch.allclose(actual, g * torch.sigmoid(alpha * g) * (u + beta), atol=1e-5):

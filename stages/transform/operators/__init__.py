@@ -1,0 +1,19 @@
+"""ATen operators as ONNX, using only what every target supports.
+
+A translation takes the operator's own arguments. One that is missing here is decomposed by torch.
+"""
+
+from stages.transform.operators import complex_numbers, elementwise, indexing, products, reductions, shapes
+from stages.transform.operators.call import OPERATORS, SIZED, Call
+
+__all__ = [
+    "OPERATORS",
+    "SIZED",
+    "Call",
+    "complex_numbers",
+    "elementwise",
+    "indexing",
+    "products",
+    "reductions",
+    "shapes",
+]

@@ -1,0 +1,63 @@
+"""What a translation is given, and the table in which it is entered."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+from torch import Tensor
+
+from stages.graph.builder import Builder
+from stages.transform.frame import MIXES_TOKENS, Frame, UntraceableError
+
+
+@dataclass(frozen=True)
+class Call:
+    frame: Frame
+    outputs: Sequence[Tensor]
+
+    @property
+    def op(self) -> Builder:
+        return self.frame.op
+
+    @property
+    def out(self) -> Tensor:
+        return self.outputs[0]
+
+    def get(self, item: Any) -> ir.Value:
+        """An operand, promoted to the result's type."""
+        return self.frame.get(item, self.out.dtype)
+
+    def axis(self, x: Tensor, dim: int) -> int:
+        """An axis along which an operator moves or combines elements, counted from the first.
+
+        Tokens may meet only in kernels, since nothing else remembers the earlier chunks.
+        """
+        if self.frame.is_dynamic(x.shape[dim]):
+            raise UntraceableError(MIXES_TOKENS)
+        return dim % x.ndim
+
+
+Translation = Callable[..., Any]
+OPERATORS: dict[str, Translation] = {}
+SIZED = {
+    "arange",
+    "expand",
+    "full",
+    "zeros",
+    "ones",
+    "new_empty",
+    "new_zeros",
+    "new_ones",
+    "new_full",
+    "repeat",
+}
+"""Operators that make a dynamic result from known tensors, given a dynamic size."""
+
+
+def translates(names: str) -> Callable[[Translation], Translation]:
+    def register(translation: Translation) -> Translation:
+        OPERATORS.update(dict.fromkeys(names.split(), translation))
+        return translation
+
+    return register

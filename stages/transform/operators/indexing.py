@@ -1,0 +1,57 @@
+"""Look-ups and choices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+from torch import Tensor
+
+from stages.graph.recipe import KERNELS
+from stages.transform.frame import MIXES_TOKENS, UntraceableError
+from stages.transform.operators.call import Call, translates
+
+
+@translates("embedding")
+def _embedding(c: Call, table: Tensor, ids: Tensor, *_: Any) -> ir.Value:
+    if not c.frame.is_parameter(table):
+        return c.op.Gather(c.get(table), c.frame.get(ids))
+    return c.op.Embedding(c.frame.get(ids), c.frame.weight(table, "embedding"), domain=KERNELS)
+
+
+@translates("index_select")
+def _index_select(c: Call, x: Tensor, dim: int, index: Tensor) -> ir.Value:
+    return c.op.Gather(c.get(x), c.frame.get(index), axis=c.axis(x, dim))
+
+
+@translates("index")
+def _index(c: Call, x: Tensor, indices: Sequence[Tensor | None]) -> ir.Value:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) != 1:
+        raise UntraceableError("it uses an index of several tensors, which has no ONNX form here")
+    return _index_select(c, x, *given[0])
+
+
+@translates("gather")
+def _gather(c: Call, x: Tensor, dim: int, index: Tensor) -> ir.Value:
+    return c.op.GatherElements(c.get(x), c.frame.get(index), axis=c.axis(x, dim))
+
+
+@translates("scatter")
+def _scatter(c: Call, x: Tensor, dim: int, index: Tensor, source: Any) -> ir.Value:
+    updates = c.op.Expand(c.get(source), c.frame.sizes(index.shape))
+    return c.op.ScatterElements(c.get(x), c.frame.get(index), updates, axis=c.axis(x, dim))
+
+
+@translates("max")
+def _max(c: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    if isinstance(dim, Tensor):
+        return c.op.Max(c.get(x), c.get(dim))
+    if dim is None:
+        raise UntraceableError(MIXES_TOKENS)
+    largest = _topk(c, x, 1, dim)
+    return largest if keepdim else [c.op.Squeeze(result, [dim]) for result in largest]
+
+
+@translates("topk")
+def _topk(c: Call, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    return c.op.TopK(c.frame.get(x), [k], axis=c.axis(x, dim), largest=int(largest), outputs=2)

@@ -1,0 +1,81 @@
+"""Sums, extremes and norms."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from stages.graph.recipe import KERNELS
+from stages.transform.frame import UntraceableError
+from stages.transform.operators.call import Call, translates
+
+
+def _axes(c: Call, x: Tensor, dims: Sequence[int] | None) -> list[int]:
+    return [c.axis(x, dim) for dim in dims or range(x.ndim)]
+
+
+@translates("mean")
+def _mean(c: Call, x: Tensor, dims: Sequence[int] | None = None, keepdim: bool = False, **_: Any) -> ir.Value:
+    return c.op.ReduceMean(c.get(x), axes=_axes(c, x, dims), keepdims=int(keepdim))
+
+
+@translates("std")
+def _std(c: Call, x: Tensor, dims: Sequence[int], *flags: bool, **named: Any) -> ir.Value:
+    """Its overloads take `unbiased` or `correction`, and `keepdim` shows in the result."""
+    axes = _axes(c, x, dims)
+    count = math.prod(x.shape[axis] for axis in axes)
+    correction = flags[0] if flags else 1 if named.get("correction") is None else named["correction"]
+    centred = c.op.Sub(c.get(x), c.op.ReduceMean(c.get(x), axes=axes))
+    mean = c.op.ReduceMean(c.op.Mul(centred, centred), axes=axes, keepdims=int(c.out.ndim == x.ndim))
+    return c.op.Sqrt(c.op.Mul(mean, count / (count - correction)))
+
+
+@translates("amax")
+def _amax(c: Call, x: Tensor, dims: Sequence[int] = (), keepdim: bool = False) -> ir.Value:
+    return c.op.ReduceMax(c.get(x), axes=_axes(c, x, dims), keepdims=int(keepdim))
+
+
+@translates("sum")
+def _sum(c: Call, x: Tensor, dims: Sequence[int] | None = None, keepdim: bool = False, **_: Any) -> ir.Value:
+    return c.op.Sum(c.get(x), domain=KERNELS, rank=x.ndim, axes=_axes(c, x, dims), keepdims=int(keepdim))
+
+
+@translates("linalg_vector_norm")
+def _norm(
+    c: Call, x: Tensor, order: float = 2, dims: Sequence[int] | None = None, keepdim: bool = False, **_: Any
+) -> ir.Value:
+    if order == 2:
+        return c.op.ReduceL2(c.get(x), axes=_axes(c, x, dims), keepdims=int(keepdim))
+    if order != 1:
+        raise UntraceableError(f"it takes a norm of order {order}")
+    return c.op.Sum(
+        c.op.Abs(c.get(x)), domain=KERNELS, rank=x.ndim, axes=_axes(c, x, dims), keepdims=int(keepdim)
+    )
+
+
+@translates("softmax")
+def _softmax(c: Call, x: Tensor, dim: int, *_: Any, **__: Any) -> ir.Value:
+    return c.op.Softmax(c.get(x), axis=c.axis(x, dim))
+
+
+@translates("layer_norm")
+def _layer_norm(
+    c: Call, x: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> ir.Value:
+    scale = np.ones(shape, np.float32) if weight is None else c.get(weight)
+    shift = [] if bias is None else [c.get(bias)]
+    return c.op.LayerNormalization(c.get(x), scale, *shift, axis=-len(shape), epsilon=eps)
+
+
+@translates("rms_norm")
+def _rms_norm(
+    c: Call, x: Tensor, shape: Sequence[int], weight: Any = None, eps: float | None = None
+) -> ir.Value:
+    if len(shape) != 1:
+        raise UntraceableError("it has an RMS norm over several axes")
+    scale = np.ones(shape, np.float32) if weight is None else c.get(weight)
+    return c.op.RmsNorm(c.get(x), scale, domain=KERNELS, epsilon=eps or torch.finfo(torch.float32).eps)
