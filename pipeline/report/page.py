@@ -5,7 +5,7 @@ from importlib import resources
 import jinja2
 
 from pipeline.report.content import Report
-from pipeline.report.plots import plots
+from pipeline.report.plots import plots, shortened
 from pipeline.report.tables import figure, tables
 
 
@@ -14,4 +14,5 @@ def render(report: Report) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = environment.from_string((resources.files(__package__) / "page.html").read_text("utf-8"))
-    return template.render(report=report, plots=plots(report), tables=tables(report), figure=figure) + "\n"
+    parts = {"report": report, "plots": plots(report), "tables": tables(report)}
+    return template.render(parts, figure=figure, shortened=shortened) + "\n"

@@ -1,6 +1,7 @@
 """A report's plots: a group of bars for each value of the swept key, which need not be a number."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from pipeline.report.content import Report
@@ -48,6 +49,11 @@ def plots(report: Report) -> list[Plot]:
     return [plot for plot in every if plot.groups]
 
 
+def shortened(name: str) -> str:
+    """Of a long value, such as a path, the end tells most."""
+    return re.sub(r"=\S{2,}(\S{24})", "=\N{HORIZONTAL ELLIPSIS}\\1", name)
+
+
 def _memory(report: Report) -> Plot:
     sized = [(entry.name, entry.memory) for entry in report.entries if entry.memory]
     large = any(sum(memory) >= 2**31 for _, memory in sized)
@@ -56,7 +62,7 @@ def _memory(report: Report) -> Plot:
         (name, [Spread(*[size / scale] * 3) for size in (weights, weights + state)])
         for name, (weights, state) in sized
     ]
-    explanation = "What the program needs, by calculation. Lower is better."
+    explanation = "Calculated, not measured. Lower is better."
     return Plot(f"Memory, {unit}", explanation, ["weights", "weights and a full context"], groups, "memory")
 
 

@@ -24,7 +24,8 @@ def render(report: Report) -> str:
 
 def _rows(entry: Entry) -> Iterator[dict[str, Any]]:
     build = entry.build
-    row = {"build": entry.name, "model": build.model, **entry.settings, "ok": build.ok, "error": build.error}
+    row: dict[str, Any] = {"build": entry.name, "model": build.model, **entry.settings}
+    row |= {"ok": build.ok, "error": build.error}
     row |= dict(zip(("weights_bytes", "state_bytes"), entry.memory or (None, None), strict=True))
     row |= {f"validation_{name}": (build.validation or {}).get(name) for name in VALIDATION}
     for step in build.stages:

@@ -81,7 +81,11 @@ class Decoder:
             ids[slot] = token
             positions[:, slot] = self._next[:, slot]
             self._next[:, slot] += 1
-        return self._run(self._decode, ids, positions, self._step_feeds, give_state=give_state)
+        feeds = self._step_feeds
+        if self._in_transit and self._features:
+            # A separate decode program reads no features, but has retained none that could stand for them.
+            feeds = feeds | self._image_feeds({}, slice(0))
+        return self._run(self._decode, ids, positions, feeds, give_state=give_state)
 
     def _check(self, slot: int, length: int) -> None:
         if not 0 <= slot < self.slots:

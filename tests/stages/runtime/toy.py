@@ -48,11 +48,10 @@ class ToySession:
     runner = "a toy"
 
     def __init__(self, spec):
-        self.spec, self.runs = spec, 0
+        self.spec, self.fed = spec, {"past_key.0"}
         self.state = np.full((spec.shapes.full_batch_size or spec.shapes.batch_size, CTX_LEN, 6), np.nan)
 
     def run(self, feeds, *, give_state=False):
-        self.runs += 1
         self._check(feeds)
         self.state = feeds.get("past_key.0", self.state).copy()
         ids = feeds["input_ids"]
@@ -76,6 +75,8 @@ class ToySession:
     def _check(self, feeds):
         ports = {port.name: port for port in self.spec.interface.inputs}
         assert feeds.keys() <= ports.keys() | ({"batch_index"} if self.spec.shapes.full_batch_size else set())
+        self.fed |= feeds.keys()
+        assert self.fed >= ports.keys()
         if self.spec.target == "ai100":
             assert any(
                 all(feeds[name].shape == ports[name].sized(symbols) for name in feeds.keys() & ports.keys())

@@ -96,7 +96,7 @@ def test_a_failed_compile_is_not_cached_and_keeps_its_log(cli, sdk, behaviour, w
     sdk.behave(behaviour)
     ran = cli(*arguments)
     assert ran.status == 1
-    assert all(part in ran.stderr for part in (words, version, "qaic-compile -aic-hw"))
+    assert all(part in ran.stderr for part in (words, version, "-aic-hw-version=ai100"))
     assert "Reading ONNX Model" in Path(re.search(r"See (.*\.log)", ran.stderr)[1]).read_text()
     sdk.behave()
     assert built(cli(*arguments).json["builds"][0]) == ["compile lang"]
