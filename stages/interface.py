@@ -37,6 +37,10 @@ class Interface(Record):
     """Those of them that are the constant operand of a MatMul."""
 
     @property
+    def names(self) -> set[str]:
+        return {port.name for port in (*self.inputs, *self.outputs)}
+
+    @property
     def states(self) -> tuple[Port, ...]:
         """The inputs that carry a layer's memory of earlier tokens."""
         return tuple(port for port in self.inputs if port.name.startswith(STATES))

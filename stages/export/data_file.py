@@ -64,7 +64,7 @@ class DataFile:
         ):
             sink = _Sink(file, advance)
             for weight, regions in self.weights.items():
-                _write_weight(sink, regions, (next(results) for _ in jobs[weight]), path.parent)
+                _write_weight(sink, regions, (next(results) for _ in jobs[weight]), str(path.parent))
         return sink.digest.hexdigest()
 
 
@@ -82,7 +82,7 @@ class _Sink:
 
 
 def _write_weight(
-    sink: _Sink, regions: list[Region], pieces: Iterable[tuple[np.ndarray, ...]], scratch: Path
+    sink: _Sink, regions: list[Region], pieces: Iterable[tuple[np.ndarray, ...]], scratch: str
 ) -> None:
     """The first part goes straight out. Scales and zeros are made with it, and wait their turn."""
     with ExitStack() as stack:

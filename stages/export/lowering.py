@@ -47,13 +47,14 @@ class _Lowering:
         for value in main.initializers.values():
             graph.register_initializer(value)
         functions = [kind.function for kind in self._kinds.values()]
-        called = {node.op_identifier() for body in (graph, *functions) for node in body.all_nodes()}
+        bodies = [graph, *(function.graph for function in functions)]
+        called = {node.op_identifier() for body in bodies for node in body.all_nodes()}
         custom = [function for make in self._dialect.functions if (function := make()).identifier() in called]
         opset = self._dialect.opset
-        for body in (graph, *custom, *functions):
+        for body in (*bodies, *(function.graph for function in custom)):
             _move_axes_to_inputs(body, opset)
-            users = (graph, *functions) if body is graph else (body,)
-            domains = {node.domain for user in users for node in user.all_nodes()} | {""}
+            used = called if body is graph else {node.op_identifier() for node in body.all_nodes()}
+            domains = {"", *(domain for domain, _, _ in used)}
             body.opset_imports.update({domain: 1 if domain else opset for domain in sorted(domains)})
         # The oldest that will do, for the sake of other parsers.
         version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
@@ -72,7 +73,7 @@ class _Lowering:
         if node.op_type == "Constant":
             return scope.value(constant(node.outputs[0]))
         if node.domain != KERNELS:
-            return scope.emit(node.op_type, *inputs, outputs=len(node.outputs), **node.attributes)
+            return scope.emit(node.op_type, *inputs, domain="", outputs=len(node.outputs), **node.attributes)
         settings = attributes(node)
         if node.op_type == "Weight":
             return Recipe.loads(settings["recipe"])
@@ -111,8 +112,8 @@ class _Lowering:
         return _Kind(ir.Function(LAYERS, name, graph=body, attributes=()), scope, list(own))
 
 
-def _move_axes_to_inputs(body: ir.Graph | ir.Function, opset: int) -> None:
-    """Kernels are written at opset 17. Among the operators that they use, only reductions changed after it."""
+def _move_axes_to_inputs(body: ir.Graph, opset: int) -> None:
+    """Kernels are written at opset 17. Of the operators that they use, only reductions changed later."""
     for node in list(body.all_nodes()) if opset >= _AXES_AS_INPUT else ():
         if node.op_type.startswith("Reduce") and "axes" in node.attributes and node.graph is not None:
             op = Builder(f"{node.name}/")

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from stages.graph.builder import Builder
 
 Pattern = str | tuple[Any, ...]
-"""A name, which binds any value and the same one each time; or an op type followed by its inputs' patterns."""
+"""A name, which binds any value and the same one each time; or an op type and its inputs' patterns."""
 Bindings = dict[str, ir.Value]
 Rule = Callable[[Builder, ir.Node], ir.Value | None]
 

@@ -11,7 +11,7 @@ from stages.graph.builder import Builder
 from stages.kernels import tokens
 
 Remember = Callable[[LayerScope, Value, Value], tuple[Value, Value]]
-"""Writes a chunk [batch, heads, seq, width] into a cache. Gives the new cache, and the rows' own part of it."""
+"""Writes a chunk [batch, heads, seq, width] into a cache. Gives the new cache, and these rows of it."""
 
 
 def attention(

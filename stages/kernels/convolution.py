@@ -1,4 +1,4 @@
-"""The short depthwise convolution in front of a delta net, followed by SiLU."""
+"""A short depthwise convolution over the tokens so far, as in front of a delta net."""
 
 import numpy as np
 from onnx_ir import Value
@@ -9,14 +9,14 @@ from stages.kernels import tokens
 from stages.kernels.state import recall
 
 
-def causal_conv(op: LayerScope, x: Value, weight: Recipe, *, groups: int) -> Value:
+def causal_conv(op: LayerScope, x: Value, weight: Recipe, *, groups: int, silu: int = 1) -> Value:
     channels, _, taps = weight.shape
     state, keep = recall(op, "conv_state", groups, channels // groups, taps)
     history = op.Concat(op.Reshape(state, [0, channels, taps]), op.Transpose(x, perm=[0, 2, 1]), axis=2)
     newest = op.GatherElements(history, op.shared(_newest_columns, channels, taps), axis=2)
     keep(op.Reshape(newest, [0, groups, -1, taps]))
     mixed = op.Conv(op.cut(history, 2, 1), weight, group=channels, kernel_shape=[taps])
-    return op.Transpose(op.silu(mixed), perm=[0, 2, 1])
+    return op.Transpose(op.silu(mixed) if silu else mixed, perm=[0, 2, 1])
 
 
 def _newest_columns(main: MainScope, channels: int, taps: int) -> Value:

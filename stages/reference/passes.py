@@ -51,7 +51,8 @@ class Pass:
                 stack.enter_context(_wrapped(layer, partial(self._layer, index)))
             if self._vision:
                 stack.enter_context(_wrapped(self._subject.network.base_model.visual, self._tower))
-            for self._turn, layer in enumerate(layers if self._layerwise else ()):
+            for index, layer in enumerate(layers if self._layerwise else ()):
+                self._turn = index
                 with self._subject.resident(layer):
                     for probe in self._probes:
                         with suppress(_TurnIsOver):

@@ -22,7 +22,7 @@ class Subject:
         loaded = None if layerwise else _from_pretrained(model, checkpoint, progress)
         self.loaded_by_transformers = loaded is not None
         self.network: Any = _eager(loaded or empty_model(read_config(model)))
-        self.layers = decoder_layers(self.network.get_decoder())
+        self.layers = decoder_layers(self.network)
         self._names: dict[int, str] = {}
         for name, tensor in self.network.state_dict(keep_vars=True).items():
             self._names.setdefault(id(tensor), name)

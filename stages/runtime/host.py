@@ -39,7 +39,12 @@ class HostSession:
         symbols = symbols | {"batch_size": symbols.get("full_batch_size", symbols["batch_size"])}
         ports = [port for port in spec.interface.states if port.name in self._inputs]
         self._state = {port.name: np.zeros(port.sized(symbols), port.dtype) for port in ports}
-        self._fed: dict[str, np.ndarray] = {}
+        self._fed = {
+            port.name: np.zeros(port.sized(symbols), port.dtype)
+            for port in spec.interface.inputs
+            if port.name in self._inputs - self._state.keys() and port.name + RETAINED in spec.interface.names
+        }
+        """The inputs other than state, as last given. Retained ones start as zeros, as on a card."""
         self._bindings: dict[int | None, Any] = {}
 
     def run(self, feeds: Tensors, *, give_state: bool = False) -> dict[str, np.ndarray]:
@@ -72,7 +77,7 @@ class HostSession:
         return int(feeds["batch_index"].item())
 
     def _binding(self, slot: int | None) -> Any:
-        """Input and output share memory. That is safe, as a graph reads its state only to make the new one."""
+        """Input and output share memory. That is safe: a graph reads its state only to make the new one."""
         if slot not in self._bindings:
             binding = self._bindings[slot] = self._session.io_binding()
             for name in self._results:

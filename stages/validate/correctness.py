@@ -1,4 +1,4 @@
-"""Is the program right? It runs with float32 activations against transformers with the same rounded weights."""
+"""Is the program right? It runs in float32, against transformers with the same rounded weights."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -23,7 +23,7 @@ class Cost:
 
 
 def shipped_logits(rig: Rig, segments: Sequence[Segment], advance: Advance) -> ByProbe:
-    """Layer by layer, each takes the program's own hidden states, so that errors add up as they will in use."""
+    """Each segment takes the program's own hidden states, so that errors add up as they will in use."""
     features = rig.see(None, Wiring())
     given: dict[str, ByProbe] = {}
     for segment in segments:

@@ -4,6 +4,7 @@ None of them touches a weight, or the arithmetic that the comparison is about.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -34,7 +35,8 @@ def _dequantise_experts(graph: ir.Graph, node: ir.Node) -> None:
     op, settings = Builder(f"{node.name}/"), attributes(node)
     size = settings.pop("block_size")
     del settings["expert_weight_bits"]
-    x, logits, *stored = (*node.inputs, None)[:8]
+    inputs: list[Any] = [*node.inputs, None]
+    x, logits, *stored = inputs[:8]
     matrices = []
     for levels, scales, bias in (stored[:3], stored[3:]):
         steps = op.Reshape(op.Sub(op.to_float(levels), 128.0), [0, 0, -1, size])

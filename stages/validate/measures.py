@@ -7,7 +7,7 @@ TOLERANCE = 1e-4
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """For each token, its largest difference as a share of its largest expected value. NaN counts as infinite."""
+    """Each token's largest difference, as a share of its largest expected value. NaN counts as infinite."""
     with np.errstate(all="ignore"):
         scale = np.maximum(np.abs(expected).max(-1), np.finfo(np.float32).tiny)
         return np.nan_to_num(np.abs(actual - expected).max(-1) / scale, nan=np.inf, posinf=np.inf)

@@ -8,7 +8,7 @@ import psutil
 from stages.facts import ModelFacts
 
 _COPIES = 4
-"""ONNX Runtime widens and repacks weights as it loads them, and prefill and decode may each have a session."""
+"""ONNX Runtime widens and repacks weights as it loads them, and prefill and decode may each hold them."""
 _FP32 = 4
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 

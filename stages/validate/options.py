@@ -9,5 +9,5 @@ class ValidateOptions:
     card: str | None = None
     """The card and driver that run the programs; None for ONNX Runtime on the host."""
     has_fp32_nodes: bool = False
-    """Whether the user keeps some nodes wide, in which case values beyond fp16 are reported and not refused."""
+    """Whether the user keeps some nodes wide. Values beyond fp16 are then reported, and not refused."""
     run: RunOptions = field(default=RunOptions(), compare=False)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from stages.errors import UnsupportedError
 from stages.graph.layers import layer_calls
 from stages.graph.patterns import prune
 
@@ -22,8 +23,10 @@ class Segment:
         return "the embedding" if self.start is None else f"layer {self.start}"
 
     def cut(self, model: ir.Model) -> None:
+        if self == WHOLE:
+            return
         graph, calls = model.graph, layer_calls(model.graph)
-        outside = [call for index, call in calls.items() if self != WHOLE and index != self.start]
+        outside = [call for index, call in calls.items() if index != self.start]
         outputs = [value for value in graph.outputs if value.producer() not in outside]
         if self.stop is not None:
             end = ir.node("Identity", [calls[self.stop].inputs[0]], name=HIDDEN_OUT)
@@ -39,6 +42,11 @@ class Segment:
             assert hidden is not None
             hidden.replace_all_uses_with(given)
         prune(graph)
+        if any(call.graph is graph for call in outside):
+            raise UnsupportedError(
+                "This model's layers share more than their hidden state, so it cannot be validated one layer "
+                "at a time. Set validate.layerwise=false on a machine that holds it, or until=compile."
+            )
         graph.inputs[:] = [value for value in graph.inputs if value.uses()]
         for name in [name for name, value in graph.initializers.items() if not value.uses()]:
             del graph.initializers[name]

@@ -128,8 +128,8 @@ def _judge_cost(report: Report, rig: Rig, logits: ByProbe, original: ByProbe) ->
     if worst > report.max_kl:
         raise _failure(
             report,
-            f"The program is right, but {precision} costs {about}KL {worst:.3g} nats per token, over the budget "
-            f"of {report.max_kl:g}. Choose a wider precision, or raise validate.max_kl.",
+            f"The program is right, but {precision} costs {about}KL {worst:.3g} nats per token, over the "
+            f"budget of {report.max_kl:g}. Choose a wider precision, or raise validate.max_kl.",
         )
     return report
 

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from stages.export.formats import FP16, FP32, INT4, INT8, format_of
+from stages.graph.recipe import Recipe
+
+matrices = arrays(
+    np.float32,
+    st.tuples(st.integers(1, 3), st.sampled_from([32, 96, 128])),
+    elements=st.floats(-64, 64, width=32, allow_subnormal=False),
+)
+
+
+def nibbles(packed):
+    return np.stack([packed & 15, packed >> 4], -1).reshape(len(packed), -1)
+
+
+def decode(blocks, shape, parts):
+    """By the operator's specification: low nibble first, and each row's zeros padded to a whole byte."""
+    layout = blocks.parts(shape).values()
+    levels, scales, *zeros = (part.reshape(dims) for part, (_, dims) in zip(parts, layout, strict=True))
+    levels = nibbles(levels) if blocks.bits == 4 else levels
+    zero = nibbles(zeros[0])[:, : scales.shape[1], None] if zeros else 128
+    return ((levels.reshape(*scales.shape, -1).astype(np.float32) - zero) * scales[..., None]).reshape(shape)
+
+
+@pytest.mark.parametrize("blocks", [INT4, INT8], ids=["int4", "int8"])
+@settings(max_examples=60)
+@given(matrices)
+def test_the_reference_gets_the_values_that_the_stored_bytes_stand_for(blocks, matrix):
+    stored = decode(blocks, matrix.shape, blocks.encode(matrix.copy()))
+    np.testing.assert_array_equal(stored, blocks.round(matrix.copy()))
+
+
+@pytest.mark.parametrize("blocks", [INT4, INT8], ids=["int4", "int8"])
+@settings(max_examples=60)
+@given(matrices)
+def test_a_block_is_off_by_no_more_than_half_a_step_on_average(blocks, matrix):
+    error = (blocks.round(matrix.copy()) - matrix).reshape(-1, blocks.size).astype(np.float64)
+    step = 2 * np.abs(matrix).reshape(-1, blocks.size).max(1) / (2**blocks.bits - 2)
+    assert (np.sqrt((error**2).mean(1)) <= step / 2 * 1.001 + 1e-20).all()
+
+
+def test_values_beyond_fp16_are_clipped_and_never_infinite():
+    assert FP16.round(np.array([1e6, -1e6, 0.5], np.float32)).tolist() == [65504, -65504, 0.5]
+
+
+def test_tensors_that_steer_a_model_or_fit_no_block_stay_wide():
+    assert format_of(Recipe(("mlp.gate.weight",), (8, 64), "control"), "int4") == FP32
+    assert format_of(Recipe(("norm.weight",), (64,)), "int4") == FP32
+    assert format_of(Recipe(("proj.weight",), (64, 48), "matrix"), "int4") == FP32
+
+
+def test_both_matrices_of_an_expert_get_one_format():
+    for inner, expected in ((48, FP32), (64, INT4)):
+        gate_up = Recipe(("experts.gate_up_proj",), (4, 2 * inner, 96), "experts")
+        down = Recipe(("experts.down_proj",), (4, 96, inner), "experts")
+        assert format_of(gate_up, "int4") == format_of(down, "int4") == expected

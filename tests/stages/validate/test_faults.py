@@ -1,0 +1,159 @@
+"""Faults are planted in the graph as it is exported, and the command must fail on each."""
+
+import shutil
+
+import onnx_ir as ir
+import pytest
+
+from stages.export import stage as export
+from stages.graph.builder import Builder
+from stages.graph.layers import layer_calls
+from tests.checkpoints import miniature, read_tensors, write_tensors
+
+TARGETS = ["cpu", "ai100"]
+
+
+def port(model, name):
+    return next(value for value in model.graph.inputs if value.name == name)
+
+
+def distort(model, value, change):
+    """Every reader of `value` gets `change(op, value)` in its place."""
+    op, readers = Builder("fault/"), list(value.uses())
+    wrong = change(op, value)
+    model.graph.insert_before(model.graph[0], op.nodes)
+    for reader, index in readers:
+        reader.replace_input_with(index, wrong)
+
+
+def position_off_by_one(model):
+    def late(op, positions):
+        return op.Add(positions, op.to_int(op.GreaterOrEqual(positions, 128)))
+
+    distort(model, port(model, "position_ids"), late)
+
+
+def dropped(name):
+    def drop(model):
+        distort(model, port(model, name), lambda op, state: op.Mul(state, 0.0))
+
+    return drop
+
+
+def weights_swapped(model):
+    first, second = [v for name, v in model.graph.initializers.items() if "down_proj" in name][1:3]
+    first.const_value, second.const_value = second.const_value, first.const_value
+
+
+def height_and_width_swapped(model):
+    distort(model, port(model, "position_ids"), lambda op, rows: op.Gather(rows, [0, 1, 3, 2]))
+
+
+def tower_sides_swapped(model):
+    distort(model, port(model, "image_grid_thw"), lambda op, grid: op.Transpose(grid, perm=[0, 1, 3, 2]))
+
+
+def worst_experts_chosen(model):
+    for function in model.functions.values():
+        for node in function:
+            if node.op_type == "TopK":
+                node.attributes["largest"] = ir.AttrInt64("largest", 0)
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("faulty")
+
+
+@pytest.fixture
+def build_with(cli, cache, monkeypatch):
+    """Only the exports are thrown away between tests, so each reference runs once."""
+    lower = export.lower
+
+    def run(fault, *overrides, part="lang"):
+        def faulty(*arguments):
+            model, data = lower(*arguments)
+            if model.graph.name == part:
+                fault(model)
+            return model, data
+
+        monkeypatch.setattr(export, "lower", faulty)
+        ran = cli(*overrides, "ctx_len=1024", f"cache.dir={cache}", "--json")
+        assert ran.status == 1
+        (build,) = ran.json["builds"]
+        assert build["validation"]["ok"] is False
+        return build["error"]
+
+    yield run
+    for folder in cache.glob("*/*Wrapper-*"):
+        shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("hw", TARGETS)
+@pytest.mark.parametrize(
+    ("model", "fault"),
+    [
+        pytest.param("llama", position_off_by_one, id="position"),
+        pytest.param("llama", dropped("past_value.1"), id="cache"),
+        pytest.param("llama", weights_swapped, id="weights"),
+        pytest.param("qwen3_5_moe", dropped("recurrent_state.1"), id="recurrent state"),
+        pytest.param("qwen3_5_moe", dropped("conv_state.0"), id="convolution state"),
+        pytest.param("qwen3_5_moe", height_and_width_swapped, id="qwen3.5 height and width"),
+        pytest.param("qwen3_vl_moe", height_and_width_swapped, id="qwen3-vl height and width"),
+        pytest.param("qwen3_vl_moe", dropped("deepstack_features"), id="deepstack"),
+    ],
+)
+def test_a_planted_fault_fails_the_build(build_with, hw, model, fault):
+    assert "The program is wrong. The logits differ" in build_with(fault, f"model={model}", f"hw={hw}")
+
+
+@pytest.mark.parametrize("hw", TARGETS)
+def test_a_fault_in_the_tower_is_named(build_with, hw):
+    error = build_with(tower_sides_swapped, "model=qwen3_vl_moe", f"hw={hw}", part="vision")
+    assert "The vision tower's vision_embeds differ" in error
+
+
+def test_a_wrong_router_is_caught_although_the_routing_is_forced(build_with):
+    assert "chose other experts than transformers" in build_with(worst_experts_chosen, "model=mixtral")
+
+
+def test_int8_activations_do_not_hide_swapped_experts(build_with):
+    def swap(model):
+        name = "model.layers.{}.mlp.experts.down_proj.levels"
+        first, second = (model.graph.initializers[name.format(layer)] for layer in (0, 1))
+        first.const_value, second.const_value = second.const_value, first.const_value
+
+    assert "The program is wrong" in build_with(swap, "model=mixtral", "precision=int4")
+
+
+def test_layer_by_layer_names_the_first_layer_at_fault(build_with):
+    def fault(model):
+        assert len(layer_calls(model.graph)) > 3
+        dropped("past_key.2")(model)
+
+    assert "The outputs of layer 2 differ" in build_with(
+        fault, "model=llama", "hw=ai100", "validate.layerwise=true"
+    )
+
+
+def test_activations_beyond_fp16_fail_and_point_to_the_layer_and_the_precision(cli, tmp_path):
+    folder = miniature("qwen3_moe", tmp_path)
+    tensors = read_tensors(folder)
+    for name in tensors:
+        if "layers.1.mlp.experts." in name and "down_proj" not in name:
+            tensors[name] *= 1000
+    write_tensors(folder, tensors)
+    ran = cli(f"model={folder}", "hw=ai100", "ctx_len=128")
+    assert ran.status == 1
+    assert "in layer 1, and the precision fp16 ends at 65504" in ran.stderr
+    assert cli(f"model={folder}", "hw=cpu", "ctx_len=128").status == 0
+
+
+def test_a_weight_that_is_not_a_number_fails(cli, tmp_path):
+    folder = miniature("llama", tmp_path)
+    tensors = read_tensors(folder)
+    tensors["model.norm.weight"][3] = float("nan")
+    write_tensors(folder, tensors)
+    ran = cli(f"model={folder}", "--json")
+    assert ran.status == 1
+    assert "not finite" in ran.json["builds"][0]["error"]
