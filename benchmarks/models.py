@@ -18,6 +18,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
+import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -100,6 +101,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)  # Miniatures are too small to share out.
     rows = {}
     for model_type in chosen or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         rows[model_type] = try_type(model_type)

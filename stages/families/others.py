@@ -20,6 +20,7 @@ _MINIATURES: dict[str, dict[str, Any]] = {
     "gemma3n_text": _SHARED_KEYS,
     "gemma4": {"text_config": _GEMMA4},
     "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
     "gpt_bigcode": {"n_positions": 4096},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "max_position_embeddings": 4096},
     "hunyuan_v1_dense": _HEADS,

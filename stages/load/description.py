@@ -86,7 +86,7 @@ def _context_limit(text: PreTrainedConfig) -> tuple[int | None, str]:
     limit = _first(text, _CONTEXT_KEYS) or None
     reason = "the context length in its config"
     for settings in rope_settings(text):
-        original = settings.get("original_max_position_embeddings", limit)
+        original: Any = settings.get("original_max_position_embeddings", limit)
         if settings["rope_type"] == "longrope":
             return original, "LongRoPE's original context, past which its factors switch mid-sequence"
         if "dynamic" in settings["rope_type"]:

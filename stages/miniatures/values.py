@@ -7,9 +7,9 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-# Sharper attention than unit scores give, or a long prompt averages its positions away.
-_SHARP = ("q_proj", "k_proj", "q_norm", "k_norm")
-_SHARPNESS = 1.4
+_SCORING = ("q_proj", "k_proj", "q_norm", "k_norm")
+_SCORE_DEVIATION = 2.0
+"""With less, a long prompt averages its positions away. With much more, attention amplifies rounding."""
 
 
 @dataclass(frozen=True)
@@ -34,20 +34,26 @@ def distributions(model: PreTrainedModel) -> dict[str, Normal]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         path, _, leaf = name.rpartition(".")
         module = model.get_submodule(path)
-        gain = _SHARPNESS if path.endswith(_SHARP) else 1.0
+        gain = _score_gain(model.get_submodule(path.rpartition(".")[0])) if path.endswith(_SCORING) else 1.0
         if leaf in _BY_NAME:
             result[name] = _BY_NAME[leaf]
         elif leaf.endswith("bias"):
             result[name] = Normal(0.0, 0.1)
         elif tensor.ndim < 2 or "Norm" in type(module).__name__:
             fresh = _fresh_value(model, path, leaf)
-            result[name] = Normal(fresh + gain - 1, 0.2 * (abs(fresh) or 1))
+            result[name] = Normal(fresh + gain - 1, 0.2 * gain * (abs(fresh) or 1))
         elif isinstance(module, torch.nn.Embedding) and tensor is not head:
             scale = float(getattr(module, "scalar_embed_scale", 1))
             result[name] = Normal(0.0, 1 / scale) if module is model.get_input_embeddings() else matrix(16)
         else:
             result[name] = matrix(_input_width(module, tensor), gain)
     return result
+
+
+def _score_gain(attention: torch.nn.Module) -> float:
+    """The size of queries and keys that spreads the scores as wanted, however the model scales them."""
+    scaling, width = getattr(attention, "scaling", None), getattr(attention, "head_dim", None)
+    return math.sqrt(_SCORE_DEVIATION / (scaling * math.sqrt(width) if scaling and width else 1))
 
 
 def _input_width(module: torch.nn.Module, weight: torch.Tensor) -> int:

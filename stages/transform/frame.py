@@ -1,8 +1,7 @@
 """One graph under construction: the spine, or one kind of layer."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -196,10 +195,3 @@ def recipe_of(value: ir.Value | None) -> Recipe | None:
     if node is None or node.op_type != "Weight":
         return None
     return Recipe.loads(node.attributes["recipe"].as_string())
-
-
-def free_primes(model: torch.nn.Module, candidates: Iterable[int]) -> Iterator[int]:
-    """The candidates that can be markers: primes that divide no size of the model."""
-    sizes = {size for tensor in (*model.parameters(), *model.buffers()) for size in tensor.shape if size}
-    primes = (n for n in candidates if all(n % d for d in range(2, math.isqrt(n) + 1)))
-    return (prime for prime in primes if all(size % prime for size in sizes))

@@ -1,7 +1,7 @@
 """Trace each kind of layer once, and leave a `Layer` node in the spine for every layer."""
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Hashable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +18,24 @@ _INDEX_ATTRIBUTES = ("layer_idx", "layer_index", "layer_id", "layer_number", "la
 
 
 @dataclass(frozen=True)
+class Layer:
+    module: torch.nn.Module
+    prefix: str
+    index: int
+    form: int
+    """Equal for layers whose structure and plain attributes agree."""
+
+
+def survey(model: torch.nn.Module, stack: torch.nn.ModuleList) -> list[Layer]:
+    prefix = next(name for name, module in model.named_modules() if module is stack)
+    forms: dict[Any, int] = {}
+    return [
+        Layer(module, f"{prefix}.{index}", index, forms.setdefault(_describe(module), len(forms)))
+        for index, module in enumerate(stack)
+    ]
+
+
+@dataclass(frozen=True)
 class Kind:
     graph: ir.Graph
     results: Any
@@ -25,54 +43,43 @@ class Kind:
 
 
 class LayerStack:
-    """Two layers are one kind if their structure, plain attributes and arguments agree.
+    """Two layers are one kind if their forms and their arguments agree.
 
     A layer's own index is left out of that, and is hidden from its code to prove that it does not matter.
     """
 
-    def __init__(self, tracer: Tracer, model: torch.nn.Module, layers: torch.nn.ModuleList) -> None:
+    def __init__(self, tracer: Tracer, layers: Sequence[Layer]) -> None:
         self._tracer = tracer
         self._kinds: dict[Any, Kind] = {}
-        prefix = next(name for name, module in model.named_modules() if module is layers)
-        for index, layer in enumerate(layers):
-            own = partial(type(layer).forward, layer)
-            layer.forward = partial(self._call, layer, own, f"{prefix}.{index}", index)
+        for layer in layers:
+            layer.module.forward = partial(self._call, layer)
 
     @property
     def graphs(self) -> list[ir.Graph]:
         return [kind.graph for kind in self._kinds.values()]
 
-    def _call(
-        self,
-        layer: torch.nn.Module,
-        forward: Callable[..., Any],
-        prefix: str,
-        index: int,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def _call(self, layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         tracer = self._tracer
         boards = {name: board for name, board in kwargs.items() if isinstance(board, MutableMapping)}
         leaves, layout = pytree.tree_flatten(
             (args, kwargs, {name: dict(kwargs.pop(name)) for name in boards})
         )
         with tracer.paused():
-            signature: Any = (_describe(layer), str(layout), tuple(map(self._describe_argument, leaves)))
+            signature: Any = (layer.form, str(layout), tuple(map(self._describe_argument, leaves)))
         if signature not in self._kinds:
             try:
-                with _without_index(layer):
-                    self._kinds[signature] = self._trace(forward, prefix, leaves, layout)
+                with _without_index(layer.module):
+                    self._kinds[signature] = self._trace(layer, leaves, layout)
             except AttributeError:
-                signature = (signature, index)
-                self._kinds[signature] = self._trace(forward, prefix, leaves, layout)
+                signature = (signature, layer.index)
+                self._kinds[signature] = self._trace(layer, leaves, layout)
         kind = self._kinds[signature]
         values = tracer.kernel(
             "Layer",
             *filter(self._is_traced, leaves),
             kind=kind.graph.name,
-            prefix=prefix,
-            index=index,
+            prefix=layer.prefix,
+            index=layer.index,
             outputs=len(kind.graph.outputs),
         )
         given = iter(values)
@@ -83,8 +90,8 @@ class LayerStack:
             boards[name].update(entries)
         return results
 
-    def _trace(self, forward: Callable[..., Any], prefix: str, leaves: list[Any], layout: Any) -> Kind:
-        tracer, spine = self._tracer, self._tracer.frame
+    def _trace(self, layer: Layer, leaves: list[Any], layout: Any) -> Kind:
+        tracer, spine, prefix = self._tracer, self._tracer.frame, layer.prefix
         traced = [self._is_traced(leaf) for leaf in leaves]
         names = {
             key: name.removeprefix(prefix) if name.startswith(f"{prefix}.") else name
@@ -99,7 +106,7 @@ class LayerStack:
             args, kwargs, read = pytree.tree_unflatten(inner, layout)
             boards = {name: ChainMap({}, entries) for name, entries in read.items()}
             results = (
-                forward(*args, **kwargs, **boards),
+                type(layer.module).forward(layer.module, *args, **kwargs, **boards),
                 {name: board.maps[0] for name, board in boards.items()},
             )
             with tracer.paused():
@@ -141,7 +148,9 @@ def _plain(item: Any) -> Any:
         return tuple(map(_plain, item))
     if isinstance(item, dict):
         return tuple((key, _plain(value)) for key, value in item.items())
-    return item if type(item).__hash__ else id(item)
+    if isinstance(item, partial):
+        return _plain((item.func, item.args, item.keywords))
+    return item if isinstance(item, Hashable) else id(item)
 
 
 @contextmanager

@@ -55,9 +55,10 @@ def text_with_images(tracer: Tracer, model: Any, batch: int, length: int) -> Out
     }
 
 
-def vision(tracer: Tracer, model: Any, _: int, tokens: int) -> Outputs:
+def vision(tracer: Tracer, model: Any, batch: int, length: int) -> Outputs:
+    """One image, which becomes `length` tokens."""
     tower = model.base_model.visual
-    patches = tokens * tower.spatial_merge_unit
+    patches = length * tower.spatial_merge_unit
     pixels = tracer.input("pixel_values", (patches, tower.patch_embed.proj.weight.shape[1:].numel()))
     grid = tracer.port("image_grid_thw", ("batch_size", "time", "grid_h", "grid_w"), torch.int64)
     places, corners, shares = tracer.kernel(

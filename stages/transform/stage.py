@@ -2,7 +2,6 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +14,20 @@ from stages.graph.builder import OPSET
 from stages.graph.recipe import KERNEL_GRAPH_FILE, KERNELS, Recipe, Recipes
 from stages.progress import Progress
 from stages.transform import seams, spines
-from stages.transform.frame import OWN_ATTENTION, UntraceableError, free_primes, recipe_of
-from stages.transform.layers import LayerStack
+from stages.transform.frame import OWN_ATTENTION, UntraceableError, recipe_of
+from stages.transform.layers import Layer, LayerStack, survey
+from stages.transform.markers import choose_markers
 from stages.transform.options import TransformOptions
 from stages.transform.passes import simplify
 from stages.transform.statefulness import check_state
 from stages.transform.tracer import Tracer
 
 _OPSETS = {"": OPSET, KERNELS: 1}
-_LEAST_MARKER = 211
-_LONGEST_TRACE = 40000
 
 
 def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path) -> None:
     config = read_config(model)
-    with progress.task(f"tracing {config.model_type}", 2) as advance:
+    with progress.task(f"Tracing {config.model_type}", 2) as advance:
         try:
             # Outside inference mode, torch decomposes `linear` and the like before the tracer sees them.
             with torch.inference_mode():
@@ -48,31 +46,26 @@ def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path
 def _checked_trace(network: Any, options: TransformOptions, advance: Callable[[int], None]) -> ir.Model:
     """Trace at two sets of markers: a length that was frozen into a constant shows as a difference."""
     seams.install(network)
+    stack = network.base_model.visual.blocks if options.part == "vision" else decoder_layers(network)
+    layers = survey(network, stack)
+    context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 0
     graphs = []
-    for batch, length in _markers(network):
-        graphs.append(_trace(network, options, batch, length))
+    for batch, length in choose_markers(network, context):
+        graphs.append(_trace(network, layers, options, batch, length))
         advance(1)
     if _serialise(graphs[0]) != _serialise(graphs[1]):
         raise UntraceableError("its arithmetic depends on the length of the input")
     return graphs[0]
 
 
-def _markers(network: Any) -> list[tuple[int, int]]:
-    """A short and a long input, so that code which only a long one reaches shows too."""
-    first, second, short, other = islice(free_primes(network, count(_LEAST_MARKER)), 4)
-    context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 0
-    long = next(free_primes(network, range(min(context, _LONGEST_TRACE), other, -1)), other)
-    return [(first, short), (second, long)]
-
-
-def _trace(network: Any, options: TransformOptions, batch: int, length: int) -> ir.Model:
+def _trace(network: Any, layers: list[Layer], options: TransformOptions, batch: int, length: int) -> ir.Model:
     if options.part == "vision":
-        spine, layers, names = spines.vision, network.base_model.visual.blocks, {length: "vision_size"}
+        spine, names = spines.vision, {length: "vision_size"}
     else:
         spine = spines.text_with_images if options.vision else spines.text
-        layers, names = decoder_layers(network), {batch: "batch_size", length: "seq_len"}
+        names = {batch: "batch_size", length: "seq_len"}
     tracer = Tracer(network, names)
-    stack = LayerStack(tracer, network, layers)
+    stack = LayerStack(tracer, layers)
     with tracer:
         results = spine(tracer, network, batch, length)
     frame = tracer.frame

@@ -107,7 +107,10 @@ class Tracer(TorchDispatchMode):
     def _why_not(self, func: Any, args: Sequence[Any]) -> str:
         name = func.overloadpacket.__name__
         dim = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)).get("dim")
-        if name == "convolution" or (isinstance(dim, int) and self.frame.is_dynamic(args[0].shape[dim])):
+        sizes = [
+            x.shape[dim] for x in args if isinstance(x, torch.Tensor) and x.ndim and isinstance(dim, int)
+        ]
+        if name == "convolution" or any(map(self.frame.is_dynamic, sizes)):
             return MIXES_TOKENS
         return f"it uses the operator aten::{name}, which has no ONNX form here"
 

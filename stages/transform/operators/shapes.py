@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
@@ -94,8 +93,9 @@ def _stack(c: Call, tensors: Sequence[Tensor], dim: int = 0) -> ir.Value:
 def _pad(c: Call, x: Tensor, pad: Sequence[int], value: float = 0) -> ir.Value:
     if not any(pad):
         return c.get(x)
-    for side in np.flatnonzero(pad):
-        c.axis(x, -1 - side // 2)
+    for side, amount in enumerate(pad):
+        if amount:
+            c.axis(x, -1 - side // 2)
     amounts = [*pad, *[0] * (2 * x.ndim - len(pad))]
     return c.op.Pad(c.get(x), amounts[-2::-2] + amounts[::-2], c.get(value))
 

@@ -34,11 +34,11 @@ def find_partial_rotation(op: Builder, node: ir.Node) -> ir.Value | None:
     return None
 
 
-def _rotations(value: ir.Value) -> Iterator[tuple[Any, Bindings]]:
+def _rotations(value: Any) -> Iterator[tuple[Any, Bindings]]:
     for pattern, waves_per_head in ((_WHOLE, 2), (_BY_HALVES, 1)):
         for bound in matches(pattern, value):
-            x = _cut_in_two(bound["low"], bound["high"])
-            if x is None or bound.get("x", x) is not x or x.shape != value.shape:
+            x: Any = _cut_in_two(bound["low"], bound["high"])
+            if x is None or bound.get("x", x) is not x or value.shape != x.shape:
                 continue
             batch, heads, length, width = x.shape
             waves = ir.Shape([batch, length, waves_per_head * width // 2])

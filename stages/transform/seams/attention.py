@@ -11,6 +11,8 @@ from torch import Tensor
 from stages.transform.frame import OWN_ATTENTION, UntraceableError
 from stages.transform.tracer import Tracer
 
+_FAR = 1 << 17
+
 
 @dataclass(frozen=True)
 class Causal:
@@ -26,12 +28,17 @@ class Causal:
 
 
 def mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Causal:
-    window = local_size or 0
+    """The window is measured, at two neighbouring places so that fixed blocks do not pass for one."""
     with Tracer.current().paused():
-        query, zero = torch.tensor(window + 2), torch.tensor(0)
-        keys = torch.arange(window + 5)
-        expected = (keys <= query) & ((keys > query - window) | (window == 0))
-        return Causal(window if torch.equal(mask_function(zero, zero, query, keys), expected) else None)
+        far = max(local_size or 0, _FAR) + 2
+        zero, queries, keys = torch.tensor(0), torch.tensor([[far], [far + 1]]), torch.arange(far + 4)
+        try:
+            seen = mask_function(zero, zero, queries, keys).expand(2, -1)
+            window = int(seen[0].sum()) % (far + 1)
+        except (RuntimeError, IndexError):  # It reads the input, or a table as long as the input.
+            return Causal(None)
+        ages = queries - keys
+        return Causal(window if torch.equal(seen, (ages >= 0) & ((ages < window) | (window == 0))) else None)
 
 
 def attention(

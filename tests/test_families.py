@@ -1,0 +1,88 @@
+"""Whole builds of the named families, and of one model in every layout."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+import pipeline
+from benchmarks import models
+from tests.checkpoints import miniature
+from tests.layouts import LAYOUTS, experts_one_by_one, quantise
+
+PRESETS = {
+    path.stem: yaml.safe_load(path.read_text())
+    for path in sorted((Path(__file__).parents[1] / "conf" / "model").glob("*.yaml"))
+}
+FAMILIES = [name for name, preset in PRESETS.items() if "miniature" in preset]
+# Each needs a part of the tracer that no named family does.
+OTHERS = ["deepseek_v2", "gemma4_text", "gptj", "lfm2", "olmo_hybrid"]
+
+
+@pytest.mark.parametrize("target", models.TARGETS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_named_family_validates(family, target, build):
+    built = build(f"model={family}", f"hw={target}", "image_sizes=[[64,96]]", *models.SHAPES)
+    assert built.validation["ok"]
+    assert any("random weights" in note for note in built.notes)
+
+
+@pytest.mark.parametrize("model_type", OTHERS)
+def test_a_type_without_a_preset_validates(model_type):
+    assert [outcome.verdict for outcome in models.try_type(model_type).values()] == ["validated"] * 2
+
+
+def test_a_miniature_names_a_real_model():
+    named = {preset["real_preset"] for preset in PRESETS.values() if "real_preset" in preset}
+    assert all("/" in name or "source" in PRESETS[name] for name in named)
+
+
+def test_the_table_groups_refusals_by_cause():
+    page = models.render({name: models.try_type(name) for name in ("bart", "marian")})
+    assert "0 on `cpu` and 0 on `ai100`" in page
+    assert "| It is an encoder-decoder model. Only decoder-only models build. | `bart`, `marian` |" in page
+
+
+def test_the_page_lists_every_preset_and_named_family():
+    manual, _, results = models.PAGE.read_text("utf-8").partition(models.MARKER)
+    assert [name for name in PRESETS if f"`{name}`" not in manual] == []
+    assert "failed: " not in results
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    return miniature("qwen3_5_moe", tmp_path_factory.mktemp("published"))
+
+
+@pytest.fixture(scope="module")
+def logits_of(build):
+    def run(folder):
+        built = build(f"model={folder}", "model.vision=false", "until=compile", *models.SHAPES)
+        with pipeline.load_program(built.programs["lang_qpc_path"]) as program:
+            return program.logits([list(range(100, 137)), [5, 7]])
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def expected(published, logits_of):
+    return logits_of(published)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_logits(layout, published, expected, logits_of, tmp_path):
+    folder = shutil.copytree(published, tmp_path / "model")
+    LAYOUTS[layout](folder)
+    np.testing.assert_array_equal(logits_of(folder), expected)
+
+
+def test_fp8_gives_the_logits_of_its_dequantised_weights(published, expected, logits_of, build, tmp_path):
+    folder, twin = (shutil.copytree(published, tmp_path / name) for name in ("fp8", "dequantised"))
+    experts_one_by_one(folder)
+    quantise(folder, twin)
+    logits = logits_of(folder)
+    np.testing.assert_array_equal(logits, logits_of(twin))
+    assert not np.array_equal(logits, expected)
+    assert build(f"model={folder}", "model.vision=false", *models.SHAPES).validation["ok"]
