@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.report.content import Entry, Report
 
-VALIDATION = ("ok", "max_error", "tolerance", "kl", "max_kl", "top1")
+VALIDATION = ("ok", "max_error", "tolerance", "kl", "kl_is_estimate", "max_kl", "top1")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 

@@ -27,7 +27,7 @@ class Table:
 
 
 def tables(report: Report) -> list[Table]:
-    every = (_speed(report), _stages(report), _validation(report), _memory(report))
+    every = (_speed(report), _stages(report), _validation(report), _gaps(report), _memory(report))
     return [table for table in every if table.rows]
 
 
@@ -96,10 +96,26 @@ def _verdict(entry: Entry, found: dict[str, Any]) -> list[str]:
         entry.name,
         "passed" if found["ok"] else "failed",
         limited("max_error", "tolerance"),
-        limited("kl", "max_kl"),
+        limited("kl", "max_kl") + ", estimated" * bool(found.get("kl_is_estimate")),
         "" if found.get("top1") is None else f"{found['top1']:.1%}",
         found.get("runner", ""),
     ]
+
+
+def _gaps(report: Report) -> Table:
+    gaps: dict[str, list[str]] = {}
+    for entry in report.entries:
+        for gap in (entry.build.validation or {}).get("not_covered", ()):
+            gaps.setdefault(gap, []).append(entry.name)
+    return Table(
+        "Not validated",
+        "What these builds allow, and validation did not try.",
+        ["Case", "Builds"],
+        [
+            [gap, "all" if len(names) == len(report.entries) else "; ".join(names)]
+            for gap, names in gaps.items()
+        ],
+    )
 
 
 def _memory(report: Report) -> Table:

@@ -41,6 +41,11 @@ class Program:
         parts = ["lang"] if "lang" in self._specs else ["prefill", "decode"]
         with ExitStack() as self._sessions:
             sessions = [self._open(part) for part in parts]
+            if type(sessions[0]) is not type(sessions[-1]):
+                raise InputError(
+                    f"Prefill would run on {sessions[0].runner}, and decode on {sessions[-1].runner}. They hold "
+                    "state differently, so build both for the devices that this machine has."
+                )
             self._sessions = self._sessions.pop_all()
         spec = self._specs[parts[0]]
         self._decoder = Decoder(spec, sessions[0], sessions[-1])

@@ -13,6 +13,7 @@ from stages.precision import PRECISIONS
 from stages.runtime.options import DEFAULT_SDK_ROOT, RunOptions
 from stages.targets import Target
 from stages.targets.ai100 import sdk
+from stages.targets.ai100.placement import Placement
 
 TARGET = Target(precisions=("fp16", "mxfp6"), static_shapes=True)
 PARTS = ("prefill", "decode", "vision")
@@ -193,10 +194,14 @@ def _device_ids(ids: list[int], key: str) -> tuple[int, ...]:
 
 
 def card(hw: Mapping[str, Any]) -> str | None:
-    """The cards that would run a compiled program here, and their driver."""
+    """The cards that would run the compiled programs here, and their driver. None if they would not do."""
     root = run_options(hw).sdk_root
     if not (hw.get("sdk_version") or sdk.find_compiler(root)) or not (devices := sdk.ready_devices(root)):
         return None
+    for part in PARTS:
+        own = asdict(Settings()) | dict(hw) | _own_settings(hw, part)
+        if not Placement(own["num_devices"], own["num_cores"]).choose(devices, (), ()):
+            return None
     cores = "+".join(str(device.cores) for device in devices)
     return f"Cloud AI 100 with {cores} cores, driver {sdk.driver_version(root) or 'unknown'}"
 

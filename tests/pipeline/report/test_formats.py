@@ -22,6 +22,7 @@ NAMES = [
     "mod\u00e8le, \u6a21\u578b",
 ]
 PASSED = {"ok": True, "max_error": 2e-5, "tolerance": 1e-3, "kl": 0.004, "max_kl": 0.01, "top1": 0.985}
+PASSED |= {"kl_is_estimate": True, "not_covered": ["a card"]}
 
 
 def entry(name, scale=1, model="tiny"):
@@ -84,7 +85,9 @@ def test_stages_validation_speed_memory_and_failures_are_shown(view):
         "cached",
         "2e-05 (limit 0.001)",
         "nan (limit 0.001)",
+        "0.004 (limit 0.01), estimated",
         "98.5%",
+        "a card",
         "480 + 32",
         "480 (240 to 1,920)",
         "2.0 MiB",

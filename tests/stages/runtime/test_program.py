@@ -112,7 +112,7 @@ def test_a_real_model_gives_transformers_greedy_tokens_after_a_long_prompt(build
     source = cli(f"model={preset}", "--cfg", "job", "--json").json["configs"][0]["model"]
     pinned = {"pretrained_model_name_or_path": source["source"], "revision": source["revision"]}
     tokenizer = AutoTokenizer.from_pretrained(**pinned)
-    days = (f"On day {day} the ferry carried {day * 7 % 31} sheep across the river." for day in range(1, 25))
+    days = (f"On day {day} the ferry carried {day * 7 % 31} sheep across the river." for day in range(1, 27))
     text = " ".join([*days, "Tell the story of the ferryman at length."])
     turn = [{"role": "user", "content": text}]
     ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True) if chat else tokenizer(text)

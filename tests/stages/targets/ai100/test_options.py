@@ -63,10 +63,11 @@ def test_an_sdk_that_states_no_version_must_be_given_one(hardware, sdk):
     assert hardware(sdk_version="1.21").sdk_version == "1.21"
 
 
-def test_the_card_is_named_only_where_there_is_one(sdk):
+def test_the_card_is_named_only_where_it_can_run_the_programs(sdk):
     assert card({"sdk_root": str(sdk.root)}) is None
     sdk.plug_in(2)
     assert card({"sdk_root": str(sdk.root)}) == "Cloud AI 100 with 16+16 cores, driver 1.22.2.0"
+    assert card({"sdk_root": str(sdk.root), "prefill": {"num_devices": 4}}) is None
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,13 @@ def test_a_program_for_more_devices_than_there_are_runs_on_the_host_and_says_so(
         assert "not a card: this machine does not have 2 devices of 16 cores" in program.runner
 
 
+def test_prefill_and_decode_are_not_split_between_the_host_and_a_card(load, sdk):
+    sdk.plug_in()
+    with pytest.raises(pipeline.InputError, match="does not have 2 devices"):
+        load(*HYBRID, "mode=disaggregated", "hw.prefill.num_devices=2")
+    assert not sys.modules["qaicrt"].active
+
+
 def test_a_card_without_its_python_runtime_is_an_error(load, sdk):
     sdk.plug_in()
     next(sdk.root.rglob("qaicrt.py")).unlink()
