@@ -36,9 +36,11 @@ $(BIN)/python:
 $(RUNS): pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing the pinned dependencies into .venv" >&2
 	@$(INSTALL) . >&2
+	@$(BIN)/python -m compileall -q pipeline stages
 	@touch $@
 
 $(TESTS): pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing the pinned dependencies and the test tools into .venv" >&2
 	@$(INSTALL) '.[dev,ray,s3]' >&2
+	@$(BIN)/python -m compileall -q pipeline stages
 	@touch $@ $(RUNS)

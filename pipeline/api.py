@@ -1,15 +1,11 @@
-"""The Python API."""
+"""The Python API. Each function imports what it needs, so that `import pipeline` costs nothing."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.execution.executor import Executor, Policy
-from pipeline.execution.outcomes import result_of
-from pipeline.lockfile import Lockfile
 from pipeline.results import Result
-from pipeline.workspace import Invocation, Workspace
 from stages.progress import Progress
 from stages.runtime.options import DEFAULT_SDK_ROOT, RunOptions
 
@@ -34,6 +30,11 @@ def build(
     A config that cannot be read raises `InputError`. Any later failure is in the result, so that the
     other members of a sweep are not lost: see `Result.ok` and `Result.raise_for_failure`.
     """
+    from pipeline.execution.executor import Executor, Policy
+    from pipeline.execution.outcomes import result_of
+    from pipeline.lockfile import Lockfile
+    from pipeline.workspace import Invocation, Workspace
+
     texts = tuple(text for given in overrides for text in _listed(given))
     invocation = Invocation(texts, multirun, Path(config_dir) if config_dir else None, config_name)
     lockfile = Lockfile.read(Path(locked)) if locked else None

@@ -56,7 +56,7 @@ class Planner:
         self._workspace = workspace
         self._checkpoints = Checkpoints(workspace)
         self._loaded = cache(self._load)
-        self._missing: set[Node] = set()
+        self._reasons: dict[Node, str] = {}
         self._offered: dict[Node, Manifest] = {}
         self._counted: set[object] = set()
         self._downloads: dict[Path, int] = {}
@@ -149,9 +149,8 @@ class Planner:
         if workspace.remote and (offered := workspace.remote.manifest(node.recipe)):
             self._offered[node] = offered
             return self._once(node, replace(step, status="remote", disk_bytes=offered.size))
-        self._missing.add(node)
         damage = found.problem and f"{found.state}: {found.problem}"
-        reason = damage or why_missing(node, workspace.store, self._missing)
+        reason = self._reasons[node] = damage or why_missing(node, workspace.store, self._reasons)
         costs = replace(step, disk_bytes=node.task.disk, memory_bytes=node.task.memory)
         return self._once(node, replace(costs, status="miss", reason=reason))
 

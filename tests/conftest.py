@@ -14,6 +14,7 @@ from pipeline.cli.main import main
 
 SHARED = Path(__file__).parents[2] / "shared"
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve the processes that tests start
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -1,6 +1,7 @@
 """Garbage collection: least recently used first, and only what the cache itself wrote."""
 
 import contextlib
+import re
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,6 +16,8 @@ from pipeline.cache.store import SCRATCH_NAME, Store, empty_entry
 
 MINIATURES = "miniatures"
 """The name of the locks that guard that folder."""
+_OURS = re.compile(r"\b[0-9a-f]{16}\b")
+"""Whatever we keep under _state has a key in its name."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,11 @@ def collect(store: Store, *, max_size: int | None, max_age_s: float | None, dry_
     catalogue = read_catalogue(store)
     entries = {entry.place: entry for entry in catalogue.entries}
     in_use = [entry for entry in entries.values() if not _is_free(store, entry.key)]
-    unreadable = [entry for entry in entries.values() if entry.manifest is None]
-    keep = _choose(entries, [*in_use, *unreadable], max_size, max_age_s)
+    newer = {entry.place for entry in entries.values() if entry.newer}
+    unknown = [
+        entry for entry in entries.values() if entry.manifest is None or newer & {*entry.place.parents}
+    ]
+    keep = _choose(entries, [*in_use, *unknown], max_size, max_age_s)
     debris = []
     for key, place in reversed(catalogue.debris):
         with _alone(store, key) as free:
@@ -117,7 +123,7 @@ def _remove_empty_folders(store: Store, place: PurePosixPath) -> None:
 def _tidy_state(store: Store) -> None:
     """Remove the origins, miniatures, logs and locks of what is gone."""
     wanted = set()
-    for path in (*_files(origins_folder(store)), *_files(store.logs)):
+    for path in (*_our_files(origins_folder(store)), *_our_files(store.logs)):
         key = path.name.partition(".")[0]
         with _alone(store, key) as free:
             origin = read_origin(store, key) if path.suffix == ".json" else None
@@ -127,12 +133,13 @@ def _tidy_state(store: Store) -> None:
                 path.unlink(missing_ok=True)
     with _alone(store, MINIATURES) as free:
         for name in set(subfolders(store.miniatures)) - wanted if free else ():
-            shutil.rmtree(store.miniatures / name, ignore_errors=True)
-        for path in _files(store.miniatures) if free else ():
+            if _OURS.search(name):
+                shutil.rmtree(store.miniatures / name, ignore_errors=True)
+        for path in _our_files(store.miniatures) if free else ():
             path.unlink(missing_ok=True)
-    for path in _files(store.state / "locks"):
+    for path in _our_files(store.state / "locks"):
         Lock(path).remove_if_free()
 
 
-def _files(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("*") if path.is_file()]
+def _our_files(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("*") if _OURS.search(path.name) and path.is_file()]

@@ -1,7 +1,7 @@
 """Why a node is a miss: how its recipe differs from that of the nearest earlier artifact."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from pipeline.graph.nodes import Node
 CANDIDATES = 100
 """Only so many of the latest artifacts beside a node's place are compared with it."""
 NAMED = 3
+FIRST = "first build"
 
 
-def why_missing(node: Node, store: Store, missing: Collection[Node]) -> str:
+def why_missing(node: Node, store: Store, reasons: Mapping[Node, str]) -> str:
+    """`reasons` has those of the misses before it."""
     folder = store.root / node.place.parent
     prefix = node.place.name.removesuffix(node.key)
     paths = [folder / name / MANIFEST for name in subfolders(folder) if name.startswith(prefix)]
@@ -24,10 +26,9 @@ def why_missing(node: Node, store: Store, missing: Collection[Node]) -> str:
     found = [differences(recipe, node.recipe) for path in latest if (recipe := _recipe(path))]
     if nearest := min(filter(None, found), key=len, default=None):
         return ", ".join(nearest)
-    rebuilt = [needed for needed in node.needs if needed in missing]
-    if rebuilt and any(subfolders(store.root / node.place.parts[0])):
-        return f"new {rebuilt[-1].stage.name}"
-    return "first build"
+    if node.parent and reasons.get(node.parent, FIRST) != FIRST:
+        return f"new {node.parent.stage.name}"
+    return FIRST
 
 
 def differences(old: Recipe, new: Recipe) -> list[str]:

@@ -185,7 +185,7 @@ def _check_protocol(url: str) -> None:
 
 def redact(text: str) -> str:
     """Without the passwords and signatures that URLs can carry."""
-    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"://[^\s/]*@", "://", text))
+    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"://([^\s/]*:\S*|[^\s/]*)@", "://", text))
 
 
 def _cause(error: Exception) -> str:

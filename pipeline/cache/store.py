@@ -54,7 +54,11 @@ class Store:
         try:
             manifest = Manifest.read(folder / MANIFEST)
         except FileNotFoundError:
-            return Found("absent")
+            return (
+                Found("damaged", problem="its manifest is missing")
+                if _has_lost_manifest(folder)
+                else Found("absent")
+            )
         except NewerFormatError as error:
             return Found("newer", problem=str(error))
         except (ManifestError, IsADirectoryError) as error:
@@ -150,6 +154,12 @@ class Store:
         (folder / UNFINISHED).replace(folder / MANIFEST)
 
 
+def _has_lost_manifest(folder: Path) -> bool:
+    """As against a folder that is being filled or emptied, or that only holds other entries."""
+    names = {path.name for path in folder.glob("*") if path.is_file()}
+    return bool(names) and not names & {MANIFEST, UNFINISHED}
+
+
 def empty_entry(folder: Path) -> None:
     """Remove the files that the entry's manifest lists, and no others."""
     _remove_listed(folder)
@@ -172,7 +182,7 @@ def _remove_listed(folder: Path) -> None:
             continue
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
             (folder / name).unlink()
-        for parent in inner:
+        for parent in (folder / name, *inner):
             with contextlib.suppress(OSError):
                 parent.rmdir()
     (folder / UNFINISHED).unlink()

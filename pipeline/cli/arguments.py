@@ -45,7 +45,8 @@ def parse(argv: Sequence[str]) -> tuple[Run, argparse.Namespace]:
     arguments, unknown = parser.parse_known_intermixed_args(rest)
     for flag in unknown:
         match = nearest(flag.partition("=")[0], parser.flags())
-        parser.error(f"unknown option {flag}" + (f". Did you mean {match}" if match else ""))
+        remedy = f"Did you mean {match}?" if match else f"See `{parser.prog} --help`."
+        raise InputError(f"Unknown option {flag}. {remedy}")
     if arguments.version:
         return show_version, arguments
     return show_config if arguments.cfg else command.run, arguments

@@ -16,27 +16,27 @@ QUIET = {
 
 
 def run_and_exit() -> NoReturn:
+    gc.disable()  # imports make many objects and no garbage
     from pipeline.cli.main import main
 
-    stdout = take_over()
+    gc.freeze()
+    gc.enable()
+    stdout = _take_over()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = main(sys.argv[1:], stdout, sys.stderr)
     for stream in (stdout, sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()
-    if "torch" in sys.modules or status == 130:
-        # All that matters is closed. Taking torch apart costs a second, and threads may still be at work.
-        os._exit(status)
-    sys.exit(status)
+    # All that matters is closed. Taking torch apart costs a second, and abandoned threads may be at work.
+    os._exit(status)
 
 
-def take_over() -> TextIO:
+def _take_over() -> TextIO:
     """Silence the libraries, and return the only way to stdout: what they print there goes to stderr."""
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
-    gc.freeze()
     stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)
     return stdout

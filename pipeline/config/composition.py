@@ -5,7 +5,7 @@ import dataclasses
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +29,20 @@ from stages.targets import target_module
 
 GROUPS = ("model", "hw", "seq")
 _PRIMARY = "_pipeline_primary_"
+_WITHOUT_HYDRAS_OWN = [
+    {f"override /hydra/{group}": None}
+    for group in (
+        "output",
+        "launcher",
+        "sweeper",
+        "help",
+        "hydra_help",
+        "hydra_logging",
+        "job_logging",
+        "env",
+    )
+]
+"""They are of use only to `hydra.main`, and would take half of the time."""
 _hydra_lock = threading.Lock()
 
 
@@ -69,8 +83,8 @@ class Composer:
         values = [setting for setting in chosen.values() if not self._is_group(setting)]
         for setting in values:
             _apply(setting, tree)
-        if "model.revision" not in chosen:
-            self._unpin_other_source(tree["model"], runtime["model"])
+        if isinstance(tree["model"], dict):
+            self._forget_other_model(tree["model"], runtime["model"], chosen)
         config = _check(_resolve(tree), {setting.key: setting.text for setting in values})
         defaults = files.read(files.BUILT_IN / "seq/default.yaml").items()
         untouched = {key for key, value in defaults if getattr(config, key) == value}
@@ -102,7 +116,11 @@ class Composer:
     def _merge_presets(self, presets: tuple[str, ...]) -> dict[str, Any]:
         try:
             with _fresh_hydra():
-                primary = {**self._primary, "hydra": {"searchpath": search_path(self.folders)}}
+                primary = {
+                    **self._primary,
+                    "defaults": [*self._primary["defaults"], *_WITHOUT_HYDRAS_OWN],
+                    "hydra": {"searchpath": search_path(self.folders)},
+                }
                 ConfigStore.instance().store(_PRIMARY, primary)
                 merged = hydra.compose(_PRIMARY, list(presets), return_hydra_config=True)
         except (HydraException, OmegaConfBaseException, ValueError) as error:
@@ -115,16 +133,14 @@ class Composer:
         )
         return {**tree, "hydra": choices}
 
-    def _unpin_other_source(self, model: Any, preset: str) -> None:
-        """A preset's revision belongs to the preset's source."""
+    def _forget_other_model(self, model: dict[str, Any], preset: str, typed: Collection[str]) -> None:
+        """Once another source or miniature is named, what the preset says of its own no longer holds."""
         path = files.find(self.folders, f"model/{preset}")
-        pinned = files.read(path) if path and isinstance(model, dict) else {}
-        if (
-            pinned
-            and model.get("source") != pinned.get("source")
-            and model.get("revision") == pinned.get("revision")
-        ):
-            model["revision"] = None
+        own = files.read(path) if path else {}
+        if any(model.get(key) not in (None, own.get(key)) for key in ("source", "miniature")):
+            for key in ("source", "revision", "miniature", "real_preset"):
+                if f"model.{key}" not in typed and model.get(key) == own.get(key):
+                    model[key] = None
 
 
 @contextmanager

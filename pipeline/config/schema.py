@@ -30,6 +30,8 @@ class ModelConfig:
         _check_count("model.layers", self.layers)
         if not (self.source or self.miniature):
             raise InputError("No model is named. Give model=PRESET, model=Owner/Name or model=FOLDER.")
+        if self.source and self.miniature:
+            raise InputError("Both model.source and model.miniature are set. Keep one of them.")
         if not 0 <= self.seed < 2**32:
             raise InputError(f"model.seed is {self.seed}. Give 0 to {2**32 - 1}.")
 

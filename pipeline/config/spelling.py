@@ -7,9 +7,15 @@ LISTED = 12
 
 
 def nearest(name: str, names: Iterable[str]) -> str | None:
-    by_lower_case = {known.lower(): known for known in names}
-    matches = difflib.get_close_matches(name.lower().replace("-", "_"), by_lower_case, n=1)
-    return by_lower_case[matches[0]] if matches else None
+    known = {_plain(each): each for each in names}
+    # difflib counts two swapped letters as two mistakes, and would take `modle` for `mode`.
+    swapped = [each for each in known if sorted(each) == sorted(_plain(name))]
+    matches = difflib.get_close_matches(_plain(name), swapped or known, n=1)
+    return known[matches[0]] if matches else None
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("-", "_")
 
 
 def hint(name: str, names: Iterable[str]) -> str:

@@ -174,15 +174,10 @@ class Executor:
 
     def _jobs(self) -> list[Job]:
         missing = self._wanted({})
-        known = set(missing)
-        return [
-            Job(
-                node,
-                self._reasons.get(node) or why_missing(node, self._store, known),
-                force=node.stage.name in self._policy.force,
-            )
-            for node in missing
-        ]
+        for node in missing:
+            if node not in self._reasons:
+                self._reasons[node] = why_missing(node, self._store, self._reasons)
+        return [Job(node, self._reasons[node], force=self._reasons[node] == FORCED) for node in missing]
 
     def _record(self, node: Node, outcome: Outcome) -> None:
         if self._policy.lockfile and outcome.manifest and not outcome.failure:

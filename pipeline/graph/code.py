@@ -6,7 +6,7 @@ import importlib.metadata
 import importlib.util
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from pipeline.cache.index import Index
@@ -57,7 +57,7 @@ class Code:
         digests = {(folder / at.relative_to(path.parent)).as_posix(): _digest(at) for at in paths}
         memo = f"imports:{name}:{next(iter(digests.values()))}"
         if (imports := self._index.get(memo)) is None:
-            imports = sorted(set(imported_names(path, package)))
+            imports = _imports_of(path.read_bytes(), package)
             self._index.set(memo, imports)
         return digests, imports
 
@@ -73,9 +73,20 @@ def tool_version(name: str) -> str | None:
     return re.sub(r"\+(cpu|cu\d+|rocm[\d.]+)$", "", line[1] if line else distribution.version)
 
 
-def imported_names(path: Path, package: str) -> Iterator[str]:
+@lru_cache(maxsize=1024)
+def _imports_of(source: bytes, package: str) -> list[str]:
     """Whatever an import statement anywhere in the file could load."""
-    for node in ast.walk(ast.parse(path.read_bytes(), path)):
+    try:
+        return sorted(set(_imported_names(ast.parse(source), package)))
+    except (SyntaxError, ImportError):  # the stage reports it, if it gets to import the file
+        return []
+
+
+def _imported_names(tree: ast.AST, package: str) -> Iterator[str]:
+    """An import is a statement, so expressions, which are most of a tree, are not entered."""
+    for node in ast.iter_child_nodes(tree):
+        if not isinstance(node, ast.expr):
+            yield from _imported_names(node, package)
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

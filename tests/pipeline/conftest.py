@@ -1,0 +1,24 @@
+import pytest
+
+from tests.pipeline.toy import Toy
+
+
+@pytest.fixture
+def toy(tmp_path, monkeypatch):
+    world = Toy(tmp_path)
+    monkeypatch.setenv("TOY_SCRIPT", str(world.script))
+    return world
+
+
+@pytest.fixture
+def toy_cli(toy, cli):
+    """The command line, with the toy's stages, checkpoint and cache."""
+    return lambda *arguments: cli(*toy.arguments, *arguments)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty Hub cache, and no network."""
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    return tmp_path / "hub"

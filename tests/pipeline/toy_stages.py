@@ -1,0 +1,128 @@
+"""Stages that take no time and import nothing heavy. Each file they write depends on all that they read.
+
+The file named by $TOY_SCRIPT tells them when to misbehave, and they sign a journal beside it.
+"""
+
+import hashlib
+import json
+import os
+import signal
+import time
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from stages.errors import StageError, ValidationError
+from stages.facts import ModelFacts, Sizes, VisionFacts
+
+
+def describe(checkpoint, options):
+    config = json.loads((checkpoint.root / "config.json").read_text())
+    has_tower = config.get("tower", False) and options.vision is not False
+    return ModelFacts(
+        architecture=config["architectures"][0],
+        family="Toy",
+        model_type="toy",
+        layers=options.layers or 2,
+        vocab_size=100,
+        max_context=config.get("context", 8192),
+        context_limit_reason="its config",
+        sliding_window=None,
+        experts=0,
+        stop_token_ids=(),
+        sizes=Sizes(config.get("parameters", 1000), 10, False, 10, 10 * has_tower, 8, 0),
+        vision=VisionFacts(16, 2, 2, 0, 1, 2, 3) if has_tower else None,
+    )
+
+
+def load(out, options, progress, *, checkpoint):
+    with _scripted("load", options):
+        facts = describe(checkpoint, options)
+        facts.write(out)
+        (out / "config.json").write_text(json.dumps([facts.architecture, facts.layers, bool(facts.vision)]))
+        (out / "index.json").write_text(json.dumps(sorted(checkpoint.weights)))
+        (out / "tokenizer").mkdir()
+        (out / "tokenizer/tokenizer.json").write_text(checkpoint.files.get("tokenizer.json", ""))
+
+
+def transform(out, options, progress, *, model):
+    with _scripted("transform", options):
+        (out / "graph.onnx").write_text(_digest(options, model / "config.json"))
+
+
+def export(out, options, progress, *, graph, model, checkpoint):
+    with progress.task("writing weights", 2) as advance, _scripted("export", options):
+        (out / "model.onnx").write_text(_digest(options, graph / "graph.onnx", model / "index.json"))
+        advance(1)
+        (out / "model.onnx.data").write_bytes(_weights(checkpoint, progress))
+        if _orders("export", options).get("unsteady"):
+            (out / "model.onnx").write_text(os.urandom(8).hex())
+
+
+def compile(out, options, progress, *, export):
+    with _scripted("compile", options):
+        settings = {name: value for name, value in asdict(options).items() if name != "hardware"}
+        digest = _digest(settings, export / "model.onnx", export / "model.onnx.data")
+        (out / "program.json").write_text(digest)
+        (out / "compile.log").write_text(f"{time.time()}\n")
+        if options.target == "cpu" or options.hardware.sdk_version:
+            (out / "qpc").mkdir()
+            (out / "qpc" / ("model.onnx" if options.target == "cpu" else "programqpc.bin")).write_text(digest)
+
+
+def reference(out, options, progress, *, model, graphs, checkpoint):
+    with _scripted("reference", options):
+        (out / "logits.bin").write_bytes(hashlib.sha256(_weights(checkpoint, progress)).digest())
+
+
+def validate(out, options, progress, *, model, reference, programs):
+    with _scripted("validate", options):
+        for folder in programs.values():
+            weights = (folder.parent / "model.onnx.data").read_bytes()
+            if hashlib.sha256(weights).digest() != (reference / "logits.bin").read_bytes():
+                raise ValidationError("The program has other weights.", {"ok": False})
+        (out / "report.json").write_text(json.dumps({"ok": True, "summary": "the weights agree"}))
+
+
+def _weights(checkpoint, progress):
+    return b"".join(checkpoint.path(name, progress).read_bytes() for name in sorted(checkpoint.weights))
+
+
+def _digest(options, *paths):
+    return hashlib.sha256(repr([options, *(path.read_bytes() for path in paths)]).encode()).hexdigest()
+
+
+def _orders(stage, options):
+    orders = json.loads(Path(os.environ["TOY_SCRIPT"]).read_text()).get(stage, {})
+    return orders if orders.get("when", "") in repr(options) else {}
+
+
+@contextmanager
+def _scripted(stage, options):
+    orders, journal = _orders(stage, options), Path(os.environ["TOY_SCRIPT"]).with_name("journal")
+
+    def sign(event):
+        with journal.open("a") as file:
+            file.write(json.dumps([event, stage, os.getpid(), os.environ.get("PIPELINE_CACHE")]) + "\n")
+
+    sign("begin")
+    yield
+    deadline = time.monotonic() + 120
+    while "until" in orders and not Path(orders["until"]).exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    while journal.read_text().count(f'"begin", "{stage}"') < orders.get("company", 0):
+        assert time.monotonic() < deadline, "no other run of this stage began"
+        time.sleep(0.01)
+    if "die_once" in orders and not Path(orders["die_once"]).exists():
+        Path(orders["die_once"]).touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    if "append_to" in orders:
+        with Path(orders["append_to"]).open("ab") as file:
+            file.write(b"more")
+    if "print" in orders:
+        os.write(1, orders["print"].encode())
+    if "fail" in orders:
+        raise {"stage": StageError, "bug": KeyError}[orders["fail"]](f"{stage} was told to fail")
+    if "invalid" in orders:
+        raise ValidationError("The logits are wrong.", {"ok": False, "max_error": float("nan")})
+    sign("end")
