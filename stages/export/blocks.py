@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_CACHED_ELEMENTS = 1 << 17
-"""A piece of this size, with its temporaries, stays in a core's own cache."""
+_CACHED_ELEMENTS = 32 * 4048
+"""A piece of this size stays in a core's own cache. At a power of two, its rows would evict each other."""
 _TINY = np.float32(1e-30)
 
 

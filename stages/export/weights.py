@@ -61,7 +61,7 @@ class Weight:
             return self.format.encode(values)
         out = self._empty((len(rows), *self.shape[1:]))
         for source, matrix in zip(values, out, strict=True):
-            self._transpose(lambda band, source=source: source[band.start : band.stop], matrix)  # type: ignore[misc]
+            self._transpose(partial(source.take, axis=0), matrix)
         return (out,)
 
     def _encode_matrix(self, parameters: Parameters, rows: range) -> tuple[np.ndarray, ...]:
@@ -76,9 +76,12 @@ class Weight:
         return np.empty(shape, dtype)
 
     def _transpose(self, read: Callable[[range], np.ndarray], out: np.ndarray) -> None:
+        # Rows that lie a power of two apart evict each other from the cache, so these are a little longer.
+        staging = np.empty((_BAND_ROWS, len(out) + 32), out.dtype)[:, : len(out)]
         for start in range(0, out.shape[1], _BAND_ROWS):
             band = range(start, min(start + _BAND_ROWS, out.shape[1]))
-            out[:, band.start : band.stop] = self.format.encode(read(band))[0].T
+            (staging[: len(band)],) = self.format.encode(read(band))
+            out[:, band.start : band.stop] = staging[: len(band)].T
 
 
 def _read(parameters: Parameters, recipe: Recipe, rows: range) -> np.ndarray:

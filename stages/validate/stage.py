@@ -100,7 +100,7 @@ def _judge_correctness(
     if overflows and not options.has_fp32_nodes:
         raise _failure(report, f"{overflows[0]}, so the card would give NaN or infinity. {_SCALE_DOWN}")
     if found.faults:
-        advice = "" if index.layerwise else " validate.layerwise=true finds the first layer at fault."
+        advice = "" if index.layerwise else " validate.layerwise=true shows which layer is at fault, if any."
         raise _failure(
             report, f"The program is wrong. {found.faults[0]}. The tolerance is {TOLERANCE:.0e}.{advice}"
         )

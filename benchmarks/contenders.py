@@ -1,0 +1,99 @@
+"""Our build and the peers', each as a whole process, and the checkpoints that they are given.
+
+Nothing heavy is imported here: a child's peak memory starts from its parent's.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
+from time import perf_counter
+
+from huggingface_hub import snapshot_download
+from omegaconf import OmegaConf
+
+ROOT = Path(__file__).parents[1]
+CONFIGS = Path(os.environ.get("BENCHMARK_CONFIGS", ROOT.parent / "shared" / "configs"))
+"""Holds `<Owner>--<Name>/config.json` for the models whose weights are seeded."""
+THREADS = 2
+
+os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+if hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    gib: float
+    """Peak resident memory."""
+    stdout: str
+
+    @property
+    def build(self) -> dict:
+        return json.loads(self.stdout)["builds"][0]
+
+    def stage_seconds(self, stage: str) -> float:
+        return sum(step["seconds"] for step in self.build["stages"] if step["stage"] == stage)
+
+
+def run(*command: object) -> Run:
+    os.sync()  # What an earlier run left unwritten is not this one's to pay for.
+    with TemporaryFile("w+") as stdout, TemporaryFile("w+", errors="replace") as stderr:
+        started = perf_counter()
+        process = subprocess.Popen([str(word) for word in command], stdout=stdout, stderr=stderr, cwd=ROOT)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = perf_counter() - started, status
+        stdout.seek(0)
+        stderr.seek(0)
+        if status:
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{stderr.read()[-2000:]}")
+        return Run(seconds, usage.ru_maxrss / 2**20, stdout.read())
+
+
+def ours(checkpoint: Path, cache: Path, *overrides: str, until: str = "compile") -> Run:
+    settings = (f"model={checkpoint}", f"cache.dir={cache}", f"until={until}", *overrides)
+    return run(sys.executable, "-m", "pipeline", *settings, "--json")
+
+
+def genai(checkpoint: Path, out: Path, precision: str) -> Run:
+    builder = (sys.executable, "-m", "onnxruntime_genai.models.builder")
+    return run(*builder, "-i", checkpoint, "-o", out, "-p", precision, "-e", "cpu", "-c", out / "scratch")
+
+
+def mobius(checkpoint: Path, out: Path) -> Run:
+    return run(Path(sys.executable).with_name("mobius"), "build", "--config", checkpoint, "--ep", "cpu", out)
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    with TemporaryDirectory(prefix="benchmark-") as folder:
+        yield Path(folder)
+
+
+def published(preset: str) -> Path:
+    model = OmegaConf.load(ROOT / "conf" / "model" / f"{preset}.yaml")
+    return Path(
+        snapshot_download(
+            model.source, revision=model.revision, allow_patterns=["*.json", "*.txt", "*.safetensors"]
+        )
+    )
+
+
+def config_of(model_id: str) -> Path | None:
+    if (folder := CONFIGS / model_id.replace("/", "--")).is_dir():
+        return folder
+    print(f"Skipped: {folder} is absent. Put the config.json of {model_id} there, or set BENCHMARK_CONFIGS.")
+    return None
+
+
+@contextmanager
+def seeded(config: Path, *flags: object) -> Iterator[Path]:
+    with scratch() as folder:
+        run(sys.executable, "-m", "benchmarks.checkpoints", config, folder / "checkpoint", *flags)
+        yield folder / "checkpoint"

@@ -1,0 +1,106 @@
+"""How fast programs run, and what their precision costs: python -m benchmarks.generation [NAME ...]"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import onnx_ir as ir
+from tokenizers import Tokenizer
+
+from benchmarks.contenders import genai, ours, published, scratch
+from benchmarks.figures import Figure, interleave, run_suite
+from benchmarks.runners import Genai, Ours, Speed, Transformers, memory_bandwidth
+from stages.reference import prose
+from stages.validate.measures import divergence
+
+PROMPT_TOKENS, KL_TOKENS = 128, 384
+REPEATS = 9
+
+
+def text_ids(checkpoint: Path) -> list[int]:
+    tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+    return tokenizer.encode(prose.ESSAY + prose.RECIPE).ids[:KL_TOKENS]
+
+
+def load(checkpoint: Path, cache: Path, *overrides: str) -> Ours:
+    return Ours(ours(checkpoint, cache, *overrides).build["programs"]["lang_qpc_path"])
+
+
+def race(
+    runners: Mapping[str, Ours | Genai | Transformers], ids: Sequence[int], repeats: int
+) -> dict[str, list[Speed]]:
+    """The first round warms up."""
+    contenders = {name: partial(runner.speed, ids[:PROMPT_TOKENS]) for name, runner in runners.items()}
+    return {name: speeds[1:] for name, speeds in interleave(contenders, 1 + repeats).items()}
+
+
+def decode(speeds: Sequence[Speed]) -> list[float]:
+    return [speed.decode for speed in speeds]
+
+
+def against_genai() -> Iterator[Figure]:
+    checkpoint = published("smollm2_135m")
+    ids = text_ids(checkpoint)
+    original = Transformers(checkpoint).logits(ids)
+
+    def kl(runner: Ours | Genai) -> list[float]:
+        return [float(divergence(runner.logits(ids), original).mean())]
+
+    with scratch() as folder:
+        for precision, faster in (("fp32", 1), ("int4", 1.1)):
+            genai(checkpoint, folder / precision, precision)
+            own, peer = (
+                load(checkpoint, folder / "cache", f"precision={precision}"),
+                Genai(folder / precision),
+            )
+            speeds = race({"ours": own, "genai": peer}, ids, REPEATS).values()
+            work = f"SmolLM2 {precision}"
+            mine, theirs = map(decode, speeds)
+            yield Figure(f"{work}: decode", "tokens/s", mine, "genai", theirs, at_least=faster)
+            mine, theirs = ([speed.ttft_ms for speed in each] for each in speeds)
+            yield Figure(f"{work}: TTFT", "ms", mine, "genai", theirs, at_most=1)
+        yield Figure("SmolLM2 int4: KL", "nats", kl(own), "genai", kl(peer), at_most=0.7)
+        yield Figure(
+            "SmolLM2 int8: KL", "nats", kl(load(checkpoint, folder / "cache", "precision=int8")), at_most=0.01
+        )
+
+
+def context_length() -> Iterator[Figure]:
+    checkpoint = published("smollm2_135m")
+    with scratch() as cache:
+        programs = {
+            str(size): load(checkpoint, cache, "precision=int4", f"ctx_len={size}") for size in (8192, 512)
+        }
+        long, short = map(decode, race(programs, text_ids(checkpoint), REPEATS).values())
+    yield Figure("SmolLM2 int4: decode with `ctx_len` 8192", "tokens/s", long, "512", short, at_least=0.95)
+
+
+def experts() -> Iterator[Figure]:
+    checkpoint = published("granite_moe_1b")
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    with scratch() as cache:
+        build = ours(checkpoint, cache, "precision=int4").build
+        runners = {"ours": Ours(build["programs"]["lang_qpc_path"]), "peer": Transformers(checkpoint)}
+        mine, theirs = map(decode, race(runners, text_ids(checkpoint), 3).values())
+        active = active_bytes(build["onnx_path"], config["num_experts_per_tok"] / config["num_local_experts"])
+    work, bandwidth = "Granite MoE int4: decode", memory_bandwidth()
+    yield Figure(work, "tokens/s", mine, "transformers fp32", theirs, at_least=8)
+    limit = f"{active / 1e6:.0f} MB a token at {bandwidth / 1e9:.0f} GB/s"
+    yield Figure(
+        f"{work}, against memory's limit", "tokens/s", mine, limit, [bandwidth / active], at_least=0.6
+    )
+
+
+def active_bytes(graph: str, share_of_experts: float) -> float:
+    """What one token reads. The embedding is tied to the output, so all of it counts, and once."""
+    tensors = {
+        value.const_value.offset: value.const_value for value in ir.load(graph).graph.initializers.values()
+    }
+    return sum(
+        each.nbytes * (share_of_experts if ".experts." in each.name else 1) for each in tensors.values()
+    )
+
+
+if __name__ == "__main__":
+    run_suite(against_genai, context_length, experts)

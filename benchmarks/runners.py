@@ -1,0 +1,109 @@
+"""Our programs, genai's and transformers' models, asked the same things: how fast, and what logits."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter, sleep
+
+import numpy as np
+import onnxruntime_genai as og
+import torch
+from transformers import AutoModelForCausalLM
+
+import pipeline
+from benchmarks.contenders import THREADS
+from stages.runtime.rows import Row
+
+NEW_TOKENS = 64
+_SETTLE_S = 0.3
+"""Idle thread pools spin for a while, at the cost of whoever runs next."""
+
+
+@dataclass(frozen=True)
+class Speed:
+    ttft_ms: float
+    decode: float
+    """Tokens a second."""
+
+
+def _speed(started: float, first: float) -> Speed:
+    return Speed(1000 * (first - started), (NEW_TOKENS - 1) / (perf_counter() - first))
+
+
+class Ours:
+    def __init__(self, program: str) -> None:
+        self.program = pipeline.load_program(program, threads=THREADS)
+
+    def speed(self, prompt: Sequence[int]) -> Speed:
+        sleep(_SETTLE_S)
+        metrics = self.program.generate([prompt], max_new_tokens=NEW_TOKENS, ignore_stop=True).metrics
+        return Speed(1000 * metrics.ttft_s, metrics.decode_tokens_per_s)
+
+    def logits(self, ids: Sequence[int]) -> np.ndarray:
+        decoder = self.program._decoder
+        first = decoder.prefill({0: Row(np.array(ids[:1]))})[0]
+        return np.stack([first, *(decoder.step({0: token})[0] for token in ids[1:])])
+
+
+class Genai:
+    def __init__(self, folder: Path) -> None:
+        og.disable_telemetry_events()
+        config = og.Config(str(folder))
+        config.overlay(
+            json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": THREADS}}}})
+        )
+        self._model = og.Model(config)
+
+    def _generator(self, length: int) -> og.Generator:
+        settings = og.GeneratorParams(self._model)
+        settings.set_search_options(max_length=length, min_length=length, do_sample=False)
+        return og.Generator(self._model, settings)
+
+    def speed(self, prompt: Sequence[int]) -> Speed:
+        generator = self._generator(len(prompt) + NEW_TOKENS)
+        sleep(_SETTLE_S)
+        started = perf_counter()
+        generator.append_tokens(list(prompt))
+        generator.generate_next_token()
+        first = perf_counter()
+        for _ in range(NEW_TOKENS - 1):
+            generator.generate_next_token()
+        return _speed(started, first)
+
+    def logits(self, ids: Sequence[int]) -> np.ndarray:
+        generator, rows = self._generator(len(ids) + 1), []
+        for token in ids:
+            generator.append_tokens([token])
+            rows.append(generator.get_logits().ravel().copy())
+        return np.stack(rows)
+
+
+class Transformers:
+    def __init__(self, checkpoint: Path) -> None:
+        torch.set_num_threads(THREADS)
+        self._model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+
+    @torch.inference_mode()
+    def speed(self, prompt: Sequence[int]) -> Speed:
+        sleep(_SETTLE_S)
+        started = perf_counter()
+        result = self._model(torch.tensor([prompt]), use_cache=True, logits_to_keep=1)
+        first = perf_counter()
+        for _ in range(NEW_TOKENS - 1):
+            result = self._model(result.logits.argmax(-1), cache=result.cache, use_cache=True)
+        return _speed(started, first)
+
+    @torch.inference_mode()
+    def logits(self, ids: Sequence[int]) -> np.ndarray:
+        return self._model(torch.tensor([ids])).logits[0].numpy()
+
+
+def memory_bandwidth() -> float:
+    """Bytes a second that the cores can read, at best."""
+    values, best = torch.ones(1 << 29), 0.0
+    for _ in range(5):
+        started = perf_counter()
+        values.sum()
+        best = max(best, values.nbytes / (perf_counter() - started))
+    return best
