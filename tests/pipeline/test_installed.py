@@ -1,0 +1,52 @@
+"""Whole processes with the real stages: an install from a wheel, and what a hit imports."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+
+from hatchling.builders.wheel import WheelBuilder
+
+import pipeline
+from tests.pipeline.toy import REPOSITORY, artifacts
+
+SWEEP = ["model=qwen3_5_moe", "hw=cpu,ai100", "seq=short", "until=compile"]
+HIT = """
+import sys
+sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and sys.exit(event))
+from pipeline.cli.main import main
+status = main(sys.argv[1:], sys.stdout, sys.stderr)
+sys.exit(status or sorted({"torch", "transformers", "onnx", "onnxruntime", "numpy"} & {*sys.modules}) or 0)
+"""
+
+
+def test_a_wheel_elsewhere_builds_the_same_bytes_and_leaves_nothing_behind(tmp_path):
+    (wheel,) = WheelBuilder(str(REPOSITORY)).build(directory=str(tmp_path), versions=["standard"])
+    site, empty, theirs, ours = (tmp_path / name for name in ("some site", "empty", "theirs", "ours"))
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(site)
+    assert {path.name for path in site.iterdir() if "-" not in path.name} == {"pipeline", "stages"}
+    assert (site / "pipeline/py.typed").is_file()
+    empty.mkdir()
+    surroundings = {"PYTHONHASHSEED": "7", "LC_ALL": "C", "TZ": "Asia/Tokyo", "OMP_NUM_THREADS": "1"}
+    places = {"PYTHONPATH": str(site), "PIPELINE_CACHE": str(theirs), "HOME": str(empty), "USER": "other"}
+    command = [sys.executable, "-m", "pipeline", "-m", *SWEEP]
+    environment = os.environ | surroundings | places
+    ran = subprocess.run(command, cwd=empty, env=environment, umask=0o077, capture_output=True, check=False)
+    assert ran.returncode == 0, ran.stderr.decode()
+    assert list(empty.iterdir()) == []
+    pipeline.build(*SWEEP, f"cache.dir={ours}", multirun=True).raise_for_failure()
+    found, expected = artifacts(theirs), artifacts(ours)
+    assert sum(name.endswith("model.onnx.data") for name in found) == 4
+    assert [name for name in {*found, *expected} if found.get(name) != expected.get(name)] == []
+
+
+def test_a_hit_imports_nothing_heavy_and_uses_no_network(build):
+    build("model=llama", "seq=short")
+    command = [sys.executable, "-c", HIT, "model=llama", "seq=short", "--json"]
+    ran = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, check=False)
+    assert (ran.returncode, {step["status"] for step in json.loads(ran.stdout)["builds"][0]["stages"]}) == (
+        0,
+        {"cached"},
+    ), ran.stderr
