@@ -1,17 +1,12 @@
 """The CPU's graph: ONNX Runtime's native kernels, and the portable ones where it has none."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from onnx_ir import Value
 
 from stages.export.scope import Dialect, Scope
 from stages.kernels import PORTABLE
-from stages.targets.cpu.native import CONTRIB, attention, delta_net, experts, linear, rotary
-
-
-def _rms_norm(op: Scope, x: Value, weight: Any, *, epsilon: float) -> Value:
-    return op.RMSNormalization(x, weight, axis=-1, epsilon=epsilon)
+from stages.targets.cpu.native import CONTRIB, attention, delta_net, experts, linear, norms, rotary
 
 
 def _gelu(op: Scope, x: Value, *, tanh: int) -> Value:
@@ -25,6 +20,7 @@ def _sum(op: Scope, x: Value, *, rank: int, axes: Sequence[int], keepdims: int) 
 DIALECT = Dialect(
     kernels=PORTABLE
     | {
+        "AddRmsNorm": norms.add_rms_norm,
         "Angles": rotary.angles,
         "Attention": attention.attention,
         "DeltaRule": delta_net.delta_rule,
@@ -33,9 +29,10 @@ DIALECT = Dialect(
         "Gelu": _gelu,
         "Linear": linear.linear,
         "PatchAttention": attention.patch_attention,
-        "RmsNorm": _rms_norm,
+        "RmsNorm": norms.rms_norm,
         "Rotate": rotary.rotate,
         "Sum": _sum,
     },
+    fusions=[norms.fuse_residuals],
     opset=23,  # The first with RMSNormalization.
 )
