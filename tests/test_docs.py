@@ -18,10 +18,16 @@ import pipeline
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^( *)```(\w+)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
-FILE = re.compile(r"# ([\w/]+\.(?:yaml|py))\n")
+FILE = re.compile(r"(?:# @package \w+\n)?# ([\w/]+\.(?:yaml|py))\n")
 COMMAND = re.compile(r"(?:\.venv/bin/)?python -m pipeline\b(.*)|make run(?: ARGS=([\"'])(.*)\2)?")
 ELSEWHERE = re.compile(r"\w://|executor=ray|hw\.sdk_version|hw\.sdk=required")
 STAND_IN = "model=llama"
+CHEAPER = {
+    STAND_IN: {"model", "model.source"},
+    "ctx_len=512": {"ctx_len", "seq"},
+    "image_sizes=[[64,96]]": {"image_sizes"},
+}
+"""Each is added to a command that sets none of these keys."""
 
 
 def is_downloaded(model):
@@ -30,11 +36,15 @@ def is_downloaded(model):
 
 
 def affordable(words):
-    """The default model gives way to a miniature. Of a command that needs more, the config is checked."""
+    """Defaults give way to cheaper ones. Of a command that needs another machine, the config is checked."""
     models = [word.partition("=")[2] for word in words if re.match(r"model(\.source)?=", word)]
     if ELSEWHERE.search(" ".join(words)) or any(map(is_downloaded, ",".join(models).split(","))):
         return [*words, "--cfg", "job"]
-    return words if models or {"cache", "--config-name", "--help"} & set(words) else [*words, STAND_IN]
+    if {"cache", "--config-name", "--help"} & set(words):
+        return words
+    given = {word.partition("=")[0] for word in words}
+    cheaper = [override for override, keys in CHEAPER.items() if not keys & given]
+    return words + cheaper + (["--repeats=1", "--warmup=0"] if "bench" in words else [])
 
 
 def commands(block):
@@ -47,7 +57,8 @@ def commands(block):
 def test_the_examples_work(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("PIPELINE_CACHE", str(tmp_path / "cache"))
+    if "pipeline cache " in page.read_text():  # It may delete what other tests share.
+        monkeypatch.setenv("PIPELINE_CACHE", str(tmp_path / "cache"))
     build = pipeline.build
     monkeypatch.setattr(pipeline, "build", lambda *words, **options: build(STAND_IN, *words, **options))
     Image.new("RGB", (640, 480), "teal").save("photo.jpg")

@@ -43,8 +43,8 @@ class Program:
             sessions = [self._open(part) for part in parts]
             if type(sessions[0]) is not type(sessions[-1]):
                 raise InputError(
-                    f"Prefill would run on {sessions[0].runner}, and decode on {sessions[-1].runner}. They hold "
-                    "state differently, so build both for the devices that this machine has."
+                    f"Prefill would run on {sessions[0].runner}, and decode on {sessions[-1].runner}. They "
+                    "hold state differently, so build both for the devices that this machine has."
                 )
             self._sessions = self._sessions.pop_all()
         spec = self._specs[parts[0]]
