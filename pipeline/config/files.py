@@ -46,7 +46,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_st
 
 def find(folders: Sequence[Path], name: str) -> Path | None:
     """The first file of that name, whose suffix may be left out."""
-    names = [name] if name.endswith(SUFFIXES) else [name + suffix for suffix in SUFFIXES]
+    names = [name] if name.lower().endswith(SUFFIXES) else [name + suffix for suffix in SUFFIXES]
     try:
         return next((path for folder in folders for n in names if (path := folder / n).is_file()), None)
     except OSError:  # a name too long for the file system

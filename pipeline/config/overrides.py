@@ -87,6 +87,8 @@ def _values(key: str, text: str, presets: Callable[[str], list[str]]) -> list[tu
         if len(pieces) > MAX_MEMBERS:
             return [(None, piece) for piece in pieces]  # too many to be worth parsing
         return [value for piece in pieces if piece for value in _values(key, piece, presets)]
+    if re.fullmatch(r"0|[1-9][0-9]{0,17}", text):  # the commonest value, and Hydra's parser is slow to start
+        return [(int(text), text)]
     parsed = None if _is_path(text) else _parse(text)
     if parsed is None:
         if text.startswith("[") and text.endswith("]"):

@@ -7,9 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline.cache.catalogue import subfolders
 from pipeline.cache.collection import MINIATURES
-from pipeline.cache.index import LARGE_FILE, Index
-from pipeline.cache.store import Store
+from pipeline.cache.index import LARGE_FILE
+from pipeline.cache.store import STATE, Store
 from pipeline.config.schema import ModelConfig
 from pipeline.execution.calls import import_stage
 from pipeline.graph.declaration import LOAD
@@ -58,7 +59,7 @@ def open_model(model: ModelConfig, store: Store, progress: Progress, then: str |
         return open_miniature(*arguments, store.index, progress)
     if then is None:
         return open_checkpoint(model.source, model.revision, store.index, progress)
-    memo = _ImportingMemo(store.index, then)
+    memo = _ImportingMemo(store, then)
     try:
         return open_checkpoint(model.source, model.revision, memo, progress)
     finally:
@@ -66,10 +67,10 @@ def open_model(model: ModelConfig, store: Store, progress: Progress, then: str |
 
 
 class _ImportingMemo:
-    """Starts the import once it has to hash a large file that is unlike any it has seen."""
+    """Starts the import once it has to hash a large file that the cache cannot have a hit for."""
 
-    def __init__(self, index: Index, reference: str) -> None:
-        self._index = index
+    def __init__(self, store: Store, reference: str) -> None:
+        self._root, self._index = store.root, store.index
         self._reference = reference
         self._importer = threading.Thread(target=self._import, daemon=True)
         self._once = threading.Lock()
@@ -92,13 +93,17 @@ class _ImportingMemo:
             self._importer.join()
 
     def _is_new(self, path: Path) -> bool:
-        """A guess, from the file's last bytes. A copy of a known checkpoint hits, and needs no import."""
+        """Whether the cache is empty, or knows files of this name and size that all end differently.
+
+        In doubt it is not: a copy of a known checkpoint hits, and must not wait for an import.
+        """
         with path.open("rb") as file:
-            file.seek(-SAMPLE, os.SEEK_END)
-            name = f"seen:{hashlib.sha256(file.read()).hexdigest()}"
-        seen = self._index.get(name)
-        self._index.set(name, True)
-        return not seen
+            name = f"endings:{path.name}:{file.seek(-SAMPLE, os.SEEK_END)}"
+            ending = hashlib.sha256(file.read()).hexdigest()[:16]
+        if ending in (known := self._index.get(name) or []):
+            return False
+        self._index.set(name, [*known, ending])
+        return bool(known) or set(subfolders(self._root)) <= {STATE}
 
     def _import(self) -> None:
         with suppress(Exception):  # the stage imports it again, and reports what goes wrong
