@@ -43,8 +43,12 @@ Row = Mapping[str, Outcome]
 
 def try_type(model_type: str) -> Row:
     with TemporaryDirectory(prefix="models-") as cache:
-        model = ("model=llama", f"model.miniature={model_type}", "model.real_preset=null")
-        overrides = (*model, *SHAPES, f"hw={','.join(TARGETS)}", f"cache.dir='{cache}'")
+        overrides = (
+            f"model.miniature={model_type}",
+            *SHAPES,
+            f"hw={','.join(TARGETS)}",
+            f"cache.dir='{cache}'",
+        )
         builds = pipeline.build(overrides, multirun=True).builds
     return {target: _outcome(model_type, build) for target, build in zip(TARGETS, builds, strict=True)}
 
@@ -72,7 +76,8 @@ def render(rows: Mapping[str, Row]) -> str:
         f"Of the {len(rows)} causal-LM types in transformers {version('transformers')}, miniatures validate "
         f"for {' and '.join(counts)}.",
         f"Both targets' graphs ran on ONNX Runtime {version('onnxruntime')}, with `{' '.join(SHAPES)}`.",
-        "A figure is the `max_error` of the validation report.",
+        "A figure is the `max_error` of the validation report. A real checkpoint may still be refused if its",
+        "config turns on more than its miniature's does, such as ALiBi in `falcon` or experts in `gemma4`.",
         "",
         *_table(
             ["Model type", *TARGETS], [[f"`{n}`", *map(_cell, row.values())] for n, row in built.items()]

@@ -124,6 +124,6 @@ def _convert(
             return {name: Rows(parts[0], start, stop) for name, start, stop in spans}
     steps = " and ".join(type(operation).__name__ for operation in rule.operations)
     raise UnsupportedError(
-        f"{target} is stored in a form that needs transformers' {steps}, which cannot be streamed. "
+        f"The stored form of {target} needs transformers' {steps}, which cannot be streamed. "
         "Save the model again with save_original_format=False."
     )

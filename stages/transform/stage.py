@@ -107,5 +107,5 @@ def _cause(error: Exception) -> str:
         return f"{error}{where}"
     if "Causal" in str(error):
         return f"{OWN_ATTENTION}{where}"
-    first_line = str(error).strip().partition("\n")[0]
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
     return f"tracing it raised {type(error).__name__}: {first_line}{where}"

@@ -48,8 +48,10 @@ def _max(c: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
         return c.op.Max(c.get(x), c.get(dim))
     if dim is None:
         raise UntraceableError(MIXES_TOKENS)
-    largest = _topk(c, x, 1, dim)
-    return largest if keepdim else [c.op.Squeeze(result, [dim]) for result in largest]
+    axis, keepdims = c.axis(x, dim), int(keepdim)
+    return c.op.ReduceMax(c.get(x), axes=[axis], keepdims=keepdims), c.op.ArgMax(
+        c.get(x), axis=axis, keepdims=keepdims
+    )
 
 
 @translates("topk")
