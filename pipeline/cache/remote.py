@@ -82,7 +82,7 @@ class Remote:
                     self._damaged.discard(manifest.key)
         except Exception as error:  # each file system has errors of its own
             self.writable = False
-            self._warn(f"cannot be written ({_cause(error)}). Nothing more is pushed")
+            self._warn(f"cannot be written ({_cause(error, self.url)}). Nothing more is pushed")
         return self.writable
 
     def _read(self, key: str, jobs: list[Any], advance: Callable[[int], None] | None = None) -> bool:
@@ -95,7 +95,7 @@ class Remote:
             self._warn(f"has a bad copy of {key}: {error}. That entry is not used")
         except Exception as error:  # each file system has errors of its own
             self._readable = self.writable = False
-            self._warn(f"cannot be read ({_cause(error)}). Going on without it")
+            self._warn(f"cannot be read ({_cause(error, self.url)}). Going on without it")
         return False
 
     def _download_file(self, file: File, folder: Path, name: str, transfers: Transfers) -> None:
@@ -177,7 +177,7 @@ def _check_protocol(url: str) -> None:
     try:
         fsspec.get_filesystem_class(protocol)
     except (ImportError, ValueError) as error:
-        remedy = "Install the extra: pip install '.[s3]'" if protocol == "s3" else _cause(error)
+        remedy = "Install the extra: pip install '.[s3]'" if protocol == "s3" else _cause(error, url)
         raise InputError(
             f"cache.remote is a {protocol}:// URL, which cannot be used here. {remedy}."
         ) from error
@@ -188,5 +188,10 @@ def redact(text: str) -> str:
     return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"://([^\s/]*:\S*|[^\s/]*)@", "://", text))
 
 
-def _cause(error: Exception) -> str:
-    return redact(" ".join(str(error).split()).rstrip(".")[:200] or type(error).__name__)
+def _cause(error: Exception, url: str) -> str:
+    """A library may quote any piece of the URL, and without the scheme that `redact` looks for."""
+    text = " ".join(str(error).split())
+    found = re.findall(r"://[^/:]*:(\S+)@|://([^/:]+)@|\?(\S+)", url)
+    for secret in (piece for groups in found for piece in re.split("[/?]", "".join(groups)) if piece):
+        text = text.replace(secret, "***")
+    return redact(text.rstrip(".")[:200] or type(error).__name__)

@@ -21,6 +21,7 @@ from pathlib import Path
 from pipeline.cache.collection import collect
 from pipeline.cache.store import Store
 from pipeline.cli.main import main
+from pipeline.cli.process import QUIET
 from pipeline.config.files import BUILT_IN
 from pipeline.graph.declaration import function, read_stages
 from stages.progress import Progress
@@ -177,6 +178,7 @@ def _trust_the_disk():
 
 
 def _import_stages():
+    os.environ.update(QUIET)
     for stage in read_stages([BUILT_IN]).values():
         function(stage.run)
     for name in (

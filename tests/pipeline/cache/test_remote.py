@@ -140,13 +140,14 @@ def test_a_server_that_stops_answering_gives_one_warning_and_a_local_build(toy, 
     assert "no answer for 1 s" in ran.stderr
 
 
-def test_a_server_that_is_down_gives_a_warning_and_no_secret_is_shown_or_stored(toy, toy_cli, monkeypatch):
+@pytest.mark.parametrize("url", ["s3://cache/x", "s3://me:not-a-real-secret@cache/x"])
+def test_a_server_that_is_down_gives_a_warning_and_shows_no_secret(toy, toy_cli, monkeypatch, url):
     package("s3fs")
     with socket.socket() as closed:
         closed.bind((HOST, 0))
         for name, value in s3_environment(closed.getsockname()[1]).items():
             monkeypatch.setenv(name, value)
-        ran = toy_cli("cache.remote=s3://me:not-a-real-secret@cache/x", "cache.timeout_s=1", "--json")
+        ran = toy_cli(f"cache.remote={url}", "cache.timeout_s=1", "--json")
     assert (ran.status, "cannot be read" in ran.stderr) == (0, True)
     stored = b"".join(path.read_bytes() for path in toy.cache.rglob("*") if path.is_file())
     assert b"not-a-real-secret" not in stored + (ran.stdout + ran.stderr).encode()
