@@ -84,7 +84,7 @@ class _Sink:
 def _write_weight(
     sink: _Sink, regions: list[Region], pieces: Iterable[tuple[np.ndarray, ...]], scratch: str
 ) -> None:
-    """The first part goes straight out. Scales and zeros are made with it, and wait their turn."""
+    """The first part goes straight out. Scales are made with it, and wait their turn."""
     with ExitStack() as stack:
         spools = [stack.enter_context(SpooledTemporaryFile(_SPOOL_BYTES, dir=scratch)) for _ in regions[1:]]
         sink.pad_to(regions[0].offset)

@@ -1,6 +1,7 @@
 """How a weight is stored at each precision. The reference rounds its weights by the same rules."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -42,22 +43,24 @@ class Floats:
 
 
 FP32, FP16 = Floats("float32"), Floats("float16")
-INT8, INT4 = Blocks(bits=8, size=32), Blocks(bits=4, size=32)
+INT8, INT4 = Blocks(bits=8, size=64), Blocks(bits=4, size=32)
+_SMALLEST_BLOCK = 32
 
 _FORMATS: dict[str, dict[str, Format]] = {
     "fp32": {},
-    "fp16": {"matrix": FP16, "control": FP16, "embedding": FP16, "experts": FP16},
-    "int8": {"matrix": INT8, "embedding": INT8, "experts": INT8},
-    "int4": {"matrix": INT4, "embedding": INT8, "experts": INT4},
+    "fp16": {"matrix": FP16, "sensitive": FP16, "embedding": FP16, "experts": FP16, "control": FP16},
+    "int8": {"matrix": INT8, "sensitive": INT8, "embedding": INT8, "experts": INT8},
+    "int4": {"matrix": INT4, "sensitive": INT8, "embedding": INT8, "experts": INT4},
 }
 """By precision and role. Whatever is not listed stays in float32."""
 
 
 def format_of(recipe: Recipe, precision: str) -> Format:
     chosen = _FORMATS[precision].get(recipe.role, FP32)
-    if isinstance(chosen, Blocks) and any(width % chosen.size for width in _blocked_widths(recipe)):
-        return FP32
-    return chosen
+    if not isinstance(chosen, Blocks):
+        return chosen
+    size = math.gcd(chosen.size, *_blocked_widths(recipe))
+    return replace(chosen, size=size) if size >= _SMALLEST_BLOCK else FP32
 
 
 def _blocked_widths(recipe: Recipe) -> Shape:

@@ -46,9 +46,8 @@ def experts(
     }
     if isinstance(blocks := op.weight(down).format, Blocks):
         first, second = (op.parts(op.weight(recipe)) for recipe in (gate_up, down))
-        zeros = [None, None, None, first[2], second[2]] if blocks.has_zeros else []
         mixed = op.QMoE(
-            *(x, logits, *first[:2], gate_up_bias, *second[:2], down_bias, *zeros),
+            *(x, logits, *first, gate_up_bias, *second, down_bias),
             domain=CONTRIB,
             expert_weight_bits=blocks.bits,
             block_size=blocks.size,

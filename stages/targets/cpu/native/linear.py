@@ -14,9 +14,9 @@ def linear(op: Scope, x: Value, matrix: Recipe, bias: Recipe | None = None) -> V
         product = op.FusedMatMul(x, matrix, domain=CONTRIB, transB=1)
         return product if bias is None else op.Add(product, bias)
     rows, width = matrix.shape
-    levels, scales, *zeros = op.parts(weight, (rows, width // blocks.size, blocks.size * blocks.bits // 8))
+    levels, scales = op.parts(weight, (rows, width // blocks.size, blocks.size * blocks.bits // 8))
     return op.MatMulNBits(
-        *(x, levels, scales, zeros[0] if zeros else None, None, bias),
+        *(x, levels, scales, None, None, bias),
         domain=CONTRIB,
         N=rows,
         K=width,
@@ -30,7 +30,7 @@ def embedding(op: Scope, ids: Value, table: Recipe) -> Value:
     weight = op.weight(table)
     if not isinstance(blocks := weight.format, Blocks):
         return op.Gather(table, ids)
-    levels, *rest = op.parts(weight)
+    levels, scales = op.parts(weight)
     return op.GatherBlockQuantized(
-        levels, ids, *rest, domain=CONTRIB, bits=blocks.bits, block_size=blocks.size, quantize_axis=1
+        levels, ids, scales, domain=CONTRIB, bits=blocks.bits, block_size=blocks.size, quantize_axis=1
     )

@@ -27,10 +27,11 @@ def add_rms_norm(op: Scope, x: Value, residual: Value, weight: Any, *, epsilon: 
 def fuse_residuals(graph: ir.Graph) -> None:
     for norm in [node for node in graph if node.op_type == "RmsNorm"]:
         total: Any = norm.inputs[0]
-        add, weight = total.producer(), norm.inputs[1] and norm.inputs[1].producer()
+        add = total.producer()
         if add is None or add.op_type != "Add" or total.shape is None or len(total.shape) != 3:
             continue
-        if weight is None or weight.inputs or any(term.shape != total.shape for term in add.inputs):
+        # The operator does not broadcast. The hidden state comes in with no shape on record.
+        if any(term is not graph.inputs[0] and term.shape != total.shape for term in add.inputs):
             continue
         op = Builder(f"{norm.name}/")
         fused = op.AddRmsNorm(*add.inputs, norm.inputs[1], domain=KERNELS, outputs=2, **attributes(norm))
