@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.utils.logging import set_tqdm_hook
 
 from stages.architecture import CONFIG_FILE, decoder_layers, empty_model, model_class, read_config
 from stages.load.folder import Checkpoint
@@ -92,6 +93,7 @@ def _from_pretrained(model: Path, checkpoint: Checkpoint, progress: Progress) ->
     if "quantization_config" in published or not all(n.endswith(".safetensors") for n in checkpoint.weights):
         return None
     config, folder = read_config(model), checkpoint.folder(progress)
+    usual_bars = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         network, report = model_class(config).from_pretrained(
             folder,
@@ -103,4 +105,6 @@ def _from_pretrained(model: Path, checkpoint: Checkpoint, progress: Progress) ->
         )
     except (OSError, RuntimeError, ValueError):
         return None
+    finally:
+        set_tqdm_hook(usual_bars)
     return None if report["missing_keys"] or report["mismatched_keys"] else network
