@@ -17,8 +17,8 @@ class Precision:
 
 PRECISIONS = {
     "fp32": Precision("fp32", "fp32", 4, 1e-4),
-    "int8": Precision("int8", "fp32", 1.125, 0.05),
-    "int4": Precision("int4", "fp32", 0.7, 0.5),
+    "int8": Precision("int8", "fp32", 1.07, 0.05),
+    "int4": Precision("int4", "fp32", 0.65, 0.5),
     "fp16": Precision("fp16", "fp16", 2, 0.01),
     "mxfp6": Precision("fp16", "fp16", 0.8, 0.25),
 }

@@ -43,7 +43,8 @@ class Floats:
 
 
 FP32, FP16 = Floats("float32"), Floats("float16")
-INT8, INT4 = Blocks(bits=8, size=64), Blocks(bits=4, size=32)
+INT8, INT4 = Blocks(bits=8, size=128), Blocks(bits=4, size=128)
+"""The kernels pay for each block, so a row gets the longest that divides it."""
 _SMALLEST_BLOCK = 32
 
 _FORMATS: dict[str, dict[str, Format]] = {

@@ -44,6 +44,7 @@ class Frame:
         self._writes: Counter[int] = Counter()
         self._views: dict[int, tuple[torch.Tensor, int, int]] = {}
         self._sources: dict[int, tuple[ir.Value, int, int]] = {}
+        self._examples: dict[tuple[int, ...], ir.Value] = {}
 
     def bind(self, tensor: torch.Tensor, value: ir.Value) -> None:
         self._bound[id(tensor)] = (tensor, value, self._writes[_storage(tensor)])
@@ -56,6 +57,7 @@ class Frame:
         if value.shape is None:
             value.dtype = dtype
             value.shape = ir.Shape([self._spell(size) for size in tensor.shape])
+        self._examples.setdefault(tuple(tensor.shape), value)
         for axis, size in enumerate(tensor.shape):
             factor, markers = self._factorise(size)
             if len(markers) == 1:
@@ -131,6 +133,8 @@ class Frame:
         """Sizes as a tensor, with the dynamic ones read from the shape of an earlier value."""
         if not any(map(self.is_dynamic, sizes)):
             return self.op.value(np.asarray(sizes, np.int64))
+        if (example := self._examples.get(tuple(sizes))) is not None:
+            return self.op.Shape(example)
         return self.op.Concat(*map(self._size, sizes), axis=0)
 
     def reshape(self, x: torch.Tensor, shape: Sequence[int]) -> ir.Value:

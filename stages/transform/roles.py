@@ -5,7 +5,7 @@ import re
 _ROLES = {
     # Small matrices whose outputs choose experts or set a decay, where an error compounds.
     "control": r"(gate|router|router\.layer|shared_expert_gate|in_proj_a|in_proj_b|in_proj_ba)\.weight",
-    # Small beside the rest, yet a quarter of the cost of int4 on SmolLM2.
+    # Small beside the rest, yet at 4 bits it makes a quarter of SmolLM2's KL.
     "sensitive": r"v_proj\.weight",
     "embedding": r"(lm_head|embed_out|embed_tokens|embed_in|wte|word_embeddings)\.weight",
 }

@@ -4,12 +4,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from stages.export.blocks import Blocks
 from stages.export.formats import FP16, FP32, INT4, INT8, format_of
 from stages.graph.recipe import Recipe
 
 matrices = arrays(
     np.float32,
-    st.tuples(st.integers(1, 3), st.sampled_from([64, 192])),
+    st.tuples(st.integers(1, 3), st.sampled_from([128, 384])),
     elements=st.floats(-64, 64, width=32, allow_subnormal=False),
 )
 
@@ -61,7 +62,7 @@ def test_tensors_that_steer_a_model_or_fit_no_block_stay_wide():
 
 
 def test_both_matrices_of_an_expert_get_one_format():
-    for inner, expected in ((48, FP32), (64, INT4)):
-        gate_up = Recipe(("experts.gate_up_proj",), (4, 2 * inner, 96), "experts")
-        down = Recipe(("experts.down_proj",), (4, 96, inner), "experts")
+    for inner, expected in ((48, FP32), (96, Blocks(4, 32)), (192, Blocks(4, 64)), (512, Blocks(4, 128))):
+        gate_up = Recipe(("experts.gate_up_proj",), (4, 2 * inner, 256), "experts")
+        down = Recipe(("experts.down_proj",), (4, 256, inner), "experts")
         assert format_of(gate_up, "int4") == format_of(down, "int4") == expected

@@ -5,7 +5,7 @@ from dataclasses import replace
 from onnx_ir import Value
 
 from stages.export.blocks import Blocks
-from stages.export.scope import Scope
+from stages.export.scope import MainScope, Scope
 from stages.graph.recipe import Recipe
 from stages.targets.cpu.native import CONTRIB, INT8_ACTIVATIONS
 
@@ -33,7 +33,7 @@ def experts(
         gate_up, gate_up_bias = replace(gate_up, shuffle=2), gate_up_bias and replace(gate_up_bias, shuffle=2)
     # The operators insist on routing by softmax. So the model's own router, of whatever kind, is turned into
     # logits that lead to the same experts in the same proportions.
-    nowhere = op.Expand(_NEVER, op.Concat(op.dim(x, 0), [down.shape[0]], axis=0))
+    nowhere = op.shared(_nowhere, down.shape[0])
     logits = op.ScatterElements(nowhere, chosen, op.Log(op.Max(shares, _LEAST_SHARE)), axis=1)
     settings = {
         "k": k,
@@ -57,3 +57,9 @@ def experts(
     else:
         mixed = op.MoE(x, logits, gate_up, gate_up_bias, down, down_bias, domain=CONTRIB, **settings)
     return op.Mul(mixed, op.ReduceSum(shares, [1]))
+
+
+def _nowhere(main: MainScope, count: int) -> Value:
+    """[tokens, experts]"""
+    tokens = main.Unsqueeze(main.Size(main.inputs["input_ids"]), [0])
+    return main.Expand(_NEVER, main.Concat(tokens, [count], axis=0))
