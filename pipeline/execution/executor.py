@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 
 from pipeline.cache.locks import Lock, allow_open_files
@@ -13,7 +14,7 @@ from pipeline.execution import preflight
 from pipeline.execution.builder import Builder
 from pipeline.execution.checkpoints import Checkpoints
 from pipeline.execution.outcomes import origins_of
-from pipeline.execution.runners import Job, open_runner
+from pipeline.execution.runners import Job, Runner, SerialRunner
 from pipeline.execution.sharing import Pusher, dispensable
 from pipeline.graph.declaration import LOAD
 from pipeline.graph.nodes import Node, later_nodes, load_node
@@ -60,7 +61,7 @@ class Executor:
     def run(self) -> None:
         """Fill in the workspace's members and outcomes."""
         workspace = self._workspace
-        with open_runner(workspace, self._pusher) as self._runner:
+        with _open_runner(workspace, self._pusher) as self._runner:
             for add_nodes in (self._add_load, self._add_later):
                 for member in workspace.alive:
                     with workspace.failing(member):
@@ -202,3 +203,15 @@ class Executor:
                     self._builder.check(node, outcome.manifest)
                 except BuildError as error:
                     self._record(node, replace(outcome, status="failed", failure=error))
+
+
+def _open_runner(workspace: Workspace, pusher: Pusher) -> AbstractContextManager[Runner]:
+    if workspace.machine.executor == "ray":
+        from pipeline.execution.cluster import RayRunner
+
+        return closing(RayRunner(workspace, pusher))
+    if workspace.machine.jobs > 1:
+        from pipeline.execution.parallel import ParallelRunner
+
+        return closing(ParallelRunner(workspace))
+    return nullcontext(SerialRunner(workspace))

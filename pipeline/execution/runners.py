@@ -1,12 +1,10 @@
-"""Where the stages that must be built are run: in this process, in several, or on a Ray cluster."""
+"""What runs the stages that must be built, and the runner that does so in this process."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
 from pipeline.execution.builder import Builder
-from pipeline.execution.sharing import Pusher
 from pipeline.graph.nodes import Node
 from pipeline.workspace import Outcome, Workspace
 
@@ -36,15 +34,3 @@ class SerialRunner:
         for job in jobs:
             if self._workspace.is_wanted(job.node):
                 yield job.node, self._builder.build(job.node, job.reason, force=job.force)
-
-
-def open_runner(workspace: Workspace, pusher: Pusher) -> AbstractContextManager[Runner]:
-    if workspace.machine.executor == "ray":
-        from pipeline.execution.cluster import RayRunner
-
-        return closing(RayRunner(workspace, pusher))
-    if workspace.machine.jobs > 1:
-        from pipeline.execution.parallel import ParallelRunner
-
-        return closing(ParallelRunner(workspace))
-    return nullcontext(SerialRunner(workspace))

@@ -44,6 +44,11 @@ def test_generate_puts_only_the_text_on_stdout(cli):
     assert "TTFT" in ran.stderr
 
 
+def test_the_api_prints_nothing(build, tmp_path, capfd):
+    tokens(build(*MODEL, f"cache.dir={tmp_path}").programs["lang_qpc_path"])
+    assert capfd.readouterr() == ("", "")
+
+
 def test_either_of_two_programs_brings_the_other(build):
     programs = build(*MODEL, "mode=disaggregated").programs
     assert tokens(programs["lang_prefill_qpc_path"]) == tokens(build(*MODEL).programs["lang_qpc_path"])

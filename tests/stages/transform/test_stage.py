@@ -50,6 +50,11 @@ def test_each_kind_of_layer_is_traced_once_and_fused(transform):
     assert [attention[op] for op in ("Attention", "Rotate", "Experts", "RmsNorm")] == [1, 2, 1, 4]
 
 
+def test_a_tower_is_one_kind_of_block(transform):
+    (block,) = kinds(transform(miniature_config("qwen3_vl_moe"), part="vision")[1])
+    assert block["PatchAttention"] == 1
+
+
 @pytest.mark.parametrize(
     ("model_type", "count"), [("llama", 1), ("gpt_oss", 2), ("gemma3_text", 2), ("phi", 1)]
 )
