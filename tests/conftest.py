@@ -16,6 +16,7 @@ SHARED = Path(__file__).parents[2] / "shared"
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve the processes that tests start
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray on loopback, if set before it is imported
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -77,6 +77,7 @@ class RayRunner:
         if self._ray is not None:
             return
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")  # A try at a dead address takes 40 s.
         try:
             import ray
         except ImportError as error:
