@@ -72,5 +72,12 @@ def _fit_nibbles(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     steps = columns * np.copysign(8 / np.maximum(np.maximum(high, -low), _TINY), -(low + high))
     np.rint(steps, out=steps).clip(-8, 7, out=steps)
     columns *= steps
-    along = columns.sum(0)
-    return steps, along / np.maximum(np.square(steps, out=columns).sum(0), 1)
+    along = _fold(columns)
+    return steps, along / np.maximum(_fold(np.square(steps, out=columns)), 1)
+
+
+def _fold(columns: np.ndarray) -> np.ndarray:
+    """Sum a power of two of rows, in place. NumPy's own sum takes another order for a single column."""
+    while half := len(columns) // 2:
+        columns = np.add(columns[:half], columns[half:], out=columns[:half])
+    return columns[0].copy()

@@ -1,4 +1,4 @@
-"""Linear layers that read the same tensor become one, and a Split: Q, K and V; gate and up."""
+"""Linear layers of one role that read the same tensor become one, and a Split: Q and K; gate and up."""
 
 from collections import defaultdict
 from collections.abc import Sequence

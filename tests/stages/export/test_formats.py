@@ -51,6 +51,13 @@ def test_normal_weights_lose_no_more_than_uniform_steps_must(blocks):
     assert np.square(blocks.round(matrix.copy()) - matrix).mean() < 1.05 * np.square(step).mean() / 12
 
 
+@pytest.mark.parametrize("blocks", [INT4, INT8], ids=["int4", "int8"])
+def test_a_block_alone_is_rounded_as_it_is_among_others(blocks):
+    matrix = np.random.RandomState(0).randn(64, blocks.size).astype(np.float32)
+    alone = [blocks.round(row[None].copy())[0] for row in matrix]
+    np.testing.assert_array_equal(alone, blocks.round(matrix.copy()))
+
+
 def test_values_beyond_fp16_are_clipped_and_never_infinite():
     assert FP16.round(np.array([1e6, -1e6, 0.5], np.float32)).tolist() == [65504, -65504, 0.5]
 

@@ -62,9 +62,10 @@ def test_each_spelling_of_a_rotation_is_found(model_type, count, transform):
     assert [kind["Rotate"] for kind in kinds(transform(miniature_config(model_type))[1])] == [2] * count
 
 
-def test_projections_of_one_input_are_joined(transform):
-    (kind,) = kinds(transform(miniature_config("llama"))[1])
-    assert kind["Linear"] == 4
+def test_projections_of_one_input_and_role_are_joined(transform):
+    out = transform(miniature_config("llama"))[1]
+    joined = {tuple(name.split(".")[-2] for name in each.parameters) for each in Recipes.read(out).weights}
+    assert {("q_proj", "k_proj"), ("v_proj",), ("gate_proj", "up_proj")} <= joined
 
 
 def test_layers_that_differ_only_in_a_plain_attribute_are_two_kinds(transform):
