@@ -14,7 +14,7 @@ from benchmarks.contenders import config_of, ours, run, scratch, seeded
 from benchmarks.figures import Figure, run_suite
 
 WORK = "Qwen3.5-35B-A3B's shape (72 GB), int4"
-LAYER_BYTES, OTHER_BYTES = 0.52e9, 5e9
+LAYER_BYTES, OTHER_BYTES = 0.62e9, 5e9
 """What ONNX Runtime holds for a layer once it is repacked, and what the rest and the system need."""
 
 
