@@ -36,12 +36,13 @@ def draw(figures: Sequence[Figure]) -> None:
     axes.barh(labels, [gain - 1 for gain in gains], left=1, color=colours, height=0.6)
     axes.scatter(targets, labels, marker="|", s=240, color="black", label="target", zorder=3)
     for label, gain, target in zip(labels, gains, targets, strict=True):
-        axes.text(max(gain, target) * 1.05, label, f"{gain:.2f}x", va="center", fontsize=9)
+        end = gain if target > 1.5 * gain else max(gain, target)
+        axes.text(end * 1.05, label, f"{gain:.2f}x", va="center", fontsize=9)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set(xlabel="How many times better than the peer (red: target missed)", xlim=(0.7, max(gains) * 1.5))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="center right", frameon=False)
+    axes.legend(loc="lower right", frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
         canvas.savefig(CHART, metadata={"Date": None, "Creator": None})
 
