@@ -4,5 +4,5 @@ inputs:
   model: {stage: load, files: [config.json, index.json, model.json, tokenizer/]}
   graphs: {stage: transform, all_parts: true}
 checkpoint: weights
-reproducible: false  # floating-point sums depend on the processor
+reproducible: false  # floating-point sums depend on the processor and its threads
 tools: [transformers, torch, tokenizers, numpy, ml-dtypes, pillow]
