@@ -12,6 +12,7 @@ from stages.compile.options import CompileOptions
 from stages.compile.spec import ProgramSpec
 from stages.interface import GRAPH_FILE
 from stages.progress import Progress
+from stages.targets.cpu.native import CLEAR_PADDING
 
 GRAPH = f"qpc/{GRAPH_FILE}"
 _FIXED = ("ctx_len", "grid_width", "num_feature_layers")
@@ -25,5 +26,15 @@ def compile_program(
         for dim in port.type.tensor_type.shape.dim:
             if dim.dim_param in _FIXED:
                 dim.dim_value = spec.specializations[0][dim.dim_param]
+    if spec.shapes and (spec.shapes.full_batch_size or spec.shapes.batch_size) == 1:
+        _assume_no_padding(model)
     (out / GRAPH).parent.mkdir()
     (out / GRAPH).write_bytes(model.SerializeToString(deterministic=True))
+
+
+def _assume_no_padding(model: onnx.ModelProto) -> None:
+    """Only a longer row beside it makes a row padded."""
+    for function in model.functions:
+        for node in function.node:
+            if node.name == CLEAR_PADDING:
+                node.CopyFrom(onnx.helper.make_node("Identity", [node.input[1]], node.output, node.name))

@@ -3,3 +3,5 @@
 CONTRIB = "com.microsoft"
 INT8_ACTIVATIONS = 4
 """The `accuracy_level` at which a quantised product uses the processor's integer dot products."""
+CLEAR_PADDING = "clear_padding"
+"""The name of a layer's Where that gives padding zeros, and a real token its second input."""

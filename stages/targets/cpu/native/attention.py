@@ -7,7 +7,7 @@ from onnx_ir import Value
 
 from stages.export.scope import LayerScope, MainScope, Scope
 from stages.kernels import tokens
-from stages.targets.cpu.native import CONTRIB
+from stages.targets.cpu.native import CLEAR_PADDING, CONTRIB
 
 _WIDTH_MULTIPLE = 8
 
@@ -47,6 +47,9 @@ def attention(
     )
     op.retain("past_key", keys)
     op.retain("past_value", values)
+    # The operator leaves padding's results unwritten, and a NaN there would get into a recurrent state.
+    result = op.Where(op.shared(tokens.is_real), result, 0.0)
+    result.producer().name = CLEAR_PADDING
     return _resize(op, result, width, value_width)
 
 
