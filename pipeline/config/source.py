@@ -30,7 +30,11 @@ class FolderSource(ConfigSource):
             raise ConfigLoadError(f"{self.path} has no {config_path}")
         text = files.read_text(path)
         config = OmegaConf.create(files.parse(text, path))
-        return ConfigResult(self.provider, self.full_path(), config, self._get_header_dict(text))
+        header = self._get_header_dict(text)
+        if config_path.startswith("seq/"):
+            # Its keys are all top-level, and Hydra overlooks a header that follows a comment or `---`.
+            header["package"] = "_global_"
+        return ConfigResult(self.provider, self.full_path(), config, header)
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         return files.names_in([Path(self.path)], config_path)

@@ -90,9 +90,10 @@ def test_a_file_as_editors_save_it(tmp_path, data):
     assert compose(folder=tmp_path, name="mine") == compose("hw=ai100", "ctx_len=1024", "hw.num_cores=8")
 
 
-def test_a_preset_of_ones_own_keeps_its_package_header_after_a_bom(tmp_path):
+@pytest.mark.parametrize("start", ["", "# @package _global_", "---\r\n# Ours\r\n# @package _global_"])
+def test_a_seq_preset_of_ones_own_works_however_it_starts(tmp_path, start):
     (tmp_path / "seq").mkdir()
-    text = "# @package _global_\r\ndefaults: [short]\r\nbatch_size: 3\r\n"
+    text = f"{start}\r\ndefaults: [short]\r\nbatch_size: 3\r\n"
     (tmp_path / "seq/mine.yaml").write_bytes(text.encode("utf-8-sig"))
     assert compose("seq=mine", folder=tmp_path) == compose("seq=short", "batch_size=3")
 
