@@ -108,7 +108,7 @@ def validate(request: Request) -> list[Task]:
 def state_bytes(request: Request) -> int:
     """Keys, values and recurrent state of every row, in fp32."""
     sizes, shapes = request.facts.sizes, request.shapes
-    rows = shapes.full_batch_size or shapes.batch_size
+    rows = shapes.slots
     return rows * (sizes.kv_per_token * shapes.ctx_len + sizes.recurrent_state) * FP32
 
 

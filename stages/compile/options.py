@@ -9,6 +9,11 @@ class Shapes:
     ctx_len: int
     full_batch_size: int | None = None
 
+    @property
+    def slots(self) -> int:
+        """The rows of state that a program keeps."""
+        return self.full_batch_size or self.batch_size
+
 
 @dataclass(frozen=True)
 class CompileOptions:

@@ -39,7 +39,7 @@ class Decoder:
     def __init__(self, spec: ProgramSpec, prefill: Session, decode: Session) -> None:
         assert spec.shapes is not None
         self._shapes = spec.shapes
-        self.slots = spec.shapes.full_batch_size or spec.shapes.batch_size
+        self.slots = spec.shapes.slots
         self.prefills_singly = spec.shapes.full_batch_size is not None
         """Whether a prefill runs one row, which names its slot, or all the slots together."""
         self._prefill, self._decode = prefill, decode

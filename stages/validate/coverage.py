@@ -22,7 +22,7 @@ def coverage(rig: Rig, facts: ModelFacts, reference: ReferenceIndex) -> dict[str
     }
     if chunk > 1:
         crossed["a last chunk that is not full"] = any(trial.prompt % chunk for trial in trials)
-    if (rig.shapes.full_batch_size or rig.shapes.batch_size) > 1:
+    if rig.shapes.slots > 1:
         crossed["unequal rows in a batch"] = any(len(rows) > 1 for rows in rig.rounds)
     if facts.sliding_window and facts.sliding_window < rig.shapes.ctx_len:
         crossed[f"positions past the sliding window of {facts.sliding_window}"] = reach > facts.sliding_window

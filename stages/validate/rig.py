@@ -31,7 +31,7 @@ class Rig:
         self.shapes = self.spec.shapes
         self.probes = reference.probes
         self.trials = fit_trials(reference.probes, self.shapes.ctx_len)
-        self.rounds = rounds(self.trials, self.shapes.full_batch_size or self.shapes.batch_size)
+        self.rounds = rounds(self.trials, self.shapes.slots)
         self.grids = set(compiled_grids(self._specs["vision"])) if "vision" in programs else set()
         self.runner = ""
         """What ran the language half last."""

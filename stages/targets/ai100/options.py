@@ -216,7 +216,7 @@ def device_bytes(facts: ModelFacts, options: CompileOptions) -> tuple[int, int]:
     weights = multiplied * PRECISIONS[options.precision].bytes_per_weight + sizes.embedding * FP16_BYTES
     cache_bytes = MXINT8_BYTES if options.hardware.mxint8_kv_cache else FP16_BYTES
     row = sizes.kv_per_token * shapes.ctx_len * cache_bytes + sizes.recurrent_state * FP16_BYTES
-    return round(weights), round(row * (shapes.full_batch_size or shapes.batch_size))
+    return round(weights), round(row * shapes.slots)
 
 
 def check_fit(facts: ModelFacts, options: CompileOptions) -> None:

@@ -26,7 +26,7 @@ def compile_program(
         for dim in port.type.tensor_type.shape.dim:
             if dim.dim_param in _FIXED:
                 dim.dim_value = spec.specializations[0][dim.dim_param]
-    if spec.shapes and (spec.shapes.full_batch_size or spec.shapes.batch_size) == 1:
+    if spec.shapes and spec.shapes.slots == 1:
         _assume_no_padding(model)
     (out / GRAPH).parent.mkdir()
     (out / GRAPH).write_bytes(model.SerializeToString(deterministic=True))
