@@ -14,9 +14,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from stages.errors import BuildError, InputError
-from stages.load.documents import read_document
-from stages.load.files import CONFIG
-from stages.miniatures import checkpoint_bytes, write_checkpoint, write_tokenizer
+from stages.lib.models.checkpoints.documents import read_document
+from stages.lib.models.checkpoints.files import CONFIG
+from stages.lib.models.miniatures import checkpoint_bytes, write_checkpoint, write_tokenizer
 
 _SPARE_BYTES = 1 << 30
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from benchmarks.contenders import genai, ours, published, scratch
 from benchmarks.figures import Figure, interleave, run_suite
 from benchmarks.runners import Genai, Ours, Speed, Transformers, memory_bandwidth
-from stages.reference import prose
+from stages.lib.probes import prose
 from stages.validate.measures import divergence
 
 PROMPT_TOKENS, KL_TOKENS = 128, 384

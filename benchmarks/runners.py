@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import pipeline
 from benchmarks.contenders import THREADS
-from stages.runtime.rows import Row
+from stages.lib.runtime.rows import Row
 
 NEW_TOKENS = 64
 _SETTLE_S = 0.3

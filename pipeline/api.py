@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.results import Result
+from stages.lib.runtime.options import DEFAULT_SDK_ROOT, RunOptions
 from stages.progress import Progress
-from stages.runtime.options import DEFAULT_SDK_ROOT, RunOptions
 
 if TYPE_CHECKING:
-    from stages.runtime.program import Program
+    from stages.lib.runtime.program import Program
 
 
 def build(

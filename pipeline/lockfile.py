@@ -11,11 +11,11 @@ from pipeline.cache.reasons import differences
 from pipeline.config import files
 from pipeline.config.conversion import Converter
 from pipeline.config.overrides import is_for_machine
-from pipeline.config.schema import ModelConfig
 from pipeline.graph.keys import FORMAT
 from pipeline.graph.nodes import Node
 from pipeline.workspace import Invocation, Member, Workspace
 from stages.errors import InputError, StageError
+from stages.lib.settings import ModelConfig
 
 DEFAULT_PATH = Path("pipeline.lock")
 MAX_BYTES = 64 * 2**20

@@ -15,10 +15,11 @@ from pipeline.execution.preflight import disk_shortfall, memory_shortfall
 from pipeline.execution.sharing import dispensable
 from pipeline.graph.declaration import LOAD, Stage, function
 from pipeline.graph.nodes import Node, later_nodes, later_tasks, load_node
-from pipeline.graph.tasks import Task, device_bytes
 from pipeline.workspace import Member, Outcome, Workspace
-from stages.facts import ModelFacts
-from stages.load.checkpoint import Checkpoint
+from stages.lib.estimates import device_bytes
+from stages.lib.models.checkpoints.opening import Checkpoint
+from stages.lib.models.facts import ModelFacts
+from stages.tasks import Task
 
 
 @dataclass(frozen=True)

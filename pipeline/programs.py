@@ -1,17 +1,20 @@
 """Open a program from the path that a build or `pack` printed."""
 
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from pipeline.cache.manifest import ENTRY_NAME
 from pipeline.cache.origins import mark_used, read_origin
 from pipeline.cache.store import STATE, Store
-from stages.compile.spec import ProgramSpec
+from pipeline.packs import PackIndex, read_pack
 from stages.errors import InputError
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.runtime.bundle import Bundle, Part
+from stages.lib.runtime.options import RunOptions
+from stages.lib.runtime.program import Program
+from stages.lib.targets import open_session
 from stages.progress import Progress
-from stages.runtime.bundle import Bundle, PackIndex, read_pack
-from stages.runtime.options import RunOptions
-from stages.runtime.program import Program
 
 
 class _CachedProgram(Program):
@@ -22,11 +25,17 @@ class _CachedProgram(Program):
             super().close()
 
 
+def open_bundle(bundle: Bundle, options: RunOptions, progress: Progress) -> Program:
+    return Program(bundle, partial(open_session, options=options), progress)
+
+
 def open_program(path: Path, options: RunOptions, progress: Progress) -> Program:
     if (path / PackIndex.FILE).is_file():
-        return Program(read_pack(path), options, progress)
+        return open_bundle(read_pack(path), options, progress)
     with ExitStack() as locks:
-        program = _CachedProgram(_hold_bundle(path, locks, progress), options, progress)
+        program = _CachedProgram(
+            _hold_bundle(path, locks, progress), partial(open_session, options=options), progress
+        )
         program.locks = locks.pop_all()
     return program
 
@@ -53,4 +62,6 @@ def _hold_bundle(path: Path, locks: ExitStack, progress: Progress) -> Bundle:
             if found.state != "hit" and not (found.state == "absent" and place in exports):
                 raise InputError(f"{root / place}: {found.problem or 'it is gone'}. Run its build again.")
             mark_used(store, key)
-    return Bundle(root / origin.model, {part: root / place for part, place in origin.programs.items()})
+    return Bundle(
+        root / origin.model, {part: Part.at(root / place) for part, place in origin.programs.items()}
+    )

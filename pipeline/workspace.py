@@ -14,11 +14,11 @@ from pipeline.config.overrides import Setting
 from pipeline.graph.code import Code
 from pipeline.graph.declaration import Stage, read_stages, up_to
 from pipeline.graph.nodes import Node
-from pipeline.graph.request import Request
 from pipeline.results import Status
 from stages.errors import BuildError, InputError
+from stages.lib.request import Request
+from stages.lib.runtime.bundle import Bundle, Part
 from stages.progress import Progress
-from stages.runtime.bundle import Bundle
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,9 @@ class Workspace:
 
     def bundle(self, member: Member) -> Bundle:
         """The folders that a built member generates from."""
-        programs = {str(node.task.part): self.folder(node) for node in member.nodes if node.is_program}
+        programs = {
+            str(node.task.part): Part.at(self.folder(node)) for node in member.nodes if node.is_program
+        }
         return Bundle(self.folder(member.nodes[0]), programs)
 
     def __enter__(self) -> Self:

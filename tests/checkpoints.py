@@ -10,13 +10,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from stages.facts import ModelFacts
+from stages.lib.models.checkpoints.opening import Checkpoint, open_checkpoint
+from stages.lib.models.checkpoints.parameters import Parameters
+from stages.lib.models.facts import ModelFacts
+from stages.lib.models.miniatures import write_miniature
 from stages.load import stage
-from stages.load.checkpoint import Checkpoint, open_checkpoint
 from stages.load.names import bare
 from stages.load.options import LoadOptions
-from stages.load.parameters import Parameters
-from stages.miniatures import write_miniature
 from stages.progress import Progress
 
 CONFIGS = Path(__file__).parents[2] / "shared" / "configs"

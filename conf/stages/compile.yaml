@@ -1,9 +1,9 @@
 run: stages.compile.stage:run
-tasks: pipeline.graph.tasks:compile
+tasks: stages.compile.tasks:tasks
 inputs:
   export: {stage: export, otherwise: [lang]}
 inside: export
 folder: qpc
 standalone_with: qpc/programqpc.bin
-imports: ["stages.targets.{target}.compiler", "stages.targets.{target}.options"]
+imports: ["stages.lib.targets.{target}.compiler", "stages.lib.targets.{target}.options"]
 tools: [onnx, onnx-ir, numpy]

@@ -1,5 +1,5 @@
 run: stages.export.stage:run
-tasks: pipeline.graph.tasks:export
+tasks: stages.export.tasks:tasks
 inputs:
   graph: {stage: transform}
   model: {stage: load, files: [index.json]}
@@ -7,5 +7,5 @@ checkpoint: weights
 folder:
   lang: "{architecture}/{family}DecoderWrapper"
   vision: "{architecture}/{family}EncoderWrapper"
-imports: ["stages.targets.{target}.dialect", "stages.targets.{target}.options"]
+imports: ["stages.lib.targets.{target}.dialect", "stages.lib.targets.{target}.options"]
 tools: [onnx, onnx-ir, numpy, ml-dtypes]

@@ -1,7 +1,7 @@
 # The keys of these files are explained in pipeline/graph/declaration.py.
 run: stages.load.stage:run
 describe: stages.load.stage:describe
-tasks: pipeline.graph.tasks:load
+tasks: stages.load.tasks:tasks
 checkpoint: all
-imports: [stages.families.*]
+imports: [stages.lib.models.families.*]
 tools: [transformers, torch]

@@ -1,5 +1,5 @@
 run: stages.reference.stage:run
-tasks: pipeline.graph.tasks:reference
+tasks: stages.reference.tasks:tasks
 inputs:
   model: {stage: load, files: [config.json, index.json, model.json, tokenizer/]}
   graphs: {stage: transform, all_parts: true}

@@ -1,6 +1,6 @@
 run: stages.transform.stage:run
-tasks: pipeline.graph.tasks:transform
+tasks: stages.transform.tasks:tasks
 inputs:
   model: {stage: load, files: [config.json]}
-imports: [stages.families.*]
+imports: [stages.lib.models.families.*]
 tools: [transformers, torch, onnx, onnx-ir, numpy]

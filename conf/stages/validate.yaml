@@ -1,5 +1,5 @@
 run: stages.validate.stage:run
-tasks: pipeline.graph.tasks:validate
+tasks: stages.validate.tasks:tasks
 inputs:
   model: {stage: load, files: [model.json]}
   reference: {stage: reference}
@@ -7,5 +7,5 @@ inputs:
 inside: programs
 folder: validation
 reproducible: false
-imports: ["stages.targets.{target}.session", "stages.targets.{target}.options"]
+imports: ["stages.lib.targets.{target}.session", "stages.lib.targets.{target}.options"]
 tools: [onnxruntime, onnx, onnx-ir, numpy]

@@ -15,7 +15,7 @@ import diskcache
 from diskcache.core import MODE_RAW
 
 from pipeline.cache.manifest import SHA256
-from pipeline.config.schema import user_cache
+from stages.lib.settings import user_cache
 from stages.progress import Progress
 
 SETTLED_NS = 2 * 10**9

@@ -14,9 +14,9 @@ from typing import Any
 
 from pipeline.cache.manifest import MAX_BYTES, File, Manifest, ManifestError
 from pipeline.cache.transfers import Transfers
-from pipeline.config.schema import CacheConfig
 from pipeline.graph.keys import FORMAT, Recipe, key_of
 from stages.errors import InputError
+from stages.lib.settings import CacheConfig
 from stages.progress import Progress
 
 BLOCK = 8 * 2**20

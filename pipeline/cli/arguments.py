@@ -11,11 +11,11 @@ from typing import NoReturn
 import pipeline.commands
 from pipeline.cli.console import Console
 from pipeline.cli.information import show_config, show_help, show_version
-from pipeline.config.spelling import hint, nearest
 from pipeline.execution.executor import Policy
 from pipeline.lockfile import DEFAULT_PATH, Lockfile
 from pipeline.workspace import Invocation
 from stages.errors import InputError
+from stages.spelling import hint, nearest
 
 DEFAULT_COMMAND = "build"
 Run = Callable[[argparse.Namespace, Console], int]

@@ -11,9 +11,9 @@ import yaml
 from pipeline.cache.remote import redact
 from pipeline.cli.console import Console
 from pipeline.config.composition import GROUPS, Composer
-from pipeline.config.spelling import hint
 from pipeline.graph.code import tool_version
 from stages.errors import InputError
+from stages.spelling import hint
 
 DISTRIBUTION = "qpc-pipeline"
 WIDTH = 100

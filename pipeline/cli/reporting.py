@@ -12,11 +12,11 @@ from pathlib import Path
 from pipeline.cache.index import nearest_existing
 from pipeline.cache.remote import redact
 from pipeline.cli.console import Console
-from pipeline.graph.tasks import device_bytes
 from pipeline.report.content import Bench, Entry, Report
 from pipeline.results import Build, Result
 from pipeline.workspace import Member, Workspace
 from stages.errors import InputError
+from stages.lib.estimates import device_bytes
 
 FORMATS = {".html": "page", ".md": "markdown", ".csv": "spreadsheet"}
 """The module of `pipeline.report` that renders each."""

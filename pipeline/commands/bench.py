@@ -13,7 +13,7 @@ from pipeline.graph.nodes import Node
 from pipeline.report.content import Bench
 from pipeline.report.tables import SPEED_COLUMNS, speed_row
 from pipeline.workspace import Member, Workspace
-from stages.runtime.options import BenchOptions
+from stages.lib.runtime.options import BenchOptions
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
@@ -47,10 +47,10 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
 
 
 def _bench(workspace: Workspace, member: Member, options: BenchOptions, console: Console) -> Bench:
-    from stages.runtime.benchmark import measure
-    from stages.runtime.program import Program
+    from pipeline.programs import open_bundle
+    from stages.lib.runtime.benchmark import measure
 
-    with Program(workspace.bundle(member), member.request.run_options, console.progress) as program:
+    with open_bundle(workspace.bundle(member), member.request.run_options, console.progress) as program:
         bench = Bench(program.runner, measure(program, options, console.progress))
     console.say(heading(workspace, member))
     console.say(table([SPEED_COLUMNS, *map(speed_row, bench.measurements)]))

@@ -20,9 +20,9 @@ from pipeline.cache.collection import collect
 from pipeline.cache.store import Store
 from pipeline.cli.console import Console, table
 from pipeline.config.composition import Composer
-from pipeline.config.spelling import hint
 from pipeline.units import format_age, format_size, parse_duration, parse_size
 from stages.errors import InputError
+from stages.spelling import hint
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:

@@ -12,7 +12,7 @@ from pipeline.cli.console import Console
 from pipeline.graph.nodes import Node
 from pipeline.workspace import Member
 from stages.errors import InputError
-from stages.runtime.results import Generation, Metrics
+from stages.lib.runtime.results import Generation, Metrics
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
@@ -38,8 +38,8 @@ def token_ids(text: str) -> list[int]:
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
-    from stages.runtime.program import Program
-    from stages.runtime.sampling import Sampling
+    from pipeline.programs import open_bundle
+    from stages.lib.runtime.sampling import Sampling
 
     if not arguments.prompts:
         raise InputError("There is nothing to continue. Give --prompt TEXT or --token-ids 1,2,3.")
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
             summarise(workspace, result, console.aside)
         (member,) = workspace.members
         streamed = len(arguments.prompts) == 1 and not console.json
-        with Program(workspace.bundle(member), member.request.run_options, console.progress) as program:
+        with open_bundle(workspace.bundle(member), member.request.run_options, console.progress) as program:
             generation = program.generate(
                 arguments.prompts,
                 images=arguments.image,
@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
 
 def _check_prompts(arguments: argparse.Namespace, member: Member, missing: list[Node]) -> None:
     """Refuse a prompt now, if the program that would refuse it has yet to be built."""
-    from stages.runtime.prompts import check_prompts, new_token_budget
+    from stages.lib.runtime.prompts import check_prompts, new_token_budget
 
     request = member.request
     if request.known_facts is None:

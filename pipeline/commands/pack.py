@@ -15,7 +15,7 @@ def add_arguments(group: argparse._ActionsContainer) -> None:
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
-    from stages.pack import check_destination, write_pack
+    from pipeline.packs import check_destination, write_pack
 
     out = arguments.out.expanduser().absolute()
     check_destination(out)

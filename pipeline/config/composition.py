@@ -21,11 +21,11 @@ from omegaconf.errors import OmegaConfBaseException
 from pipeline.config import files
 from pipeline.config.conversion import Converter, leaves
 from pipeline.config.overrides import Setting, expand
-from pipeline.config.schema import Config, target_names
 from pipeline.config.source import search_path
-from pipeline.config.spelling import hint, nearest
 from stages.errors import InputError
-from stages.targets import target_module
+from stages.lib.settings import Config
+from stages.lib.targets import target_module, target_names
+from stages.spelling import hint, nearest
 
 GROUPS = ("model", "hw", "seq")
 _PRIMARY = "_pipeline_primary_"

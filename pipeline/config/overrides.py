@@ -14,8 +14,8 @@ from hydra.core.override_parser.types import Glob, Override, Transformer
 from hydra.errors import HydraException
 
 from pipeline.config.files import MAX_DEPTH
-from pipeline.config.schema import MACHINE_KEYS
 from stages.errors import InputError
+from stages.lib.settings import MACHINE_KEYS
 
 MAX_MEMBERS = 1024
 MAX_LENGTH = 65536

@@ -11,12 +11,12 @@ from pipeline.cache.catalogue import subfolders
 from pipeline.cache.collection import MINIATURES
 from pipeline.cache.index import LARGE_FILE
 from pipeline.cache.store import STATE, Store
-from pipeline.config.schema import ModelConfig
 from pipeline.execution.calls import import_stage
 from pipeline.graph.declaration import LOAD
 from pipeline.workspace import Workspace
 from stages.errors import BuildError
-from stages.load.checkpoint import Checkpoint, open_checkpoint, open_miniature
+from stages.lib.models.checkpoints.opening import Checkpoint, open_checkpoint, open_miniature
+from stages.lib.settings import ModelConfig
 from stages.progress import Progress
 
 SAMPLE = 2**16

@@ -14,7 +14,6 @@ from pipeline.cache.collection import MINIATURES
 from pipeline.cache.reasons import differences
 from pipeline.cache.remote import Remote
 from pipeline.cache.store import Store
-from pipeline.config.schema import CacheConfig
 from pipeline.execution.builder import Builder
 from pipeline.execution.checkpoints import open_model
 from pipeline.execution.runners import Job, SerialRunner
@@ -23,7 +22,8 @@ from pipeline.graph.code import Code
 from pipeline.graph.nodes import Node
 from pipeline.workspace import Outcome, Workspace
 from stages.errors import BuildError, InputError, StageError
-from stages.load.checkpoint import Checkpoint
+from stages.lib.models.checkpoints.opening import Checkpoint
+from stages.lib.settings import CacheConfig
 from stages.progress import Progress
 
 RETRIES = 3

@@ -9,7 +9,6 @@ from pipeline.cache.locks import Lock, allow_open_files
 from pipeline.cache.manifest import Manifest
 from pipeline.cache.origins import mark_used, write_origin
 from pipeline.cache.reasons import why_missing
-from pipeline.config.spelling import hint
 from pipeline.execution import preflight
 from pipeline.execution.builder import Builder
 from pipeline.execution.checkpoints import Checkpoints
@@ -21,7 +20,8 @@ from pipeline.graph.nodes import Node, later_nodes, load_node
 from pipeline.lockfile import Lockfile
 from pipeline.workspace import Member, Outcome, Workspace
 from stages.errors import BuildError, InputError, StageError
-from stages.facts import ModelFacts
+from stages.lib.models.facts import ModelFacts
+from stages.spelling import hint
 
 FORCED = "forced"
 

@@ -9,7 +9,7 @@ from pipeline.graph.nodes import Node
 from pipeline.results import Build, Result, Step
 from pipeline.workspace import Member, Outcome, Workspace
 from stages.errors import ValidationError
-from stages.interface import GRAPH_FILE
+from stages.lib.ir.interface import GRAPH_FILE
 
 REPORT = "report.json"
 PROGRAM_NAMES = {"prefill": "lang_prefill", "decode": "lang_decode"}

@@ -12,7 +12,7 @@ from pipeline.graph.nodes import Node
 from pipeline.units import format_size
 from pipeline.workspace import Workspace
 from stages.errors import InputError, StageError
-from stages.load.checkpoint import Checkpoint
+from stages.lib.models.checkpoints.opening import Checkpoint
 
 
 def require_weights(checkpoint: Checkpoint, stages: Mapping[str, Stage]) -> None:

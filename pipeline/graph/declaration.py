@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from pipeline.config import files
 from pipeline.config.conversion import Converter
-from pipeline.config.spelling import hint
 from stages.errors import InputError
+from stages.spelling import hint
 
 LOAD = "load"
 """The stage that every other follows. Their keys are known once it has run."""

@@ -10,10 +10,10 @@ from pipeline.cache.manifest import Manifest
 from pipeline.graph.code import Code
 from pipeline.graph.declaration import LOAD, Input, Stage, function
 from pipeline.graph.keys import Recipe, key_of, plain
-from pipeline.graph.request import Request
 from pipeline.graph.tasks import Task
 from stages.errors import InputError
-from stages.load.checkpoint import Checkpoint
+from stages.lib.models.checkpoints.opening import Checkpoint
+from stages.lib.request import Request
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pipeline.results import Build
-from stages.runtime.results import Measurement
+from stages.lib.runtime.results import Measurement
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pipeline.report.content import Report
 from pipeline.report.tables import figure
-from stages.runtime.results import Spread
+from stages.lib.runtime.results import Spread
 
 PROMPTS = ["short prompt", "prompt that fills the context"]
 MOST_TICKS = 5

@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.report.content import Entry, Report
 from pipeline.results import Step
 from pipeline.units import format_size
-from stages.runtime.results import Measurement, Spread
+from stages.lib.runtime.results import Measurement, Spread
 
 METRICS = {
     "ttft_s": "TTFT, s",

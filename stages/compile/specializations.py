@@ -1,13 +1,12 @@
 """The values that a graph's symbolic dims take in each compiled variant."""
 
-from stages.compile.options import CompileOptions, Shapes
-from stages.errors import InputError
-from stages.facts import VisionFacts
-from stages.interface import Interface
+from stages.lib.ir.interface import Interface
+from stages.lib.ir.program_spec import Shapes
+from stages.lib.models.facts import VisionFacts, image_grids
+from stages.lib.targets.compile_options import CompileOptions
 
 Symbols = dict[str, int]
 CHANNELS = 3
-MIN_IMAGE_TOKENS, MAX_IMAGE_TOKENS = 4, 16384
 
 
 def specializations(options: CompileOptions, interface: Interface) -> tuple[Symbols, ...]:
@@ -21,21 +20,6 @@ def specializations(options: CompileOptions, interface: Interface) -> tuple[Symb
         variants = variants[:1]
     images = _image_inputs(options.shapes, options.image_sizes, vision) if vision else {}
     return tuple(symbols | images for symbols in variants)
-
-
-def image_grids(image_sizes: tuple[tuple[int, int], ...], vision: VisionFacts) -> list[tuple[int, int]]:
-    """The distinct patch grids of the listed resolutions."""
-    if not image_sizes:
-        raise InputError("image_sizes is empty. List at least one [height,width], or set model.vision=false.")
-    for height, width in image_sizes:
-        tokens = vision.tokens(vision.grid(height, width))
-        if not MIN_IMAGE_TOKENS <= tokens <= MAX_IMAGE_TOKENS:
-            raise InputError(
-                f"image_sizes has [{height},{width}], which is {tokens} tokens. An image takes "
-                f"{MIN_IMAGE_TOKENS} to {MAX_IMAGE_TOKENS}, one for each square of "
-                f"{vision.patch_size * vision.merge_size} pixels."
-            )
-    return list(dict.fromkeys(vision.grid(*size) for size in image_sizes))
 
 
 def _language(shapes: Shapes) -> tuple[Symbols, Symbols]:

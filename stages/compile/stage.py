@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from stages.compile.options import CompileOptions
-from stages.compile.spec import ProgramSpec
 from stages.compile.specializations import specializations
-from stages.interface import Interface
+from stages.lib.ir.interface import Interface
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.targets import target_module
+from stages.lib.targets.compile_options import CompileOptions
 from stages.progress import Progress
-from stages.targets import target_module
 
 
 def run(out: Path, options: CompileOptions, progress: Progress, *, export: Path) -> None:
@@ -21,6 +21,7 @@ def run(out: Path, options: CompileOptions, progress: Progress, *, export: Path)
         specializations=specializations(options, interface),
         interface=interface,
         graph=compiler.GRAPH,
+        static=target_module(options.target, "options").TARGET.static_shapes,
     )
     spec.write(out)
     compiler.compile_program(out, export, spec, options, progress)

@@ -7,13 +7,13 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from stages.export.data_file import DataFile
 from stages.export.options import ExportOptions
 from stages.export.ports import contract_ports
-from stages.export.scope import Dialect, Layer, LayerScope, MainScope, Scope
-from stages.graph.builder import Builder, attributes, constant
-from stages.graph.layers import LAYERS, name_call
-from stages.graph.recipe import KERNELS, Recipe
+from stages.lib.ir.builder import GraphBuilder, attributes, constant
+from stages.lib.ir.data_file import DataFile
+from stages.lib.ir.layers import LAYERS, name_call
+from stages.lib.ir.scope import Dialect, GraphOptions, LayerCall, LayerScope, MainScope, Scope
+from stages.lib.ir.weight_spec import KERNELS, WeightSpec
 
 _AXES_AS_INPUT = 18
 
@@ -33,7 +33,7 @@ class _Kind:
 class _Lowering:
     def __init__(self, source: ir.Model, dialect: Dialect, options: ExportOptions) -> None:
         self._source, self._dialect = source, dialect
-        self._main = MainScope(options, source.graph.inputs)
+        self._main = MainScope(GraphOptions(options.precision, options.slots), source.graph.inputs)
         self._kinds: dict[str, _Kind] = {}
         self._retained: dict[str, ir.Value] = {}
 
@@ -76,12 +76,12 @@ class _Lowering:
             return scope.emit(node.op_type, *inputs, domain="", outputs=len(node.outputs), **node.attributes)
         settings = attributes(node)
         if node.op_type == "Weight":
-            return Recipe.loads(settings["recipe"])
+            return WeightSpec.loads(settings["recipe"])
         if node.op_type == "Layer":
-            return self._call(settings["kind"], Layer(settings["index"], settings["prefix"]), inputs)
+            return self._call(settings["kind"], LayerCall(settings["index"], settings["prefix"]), inputs)
         return self._dialect.kernels[node.op_type](scope, *inputs, **settings)
 
-    def _call(self, name: str, layer: Layer, inputs: list[Any]) -> tuple[ir.Value, ...]:
+    def _call(self, name: str, layer: LayerCall, inputs: list[Any]) -> tuple[ir.Value, ...]:
         if name not in self._kinds:
             self._kinds[name] = self._stamp(name, layer)
         kind, main = self._kinds[name], self._main
@@ -94,7 +94,7 @@ class _Lowering:
             self._retained[f"{state}.{layer.index}"] = value
         return results[:count]
 
-    def _stamp(self, name: str, layer: Layer) -> _Kind:
+    def _stamp(self, name: str, layer: LayerCall) -> _Kind:
         graph = self._source.functions[KERNELS, name, ""].graph
         for fuse in self._dialect.fusions:
             fuse(graph)
@@ -116,7 +116,7 @@ def _move_axes_to_inputs(body: ir.Graph, opset: int) -> None:
     """Kernels are written at opset 17. Of the operators that they use, only reductions changed later."""
     for node in list(body.all_nodes()) if opset >= _AXES_AS_INPUT else ():
         if node.op_type.startswith("Reduce") and "axes" in node.attributes and node.graph is not None:
-            op = Builder(f"{node.name}/")
+            op = GraphBuilder(f"{node.name}/")
             node.resize_inputs(2)
             node.replace_input_with(1, op.value(node.attributes.pop("axes").as_ints()))
             node.graph.insert_before(node, op.nodes)

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from stages.facts import VisionFacts
+from stages.lib.models.facts import VisionFacts
 
 
 @dataclass(frozen=True)

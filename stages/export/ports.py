@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from stages.export.scope import MainScope
-from stages.interface import RETAINED, Port
+from stages.lib.ir.interface import RETAINED, Port
+from stages.lib.ir.scope import MainScope
 
 _FEATURES = ("vision_embeds", "deepstack_features")
 

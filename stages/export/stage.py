@@ -8,12 +8,12 @@ import onnx_ir as ir
 from stages.export.lowering import lower
 from stages.export.options import ExportOptions
 from stages.export.ports import describe
-from stages.graph.recipe import KERNEL_GRAPH_FILE
-from stages.interface import GRAPH_FILE, WEIGHTS_FILE, Interface
-from stages.load.folder import Checkpoint
-from stages.load.parameters import Parameters
+from stages.lib.ir.interface import GRAPH_FILE, WEIGHTS_FILE, Interface
+from stages.lib.ir.weight_spec import KERNEL_GRAPH_FILE
+from stages.lib.models.checkpoints.folder import Checkpoint
+from stages.lib.models.checkpoints.parameters import Parameters
+from stages.lib.targets import target_module
 from stages.progress import Progress
-from stages.targets import target_module
 
 
 def run(

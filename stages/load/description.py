@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from stages.architecture import decoder_layers
-from stages.facts import ModelFacts, Sizes, VisionFacts
+from stages.lib.models.architecture import decoder_layers
+from stages.lib.models.facts import ModelFacts, Sizes, VisionFacts
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")

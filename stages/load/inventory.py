@@ -1,28 +1,20 @@
 """Account for every parameter and every stored tensor."""
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 from transformers import PreTrainedModel
 
 from stages.errors import InputError
+from stages.lib.models.architecture import tied_groups
+from stages.lib.models.checkpoints.pieces import Piece, ReadInto
 from stages.load.names import bare
-from stages.load.pieces import Piece, ReadInto
 
 _DRAFT_HEAD = "mtp."
 # Masks and tables that older releases of transformers saved, and that models now compute.
 _COMPUTED = r"(rotary_emb\.inv_freq|position_ids|\.(attn|attention)\.(masked_bias|bias|causal_mask))$"
 _COMPARED_ELEMENTS = 1 << 22
-
-
-def tied_groups(model: PreTrainedModel) -> list[list[str]]:
-    """The names that share a tensor."""
-    groups = defaultdict(list)
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        groups[id(tensor)].append(name)
-    return [names for names in groups.values() if len(names) > 1]
 
 
 def breaks_ties(model: PreTrainedModel, pieces: Mapping[str, Piece], read_into: ReadInto) -> bool:

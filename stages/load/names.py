@@ -15,8 +15,8 @@ from transformers import core_model_loading as rules
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from stages.errors import InputError, UnsupportedError
+from stages.lib.models.checkpoints.pieces import Piece, Rows, Shape, Transposed
 from stages.load.layouts import joined, orient_experts, respell, stack_experts
-from stages.load.pieces import Piece, Rows, Shape, Transposed
 
 # What training wrappers and re-saves put before a name.
 _WRAPPERS = ("model", "language_model", "module", "_orig_mod", "base_model", "transformer")

@@ -8,21 +8,22 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from stages.architecture import CONFIG_FILE
 from stages.errors import UnsupportedError
-from stages.facts import TOKENIZER_FOLDER, ModelFacts
-from stages.families import family_of
-from stages.load import files, inventory
-from stages.load.config import cut_layers, instantiate, normalise, parse_config, sections
+from stages.lib.models.architecture import CONFIG_FILE
+from stages.lib.models.checkpoints import files
+from stages.lib.models.checkpoints.documents import read_document
+from stages.lib.models.checkpoints.folder import Checkpoint
+from stages.lib.models.checkpoints.headers import stored_tensors
+from stages.lib.models.checkpoints.parameters import WeightFiles, write_index
+from stages.lib.models.checkpoints.pieces import Piece
+from stages.lib.models.checkpoints.quantisation import apply_scales, fp8_block
+from stages.lib.models.config import cut_layers, instantiate, normalise, parse_config, sections
+from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
+from stages.lib.models.families import family_of
+from stages.load import inventory
 from stages.load.description import model_facts, rope_settings, tower_names
-from stages.load.documents import read_document
-from stages.load.folder import Checkpoint
-from stages.load.headers import stored_tensors
 from stages.load.names import assign_tensors
 from stages.load.options import LoadOptions
-from stages.load.parameters import WeightFiles, write_index
-from stages.load.pieces import Piece
-from stages.load.quantisation import apply_scales, fp8_block
 from stages.load.tokenizer import (
     image_settings,
     optional_document,

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stages.load.config import sections
-from stages.load.documents import MAX_TABLE_BYTES, read_document, read_text
-from stages.load.files import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
-from stages.load.folder import Checkpoint
+from stages.lib.models.checkpoints.documents import MAX_TABLE_BYTES, read_document, read_text
+from stages.lib.models.checkpoints.files import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
+from stages.lib.models.checkpoints.folder import Checkpoint
+from stages.lib.models.config import sections
 from stages.progress import Progress
 
 _IMAGE_SETTINGS = "preprocessor_config.json"

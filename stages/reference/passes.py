@@ -12,11 +12,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from stages.facts import VisionFacts
+from stages.lib.models.facts import VisionFacts
+from stages.lib.probes.inputs import Probe, probe_pixels
+from stages.lib.probes.outputs import ByProbe, hidden_name, route_names
 from stages.progress import Advance
-from stages.reference.outputs import ByProbe, hidden_name, route_names
-from stages.reference.probes import Probe, probe_pixels
-from stages.reference.subject import Subject
+from stages.reference.reference_model import ReferenceModel
 
 
 class Pass:
@@ -24,18 +24,18 @@ class Pass:
 
     def __init__(
         self,
-        subject: Subject,
+        reference: ReferenceModel,
         probes: Sequence[Probe],
         vision: VisionFacts | None,
         keep: Callable[[str, ByProbe], None],
         *,
         layerwise: bool,
     ) -> None:
-        self._subject, self._probes, self._vision = subject, probes, vision
+        self._reference, self._probes, self._vision = reference, probes, vision
         self._keep, self._layerwise = keep, layerwise
         self._seen: dict[str, ByProbe] = defaultdict(dict)
         self._probe = probes[0]
-        self._turn = len(subject.layers)
+        self._turn = len(reference.layers)
         self._latest: dict[str, Any] = {}
         self._towers: dict[str, Any] = {}
 
@@ -45,15 +45,15 @@ class Pass:
         Layer by layer, the model's own forward is called once for each layer. The layers before the one whose
         turn it is replay what they gave, and the call is abandoned after it.
         """
-        layers = self._subject.layers
+        layers = self._reference.layers
         with ExitStack() as stack:
             for index, layer in enumerate(layers):
                 stack.enter_context(_wrapped(layer, partial(self._layer, index)))
             if self._vision:
-                stack.enter_context(_wrapped(self._subject.network.base_model.visual, self._tower))
+                stack.enter_context(_wrapped(self._reference.network.base_model.visual, self._tower))
             for index, layer in enumerate(layers if self._layerwise else ()):
                 self._turn = index
-                with self._subject.resident(layer):
+                with self._reference.resident(layer):
                     for probe in self._probes:
                         with suppress(_TurnIsOver):
                             self._forward(probe)
@@ -71,7 +71,7 @@ class Pass:
             self._keep(*self._seen.popitem())
 
     def _forward(self, probe: Probe) -> np.ndarray:
-        self._probe, network = probe, self._subject.network
+        self._probe, network = probe, self._reference.network
         ids, kept = torch.tensor([probe.token_ids]), torch.tensor(probe.kept, dtype=torch.long)
         inputs: dict[str, Any] = {
             "input_ids": ids,

@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from stages.cores import usable_cores
-from stages.export.formats import FP32, format_of
-from stages.graph.recipe import Recipe
+from stages.lib.cores import usable_cores
+from stages.lib.ir.weight_spec import WeightSpec
+from stages.lib.quantize.formats import FP32, format_of
 
 Round = Callable[[np.ndarray], np.ndarray]
 _PIECE_ELEMENTS = 1 << 21
@@ -20,7 +20,7 @@ _E2M3_MAX, _E2M3_TOP_EXPONENT = 7.5, 2
 class Rounding:
     """Every format works on rows, so neither joining nor reordering them changes a value."""
 
-    def __init__(self, rules: Mapping[str, tuple[Recipe, Round]]) -> None:
+    def __init__(self, rules: Mapping[str, tuple[WeightSpec, Round]]) -> None:
         self._rules = rules
 
     def __bool__(self) -> bool:
@@ -43,7 +43,7 @@ class Rounding:
             list(pool.map(round_piece, range(0, len(values), step)))
 
 
-def as_exported(recipes: Iterable[tuple[Recipe, str]]) -> Rounding:
+def as_exported(recipes: Iterable[tuple[WeightSpec, str]]) -> Rounding:
     """Takes each recipe with the precision of its export."""
     formats = {recipe: format_of(recipe, precision) for recipe, precision in recipes}
     return Rounding(
@@ -51,7 +51,7 @@ def as_exported(recipes: Iterable[tuple[Recipe, str]]) -> Rounding:
     )
 
 
-def as_mxfp6(recipes: Iterable[Recipe], tables: set[str]) -> Rounding:
+def as_mxfp6(recipes: Iterable[WeightSpec], tables: set[str]) -> Rounding:
     """Every operand of a MatMul, which leaves out the named look-up tables."""
     matrices = [recipe for recipe in recipes if recipe.role != "vector"]
     return Rounding({name: (r, _mxfp6) for r in matrices for name in r.parameters if name not in tables})

@@ -5,18 +5,18 @@ from functools import partial
 from pathlib import Path
 
 from stages.errors import InputError
-from stages.facts import ModelFacts
-from stages.graph.recipe import Recipes
-from stages.load.folder import Checkpoint
-from stages.precision import PRECISIONS
+from stages.lib.ir.weight_spec import WeightSpecs
+from stages.lib.models.checkpoints.folder import Checkpoint
+from stages.lib.models.facts import ModelFacts
+from stages.lib.probes.inputs import make_probes
+from stages.lib.probes.outputs import ESTIMATED, ORIGINAL, ROUNDED, ReferenceIndex, save_arrays
+from stages.lib.quantize.precision import PRECISIONS
+from stages.lib.runtime.text import TextCodec
 from stages.progress import Progress
 from stages.reference.options import ReferenceOptions
-from stages.reference.outputs import ESTIMATED, ORIGINAL, ROUNDED, ReferenceIndex, save_arrays
 from stages.reference.passes import Pass
-from stages.reference.probes import make_probes
+from stages.reference.reference_model import ReferenceModel
 from stages.reference.rounding import as_exported, as_mxfp6
-from stages.reference.subject import Subject
-from stages.runtime.text import TextCodec
 
 
 def run(
@@ -31,27 +31,27 @@ def run(
     facts, encode = ModelFacts.read(model), _encoder(model)
     probes = make_probes(facts, encode or str.encode, options.image_sizes)
     with progress.task("Loading transformers' model"):
-        subject = Subject(model, checkpoint, progress, layerwise=options.layerwise)
+        reference = ReferenceModel(model, checkpoint, progress, layerwise=options.layerwise)
 
     def evaluate(name: str, label: str, *, exported: bool) -> None:
         keep = partial(save_arrays, out) if exported else lambda name, arrays: None
-        turns = 1 + len(subject.layers) * options.layerwise
+        turns = 1 + len(reference.layers) * options.layerwise
         with progress.task(f"Running transformers with {label} weights", len(probes) * turns) as advance:
-            logits = Pass(subject, probes, facts.vision, keep, layerwise=options.layerwise).run(advance)
+            logits = Pass(reference, probes, facts.vision, keep, layerwise=options.layerwise).run(advance)
         save_arrays(out, name, logits)
 
     precision = PRECISIONS[options.precision]
-    recipes = {part: Recipes.read(folder).weights for part, folder in graphs.items()}
+    recipes = {part: WeightSpecs.read(folder).weights for part, folder in graphs.items()}
     stored_as = {"lang": precision.exported_as, "vision": precision.vision}
     rounding = as_exported((recipe, stored_as[part]) for part in recipes for recipe in recipes[part])
     evaluate(ORIGINAL, "the original", exported=not rounding)
     if rounding:
-        subject.round(rounding)
+        reference.round(rounding)
         evaluate(ROUNDED, precision.exported_as, exported=True)
     if options.precision == "mxfp6":
-        subject.round(as_mxfp6(recipes["lang"], subject.untie_tables()))
+        reference.round(as_mxfp6(recipes["lang"], reference.untie_tables()))
         evaluate(ESTIMATED, options.precision, exported=False)
-    ReferenceIndex(probes, options.layerwise, encode is not None, subject.loaded_by_transformers).write(out)
+    ReferenceIndex(probes, options.layerwise, encode is not None, reference.loaded_by_transformers).write(out)
 
 
 def _encoder(model: Path) -> Callable[[str], Sequence[int]] | None:

@@ -11,14 +11,14 @@ import onnx_ir as ir
 import torch
 from torch.utils import _pytree as pytree
 
-from stages.transform.frame import Frame
+from stages.transform.trace_graph import TraceGraph
 from stages.transform.tracer import Tracer
 
 _INDEX_ATTRIBUTES = ("layer_idx", "layer_index", "layer_id", "layer_number", "layer_num")
 
 
 @dataclass(frozen=True)
-class Layer:
+class DecoderLayer:
     module: torch.nn.Module
     prefix: str
     index: int
@@ -26,11 +26,11 @@ class Layer:
     """Equal for layers whose structure and plain attributes agree."""
 
 
-def survey(model: torch.nn.Module, stack: torch.nn.ModuleList) -> list[Layer]:
+def survey(model: torch.nn.Module, stack: torch.nn.ModuleList) -> list[DecoderLayer]:
     prefix = next(name for name, module in model.named_modules() if module is stack)
     forms: dict[Any, int] = {}
     return [
-        Layer(module, f"{prefix}.{index}", index, forms.setdefault(_describe(module), len(forms)))
+        DecoderLayer(module, f"{prefix}.{index}", index, forms.setdefault(_describe(module), len(forms)))
         for index, module in enumerate(stack)
     ]
 
@@ -48,7 +48,7 @@ class LayerStack:
     A layer's own index is left out of that, and is hidden from its code to prove that it does not matter.
     """
 
-    def __init__(self, tracer: Tracer, layers: Sequence[Layer]) -> None:
+    def __init__(self, tracer: Tracer, layers: Sequence[DecoderLayer]) -> None:
         self._tracer = tracer
         self._kinds: dict[Any, Kind] = {}
         for layer in layers:
@@ -58,7 +58,7 @@ class LayerStack:
     def graphs(self) -> list[ir.Graph]:
         return [kind.graph for kind in self._kinds.values()]
 
-    def _call(self, layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, layer: DecoderLayer, /, *args: Any, **kwargs: Any) -> Any:
         tracer = self._tracer
         boards = {name: board for name, board in kwargs.items() if isinstance(board, MutableMapping)}
         leaves, layout = pytree.tree_flatten(
@@ -90,14 +90,14 @@ class LayerStack:
             boards[name].update(entries)
         return results
 
-    def _trace(self, layer: Layer, leaves: list[Any], layout: Any) -> Kind:
-        tracer, spine, prefix = self._tracer, self._tracer.frame, layer.prefix
+    def _trace(self, layer: DecoderLayer, leaves: list[Any], layout: Any) -> Kind:
+        tracer, spine, prefix = self._tracer, self._tracer.graph, layer.prefix
         traced = [self._is_traced(leaf) for leaf in leaves]
         names = {
             key: name.removeprefix(prefix) if name.startswith(f"{prefix}.") else name
             for key, name in tracer.names.items()
         }
-        tracer.frame = frame = Frame(tracer.markers, names)
+        tracer.graph = graph = TraceGraph(tracer.markers, names)
         try:
             inner = [
                 tracer.input(f"input_{index}", leaf.shape, leaf.dtype) if traced[index] else leaf
@@ -110,13 +110,13 @@ class LayerStack:
                 {name: board.maps[0] for name, board in boards.items()},
             )
             with tracer.paused():
-                outputs = [frame.get(x) for x in pytree.tree_leaves(results) if isinstance(x, torch.Tensor)]
+                outputs = [graph.get(x) for x in pytree.tree_leaves(results) if isinstance(x, torch.Tensor)]
         finally:
-            tracer.frame = spine
-        return Kind(frame.op.graph(frame.inputs, outputs, f"Layer{len(self._kinds)}"), results)
+            tracer.graph = spine
+        return Kind(graph.op.graph(graph.inputs, outputs, f"Layer{len(self._kinds)}"), results)
 
     def _is_traced(self, leaf: Any) -> bool:
-        return isinstance(leaf, torch.Tensor) and self._tracer.frame.is_traced(leaf)
+        return isinstance(leaf, torch.Tensor) and self._tracer.graph.is_traced(leaf)
 
     def _describe_argument(self, leaf: Any) -> Any:
         return (leaf.shape, leaf.dtype) if self._is_traced(leaf) else _plain(leaf)

@@ -8,18 +8,18 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from stages.architecture import decoder_layers, empty_model, read_config
 from stages.errors import UnsupportedError
-from stages.graph.builder import OPSET
-from stages.graph.recipe import KERNEL_GRAPH_FILE, KERNELS, Recipe, Recipes
+from stages.lib.ir.builder import OPSET
+from stages.lib.ir.weight_spec import KERNEL_GRAPH_FILE, KERNELS, WeightSpec, WeightSpecs
+from stages.lib.models.architecture import decoder_layers, empty_model, read_config
 from stages.progress import Progress
-from stages.transform import seams, spines
-from stages.transform.frame import OWN_ATTENTION, UntraceableError, recipe_of
-from stages.transform.layers import Layer, LayerStack, survey
+from stages.transform import patches, wrappers
+from stages.transform.layers import DecoderLayer, LayerStack, survey
 from stages.transform.markers import choose_markers
 from stages.transform.options import TransformOptions
 from stages.transform.passes import simplify
 from stages.transform.statefulness import check_state
+from stages.transform.trace_graph import OWN_ATTENTION, UntraceableError, weight_spec_of
 from stages.transform.tracer import Tracer
 
 _OPSETS = {"": OPSET, KERNELS: 1}
@@ -40,12 +40,12 @@ def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path
                 "See docs/models.md for the types that build."
             ) from error
     (out / KERNEL_GRAPH_FILE).write_bytes(_serialise(graph))
-    Recipes(tuple(dict.fromkeys(_recipes(graph)))).write(out)
+    WeightSpecs(tuple(dict.fromkeys(_recipes(graph)))).write(out)
 
 
 def _checked_trace(network: Any, options: TransformOptions, advance: Callable[[int], None]) -> ir.Model:
     """Trace at two sets of markers: a length that was frozen into a constant shows as a difference."""
-    seams.install(network)
+    patches.install(network)
     stack = network.base_model.visual.blocks if options.part == "vision" else decoder_layers(network)
     layers = survey(network, stack)
     context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 0
@@ -58,23 +58,25 @@ def _checked_trace(network: Any, options: TransformOptions, advance: Callable[[i
     return graphs[0]
 
 
-def _trace(network: Any, layers: list[Layer], options: TransformOptions, batch: int, length: int) -> ir.Model:
+def _trace(
+    network: Any, layers: list[DecoderLayer], options: TransformOptions, batch: int, length: int
+) -> ir.Model:
     if options.part == "vision":
-        spine, names = spines.vision, {length: "vision_size"}
+        wrapper, names = wrappers.vision, {length: "vision_size"}
     else:
-        spine = spines.text_with_images if options.vision else spines.text
+        wrapper = wrappers.text_with_images if options.vision else wrappers.text
         names = {batch: "batch_size", length: "seq_len"}
     tracer = Tracer(network, names)
     stack = LayerStack(tracer, layers)
     with tracer:
-        results = spine(tracer, network, batch, length)
-    frame = tracer.frame
+        results = wrapper(tracer, network, batch, length)
+    traced = tracer.graph
     outputs = []
     for name, tensor in results.items():
-        value = frame.get(tensor)
-        outputs.append(frame.op.Identity(value))
+        value = traced.get(tensor)
+        outputs.append(traced.op.Identity(value))
         outputs[-1].name, outputs[-1].type, outputs[-1].shape = name, value.type, value.shape
-    main = frame.op.graph(frame.inputs, outputs, options.part)
+    main = traced.op.graph(traced.inputs, outputs, options.part)
     for graph in (main, *stack.graphs):
         graph.opset_imports.update(_OPSETS)
         simplify(graph)
@@ -88,9 +90,9 @@ def _serialise(graph: ir.Model) -> bytes:
     return ir.to_proto(graph).SerializeToString(deterministic=True)
 
 
-def _recipes(model: ir.Model) -> Iterator[Recipe]:
-    def weights(graph: Any) -> list[Recipe]:
-        return [recipe for node in graph if (recipe := recipe_of(node.outputs[0]))]
+def _recipes(model: ir.Model) -> Iterator[WeightSpec]:
+    def weights(graph: Any) -> list[WeightSpec]:
+        return [recipe for node in graph if (recipe := weight_spec_of(node.outputs[0]))]
 
     kinds = {function.name: weights(function) for function in model.functions.values()}
     yield from weights(model.graph)

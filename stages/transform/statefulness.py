@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from stages.transform.frame import UntraceableError
+from stages.transform.trace_graph import UntraceableError
 
 _STATEFUL = ("Attention", "CausalConv", "DeltaRule")
 

@@ -9,9 +9,9 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
-from stages.graph.recipe import KERNELS
-from stages.transform.frame import MIXES_TOKENS, Frame, UntraceableError, onnx_type
-from stages.transform.operators import OPERATORS, SIZED, Call
+from stages.lib.ir.weight_spec import KERNELS
+from stages.transform.operators import OPERATORS, SIZED, OperatorCall
+from stages.transform.trace_graph import MIXES_TOKENS, TraceGraph, UntraceableError, onnx_type
 
 _READS_CONTENTS = {"item", "is_nonzero", "_local_scalar_dense", "nonzero", "equal", "masked_select"}
 
@@ -25,7 +25,7 @@ class Tracer(TorchDispatchMode):
         self.names: dict[int, str] = {}
         for name, tensor in model.state_dict(keep_vars=True).items():
             self.names.setdefault(id(tensor), name)
-        self.frame = Frame(markers, self.names)
+        self.graph = TraceGraph(markers, self.names)
         self._paused = False
 
     @staticmethod
@@ -49,24 +49,24 @@ class Tracer(TorchDispatchMode):
         """A meta tensor that stands for `value`."""
         with self.paused():
             tensor = torch.empty(tuple(shape), dtype=dtype, device="meta")
-        self.frame.bind(tensor, value)
+        self.graph.bind(tensor, value)
         return tensor
 
     def input(self, name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
         value = ir.val(name)
-        self.frame.inputs.append(value)
+        self.graph.inputs.append(value)
         return self.tensor(value, shape, dtype)
 
     def port(self, name: str, shape: Sequence[Any], dtype: torch.dtype = torch.float32) -> Any:
         """An input with dims of its own, which only kernels read."""
-        self.frame.inputs.append(ir.val(name, onnx_type(dtype), shape))
-        return self.frame.inputs[-1]
+        self.graph.inputs.append(ir.val(name, onnx_type(dtype), shape))
+        return self.graph.inputs[-1]
 
     def kernel(self, name: str, *inputs: Any, **attrs: Any) -> Any:
         """Add a kernel op, whose inputs are tensors, values or None."""
         with self.paused():
-            values = [self.frame.get(x) if isinstance(x, torch.Tensor) else x for x in inputs]
-        return self.frame.op.emit(name, *values, domain=KERNELS, **attrs)
+            values = [self.graph.get(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+        return self.graph.op.emit(name, *values, domain=KERNELS, **attrs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -74,9 +74,9 @@ class Tracer(TorchDispatchMode):
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__
         leaves = pytree.tree_leaves((args, kwargs))
-        traced = any(self.frame.is_traced(x) for x in leaves if isinstance(x, torch.Tensor))
+        traced = any(self.graph.is_traced(x) for x in leaves if isinstance(x, torch.Tensor))
         if not traced and not (
-            name in SIZED and any(self.frame.is_dynamic(x) for x in leaves if type(x) is int)
+            name in SIZED and any(self.graph.is_dynamic(x) for x in leaves if type(x) is int)
         ):
             known_args, known_kwargs = pytree.tree_map_only(torch.device, _cpu, (args, kwargs))
             return func(*known_args, **known_kwargs)
@@ -99,9 +99,9 @@ class Tracer(TorchDispatchMode):
         elif args and result is args[0]:
             return result
         outputs = pytree.tree_leaves(result)
-        values = translate(Call(self.frame, outputs), *args, **kwargs)
+        values = translate(OperatorCall(self.graph, outputs), *args, **kwargs)
         for tensor, value in zip(outputs, [values] if isinstance(values, ir.Value) else values, strict=True):
-            (self.frame.write if in_place else self.frame.bind)(tensor, value)
+            (self.graph.write if in_place else self.graph.bind)(tensor, value)
         return result
 
     def _why_not(self, func: Any, args: Sequence[Any]) -> str:
@@ -110,7 +110,7 @@ class Tracer(TorchDispatchMode):
         sizes = [
             x.shape[dim] for x in args if isinstance(x, torch.Tensor) and x.ndim and isinstance(dim, int)
         ]
-        if name == "convolution" or any(map(self.frame.is_dynamic, sizes)):
+        if name == "convolution" or any(map(self.graph.is_dynamic, sizes)):
             return MIXES_TOKENS
         return f"it uses the operator aten::{name}, which has no ONNX form here"
 

@@ -7,20 +7,20 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from stages.lib.probes.outputs import ORIGINAL, ROUNDED, ByProbe, hidden_name, load_arrays, route_names
+from stages.lib.runtime.decoder import FEATURES
+from stages.lib.runtime.rows import Features
 from stages.progress import Advance
-from stages.reference.outputs import ORIGINAL, ROUNDED, ByProbe, hidden_name, load_arrays, route_names
-from stages.runtime.decoder import FEATURES
-from stages.runtime.rows import Features
 from stages.validate import instruments
+from stages.validate.harness import Harness
 from stages.validate.measures import TOLERANCE, is_near_tie, relative_error
-from stages.validate.rig import Rig
+from stages.validate.recording import Recording
 from stages.validate.segments import HIDDEN_IN, HIDDEN_OUT, Segment
-from stages.validate.tap import Wiring
 
 
 class Correctness:
-    def __init__(self, rig: Rig, reference: Path, *, watch_peaks: bool) -> None:
-        self._rig, self._reference, self._watch_peaks = rig, reference, watch_peaks
+    def __init__(self, harness: Harness, reference: Path, *, watch_peaks: bool) -> None:
+        self._harness, self._reference, self._watch_peaks = harness, reference, watch_peaks
         self.max_error = 0.0
         self.faults: list[str] = []
         self.peaks: dict[str, float] = {}
@@ -39,10 +39,10 @@ class Correctness:
                 advance(1)
 
     def _check_tower(self) -> dict[str, Features]:
-        wiring = Wiring()
-        features = self._rig.see(self._watch, wiring)
+        recording = Recording()
+        features = self._harness.see(self._watch, recording)
         self.peaks |= {
-            f"layer {layer} of the vision tower": peak for layer, peak in sorted(wiring.peaks.items())
+            f"layer {layer} of the vision tower": peak for layer, peak in sorted(recording.peaks.items())
         }
         for port in FEATURES:
             for probe, expected in load_arrays(self._reference, port).items():
@@ -50,15 +50,15 @@ class Correctness:
         return features
 
     def _check_segment(self, segment: Segment, features: dict[str, Features]) -> None:
-        wiring = Wiring()
+        recording = Recording()
         if segment.start is not None:
-            wiring.given[HIDDEN_IN] = load_arrays(self._reference, hidden_name(segment.start))
-        self.logits = self._rig.read(partial(self._edit, segment, wiring), wiring, features)
-        self.peaks |= {f"layer {layer}": peak for layer, peak in sorted(wiring.peaks.items())}
-        recorded = wiring.recorded()
+            recording.given[HIDDEN_IN] = load_arrays(self._reference, hidden_name(segment.start))
+        self.logits = self._harness.read(partial(self._edit, segment, recording), recording, features)
+        self.peaks |= {f"layer {layer}": peak for layer, peak in sorted(recording.peaks.items())}
+        recorded = recording.recorded()
         if segment.stop is None:
             expected = load_arrays(self._reference, ROUNDED) or load_arrays(self._reference, ORIGINAL)
-            for trial in self._rig.trials:
+            for trial in self._harness.trials:
                 actual = self.logits[trial.name]
                 self._compare("The logits", trial.name, actual, trial.expected(expected), trial.prompt - 1)
         else:
@@ -68,14 +68,14 @@ class Correctness:
         for port in sorted(recorded, key=_route):
             self._check_routes(*_route(port), recorded[port])
 
-    def _edit(self, segment: Segment, wiring: Wiring, model: ir.Model) -> None:
+    def _edit(self, segment: Segment, recording: Recording, model: ir.Model) -> None:
         self.widened |= instruments.widen_activations(model)
         instruments.steer_routers(model)
         self._watch(model)
         segment.cut(model)
         for port in (str(value.name) for value in model.graph.inputs):
             if port.startswith(instruments.FORCED):
-                wiring.given[port] = load_arrays(self._reference, route_names(*_route(port))[0])
+                recording.given[port] = load_arrays(self._reference, route_names(*_route(port))[0])
 
     def _watch(self, model: ir.Model) -> None:
         if self._watch_peaks:

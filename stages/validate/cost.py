@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stages.lib.probes.outputs import ByProbe
 from stages.progress import Advance
-from stages.reference.outputs import ByProbe
+from stages.validate.harness import Harness
 from stages.validate.measures import divergence
-from stages.validate.rig import Rig
+from stages.validate.recording import Recording
 from stages.validate.segments import HIDDEN_IN, HIDDEN_OUT, WHOLE, Segment
-from stages.validate.tap import Wiring
 from stages.validate.trials import Trial
 
 
@@ -22,14 +22,14 @@ class Cost:
     tokens: int
 
 
-def shipped_logits(rig: Rig, segments: Sequence[Segment], advance: Advance) -> ByProbe:
+def shipped_logits(harness: Harness, segments: Sequence[Segment], advance: Advance) -> ByProbe:
     """Each segment takes the program's own hidden states, so that errors add up as they will in use."""
-    features = rig.see(None, Wiring())
+    features = harness.see(None, Recording())
     given: dict[str, ByProbe] = {}
     for segment in segments:
-        wiring = Wiring(given)
-        logits = rig.read(None if segment == WHOLE else segment.cut, wiring, features)
-        given = {HIDDEN_IN: wiring.recorded().get(HIDDEN_OUT, {})}
+        recording = Recording(given)
+        logits = harness.read(None if segment == WHOLE else segment.cut, recording, features)
+        given = {HIDDEN_IN: recording.recorded().get(HIDDEN_OUT, {})}
         advance(1)
     return logits
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from stages.graph.builder import Builder, attributes
-from stages.graph.layers import LAYERS, layer_calls
+from stages.lib.ir.builder import GraphBuilder, attributes
+from stages.lib.ir.layers import LAYERS, layer_calls
 
 FORCED, CHOSEN, PEAK = "forced", "chosen", "peak"
 """The added ports are `<kind>.<layer>.<number>`."""
@@ -32,7 +32,7 @@ def widen_activations(model: ir.Model) -> bool:
 
 def _dequantise_experts(graph: ir.Graph, node: ir.Node) -> None:
     """QMoE has no float32 activations for 8-bit weights."""
-    op, settings = Builder(f"{node.name}/"), attributes(node)
+    op, settings = GraphBuilder(f"{node.name}/"), attributes(node)
     size = settings.pop("block_size")
     del settings["expert_weight_bits"]
     inputs: list[Any] = [*node.inputs, None]
@@ -54,7 +54,7 @@ def steer_routers(model: ir.Model) -> None:
     """
     for function in _layer_functions(model):
         for number, node in enumerate([node for node in function if node.op_type == "TopK"]):
-            op, (values, own) = Builder(f"{node.name}/"), node.outputs
+            op, (values, own) = GraphBuilder(f"{node.name}/"), node.outputs
             readers = [list(values.uses()), list(own.uses())]
             forced = op.input(FORCED)
             shaped = op.Reshape(forced, op.Shape(own))
@@ -72,11 +72,11 @@ def steer_routers(model: ir.Model) -> None:
 def record_peaks(model: ir.Model) -> None:
     """Each layer reports its largest activation. ONNX Runtime computes in float32, where none overflows."""
     for function in _layer_functions(model):
-        peak = _peak(function.graph, Builder("peak/"), function.outputs[:1])
+        peak = _peak(function.graph, GraphBuilder("peak/"), function.outputs[:1])
         _add_output(model, function, peak, f"{PEAK}.{{}}.0", ir.DataType.FLOAT)
 
 
-def _peak(graph: ir.Graph, op: Builder, also: Sequence[ir.Value] = ()) -> ir.Value:
+def _peak(graph: ir.Graph, op: GraphBuilder, also: Sequence[ir.Value] = ()) -> ir.Value:
     watched = dict.fromkeys(also)
     for node in graph:
         if node.op_type in _PRODUCTS:

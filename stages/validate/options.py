@@ -1,6 +1,6 @@
 from dataclasses import dataclass, field
 
-from stages.runtime.options import RunOptions
+from stages.lib.runtime.options import RunOptions
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from stages.validate.measures import TOLERANCE
 
 
 @dataclass(frozen=True)
-class Report(Record):
+class ValidationReport(Record):
     """A figure is None where it was not measured, or is not finite."""
 
     FILE = "report.json"

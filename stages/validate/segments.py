@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from stages.errors import UnsupportedError
-from stages.graph.layers import layer_calls
-from stages.graph.patterns import prune
+from stages.lib.ir.layers import layer_calls
+from stages.lib.ir.patterns import prune
 
 HIDDEN_IN, HIDDEN_OUT = "hidden_in", "hidden_out"
 

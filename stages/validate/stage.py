@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from stages.errors import ValidationError
-from stages.facts import ModelFacts
-from stages.precision import PRECISIONS
+from stages.lib.models.facts import ModelFacts
+from stages.lib.probes.outputs import ESTIMATED, ORIGINAL, ByProbe, ReferenceIndex, load_arrays
+from stages.lib.quantize.precision import PRECISIONS
 from stages.progress import Progress
-from stages.reference.outputs import ESTIMATED, ORIGINAL, ByProbe, ReferenceIndex, load_arrays
 from stages.validate.correctness import Correctness
 from stages.validate.cost import measure, shipped_logits
 from stages.validate.coverage import coverage
+from stages.validate.harness import Harness
 from stages.validate.measures import TOLERANCE
 from stages.validate.options import ValidateOptions
-from stages.validate.report import Report, finite
-from stages.validate.rig import Rig
+from stages.validate.report import ValidationReport, finite
 from stages.validate.segments import WHOLE, Segment, by_layer
 
 FP16_MAX = float(np.finfo(np.float16).max)
@@ -34,44 +34,48 @@ def run(
     programs: Mapping[str, Path],
 ) -> None:
     facts, index = ModelFacts.read(model), ReferenceIndex.read(reference)
-    rig = Rig(programs, index, options.run)
+    harness = Harness(programs, index, options.run)
     segments = by_layer(facts.layers) if index.layerwise else [WHOLE]
-    in_fp16 = PRECISIONS[rig.spec.precision].exported_as == "fp16"
-    found = Correctness(rig, reference, watch_peaks=in_fp16)
+    in_fp16 = PRECISIONS[harness.spec.precision].exported_as == "fp16"
+    found = Correctness(harness, reference, watch_peaks=in_fp16)
     with progress.task("Comparing the program with transformers", len(segments)) as advance:
         found.check(segments, advance)
 
-    crossed = coverage(rig, facts, index)
+    crossed = coverage(harness, facts, index)
     if in_fp16:
         crossed["the card's own fp16 arithmetic and compiler"] = options.card is not None
-    report = _judge_correctness(found, rig, crossed, facts, index, options)
+    report = _judge_correctness(found, harness, crossed, facts, index, options)
 
     estimated = {} if options.card else load_arrays(reference, ESTIMATED)
     if estimated:
-        logits = {trial.name: trial.expected(estimated) for trial in rig.trials}
+        logits = {trial.name: trial.expected(estimated) for trial in harness.trials}
     else:
-        logits = _as_shipped(rig, found, [WHOLE] if options.card else segments, options, progress)
-    report = replace(report, runner=rig.runner, kl_is_estimate=bool(estimated))
-    _judge_cost(report, rig, logits, load_arrays(reference, ORIGINAL)).write(out)
+        logits = _as_shipped(harness, found, [WHOLE] if options.card else segments, options, progress)
+    report = replace(report, runner=harness.runner, kl_is_estimate=bool(estimated))
+    _judge_cost(report, harness, logits, load_arrays(reference, ORIGINAL)).write(out)
 
 
 def _as_shipped(
-    rig: Rig, found: Correctness, segments: Sequence[Segment], options: ValidateOptions, progress: Progress
+    harness: Harness,
+    found: Correctness,
+    segments: Sequence[Segment],
+    options: ValidateOptions,
+    progress: Progress,
 ) -> ByProbe:
     if segments == [WHOLE] and not (options.card or found.widened or found.near_ties):
         return found.logits  # The first run did the very same arithmetic.
     with progress.task("Running the program as it is shipped", len(segments)) as advance:
-        return shipped_logits(rig, segments, advance)
+        return shipped_logits(harness, segments, advance)
 
 
 def _judge_correctness(
     found: Correctness,
-    rig: Rig,
+    harness: Harness,
     crossed: Mapping[str, bool],
     facts: ModelFacts,
     index: ReferenceIndex,
     options: ValidateOptions,
-) -> Report:
+) -> ValidationReport:
     summary = f"error {found.max_error:.1e} (tolerance {TOLERANCE:.0e})"
     summary += ", one layer at a time" * index.layerwise
     experts = {}
@@ -84,10 +88,10 @@ def _judge_correctness(
         for where, peak in found.peaks.items()
         if peak > FP16_MAX
     ]
-    report = Report(
+    report = ValidationReport(
         ok=True,
         summary=summary,
-        runner=rig.runner,
+        runner=harness.runner,
         layerwise=index.layerwise,
         max_error=finite(found.max_error),
         max_kl=options.max_kl,
@@ -107,10 +111,12 @@ def _judge_correctness(
     return report
 
 
-def _judge_cost(report: Report, rig: Rig, logits: ByProbe, original: ByProbe) -> Report:
-    precision = rig.spec.precision
-    text = measure([trial for trial in rig.trials if not trial.probe.grids], logits, original)
-    images = measure([trial for trial in rig.trials if trial.probe.grids], logits, original)
+def _judge_cost(
+    report: ValidationReport, harness: Harness, logits: ByProbe, original: ByProbe
+) -> ValidationReport:
+    precision = harness.spec.precision
+    text = measure([trial for trial in harness.trials if not trial.probe.grids], logits, original)
+    images = measure([trial for trial in harness.trials if trial.probe.grids], logits, original)
     assert text is not None
     about = "an estimated " * report.kl_is_estimate
     report = replace(
@@ -134,5 +140,5 @@ def _judge_cost(report: Report, rig: Rig, logits: ByProbe, original: ByProbe) ->
     return report
 
 
-def _failure(report: Report, message: str) -> ValidationError:
+def _failure(report: ValidationReport, message: str) -> ValidationError:
     return ValidationError(message, replace(report, ok=False, summary=message).as_json())

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stages.facts import VisionFacts
-from stages.reference.outputs import ByProbe
-from stages.reference.probes import Probe
-from stages.runtime.decoder import Decoder
-from stages.runtime.rows import Features, Row, image_row
+from stages.lib.models.facts import VisionFacts
+from stages.lib.probes.inputs import Probe
+from stages.lib.probes.outputs import ByProbe
+from stages.lib.runtime.decoder import Decoder
+from stages.lib.runtime.rows import Features, Row, image_row
 
 
 @dataclass(frozen=True)

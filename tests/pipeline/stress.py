@@ -182,8 +182,8 @@ def _import_stages():
     for stage in read_stages([BUILT_IN]).values():
         function(stage.run)
     for name in (
-        "stages.miniatures",
-        "stages.targets.cpu.dialect",
+        "stages.lib.models.miniatures",
+        "stages.lib.targets.cpu.dialect",
         "transformers.models.llama.modeling_llama",
     ):
         function(name)

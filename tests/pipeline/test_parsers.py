@@ -14,9 +14,9 @@ from pipeline.config import files
 from pipeline.config.composition import Composer
 from pipeline.config.conversion import leaves
 from pipeline.config.overrides import expand
-from pipeline.config.schema import Config
 from pipeline.lockfile import Lockfile
 from pipeline.units import parse_duration, parse_size
+from stages.lib.settings import Config
 from tests.pipeline.strategies import documents
 
 PIECES = [*"[]{}(),:='\"\\$ ~+-./", "a", "1", "1e9", "null", "nan", "${", "range(", "glob(", "int(", "é"]

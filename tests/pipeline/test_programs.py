@@ -6,7 +6,7 @@ import pytest
 
 import pipeline
 from tests.pipeline.toy import having, manifests
-from tests.stages.targets.ai100.standin.sdk import StandInSdk
+from tests.stages.lib.targets.ai100.standin.sdk import StandInSdk
 
 MODEL = ("model=llama", "seq=short")
 PROMPT = [5, 6, 7]

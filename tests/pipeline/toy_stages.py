@@ -13,7 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from stages.errors import StageError, ValidationError
-from stages.facts import ModelFacts, Sizes, VisionFacts
+from stages.lib.models.facts import ModelFacts, Sizes, VisionFacts
 
 
 def describe(checkpoint, options):

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tests.stages.targets.ai100.standin.sdk import StandInSdk
+from tests.stages.lib.targets.ai100.standin.sdk import StandInSdk
 
 
 @pytest.fixture

@@ -4,12 +4,12 @@ A translation takes the operator's own arguments. One that is missing here is de
 """
 
 from stages.transform.operators import complex_numbers, elementwise, indexing, products, reductions, shapes
-from stages.transform.operators.call import OPERATORS, SIZED, Call
+from stages.transform.operators.call import OPERATORS, SIZED, OperatorCall
 
 __all__ = [
     "OPERATORS",
     "SIZED",
-    "Call",
+    "OperatorCall",
     "complex_numbers",
     "elementwise",
     "indexing",

@@ -7,18 +7,18 @@ from typing import Any
 import onnx_ir as ir
 from torch import Tensor
 
-from stages.graph.builder import Builder
-from stages.transform.frame import MIXES_TOKENS, Frame, UntraceableError
+from stages.lib.ir.builder import GraphBuilder
+from stages.transform.trace_graph import MIXES_TOKENS, TraceGraph, UntraceableError
 
 
 @dataclass(frozen=True)
-class Call:
-    frame: Frame
+class OperatorCall:
+    graph: TraceGraph
     outputs: Sequence[Tensor]
 
     @property
-    def op(self) -> Builder:
-        return self.frame.op
+    def op(self) -> GraphBuilder:
+        return self.graph.op
 
     @property
     def out(self) -> Tensor:
@@ -26,14 +26,14 @@ class Call:
 
     def get(self, item: Any) -> ir.Value:
         """An operand, promoted to the result's type."""
-        return self.frame.get(item, self.out.dtype)
+        return self.graph.get(item, self.out.dtype)
 
     def axis(self, x: Tensor, dim: int) -> int:
         """An axis along which an operator moves or combines elements, counted from the first.
 
         Tokens may meet only in kernels, since nothing else remembers the earlier chunks.
         """
-        if self.frame.is_dynamic(x.shape[dim]):
+        if self.graph.is_dynamic(x.shape[dim]):
             raise UntraceableError(MIXES_TOKENS)
         return dim % x.ndim
 

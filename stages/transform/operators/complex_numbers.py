@@ -3,9 +3,9 @@
 import onnx_ir as ir
 from torch import Tensor
 
-from stages.transform.operators.call import Call, translates
+from stages.transform.operators.call import OperatorCall, translates
 
 
 @translates("view_as_complex view_as_real")
-def _as_pairs(c: Call, x: Tensor) -> ir.Value:
-    return c.frame.stored(x)
+def _as_pairs(c: OperatorCall, x: Tensor) -> ir.Value:
+    return c.graph.stored(x)

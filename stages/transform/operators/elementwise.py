@@ -6,9 +6,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from stages.graph.recipe import KERNELS
-from stages.transform.frame import UntraceableError
-from stages.transform.operators.call import OPERATORS, Call, Translation, translates
+from stages.lib.ir.weight_spec import KERNELS
+from stages.transform.operators.call import OPERATORS, OperatorCall, Translation, translates
+from stages.transform.trace_graph import UntraceableError
 
 
 def _direct(op_type: str) -> Translation:
@@ -16,9 +16,9 @@ def _direct(op_type: str) -> Translation:
 
 
 def _comparison(op_type: str) -> Translation:
-    def translate(c: Call, a: Tensor, b: Any) -> ir.Value:
+    def translate(c: OperatorCall, a: Tensor, b: Any) -> ir.Value:
         dtype = torch.result_type(a, b)
-        return c.op.emit(op_type, c.frame.get(a, dtype), c.frame.get(b, dtype))
+        return c.op.emit(op_type, c.graph.get(a, dtype), c.graph.get(b, dtype))
 
     return translate
 
@@ -34,12 +34,12 @@ OPERATORS |= {"ge": _comparison("GreaterOrEqual"), "le": _comparison("LessOrEqua
 
 
 @translates("ne")
-def _ne(c: Call, a: Tensor, b: Any) -> ir.Value:
+def _ne(c: OperatorCall, a: Tensor, b: Any) -> ir.Value:
     return c.op.Not(OPERATORS["eq"](c, a, b))
 
 
 def _logical(op_type: str) -> Translation:
-    def translate(c: Call, *operands: Any) -> ir.Value:
+    def translate(c: OperatorCall, *operands: Any) -> ir.Value:
         if c.out.dtype != torch.bool:
             raise UntraceableError("it works on the bits of integers")
         return c.op.emit(op_type, *map(c.get, operands))
@@ -51,103 +51,103 @@ for _name in ("Not", "And", "Or"):
     translates(f"logical_{_name} bitwise_{_name}".lower())(_logical(_name))
 
 
-def _scaled(c: Call, x: Any, alpha: float) -> ir.Value:
+def _scaled(c: OperatorCall, x: Any, alpha: float) -> ir.Value:
     return c.get(x) if alpha == 1 else c.op.Mul(c.get(x), c.get(alpha))
 
 
 @translates("add")
-def _add(c: Call, a: Tensor, b: Any, alpha: float = 1) -> ir.Value:
+def _add(c: OperatorCall, a: Tensor, b: Any, alpha: float = 1) -> ir.Value:
     return c.op.Add(c.get(a), _scaled(c, b, alpha))
 
 
 @translates("sub")
-def _sub(c: Call, a: Tensor, b: Any, alpha: float = 1) -> ir.Value:
+def _sub(c: OperatorCall, a: Tensor, b: Any, alpha: float = 1) -> ir.Value:
     return c.op.Sub(c.get(a), _scaled(c, b, alpha))
 
 
 @translates("rsub")
-def _rsub(c: Call, a: Tensor, b: Any, alpha: float = 1) -> ir.Value:
+def _rsub(c: OperatorCall, a: Tensor, b: Any, alpha: float = 1) -> ir.Value:
     return _sub(c, b, a, alpha)
 
 
 @translates("div true_divide")
-def _div(c: Call, a: Tensor, b: Any, rounding_mode: str | None = None) -> ir.Value:
+def _div(c: OperatorCall, a: Tensor, b: Any, rounding_mode: str | None = None) -> ir.Value:
     if rounding_mode == "trunc" and c.out.is_floating_point():
         raise UntraceableError("it uses a division that truncates, which has no ONNX form here")
     return _floor_divide(c, a, b) if rounding_mode == "floor" else c.op.Div(c.get(a), c.get(b))
 
 
 @translates("floor_divide")
-def _floor_divide(c: Call, a: Tensor, b: Any) -> ir.Value:
+def _floor_divide(c: OperatorCall, a: Tensor, b: Any) -> ir.Value:
     if c.out.is_floating_point():
         return c.op.Floor(c.op.Div(c.get(a), c.get(b)))
     return c.op.Div(c.op.Sub(c.get(a), _remainder(c, a, b)), c.get(b))
 
 
 @translates("remainder")
-def _remainder(c: Call, a: Tensor, b: Any) -> ir.Value:
+def _remainder(c: OperatorCall, a: Tensor, b: Any) -> ir.Value:
     if c.out.is_floating_point():
         return c.op.Sub(c.get(a), c.op.Mul(_floor_divide(c, a, b), c.get(b)))
     return c.op.Mod(c.get(a), c.get(b))
 
 
 @translates("reciprocal")
-def _reciprocal(c: Call, x: Tensor) -> ir.Value:
+def _reciprocal(c: OperatorCall, x: Tensor) -> ir.Value:
     return c.op.Div(1.0, c.get(x))
 
 
 @translates("rsqrt")
-def _rsqrt(c: Call, x: Tensor) -> ir.Value:
+def _rsqrt(c: OperatorCall, x: Tensor) -> ir.Value:
     return c.op.Div(1.0, c.op.Sqrt(c.get(x)))
 
 
 @translates("expm1")
-def _expm1(c: Call, x: Tensor) -> ir.Value:
+def _expm1(c: OperatorCall, x: Tensor) -> ir.Value:
     return c.op.Sub(c.op.Exp(c.get(x)), 1.0)
 
 
 @translates("log1p")
-def _log1p(c: Call, x: Tensor) -> ir.Value:
+def _log1p(c: OperatorCall, x: Tensor) -> ir.Value:
     return c.op.Log(c.op.Add(c.get(x), 1.0))
 
 
 @translates("square")
-def _square(c: Call, x: Tensor) -> ir.Value:
+def _square(c: OperatorCall, x: Tensor) -> ir.Value:
     return c.op.Pow(c.get(x), c.get(2))
 
 
 @translates("silu")
-def _silu(c: Call, x: Tensor) -> ir.Value:
+def _silu(c: OperatorCall, x: Tensor) -> ir.Value:
     return c.op.silu(c.get(x))
 
 
 @translates("gelu")
-def _gelu(c: Call, x: Tensor, approximate: str = "none") -> ir.Value:
+def _gelu(c: OperatorCall, x: Tensor, approximate: str = "none") -> ir.Value:
     return c.op.Gelu(c.get(x), domain=KERNELS, tanh=int(approximate == "tanh"))
 
 
 @translates("softplus")
-def _softplus(c: Call, x: Tensor, beta: float = 1, threshold: float = 20) -> ir.Value:
+def _softplus(c: OperatorCall, x: Tensor, beta: float = 1, threshold: float = 20) -> ir.Value:
     result = c.op.Softplus(_scaled(c, x, beta))
     return result if beta == 1 else c.op.Div(result, float(beta))
 
 
 @translates("clamp clip")
-def _clamp(c: Call, x: Tensor, min: Any = None, max: Any = None) -> ir.Value:
+def _clamp(c: OperatorCall, x: Tensor, min: Any = None, max: Any = None) -> ir.Value:
     result = c.get(x) if min is None else c.op.Max(c.get(x), c.get(min))
     return result if max is None else c.op.Min(result, c.get(max))
 
 
 @translates("where")
-def _where(c: Call, condition: Tensor, a: Any, b: Any) -> ir.Value:
-    return c.op.Where(c.frame.get(condition), c.get(a), c.get(b))
+def _where(c: OperatorCall, condition: Tensor, a: Any, b: Any) -> ir.Value:
+    return c.op.Where(c.graph.get(condition), c.get(a), c.get(b))
 
 
 @translates("masked_fill")
-def _masked_fill(c: Call, x: Tensor, mask: Tensor, fill: Any) -> ir.Value:
+def _masked_fill(c: OperatorCall, x: Tensor, mask: Tensor, fill: Any) -> ir.Value:
     return _where(c, mask, fill, x)
 
 
 @translates("to to_copy type_as contiguous clone detach alias dropout lift_fresh")
-def _same(c: Call, x: Tensor, *_: Any, **__: Any) -> ir.Value:
+def _same(c: OperatorCall, x: Tensor, *_: Any, **__: Any) -> ir.Value:
     return c.get(x)

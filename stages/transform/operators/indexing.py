@@ -6,25 +6,25 @@ from typing import Any
 import onnx_ir as ir
 from torch import Tensor
 
-from stages.graph.recipe import KERNELS
-from stages.transform.frame import MIXES_TOKENS, UntraceableError
-from stages.transform.operators.call import Call, translates
+from stages.lib.ir.weight_spec import KERNELS
+from stages.transform.operators.call import OperatorCall, translates
+from stages.transform.trace_graph import MIXES_TOKENS, UntraceableError
 
 
 @translates("embedding")
-def _embedding(c: Call, table: Tensor, ids: Tensor, *_: Any) -> ir.Value:
-    if not c.frame.is_parameter(table):
-        return c.op.Gather(c.get(table), c.frame.get(ids))
-    return c.op.Embedding(c.frame.get(ids), c.frame.weight(table, "embedding"), domain=KERNELS)
+def _embedding(c: OperatorCall, table: Tensor, ids: Tensor, *_: Any) -> ir.Value:
+    if not c.graph.is_parameter(table):
+        return c.op.Gather(c.get(table), c.graph.get(ids))
+    return c.op.Embedding(c.graph.get(ids), c.graph.weight(table, "embedding"), domain=KERNELS)
 
 
 @translates("index_select")
-def _index_select(c: Call, x: Tensor, dim: int, index: Tensor) -> ir.Value:
-    return c.op.Gather(c.get(x), c.frame.get(index), axis=c.axis(x, dim))
+def _index_select(c: OperatorCall, x: Tensor, dim: int, index: Tensor) -> ir.Value:
+    return c.op.Gather(c.get(x), c.graph.get(index), axis=c.axis(x, dim))
 
 
 @translates("index")
-def _index(c: Call, x: Tensor, indices: Sequence[Tensor | None]) -> ir.Value:
+def _index(c: OperatorCall, x: Tensor, indices: Sequence[Tensor | None]) -> ir.Value:
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     if len(given) != 1:
         raise UntraceableError("it uses an index of several tensors, which has no ONNX form here")
@@ -32,18 +32,18 @@ def _index(c: Call, x: Tensor, indices: Sequence[Tensor | None]) -> ir.Value:
 
 
 @translates("gather")
-def _gather(c: Call, x: Tensor, dim: int, index: Tensor) -> ir.Value:
-    return c.op.GatherElements(c.get(x), c.frame.get(index), axis=c.axis(x, dim))
+def _gather(c: OperatorCall, x: Tensor, dim: int, index: Tensor) -> ir.Value:
+    return c.op.GatherElements(c.get(x), c.graph.get(index), axis=c.axis(x, dim))
 
 
 @translates("scatter")
-def _scatter(c: Call, x: Tensor, dim: int, index: Tensor, source: Any) -> ir.Value:
-    updates = c.op.Expand(c.get(source), c.frame.sizes(index.shape))
-    return c.op.ScatterElements(c.get(x), c.frame.get(index), updates, axis=c.axis(x, dim))
+def _scatter(c: OperatorCall, x: Tensor, dim: int, index: Tensor, source: Any) -> ir.Value:
+    updates = c.op.Expand(c.get(source), c.graph.sizes(index.shape))
+    return c.op.ScatterElements(c.get(x), c.graph.get(index), updates, axis=c.axis(x, dim))
 
 
 @translates("max")
-def _max(c: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+def _max(c: OperatorCall, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     if isinstance(dim, Tensor):
         return c.op.Max(c.get(x), c.get(dim))
     if dim is None:
@@ -55,5 +55,7 @@ def _max(c: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
 
 
 @translates("topk")
-def _topk(c: Call, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    return c.op.TopK(c.frame.get(x), [k], axis=c.axis(x, dim), largest=int(largest), outputs=2)
+def _topk(
+    c: OperatorCall, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    return c.op.TopK(c.graph.get(x), [k], axis=c.axis(x, dim), largest=int(largest), outputs=2)

@@ -6,15 +6,17 @@ from typing import Any
 import onnx_ir as ir
 from torch import Tensor
 
-from stages.graph.recipe import KERNELS
-from stages.transform.frame import UntraceableError
-from stages.transform.operators.call import Call, translates
+from stages.lib.ir.weight_spec import KERNELS
+from stages.transform.operators.call import OperatorCall, translates
 from stages.transform.roles import linear_role
+from stages.transform.trace_graph import UntraceableError
 
 
-def _project(c: Call, x: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool) -> ir.Value:
-    if c.frame.is_parameter(weight) and weight.ndim == 2 and (bias is None or c.frame.is_parameter(bias)):
-        matrix = c.frame.weight(weight, linear_role(c.frame.name(weight)), transposed=transposed)
+def _project(
+    c: OperatorCall, x: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool
+) -> ir.Value:
+    if c.graph.is_parameter(weight) and weight.ndim == 2 and (bias is None or c.graph.is_parameter(bias)):
+        matrix = c.graph.weight(weight, linear_role(c.graph.name(weight)), transposed=transposed)
         return c.op.Linear(c.get(x), matrix, *([] if bias is None else [c.get(bias)]), domain=KERNELS)
     c.axis(x, -1)
     product = c.op.MatMul(c.get(x), c.get(weight) if transposed else c.op.Transpose(c.get(weight)))
@@ -22,29 +24,31 @@ def _project(c: Call, x: Tensor, weight: Tensor, bias: Tensor | None, *, transpo
 
 
 @translates("linear")
-def _linear(c: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> ir.Value:
+def _linear(c: OperatorCall, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> ir.Value:
     return _project(c, x, weight, bias, transposed=False)
 
 
 @translates("matmul mm bmm")
-def _matmul(c: Call, a: Tensor, b: Tensor) -> ir.Value:
+def _matmul(c: OperatorCall, a: Tensor, b: Tensor) -> ir.Value:
     return _project(c, a, b, None, transposed=True)
 
 
 @translates("addmm baddbmm")
-def _addmm(c: Call, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> ir.Value:
+def _addmm(
+    c: OperatorCall, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
+) -> ir.Value:
     if alpha == beta == 1:
         return _project(c, a, b, bias, transposed=True)
     return c.op.Add(c.op.Mul(_matmul(c, a, b), c.get(alpha)), c.op.Mul(c.get(bias), c.get(beta)))
 
 
 @translates("conv3d")
-def _patch_projection(c: Call, x: Tensor, weight: Tensor, bias: Tensor, *_: Any) -> ir.Value:
+def _patch_projection(c: OperatorCall, x: Tensor, weight: Tensor, bias: Tensor, *_: Any) -> ir.Value:
     if x.shape[1:] != weight.shape[1:]:
         raise UntraceableError("it has a 3-D convolution that is more than a projection of patches")
     flat = (len(weight), math.prod(weight.shape[1:]))
-    patches = c.frame.reshape(x, (len(x), flat[1]))
+    patches = c.graph.reshape(x, (len(x), flat[1]))
     projected = c.op.Linear(
-        patches, c.frame.weight(weight, "matrix", shape=flat), c.get(bias), domain=KERNELS
+        patches, c.graph.weight(weight, "matrix", shape=flat), c.get(bias), domain=KERNELS
     )
     return c.op.Unsqueeze(projected, [2, 3, 4])

@@ -9,22 +9,24 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from stages.graph.recipe import KERNELS
-from stages.transform.frame import UntraceableError
-from stages.transform.operators.call import Call, translates
+from stages.lib.ir.weight_spec import KERNELS
+from stages.transform.operators.call import OperatorCall, translates
+from stages.transform.trace_graph import UntraceableError
 
 
-def _axes(c: Call, x: Tensor, dims: Sequence[int] | None) -> list[int]:
+def _axes(c: OperatorCall, x: Tensor, dims: Sequence[int] | None) -> list[int]:
     return [c.axis(x, dim) for dim in dims or range(x.ndim)]
 
 
 @translates("mean")
-def _mean(c: Call, x: Tensor, dims: Sequence[int] | None = None, keepdim: bool = False, **_: Any) -> ir.Value:
+def _mean(
+    c: OperatorCall, x: Tensor, dims: Sequence[int] | None = None, keepdim: bool = False, **_: Any
+) -> ir.Value:
     return c.op.ReduceMean(c.get(x), axes=_axes(c, x, dims), keepdims=int(keepdim))
 
 
 @translates("std")
-def _std(c: Call, x: Tensor, dims: Sequence[int], *flags: bool, **named: Any) -> ir.Value:
+def _std(c: OperatorCall, x: Tensor, dims: Sequence[int], *flags: bool, **named: Any) -> ir.Value:
     """Its overloads take `unbiased` or `correction`, and `keepdim` shows in the result."""
     axes = _axes(c, x, dims)
     count = math.prod(x.shape[axis] for axis in axes)
@@ -35,18 +37,25 @@ def _std(c: Call, x: Tensor, dims: Sequence[int], *flags: bool, **named: Any) ->
 
 
 @translates("amax")
-def _amax(c: Call, x: Tensor, dims: Sequence[int] = (), keepdim: bool = False) -> ir.Value:
+def _amax(c: OperatorCall, x: Tensor, dims: Sequence[int] = (), keepdim: bool = False) -> ir.Value:
     return c.op.ReduceMax(c.get(x), axes=_axes(c, x, dims), keepdims=int(keepdim))
 
 
 @translates("sum")
-def _sum(c: Call, x: Tensor, dims: Sequence[int] | None = None, keepdim: bool = False, **_: Any) -> ir.Value:
+def _sum(
+    c: OperatorCall, x: Tensor, dims: Sequence[int] | None = None, keepdim: bool = False, **_: Any
+) -> ir.Value:
     return c.op.Sum(c.get(x), domain=KERNELS, rank=x.ndim, axes=_axes(c, x, dims), keepdims=int(keepdim))
 
 
 @translates("linalg_vector_norm")
 def _norm(
-    c: Call, x: Tensor, order: float = 2, dims: Sequence[int] | None = None, keepdim: bool = False, **_: Any
+    c: OperatorCall,
+    x: Tensor,
+    order: float = 2,
+    dims: Sequence[int] | None = None,
+    keepdim: bool = False,
+    **_: Any,
 ) -> ir.Value:
     if order == 2:
         return c.op.ReduceL2(c.get(x), axes=_axes(c, x, dims), keepdims=int(keepdim))
@@ -58,13 +67,19 @@ def _norm(
 
 
 @translates("softmax")
-def _softmax(c: Call, x: Tensor, dim: int, *_: Any, **__: Any) -> ir.Value:
+def _softmax(c: OperatorCall, x: Tensor, dim: int, *_: Any, **__: Any) -> ir.Value:
     return c.op.Softmax(c.get(x), axis=c.axis(x, dim))
 
 
 @translates("layer_norm")
 def _layer_norm(
-    c: Call, x: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+    c: OperatorCall,
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *_: Any,
 ) -> ir.Value:
     scale = np.ones(shape, np.float32) if weight is None else c.get(weight)
     shift = [] if bias is None else [c.get(bias)]
@@ -73,7 +88,7 @@ def _layer_norm(
 
 @translates("rms_norm")
 def _rms_norm(
-    c: Call, x: Tensor, shape: Sequence[int], weight: Any = None, eps: float | None = None
+    c: OperatorCall, x: Tensor, shape: Sequence[int], weight: Any = None, eps: float | None = None
 ) -> ir.Value:
     if len(shape) != 1:
         raise UntraceableError("it has an RMS norm over several axes")

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from stages.graph.patterns import prune, rewrite
+from stages.lib.ir.patterns import prune, rewrite
 from stages.transform.passes.join_linears import join_linears
 from stages.transform.passes.layout import cancel_cut, cancel_layout
 from stages.transform.passes.rms_norm import find_rms_norm

@@ -7,21 +7,21 @@ from typing import Any
 
 import onnx_ir as ir
 
-from stages.graph.builder import Builder
-from stages.graph.patterns import prune, replace
-from stages.graph.recipe import KERNELS
-from stages.transform.frame import recipe_of, weight_node
+from stages.lib.ir.builder import GraphBuilder
+from stages.lib.ir.patterns import prune, replace
+from stages.lib.ir.weight_spec import KERNELS
+from stages.transform.trace_graph import weight_node, weight_spec_of
 
 
 def join_linears(graph: ir.Graph) -> None:
     groups: dict[Any, list[Any]] = defaultdict(list)
     for node in graph:
-        if node.op_type == "Linear" and (matrix := recipe_of(node.inputs[1])) and not matrix.transposed:
+        if node.op_type == "Linear" and (matrix := weight_spec_of(node.inputs[1])) and not matrix.transposed:
             groups[node.inputs[0], matrix.role, len(node.inputs)].append(node)
     for nodes in groups.values():
         if len(nodes) == 1:
             continue
-        op = Builder(f"{nodes[0].name}/")
+        op = GraphBuilder(f"{nodes[0].name}/")
         weights = [_join(op, column) for column in zip(*(node.inputs[1:] for node in nodes), strict=True)]
         widths = [node.inputs[1].shape[0] for node in nodes]
         joined = op.Linear(nodes[0].inputs[0], *weights, domain=KERNELS)
@@ -32,8 +32,8 @@ def join_linears(graph: ir.Graph) -> None:
     prune(graph)
 
 
-def _join(op: Builder, weights: Sequence[ir.Value]) -> ir.Value:
-    recipes = [recipe for weight in weights if (recipe := recipe_of(weight))]
+def _join(op: GraphBuilder, weights: Sequence[ir.Value]) -> ir.Value:
+    recipes = [recipe for weight in weights if (recipe := weight_spec_of(weight))]
     parameters = tuple(name for recipe in recipes for name in recipe.parameters)
     shape = (sum(recipe.shape[0] for recipe in recipes), *recipes[0].shape[1:])
     return weight_node(op, with_fields(recipes[0], parameters=parameters, shape=shape))

@@ -4,10 +4,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from stages.graph.builder import Builder, attributes, constant
+from stages.lib.ir.builder import GraphBuilder, attributes, constant
 
 
-def cancel_layout(op: Builder, node: ir.Node) -> ir.Value | None:
+def cancel_layout(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
     inner: Any = node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
     if inner is None or inner.op_type != node.op_type:
         return None
@@ -20,7 +20,7 @@ def cancel_layout(op: Builder, node: ir.Node) -> ir.Value | None:
     return None
 
 
-def cancel_cut(op: Builder, node: ir.Node) -> ir.Value | None:
+def cancel_cut(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
     """A Slice that takes back the first part of a Concat, as is left by filling a tensor run by run."""
     joined: Any = node.inputs[0].producer() if node.op_type == "Slice" and node.inputs[0] else None
     if joined is None or joined.op_type != "Concat" or joined.inputs[0].shape is None:

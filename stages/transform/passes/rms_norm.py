@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from stages.graph.builder import Builder, attributes, constant
-from stages.graph.patterns import matches
-from stages.graph.recipe import KERNELS
-from stages.transform.frame import recipe_of, weight_node
+from stages.lib.ir.builder import GraphBuilder, attributes, constant
+from stages.lib.ir.patterns import matches
+from stages.lib.ir.weight_spec import KERNELS
+from stages.transform.trace_graph import weight_node, weight_spec_of
 
 _MEAN = ("Add", "mean", "epsilon")
 _NORMALISED = (
@@ -20,11 +20,11 @@ _NORMALISED = (
 _EXPECTED = {"one": 1, "two": 2, "minus_half": -0.5}
 
 
-def find_rms_norm(op: Builder, node: ir.Node) -> ir.Value | None:
+def find_rms_norm(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
     return _unscaled(op, node.outputs[0]) or _scaled(op, node.outputs[0])
 
 
-def _unscaled(op: Builder, value: ir.Value) -> ir.Value | None:
+def _unscaled(op: GraphBuilder, value: ir.Value) -> ir.Value | None:
     for outer in (bound for pattern in _NORMALISED for bound in matches(pattern, value)):
         for bound in matches(("ReduceMean", ("Pow", "x", "two")), outer["mean"], outer):
             shape: Any = bound["x"].shape
@@ -38,10 +38,10 @@ def _unscaled(op: Builder, value: ir.Value) -> ir.Value | None:
     return None
 
 
-def _scaled(op: Builder, value: ir.Value) -> ir.Value | None:
+def _scaled(op: GraphBuilder, value: ir.Value) -> ir.Value | None:
     for scale in ("weight", ("Add", "weight", "offset")):
         for bound in matches(("Mul", "norm", scale), value):
-            norm, recipe = bound["norm"].producer(), recipe_of(bound["weight"])
+            norm, recipe = bound["norm"].producer(), weight_spec_of(bound["weight"])
             offset = constant(bound["offset"]) if "offset" in bound else np.zeros(())
             if (
                 norm is None

@@ -5,9 +5,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from stages.graph.builder import Builder, attributes, constant
-from stages.graph.patterns import Bindings, matches
-from stages.graph.recipe import KERNELS
+from stages.lib.ir.builder import GraphBuilder, attributes, constant
+from stages.lib.ir.patterns import Bindings, matches
+from stages.lib.ir.weight_spec import KERNELS
 
 _COS, _SIN = ("Reshape", "cos", "cos_shape"), ("Reshape", "sin", "sin_shape")
 # Waves as wide as the head, with each column twice; or half as wide.
@@ -19,13 +19,13 @@ _BY_HALVES = (
 )
 
 
-def find_rotation(op: Builder, node: ir.Node) -> ir.Value | None:
+def find_rotation(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
     for x, bound in _rotations(node.outputs[0]):
         return _rotate(op, x, bound)
     return None
 
 
-def find_partial_rotation(op: Builder, node: ir.Node) -> ir.Value | None:
+def find_partial_rotation(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
     """The first columns of each head are turned, and the rest are joined on again."""
     for parts in matches(("Concat", "turned", "rest"), node.outputs[0]):
         for front, bound in _rotations(parts["turned"]):
@@ -67,7 +67,7 @@ def _columns(part: Any) -> tuple[Any, int]:
     return None, 0
 
 
-def _rotate(op: Builder, x: Any, bound: Bindings, turned: int | None = None) -> ir.Value:
+def _rotate(op: GraphBuilder, x: Any, bound: Bindings, turned: int | None = None) -> ir.Value:
     batch, heads, length, width = x.shape
 
     def shaped(value: ir.Value, *shape: Any) -> ir.Value:

@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from stages.miniatures import write_miniature
+from stages.lib.models.miniatures import write_miniature
 
 QUICK = ("--repeats", 2, "--warmup", 0, "--max-new-tokens", 4)
 

@@ -4,7 +4,7 @@ import pytest
 
 from pipeline import InputError
 from pipeline.config.composition import Composer
-from pipeline.config.schema import ModelConfig
+from stages.lib.settings import ModelConfig
 
 
 def compose(*overrides, folder=None, name=None):

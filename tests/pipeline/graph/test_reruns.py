@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 from pipeline.config.conversion import leaves
-from pipeline.config.schema import Config, target_names
 from pipeline.graph import code
-from stages.targets import target_module
+from stages.lib.settings import Config
+from stages.lib.targets import target_module, target_names
 from tests.pipeline.toy import STAGES, having, write_checkpoint, write_snapshot
 
 NONE = set()

@@ -12,7 +12,7 @@ from pipeline.report.plots import Plot
 from pipeline.report.tables import METRICS, figure
 from pipeline.results import Build, Step
 from stages.errors import ValidationError
-from stages.runtime.results import Measurement, Spread
+from stages.lib.runtime.results import Measurement, Spread
 
 NAMES = [
     "<b>x",

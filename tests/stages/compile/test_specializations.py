@@ -1,10 +1,11 @@
 import pytest
 
-from stages.compile.options import CompileOptions, Shapes
 from stages.compile.specializations import specializations
 from stages.errors import InputError
-from stages.facts import VisionFacts
-from stages.interface import Interface
+from stages.lib.ir.interface import Interface
+from stages.lib.ir.program_spec import Shapes
+from stages.lib.models.facts import VisionFacts
+from stages.lib.targets.compile_options import CompileOptions
 
 VISION = VisionFacts(16, 2, 2, deepstack_layers=3, image_token_id=1, start_token_id=2, end_token_id=3)
 

@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
-from stages.export import data_file, weights
-from stages.interface import WEIGHTS_FILE, Interface
-from stages.kernels import linear
-from stages.runtime.host import ort
+from stages.lib.ir import data_file, weights
+from stages.lib.ir.interface import WEIGHTS_FILE, Interface
+from stages.lib.targets.shared.host import ort
+from stages.lib.targets.shared.kernels import linear
 
 HYBRID = ("model=qwen3_5_moe", "until=export")
 EXPORTS = [("hw=ai100",), ("hw=ai100", "full_batch_size=2"), ("hw=cpu",), ("hw=cpu", "precision=int4")]
@@ -61,7 +61,7 @@ def test_a_tied_embedding_is_stored_once(build, precision):
 def test_the_bytes_do_not_depend_on_how_the_work_is_cut_up(build, monkeypatch, tmp_path, model, overrides):
     overrides = (f"model={model}", "until=export", *overrides)
     whole = folder(build, *overrides) / WEIGHTS_FILE
-    monkeypatch.setattr(weights, "_JOB_ELEMENTS", 1000)
+    monkeypatch.setattr(weights, "_BATCH_ELEMENTS", 1000)
     monkeypatch.setattr(weights, "_BAND_ROWS", 7)
     monkeypatch.setattr(data_file, "_SPOOL_BYTES", 64)
     monkeypatch.setattr(data_file, "_MAX_THREADS", 1)
@@ -82,7 +82,7 @@ def test_a_matrix_too_large_to_transpose_at_once_is_stored_in_pieces(build, monk
 def test_jobs_run_only_a_bounded_way_ahead_of_the_writer(monkeypatch):
     monkeypatch.setattr(data_file, "_ELEMENTS_IN_FLIGHT", 20)
     started = []
-    jobs = (weights.Job(10, lambda n=n: (started.append(n), np.array(n))[1:]) for n in range(50))
+    jobs = (weights.Batch(10, lambda n=n: (started.append(n), np.array(n))[1:]) for n in range(50))
     for written, (result,) in enumerate(data_file._in_order(jobs)):
         assert result == written
         assert len(started) <= written + 2

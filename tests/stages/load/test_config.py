@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stages.errors import InputError, UnsupportedError
-from stages.load.checkpoint import open_checkpoint
+from stages.lib.models.checkpoints.opening import open_checkpoint
+from stages.lib.models.miniatures.shrink import miniature_config
+from stages.lib.models.miniatures.tokenizer import SPECIAL_IDS
 from stages.load.options import LoadOptions
 from stages.load.stage import describe
-from stages.miniatures.shrink import miniature_config
-from stages.miniatures.tokenizer import SPECIAL_IDS
 from stages.progress import Progress
 from tests.checkpoints import CONFIGS, Memo, edit_config, needs_configs, read_config, write_config
 from tests.layouts import interval_for_layer_types, older_rope_keys

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stages.errors import InputError
-from stages.load.documents import MAX_CONFIG_BYTES, parse_document, read_document
+from stages.lib.models.checkpoints.documents import MAX_CONFIG_BYTES, parse_document, read_document
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=5),

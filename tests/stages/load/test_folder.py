@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from stages.errors import InputError, StageError, UnsupportedError
-from stages.load.checkpoint import open_checkpoint, open_miniature
+from stages.lib.models.checkpoints.opening import open_checkpoint, open_miniature
 from stages.progress import Progress
 from tests.checkpoints import Memo, remove_weights
 
@@ -132,7 +132,7 @@ def test_a_miniature_is_written_once_and_again_if_damaged(tmp_path):
 
 
 def test_reading_parameters_imports_nothing_heavy():
-    script = "import sys, stages.load.checkpoint, stages.load.parameters; print(*sys.modules)"
+    script = "import sys; from stages.lib.models.checkpoints import opening, parameters; print(*sys.modules)"
     modules = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stages.errors import InputError, UnsupportedError
-from stages.load.checkpoint import open_checkpoint
-from stages.load.headers import stored_tensors
-from stages.load.parameters import WeightFiles
+from stages.lib.models.checkpoints.headers import stored_tensors
+from stages.lib.models.checkpoints.opening import open_checkpoint
+from stages.lib.models.checkpoints.parameters import WeightFiles
 from stages.progress import Progress
 from tests.checkpoints import Memo, assert_same_tensors, remove_weights
 

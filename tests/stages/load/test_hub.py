@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from stages.errors import InputError, StageError
-from stages.load.checkpoint import open_checkpoint
+from stages.lib.models.checkpoints.opening import open_checkpoint
 from stages.progress import Progress
 from tests.checkpoints import Memo, assert_same_tensors, edit_config
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from stages.architecture import model_class
 from stages.errors import InputError
+from stages.lib.models.architecture import model_class
+from stages.lib.models.miniatures import write_checkpoint
 from stages.load.names import bare
-from stages.miniatures import write_checkpoint
 from tests.checkpoints import assert_same_tensors, edit_config, read_config, read_tensors, write_tensors
 from tests.layouts import LAYOUTS, experts_one_by_one
 

@@ -7,8 +7,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stages.load import pieces
-from stages.load.pieces import DTYPES, Joined, Rows, Scaled, Stacked, Stored, Transposed, from_json, to_json
+from stages.lib.models.checkpoints import pieces
+from stages.lib.models.checkpoints.pieces import (
+    DTYPES,
+    Joined,
+    Rows,
+    Scaled,
+    Stacked,
+    Stored,
+    Transposed,
+    from_json,
+    to_json,
+)
 
 
 class Disk(bytearray):

@@ -7,15 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from stages.graph.builder import OPSET, attributes
-from stages.graph.patterns import rewrite
-from stages.graph.recipe import KERNELS
-from stages.kernels import arithmetic
-from stages.targets.ai100.operators import STANDARD
-from stages.transform.frame import UntraceableError
+from stages.lib.ir.builder import OPSET, attributes
+from stages.lib.ir.patterns import rewrite
+from stages.lib.ir.weight_spec import KERNELS
+from stages.lib.targets.ai100.operators import STANDARD
+from stages.lib.targets.shared.kernels import arithmetic
 from stages.transform.markers import choose_markers
 from stages.transform.passes import simplify
-from stages.transform.seams.rotary import Phase
+from stages.transform.patches.rotary import Phase
+from stages.transform.trace_graph import UntraceableError
 from stages.transform.tracer import Tracer
 
 TABLE = torch.arange(40.0).reshape(5, 8)
@@ -30,8 +30,8 @@ def trace(function):
     tracer = Tracer(torch.nn.Module(), {211: "batch_size", 223: "seq_len"})
     with torch.inference_mode(), tracer:
         result = function(tracer.input("x", (211, 223, 8)) * 1)
-    frame = tracer.frame
-    graph = frame.op.graph(frame.inputs, [frame.op.Identity(frame.get(result))])
+    graph = tracer.graph
+    graph = graph.op.graph(graph.inputs, [graph.op.Identity(graph.get(result))])
     simplify(graph)
     return graph
 

@@ -13,14 +13,14 @@ from transformers.masking_utils import (
 )
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
-from stages.architecture import empty_model, read_config
 from stages.errors import UnsupportedError
-from stages.graph.recipe import KERNEL_GRAPH_FILE, Recipes
-from stages.miniatures.shrink import miniature_config
+from stages.lib.ir.weight_spec import KERNEL_GRAPH_FILE, WeightSpecs
+from stages.lib.models.architecture import empty_model, read_config
+from stages.lib.models.miniatures.shrink import miniature_config
 from stages.progress import Progress
 from stages.transform import stage
 from stages.transform.options import TransformOptions
-from stages.transform.seams.attention import mask
+from stages.transform.patches.attention import mask
 from stages.transform.tracer import Tracer
 from tests.checkpoints import CONFIGS, load, needs_configs, write_config
 from tests.checkpoints import read_config as published
@@ -64,7 +64,9 @@ def test_each_spelling_of_a_rotation_is_found(model_type, count, transform):
 
 def test_projections_of_one_input_and_role_are_joined(transform):
     out = transform(miniature_config("llama"))[1]
-    joined = {tuple(name.split(".")[-2] for name in each.parameters) for each in Recipes.read(out).weights}
+    joined = {
+        tuple(name.split(".")[-2] for name in each.parameters) for each in WeightSpecs.read(out).weights
+    }
     assert {("q_proj", "k_proj"), ("v_proj",), ("gate_proj", "up_proj")} <= joined
 
 
@@ -89,7 +91,7 @@ def test_every_parameter_is_in_a_recipe(transform):
     used = {
         name
         for out in (text, transform(config, "vision")[1])
-        for recipe in Recipes.read(out).weights
+        for recipe in WeightSpecs.read(out).weights
         for name in recipe.parameters
     }
     assert used == empty_model(read_config(model)).state_dict().keys()

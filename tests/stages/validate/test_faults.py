@@ -6,8 +6,8 @@ import onnx_ir as ir
 import pytest
 
 from stages.export import stage as export
-from stages.graph.builder import Builder
-from stages.graph.layers import layer_calls
+from stages.lib.ir.builder import GraphBuilder
+from stages.lib.ir.layers import layer_calls
 from tests.checkpoints import miniature, read_tensors, write_tensors
 
 TARGETS = ["cpu", "ai100"]
@@ -19,7 +19,7 @@ def port(model, name):
 
 def distort(model, value, change):
     """Every reader of `value` gets `change(op, value)` in its place."""
-    op, readers = Builder("fault/"), list(value.uses())
+    op, readers = GraphBuilder("fault/"), list(value.uses())
     wrong = change(op, value)
     model.graph.insert_before(model.graph[0], op.nodes)
     for reader, index in readers:

@@ -1,0 +1,24 @@
+"""What the export stage is asked to do for a request, and roughly what that costs."""
+
+from stages.export.options import ExportOptions
+from stages.lib.estimates import weight_bytes
+from stages.lib.quantize.precision import PRECISIONS
+from stages.lib.request import Request
+from stages.tasks import MIB, Task
+
+STREAMING_MEMORY = 600 * MIB
+
+
+def tasks(request: Request) -> list[Task]:
+    tasks = []
+    for part in request.graph_parts:
+        precision = PRECISIONS[request.part_precision(part)].exported_as
+        slots = (
+            part == "lang" and request.target.TARGET.static_shapes and bool(request.config.full_batch_size)
+        )
+        options = ExportOptions(
+            target=request.target_name, precision=precision, slots=slots, vision=request.facts.vision
+        )
+        disk = weight_bytes(request, part, precision)
+        tasks.append(Task(options, part, disk=disk, memory=min(disk, STREAMING_MEMORY) + 200 * MIB))
+    return tasks

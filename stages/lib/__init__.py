@@ -1,0 +1,1 @@
+"""Libraries that the stages share. None of them imports a stage."""

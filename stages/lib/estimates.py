@@ -1,0 +1,45 @@
+"""The sizes that a request implies, calculated from the model's facts."""
+
+from stages.lib.quantize.precision import PRECISIONS
+from stages.lib.request import Request
+
+FP32 = 4
+
+
+def state_bytes(request: Request) -> int:
+    """Keys, values and recurrent state of every row, in fp32."""
+    sizes, shapes = request.facts.sizes, request.shapes
+    rows = shapes.slots
+    return rows * (sizes.kv_per_token * shapes.ctx_len + sizes.recurrent_state) * FP32
+
+
+def device_bytes(request: Request) -> tuple[int, int]:
+    """What the programs' weights, and their state, take where they run."""
+    parts = request.program_parts
+    if measure := getattr(request.target, "device_bytes", None):
+        weights, state = zip(
+            *(measure(request.facts, request.compile_options(p)) for p in parts), strict=True
+        )
+        return sum(weights), sum(state)
+    stored = sum(weight_bytes(request, part, request.part_precision(part)) for part in parts)
+    return stored, state_bytes(request) * len(request.language_parts)
+
+
+def weight_bytes(request: Request, part: str, precision: str) -> int:
+    sizes = request.facts.sizes
+    count = sizes.vision_parameters if part == "vision" else sizes.parameters
+    return round(count * PRECISIONS[precision].bytes_per_weight)
+
+
+def is_layerwise(request: Request) -> bool:
+    if (asked := request.config.validate.layerwise) is not None:
+        return asked
+    from stages.lib.probes.memory import needs_layerwise
+
+    return needs_layerwise(request.facts)
+
+
+def resident_weights(request: Request) -> int:
+    sizes = request.facts.sizes
+    language = max(sizes.largest_layer, sizes.embedding) if is_layerwise(request) else sizes.parameters
+    return language + sizes.vision_parameters

@@ -1,0 +1,43 @@
+"""What a compiled program is: all that the runtime needs to drive it."""
+
+from dataclasses import dataclass
+
+from stages.lib.ir.interface import Interface
+from stages.records import Record
+
+
+@dataclass(frozen=True)
+class Shapes:
+    batch_size: int
+    prefill_seq_len: int
+    ctx_len: int
+    full_batch_size: int | None = None
+
+    @property
+    def slots(self) -> int:
+        """The rows of state that a program keeps."""
+        return self.full_batch_size or self.batch_size
+
+
+@dataclass(frozen=True)
+class ProgramSpec(Record):
+    """Lies in the program's folder, whose parent holds the weights."""
+
+    FILE = "program.json"
+
+    target: str
+    part: str
+    precision: str
+    shapes: Shapes | None
+    specializations: tuple[dict[str, int], ...]
+    """Values of the graph's symbolic dims, one set per compiled variant."""
+    interface: Interface
+    graph: str
+    """The ONNX file that the host runs, relative to the program's folder."""
+    static: bool | None = None
+    """None in format 1, where the target's name implied it."""
+
+    @property
+    def static_shapes(self) -> bool:
+        """Whether the program runs only at its compiled shapes, so that every chunk must be padded."""
+        return self.static if self.static is not None else self.target == "ai100"

@@ -1,0 +1,163 @@
+"""Where a kernel is lowered: the main graph, or the function of one kind of layer.
+
+A kernel asks its scope for weights, state and values that all layers share. The main graph supplies them;
+in a function, each becomes an argument that the main graph supplies at every call.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx_ir as ir
+
+from stages.errors import UnsupportedError
+from stages.lib.ir.builder import OPSET, GraphBuilder
+from stages.lib.ir.data_file import DataFile
+from stages.lib.ir.interface import KV_STATES, WEIGHTS_FILE
+from stages.lib.ir.weight_spec import WeightSpec
+from stages.lib.ir.weights import Weight
+from stages.lib.quantize.formats import Shape, format_of
+
+Kernel = Callable[..., Any]
+"""Takes a scope, a kernel op's inputs and its attributes, and gives its outputs."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a target makes of kernel ops."""
+
+    kernels: Mapping[str, Kernel]
+    opset: int = OPSET
+    functions: Sequence[Callable[[], ir.Function]] = ()
+    """Custom operators. Those that the graph calls are stored in the model."""
+    fusions: Sequence[Callable[[ir.Graph], None]] = ()
+    """Passes over each kind of layer, before it is lowered."""
+
+
+@dataclass(frozen=True)
+class GraphOptions:
+    """The choices that kernels consult while they are lowered."""
+
+    precision: str
+    slots: bool
+    """Whether rows name their state slot through `batch_index`."""
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    index: int
+    prefix: str
+
+
+Supply = Callable[["MainScope", LayerCall], Sequence[ir.Value]]
+NO_LAYER = LayerCall(-1, "")
+
+
+class Scope(GraphBuilder):
+    """Besides what a builder takes, a node's input may be a recipe, which becomes a float32 weight."""
+
+    def __init__(self, options: GraphOptions) -> None:
+        super().__init__()
+        self.options = options
+
+    def supplied(self, key: Hashable, supply: Supply) -> Sequence[ir.Value]:
+        raise NotImplementedError
+
+    def value(self, item: Any) -> Any:
+        return self.floats(self.weight(item)) if isinstance(item, WeightSpec) else super().value(item)
+
+    def weight(self, recipe: WeightSpec) -> Weight:
+        return Weight(recipe, format_of(recipe, self.options.precision))
+
+    def parts(self, weight: Weight, shape: Shape | None = None) -> Sequence[ir.Value]:
+        """The tensors that store a weight, the first of them seen in `shape`."""
+        return self.supplied((weight, shape), lambda main, layer: main.tensors(_within(weight, layer), shape))
+
+    def floats(self, weight: Weight) -> ir.Value:
+        """A weight that is stored as floats of any width, in float32."""
+        return self.supplied(weight, lambda main, layer: [main.widened(_within(weight, layer))])[0]
+
+    def shared(self, compute: Callable[..., ir.Value], *arguments: Hashable) -> ir.Value:
+        """`compute(main graph, *arguments)`, worked out once for all layers."""
+        return self.supplied((compute, arguments), lambda main, _: [main.once(compute, *arguments)])[0]
+
+
+class LayerScope(Scope):
+    def __init__(self, main: "MainScope", example: LayerCall) -> None:
+        super().__init__(main.options)
+        self._main, self._example = main, example
+        self.arguments: dict[Hashable, tuple[Supply, list[ir.Value]]] = {}
+        self.retained: dict[str, ir.Value] = {}
+
+    def supplied(self, key: Hashable, supply: Supply) -> Sequence[ir.Value]:
+        if key not in self.arguments:
+            self.arguments[key] = (
+                supply,
+                [self.input("argument") for _ in supply(self._main, self._example)],
+            )
+        return self.arguments[key][1]
+
+    def state(self, name: str, *shape: int | str) -> ir.Value:
+        """This layer's memory of earlier tokens, with the given shape for each row."""
+        if name in self.retained:
+            raise UnsupportedError(f"This model cannot be built: one of its layers needs {name} twice.")
+        return self.supplied(name, lambda main, layer: [main.state(f"{name}.{layer.index}", shape)])[0]
+
+    def retain(self, name: str, value: ir.Value) -> None:
+        self.retained[name] = value
+
+
+class MainScope(Scope):
+    def __init__(self, options: GraphOptions, inputs: Sequence[ir.Value]) -> None:
+        super().__init__(options)
+        self.inputs = {str(value.name): ir.val(value.name, value.dtype, value.shape) for value in inputs}
+        self.states: dict[str, ir.Value] = {}
+        self.batch_index = ir.val("batch_index", ir.DataType.INT64, ["batch_size", 1])
+        self.initializers: dict[Hashable, ir.Value] = {}
+        self.data = DataFile()
+        self._names: set[str] = set()
+        self._computed: dict[Hashable, ir.Value] = {}
+
+    def supplied(self, key: Hashable, supply: Supply) -> Sequence[ir.Value]:
+        return supply(self, NO_LAYER)
+
+    def once(self, compute: Callable[..., ir.Value], *arguments: Hashable) -> ir.Value:
+        if (compute, arguments) not in self._computed:
+            self._computed[compute, arguments] = compute(self, *arguments)
+        return self._computed[compute, arguments]
+
+    def state(self, name: str, shape: Sequence[int | str]) -> ir.Value:
+        rows = "full_batch_size" if self.options.slots else "batch_size"
+        return self.states.setdefault(name, ir.val(name, ir.DataType.FLOAT, [rows, *shape]))
+
+    def context_length(self) -> ir.Value:
+        return self.dim(next(value for name, value in self.states.items() if name.startswith(KV_STATES)), 2)
+
+    def tensors(self, weight: Weight, shape: Shape | None = None) -> list[ir.Value]:
+        values = []
+        for index, region in enumerate(self.data.place(weight)):
+            dims = shape if shape and not index else region.shape
+            assert math.prod(dims) == math.prod(region.shape)
+            if (key := (region.offset, dims)) not in self.initializers:
+                name, dtype = self._unique(weight.name + region.suffix), ir.DataType.from_numpy(region.dtype)
+                tensor = ir.ExternalTensor(
+                    WEIGHTS_FILE, region.offset, region.length, dtype, shape=ir.Shape(dims), name=name
+                )
+                self.initializers[key] = ir.val(name, const_value=tensor)
+            values.append(self.initializers[key])
+        return values
+
+    def widened(self, weight: Weight) -> ir.Value:
+        (stored,) = self.tensors(weight)
+        return stored if stored.dtype == ir.DataType.FLOAT else self.once(GraphBuilder.to_float, stored)
+
+    def _unique(self, name: str) -> str:
+        while name in self._names:
+            name += "_"
+        self._names.add(name)
+        return name
+
+
+def _within(weight: Weight, layer: LayerCall) -> Weight:
+    return replace(weight, recipe=weight.recipe.within(layer.prefix))

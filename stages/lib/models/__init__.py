@@ -1,0 +1,1 @@
+"""Models as transformers defines them: their configs, checkpoints, families and miniatures."""

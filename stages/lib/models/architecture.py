@@ -1,0 +1,84 @@
+"""transformers' own model for a config, built without weights."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto import modeling_auto
+
+from stages.errors import UnsupportedError
+
+CONFIG_FILE = "config.json"
+
+
+def read_config(model: Path) -> PreTrainedConfig:
+    """The normalised config in a load artifact."""
+    fields = json.loads((model / CONFIG_FILE).read_bytes())
+    return CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+
+
+def model_class(config: PreTrainedConfig) -> Any:
+    """The class whose parameter names every stage uses."""
+    mappings = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING]
+    if getattr(config, "vision_config", None) is not None:
+        mappings.insert(0, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    for mapping in mappings:
+        if type(config) in mapping:
+            return mapping[type(config)]
+    raise UnsupportedError(
+        f"Model type {config.model_type!r} is not a decoder-only language model in transformers. "
+        "See docs/models.md for the types that build."
+    )
+
+
+def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
+    """The model in fp32 with its parameters on the meta device.
+
+    Buffers that no checkpoint stores, such as rotary frequencies, are computed for real.
+    """
+    with torch.device("meta"):
+        model = model_class(config)._from_config(config, dtype=torch.float32, attn_implementation="eager")
+    for owner in [module for module in model.modules() if isinstance(module, PreTrainedModel)][::-1]:
+        for module in owner.modules():
+            _compute_buffers(owner, module)
+    return model.eval().requires_grad_(False)
+
+
+def _compute_buffers(owner: PreTrainedModel, module: torch.nn.Module) -> None:
+    pending = {
+        name: buffer
+        for name, buffer in module.named_buffers(recurse=False)
+        if buffer.is_meta and name in module._non_persistent_buffers_set
+    }
+    for name, buffer in pending.items():
+        module.register_buffer(name, torch.zeros_like(buffer, device="cpu"), persistent=False)
+    if pending:
+        owner._init_weights(module)
+
+
+def decoder_layers(model: torch.nn.Module) -> torch.nn.ModuleList:
+    """The stack of repeated layers: of the outermost lists of modules, the one with the most parameters.
+
+    In a model with towers, it is the language half's.
+    """
+    decoder = model.get_decoder() if isinstance(model, PreTrainedModel) else model
+    for owner in (decoder, model):
+        stacks = {
+            module: (-name.count("."), sum(parameter.numel() for parameter in module.parameters()))
+            for name, module in owner.named_modules()
+            if isinstance(module, torch.nn.ModuleList) and len(module)
+        }
+        if stacks:
+            return max(stacks, key=stacks.__getitem__)
+    raise UnsupportedError(f"{type(model).__name__} has no stack of layers, so it cannot be built.")
+
+
+def tied_groups(model: PreTrainedModel) -> list[list[str]]:
+    """The names that share a tensor."""
+    groups = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        groups[id(tensor)].append(name)
+    return [names for names in groups.values() if len(names) > 1]

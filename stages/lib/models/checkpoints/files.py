@@ -1,0 +1,115 @@
+"""Which files of a folder or repository make up its checkpoint."""
+
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from stages.errors import InputError, UnsupportedError
+from stages.lib.models.checkpoints.documents import MAX_TABLE_BYTES, read_document
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+MINIATURE = "miniature.json"
+TOKENIZER_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "merges.txt",
+    "preprocessor_config.json",
+    "sentencepiece.bpe.model",
+    "special_tokens_map.json",
+    "spiece.model",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+)
+_SMALL_FILES = (
+    CONFIG,
+    GENERATION_CONFIG,
+    MODELOPT_CONFIG,
+    MINIATURE,
+    "chat_template.json",
+    "processor_config.json",
+    *TOKENIZER_FILES,
+)
+# In transformers' order of preference.
+_ENTRY_POINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_WEIGHT_SUFFIXES = (
+    ".safetensors",
+    ".bin",
+    ".gguf",
+    ".h5",
+    ".msgpack",
+    ".npz",
+    ".onnx",
+    ".pt",
+    ".pth",
+    ".ckpt",
+)
+_SHARD_NAME = re.compile(r"\w[\w.+ -]{0,200}\.(safetensors|bin)")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def select_files(
+    where: str, present: Collection[str], fetch: Callable[[str], Path]
+) -> tuple[list[str], list[str]]:
+    """The small files and the weight files among those `present`."""
+    small = sorted(name for name in _SMALL_FILES if name in present)
+    entry = next((name for name in _ENTRY_POINTS if name in present), None)
+    if entry is None:
+        _refuse_other_weights(where, present)
+    if CONFIG not in present:
+        raise InputError(f"{where} has no {CONFIG}. Give the folder or Hub id of a transformers checkpoint.")
+    if entry is None:
+        return small, []
+    if not entry.endswith(".json"):
+        return small, [entry]
+    return [*small, entry], _shards(where, fetch(entry), present)
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InputError(
+                f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+            )
+
+
+def _refuse_other_weights(where: str, present: Collection[str]) -> None:
+    others = sorted(
+        name for name in present if name.endswith(_WEIGHT_SUFFIXES) and name != "training_args.bin"
+    )
+    if "adapter_config.json" in present:
+        raise UnsupportedError(f"{where} holds a PEFT adapter. Merge it into its base model, and build that.")
+    if others:
+        raise UnsupportedError(
+            f"{where} has {others[0]}, but no weights in an accepted format. Those are model.safetensors, "
+            "pytorch_model.bin, and shards of either with their .index.json."
+        )
+
+
+def _shards(where: str, index: Path, present: Collection[str]) -> list[str]:
+    refuse_lfs_pointer(index)
+    weight_map = read_document(index, MAX_TABLE_BYTES).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise InputError(f"{index} has no weight_map. Download it again.")
+    shards = sorted({str(name) for name in weight_map.values()})
+    for name in shards:
+        if not _SHARD_NAME.fullmatch(name):
+            raise InputError(
+                f"{index} lists the shard {name[:200]!r}. A shard must be a .safetensors or .bin file "
+                "that lies beside the index."
+            )
+    if absent := [name for name in shards if name not in present]:
+        raise InputError(
+            f"{where} lacks {absent[0]}, which {index.name} lists ({len(absent)} of {len(shards)} shards "
+            "are absent). Download the checkpoint again."
+        )
+    return shards

@@ -1,0 +1,94 @@
+"""A checkpoint in a local folder, and the interface that every checkpoint has."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from stages.errors import InputError, StageError
+from stages.lib.models.checkpoints.files import refuse_lfs_pointer, select_files
+from stages.progress import Progress
+
+Stamp = tuple[int, int, int, int]
+
+
+class Memo(Protocol):
+    """Remembers what can be worked out again."""
+
+    def file_digest(self, path: Path, progress: Progress) -> str: ...
+
+    def get(self, key: str) -> Any | None: ...
+
+    def set(self, key: str, value: Any) -> None: ...
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Files known by their SHA-256, and a way to reach them."""
+
+    label: str
+    revision: str | None
+    files: dict[str, str]
+    weights: dict[str, str]
+    root: Path
+    sizes: dict[str, int]
+    stamps: dict[str, Stamp]
+    """Of the files that were local when the checkpoint was opened."""
+
+    def download_bytes(self) -> int:
+        """What reading all the weights would still download."""
+        return sum(self.sizes[name] for name in self.weights if not (self.root / name).exists())
+
+    def path(self, name: str, progress: Progress) -> Path:
+        return self.root / name
+
+    def folder(self, progress: Progress) -> Path:
+        """A folder in which every file is local."""
+        for name in (*self.files, *self.weights):
+            self.path(name, progress)
+        return self.root
+
+    def peek(self, name: str, offset: int, size: int) -> bytes:
+        """A few bytes of a file, without fetching the rest."""
+        with (self.root / name).open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def check_unchanged(self) -> None:
+        now = stamps_of(self.root, self.stamps)
+        for name, stamp in self.stamps.items():
+            if now.get(name) != stamp:
+                raise StageError(
+                    f"{self.root / name} changed during the build. Build again once nothing writes to it."
+                )
+
+
+def stamps_of(root: Path, names: Iterable[str]) -> dict[str, Stamp]:
+    """Those of the files that exist, each with its size first."""
+    found = {name: (root / name).stat() for name in names if (root / name).is_file()}
+    return {name: (at.st_size, at.st_ino, at.st_mtime_ns, at.st_ctime_ns) for name, at in found.items()}
+
+
+def open_folder(root: Path, label: str, memo: Memo, progress: Progress) -> Checkpoint:
+    try:
+        present = {path.name for path in root.iterdir() if path.is_file()}
+        small, weights = select_files(str(root), present, root.joinpath)
+        names = [*small, *weights]
+        stamps = stamps_of(root, names)
+        for name in names:
+            refuse_lfs_pointer(root / name)
+        with ThreadPoolExecutor(4) as pool:
+            hashed = pool.map(lambda name: memo.file_digest(root / name, progress), names)
+            digests = dict(zip(names, hashed, strict=True))
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or root}: {error.strerror}.") from error
+    return Checkpoint(
+        label=label,
+        revision=None,
+        files={name: digests[name] for name in small},
+        weights={name: digests[name] for name in weights},
+        root=root,
+        sizes={name: stamp[0] for name, stamp in stamps.items()},
+        stamps=stamps,
+    )

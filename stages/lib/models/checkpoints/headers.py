@@ -1,0 +1,66 @@
+"""Every tensor that a checkpoint stores, found from its files' headers alone."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from stages.errors import InputError, UnsupportedError
+from stages.lib.models.checkpoints.documents import MAX_TABLE_BYTES, parse_document
+from stages.lib.models.checkpoints.folder import Checkpoint
+from stages.lib.models.checkpoints.pieces import DTYPES, Piece, Stored
+from stages.lib.models.checkpoints.torch_archive import read_archive
+from stages.progress import Progress
+
+
+def stored_tensors(checkpoint: Checkpoint, progress: Progress) -> dict[str, Piece]:
+    def read(file: str) -> dict[str, Piece]:
+        if file.endswith(".bin"):
+            return read_archive(checkpoint.path(file, progress))
+        return _read_safetensors(checkpoint, file)
+
+    files = sorted(checkpoint.weights)
+    tensors: dict[str, Piece] = {}
+    with progress.task("Reading tensor headers", len(files)) as advance, ThreadPoolExecutor(8) as pool:
+        for file, found in zip(files, pool.map(read, files), strict=True):
+            if twice := found.keys() & tensors.keys():
+                raise InputError(
+                    f"{checkpoint.label} stores {min(twice)} in {file} and in another shard. "
+                    "Download or save the checkpoint again."
+                )
+            tensors |= found
+            advance(1)
+    return tensors
+
+
+def _read_safetensors(checkpoint: Checkpoint, file: str) -> dict[str, Piece]:
+    where, size = f"{file} of {checkpoint.label}", checkpoint.sizes[file]
+    length = int.from_bytes(checkpoint.peek(file, 0, 8), "little")
+    if not 0 < length <= min(size - 8, MAX_TABLE_BYTES):
+        raise InputError(
+            f"{where} is not a safetensors file: it has {size:,} bytes and claims a header of {length:,} "
+            f"(the limit is {MAX_TABLE_BYTES >> 20} MiB). Download it again."
+        )
+    header = parse_document(checkpoint.peek(file, 8, length), f"The header of {where}")
+    header.pop("__metadata__", None)
+    tensors: dict[str, Piece] = {}
+    reached = 0
+    entries = {name: _entry(f"{name[:200]} in {where}", entry) for name, entry in header.items()}
+    for name, (begin, end, dtype, shape) in sorted(entries.items(), key=lambda item: item[1]):
+        if begin < reached:
+            raise InputError(f"{name} overlaps another tensor in {where}. Download it again.")
+        tensors[name], reached = Stored(file, 8 + length + begin, dtype, shape), end
+    if (needed := 8 + length + reached) > size:
+        raise InputError(f"{where} is cut short: it has {size:,} of {needed:,} bytes. Download it again.")
+    return tensors
+
+
+def _entry(where: str, entry: Any) -> tuple[int, int, str, tuple[int, ...]]:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
+            shape
+        ) <= 8 and all(type(number) is int and number >= 0 for number in (begin, end, *shape)):
+            if dtype not in DTYPES:
+                raise UnsupportedError(f"{where} has the dtype {dtype[:20]}. Use the unquantised checkpoint.")
+            if end - begin == math.prod(shape) * DTYPES[dtype].itemsize:
+                return begin, end, dtype, tuple(shape)
+    raise InputError(f"The header entry of {where} is damaged. Download the file again.")

@@ -1,0 +1,84 @@
+"""What is known of a model without importing transformers. The load stage writes it."""
+
+from dataclasses import dataclass
+
+from stages.errors import InputError
+from stages.records import Record
+
+TOKENIZER_FOLDER = "tokenizer"
+MIN_IMAGE_TOKENS, MAX_IMAGE_TOKENS = 4, 16384
+
+
+@dataclass(frozen=True)
+class VisionFacts:
+    patch_size: int
+    temporal_patch_size: int
+    merge_size: int
+    deepstack_layers: int
+    image_token_id: int
+    start_token_id: int
+    end_token_id: int
+
+    def grid(self, height: int, width: int) -> tuple[int, int]:
+        """Patches down and across, once each side is rounded to a whole number of tokens."""
+        token = self.patch_size * self.merge_size
+        rows, columns = (max(1, round(side / token)) * self.merge_size for side in (height, width))
+        return rows, columns
+
+    def tokens(self, grid: tuple[int, int]) -> int:
+        return grid[0] * grid[1] // self.merge_size**2
+
+
+def image_grids(image_sizes: tuple[tuple[int, int], ...], vision: VisionFacts) -> list[tuple[int, int]]:
+    """The distinct patch grids of the listed resolutions."""
+    if not image_sizes:
+        raise InputError("image_sizes is empty. List at least one [height,width], or set model.vision=false.")
+    for height, width in image_sizes:
+        tokens = vision.tokens(vision.grid(height, width))
+        if not MIN_IMAGE_TOKENS <= tokens <= MAX_IMAGE_TOKENS:
+            raise InputError(
+                f"image_sizes has [{height},{width}], which is {tokens} tokens. An image takes "
+                f"{MIN_IMAGE_TOKENS} to {MAX_IMAGE_TOKENS}, one for each square of "
+                f"{vision.patch_size * vision.merge_size} pixels."
+            )
+    return list(dict.fromkeys(vision.grid(*size) for size in image_sizes))
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Element counts, from which memory and disk are estimated."""
+
+    parameters: int
+    """The language half's, a tied matrix counted once."""
+    embedding: int
+    tied: bool
+    largest_layer: int
+    vision_parameters: int
+    kv_per_token: int
+    """Keys and values of all layers, for one position of one row."""
+    recurrent_state: int
+    """Convolution and recurrent state of all layers, for one row."""
+
+
+@dataclass(frozen=True)
+class ModelFacts(Record):
+    FILE = "model.json"
+
+    architecture: str
+    """As the checkpoint names it: `Qwen3_5MoeForConditionalGeneration`."""
+    family: str
+    """The prefix of the wrappers' names: `Qwen3_5Moe`."""
+    model_type: str
+    layers: int
+    vocab_size: int
+    max_context: int | None
+    context_limit_reason: str
+    """What sets `max_context`, as a phrase for the error that refuses a longer one."""
+    sliding_window: int | None
+    experts: int
+    stop_token_ids: tuple[int, ...]
+    sizes: Sizes
+    vision: VisionFacts | None
+    """None unless the vision tower is built."""
+    notes: tuple[str, ...] = ()
+    """Shown with every output: random weights, cut layers, tensors left over."""

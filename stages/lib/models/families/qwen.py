@@ -1,0 +1,84 @@
+"""The Qwen families.
+
+Sizes that a mistake could confuse all differ in their miniatures: hidden, expert and twice expert width,
+the count of experts, key and value heads and their widths, and a head's width from hidden over heads.
+"""
+
+from typing import Any
+
+from stages.lib.models.families.family import Family, Layout
+
+_DECODER = {"hidden_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_SHARED_EXPERT = {"shared_expert_intermediate_size": 160}
+_HYBRID = {
+    **_DECODER,
+    "num_hidden_layers": 6,
+    "full_attention_interval": 3,
+    "head_dim": 64,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_QWEN3_5 = {
+    **_HYBRID,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 50000,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+_QWEN3_5_MOE = _QWEN3_5 | _EXPERTS | _SHARED_EXPERT
+_QWEN3_VL = {
+    **_DECODER,
+    "num_hidden_layers": 4,
+    "rope_theta": 50000,
+    "rope_scaling": {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True},
+}
+_QWEN3_5_LAYOUT = Layout(
+    experts="fused",
+    float32=("linear_attn.A_log", "linear_attn.norm.weight"),
+    draft_head=True,
+    shard_name="model.safetensors-{index:05}-of-{count:05}.safetensors",
+)
+
+
+def _with_tower(text: dict[str, Any], deepstack: list[int], *, tied: bool) -> dict[str, Any]:
+    tower = {
+        "depth": 4,
+        "hidden_size": 64,
+        "num_heads": 2,
+        "intermediate_size": 160,
+        "out_hidden_size": text["hidden_size"],
+        "num_position_embeddings": 64,
+        "deepstack_visual_indexes": deepstack,
+    }
+    return {"text_config": text, "vision_config": tower, "tie_word_embeddings": tied}
+
+
+FAMILIES = {
+    "qwen2": Family(miniature={"rope_theta": 50000.0}),
+    "qwen3": Family(miniature=_DECODER | {"rope_theta": 50000.0, "tie_word_embeddings": True}),
+    "qwen3_moe": Family(miniature=_DECODER | _EXPERTS | {"rope_theta": 50000.0, "norm_topk_prob": True}),
+    "qwen3_next": Family(
+        layout=Layout(draft_head=True),
+        miniature=_HYBRID
+        | _EXPERTS
+        | _SHARED_EXPERT
+        | {"rope_theta": 50000.0, "partial_rotary_factor": 0.25},
+    ),
+    "qwen3_5_text": Family(layout=_QWEN3_5_LAYOUT, miniature=_QWEN3_5),
+    "qwen3_5_moe_text": Family(layout=_QWEN3_5_LAYOUT, miniature=_QWEN3_5_MOE),
+    "qwen3_5": Family(True, _QWEN3_5_LAYOUT, _with_tower(_QWEN3_5, [], tied=True)),
+    "qwen3_5_moe": Family(True, _QWEN3_5_LAYOUT, _with_tower(_QWEN3_5_MOE, [], tied=False)),
+    "qwen3_vl": Family(True, Layout(), _with_tower(_QWEN3_VL, [0, 1, 2], tied=True)),
+    "qwen3_vl_moe": Family(
+        True, Layout(experts="transposed"), _with_tower(_QWEN3_VL | _EXPERTS, [0, 1, 2], tied=False)
+    ),
+}

@@ -1,0 +1,69 @@
+"""The names, shapes and dtypes under which a model's tensors are published."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from stages.lib.models.architecture import decoder_layers, tied_groups
+from stages.lib.models.checkpoints.pieces import DTYPES, Shape
+from stages.lib.models.families.family import Layout
+from stages.lib.models.miniatures.values import Normal, distributions, matrix
+
+_INTEGERS = {torch.int64: "I64", torch.int32: "I32", torch.bool: "BOOL"}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: Shape
+    dtype: str
+    values: Normal
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+def published_tensors(model: PreTrainedModel, layout: Layout) -> dict[str, Tensor]:
+    state = model.state_dict()
+    spreads = {id(state[name]): spread for name, spread in distributions(model).items()}
+    for names in tied_groups(model):
+        for name in names[1:]:
+            del state[name]
+    stored = revert_weight_conversion(model, state) if layout.experts == "converted" else state
+    tensors = {}
+    for name, tensor in stored.items():
+        shape = tuple(tensor.shape)
+        # Conversion makes new tensors only by splitting and joining matrices or their biases.
+        values = spreads.get(id(tensor)) or matrix(math.prod(shape[1:]) if len(shape) > 1 else 100)
+        if layout.experts == "transposed" and ".experts." in name:
+            shape = (shape[0], shape[2], shape[1])
+        dtype = _INTEGERS.get(tensor.dtype, "F32" if name.endswith(layout.float32) else layout.dtype)
+        tensors[name] = Tensor(shape, dtype, values)
+    return tensors | (_draft_head(model, tensors, layout) if layout.draft_head else {})
+
+
+def _draft_head(model: PreTrainedModel, tensors: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+    """Qwen's `mtp.*`: one more layer like the last, with its experts one by one, and what feeds it."""
+    stack = decoder_layers(model)
+    last = next(f"{name}." for name, module in model.named_modules() if module is stack[-1])
+    hidden = model.config.get_text_config().hidden_size
+    norm = Tensor((hidden,), layout.dtype, Normal(0.0, 0.2))
+    head = {f"mtp.{name}.weight": norm for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    head["mtp.fc.weight"] = Tensor((hidden, 2 * hidden), layout.dtype, matrix(2 * hidden))
+    for name, tensor in tensors.items():
+        if name.startswith(last):
+            head |= _one_by_one(f"mtp.layers.0.{name.removeprefix(last)}", tensor)
+    return head
+
+
+def _one_by_one(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    owner, _, leaf = name.rpartition(".")
+    if not owner.endswith(".experts"):
+        return {name: tensor}
+    parts = leaf.split("_")[:-1]
+    experts, rows, columns = tensor.shape
+    each = replace(tensor, shape=(rows // len(parts), columns))
+    return {f"{owner}.{expert}.{part}_proj.weight": each for expert in range(experts) for part in parts}

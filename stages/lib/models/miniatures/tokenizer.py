@@ -1,0 +1,81 @@
+"""A byte-level tokenizer of 512 tokens, with a chat template and an image processor's settings."""
+
+import json
+from collections.abc import Mapping
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from stages.lib.models.families import family_of
+
+VOCAB_SIZE = 512
+_SPECIAL = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
+SPECIAL_IDS = {name: index for index, name in enumerate(_SPECIAL, VOCAB_SIZE - len(_SPECIAL))}
+STOP_TOKEN_IDS = [SPECIAL_IDS["im_end"], SPECIAL_IDS["endoftext"]]
+
+# The byte-level space, then English letters by frequency.
+_COMMON = "\u0120etaoinshrdlcumw"
+_TEMPLATE = """\
+{%- for message in messages -%}
+{{ '<|im_start|>' + message.role + '\\n' }}
+{%- if message.content is string -%}
+{{ message.content }}
+{%- else -%}
+{%- for part in message.content -%}
+{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}
+{%- endfor -%}
+{%- endif -%}
+{{ '<|im_end|>\\n' }}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+{{ '<|im_start|>assistant\\n' }}
+{%- endif -%}
+"""
+_SETTINGS = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "eos_token": "<|im_end|>",
+    "pad_token": "<|endoftext|>",
+    "chat_template": _TEMPLATE,
+}
+_IMAGE_SETTINGS = {
+    "image_processor_type": "Qwen2VLImageProcessorFast",
+    "processor_class": "Qwen3VLProcessor",
+    "size": {"shortest_edge": 1024, "longest_edge": 16777216},
+    "patch_size": 16,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+    "image_mean": [0.5, 0.5, 0.5],
+    "image_std": [0.5, 0.5, 0.5],
+}
+TOKEN_FIELDS = {
+    "eos_token_id": "endoftext",
+    "image_token_id": "image_pad",
+    "video_token_id": "video_pad",
+    "vision_start_token_id": "vision_start",
+    "vision_end_token_id": "vision_end",
+}
+"""The special token that each of these config fields names."""
+
+
+def write_tokenizer(folder: Path, config: Mapping[str, Any]) -> None:
+    """Image tokens get the ids that the config gives them, so this serves a model of any size."""
+    images = family_of(config["model_type"]).tower
+    moved = {name: config[key] for key, name in TOKEN_FIELDS.items() if images and key in config}
+    (folder / "tokenizer.json").write_bytes(_tokenizer(SPECIAL_IDS | moved).to_str().encode())
+    (folder / "tokenizer_config.json").write_bytes(json.dumps(_SETTINGS, indent=1).encode())
+    if images:
+        (folder / "preprocessor_config.json").write_bytes(json.dumps(_IMAGE_SETTINGS, indent=1).encode())
+
+
+def _tokenizer(special: Mapping[str, int]) -> Tokenizer:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pairs = list(product(_COMMON, _COMMON[1:] + "f"))[: VOCAB_SIZE - len(alphabet) - len(_SPECIAL)]
+    vocabulary = {token: index for index, token in enumerate(alphabet + ["".join(pair) for pair in pairs])}
+    vocabulary |= {f"<|{name}|>": index for name, index in special.items()}
+    tokenizer = Tokenizer(models.BPE(vocabulary, pairs))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([f"<|{name}|>" for name in _SPECIAL])
+    return tokenizer

@@ -1,0 +1,34 @@
+"""A program's speed, at a short prompt and at one that fills its context."""
+
+from dataclasses import fields
+from statistics import median
+
+import numpy as np
+
+from stages.lib.runtime.options import BenchOptions
+from stages.lib.runtime.program import Program
+from stages.lib.runtime.results import Measurement, Metrics, Spread
+from stages.progress import Progress
+
+
+def measure(program: Program, options: BenchOptions, progress: Progress) -> list[Measurement]:
+    """Every slot gets seeded random tokens, and stop tokens are ignored, so all runs do the same work."""
+    new_tokens, lengths = options.lengths(program.ctx_len)
+    measurements = []
+    for name, length in lengths.items():
+        prompts = np.random.default_rng(0).integers(0, program.vocab_size, (program.slots, length)).tolist()
+        runs = []
+        with progress.task(
+            f"Timing a prompt of {length} tokens", options.warmup + options.repeats
+        ) as advance:
+            for _ in range(options.warmup + options.repeats):
+                runs.append(program.generate(prompts, max_new_tokens=new_tokens, ignore_stop=True).metrics)
+                advance(1)
+        metrics = _spreads(runs[options.warmup :])
+        measurements.append(Measurement(name, length, new_tokens, program.slots, options.repeats, metrics))
+    return measurements
+
+
+def _spreads(runs: list[Metrics]) -> dict[str, Spread]:
+    series = {field.name: [getattr(run, field.name) for run in runs] for field in fields(Metrics)}
+    return {name: Spread(median(values), min(values), max(values)) for name, values in series.items()}

@@ -1,0 +1,155 @@
+"""A built or packed model, loaded and ready to generate."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cached_property, partial
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Self
+
+import numpy as np
+
+from stages.errors import InputError
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.models.facts import ModelFacts
+from stages.lib.runtime.bundle import Bundle, Part
+from stages.lib.runtime.decoder import Decoder, compiled_grids, encode_image
+from stages.lib.runtime.generation import Request, serve
+from stages.lib.runtime.images import Picture, load_processor, pixel_values
+from stages.lib.runtime.prompts import Prompt, listed, new_token_budget, open_pictures, tokenize
+from stages.lib.runtime.results import Generation, Output
+from stages.lib.runtime.rows import Row, image_row, join_features
+from stages.lib.runtime.sampling import Sampler, Sampling
+from stages.lib.runtime.session import Session
+from stages.lib.runtime.text import TextCodec, TextStream
+from stages.progress import Progress
+
+
+class Program:
+    """Use it in a `with` block, or call `close`. One thread at a time may generate."""
+
+    def __init__(
+        self, bundle: Bundle, open_session: Callable[[Part], Session], progress: Progress | None = None
+    ) -> None:
+        self._bundle, self._open_session, self._progress = bundle, open_session, progress or Progress()
+        self._facts = ModelFacts.read(bundle.model)
+        self._specs = {part: ProgramSpec.read(files.folder) for part, files in bundle.programs.items()}
+        self._codec = TextCodec(bundle.model)
+        self._closed = False
+        parts = ["lang"] if "lang" in self._specs else ["prefill", "decode"]
+        with ExitStack() as self._sessions:
+            sessions = [self._open(part) for part in parts]
+            if type(sessions[0]) is not type(sessions[-1]):
+                raise InputError(
+                    f"Prefill would run on {sessions[0].runner}, and decode on {sessions[-1].runner}. They "
+                    "hold state differently, so build both for the devices that this machine has."
+                )
+            self._sessions = self._sessions.pop_all()
+        spec = self._specs[parts[0]]
+        self._decoder = Decoder(spec, sessions[0], sessions[-1])
+        assert spec.shapes is not None
+        self.ctx_len = spec.shapes.ctx_len
+        self.slots = self._decoder.slots
+        """How many prompts are served at once."""
+        self.vocab_size = self._facts.vocab_size
+        self.runner = sessions[-1].runner
+        self.notes = (*self._facts.notes, *bundle.notes)
+
+    def generate(
+        self,
+        prompts: str | Sequence[Prompt],
+        *,
+        images: Sequence[Path] = (),
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        chat: bool = True,
+        ignore_stop: bool = False,
+        on_text: Callable[[int, str], None] | None = None,
+    ) -> Generation:
+        """Continue each prompt, a text or token ids. Every prompt is shown all the `images`.
+
+        `on_text` gets a prompt's index and the next piece of its answer.
+        """
+        sampling = Sampling(temperature, top_p, seed)
+        prompts = listed(prompts)
+        pictures = self._prepare(prompts, images)
+        decode = self._codec.decoder()
+        streams = [TextStream(decode, partial(on_text, n)) for n in range(len(prompts))] if on_text else []
+
+        started = perf_counter()
+        requests = [
+            Request(
+                row,
+                new_token_budget(len(row.token_ids), self.ctx_len, max_new_tokens),
+                Sampler(sampling, index),
+                streams[index].push if streams else None,
+            )
+            for index, row in enumerate(self._rows(prompts, pictures, chat=chat))
+        ]
+        metrics = serve(self._decoder, requests, () if ignore_stop else self._facts.stop_token_ids, started)
+
+        for stream in streams:
+            stream.flush()
+        outputs = [Output(request.token_ids, decode(request.token_ids)) for request in requests]
+        return Generation(outputs, metrics, tuple(picture.note for picture in pictures if picture.note))
+
+    def logits(self, rows: Sequence[Sequence[int]]) -> np.ndarray:
+        """The next token's logits after each row of token ids: [rows, vocabulary]."""
+        prompts = listed(rows)
+        waiting = self._rows(prompts, self._prepare(prompts, ()), chat=False)
+        logits = []
+        for start in range(0, len(waiting), self.slots):
+            batch = self._decoder.prefill(dict(enumerate(waiting[start : start + self.slots])))
+            logits += [batch[slot] for slot in sorted(batch)]
+        return np.stack(logits)
+
+    def close(self) -> None:
+        self._closed = True
+        self._sessions.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open(self, part: str) -> Session:
+        if part not in self._specs:
+            raise InputError(
+                f"There is no {part} program among {', '.join(self._specs)}. Build or pack again."
+            )
+        with self._progress.task(f"Loading the {part} program"):
+            session = self._open_session(self._bundle.programs[part])
+        self._sessions.callback(session.close)
+        return session
+
+    @cached_property
+    def _tower(self) -> tuple[Session, Any]:
+        return self._open("vision"), load_processor(self._bundle.model)
+
+    def _prepare(self, prompts: Sequence[Prompt], images: Sequence[Path]) -> list[Picture]:
+        """Load whatever these prompts need, so that loading stays out of the metrics."""
+        if self._closed:
+            raise InputError("The program is closed. Load it again.")
+        if any(isinstance(prompt, str) for prompt in prompts):
+            with self._progress.task("Loading the tokenizer"):
+                self._codec.load_encoder()
+        grids = compiled_grids(self._specs["vision"]) if "vision" in self._specs else []
+        pictures = open_pictures(images, grids, self._facts.vision if grids else None)
+        if pictures:
+            _ = self._tower
+        return pictures
+
+    def _rows(self, prompts: Sequence[Prompt], pictures: Sequence[Picture], *, chat: bool) -> list[Row]:
+        grids = [picture.grid for picture in pictures]
+        token_ids = [tokenize(prompt, self._codec, self._facts, grids, chat=chat) for prompt in prompts]
+        if not pictures or self._facts.vision is None:
+            return [Row(ids) for ids in token_ids]
+        session, processor = self._tower
+        inputs = (
+            (pixel_values(processor, picture.image, picture.grid), picture.grid) for picture in pictures
+        )
+        features = join_features([encode_image(session, self._specs["vision"], *image) for image in inputs])
+        return [image_row(ids, grids, features, self._facts.vision) for ids in token_ids]

@@ -1,0 +1,118 @@
+"""Every key that a config may have. conf/config.yaml holds the values and explains them."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from stages.errors import InputError
+
+MAX_COUNT = 2**24
+MAX_IMAGE_SIDE = 16384
+MAX_IMAGE_SIZES = 64
+MACHINE_KEYS = ("cache", "executor", "jobs", "memory_gib")
+"""They say where and how work is done, never what is built, so a whole sweep shares them."""
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    source: str | None = None
+    revision: str | None = None
+    miniature: str | None = None
+    seed: int = 0
+    real_preset: str | None = None
+    layers: int | None = None
+    vision: bool | None = None
+
+    def __post_init__(self) -> None:
+        _check_count("model.layers", self.layers)
+        if not (self.source or self.miniature):
+            raise InputError("No model is named. Give model=PRESET, model=Owner/Name or model=FOLDER.")
+        if self.source and self.miniature:
+            raise InputError("Both model.source and model.miniature are set. Keep one of them.")
+        if not 0 <= self.seed < 2**32:
+            raise InputError(f"model.seed is {self.seed}. Give 0 to {2**32 - 1}.")
+
+
+@dataclass(frozen=True)
+class ValidateConfig:
+    max_kl: float | None = None
+    layerwise: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_kl is not None and self.max_kl < 0:
+            raise InputError(f"validate.max_kl is {self.max_kl}. Give 0 or more.")
+
+
+@dataclass(frozen=True)
+class CacheConfig:
+    dir: str | None = None
+    remote: str | None = None
+    push: bool = True
+    timeout_s: float = 30
+
+    def __post_init__(self) -> None:
+        _check_positive("cache.timeout_s", self.timeout_s)
+
+    @property
+    def root(self) -> Path:
+        folder = self.dir or os.environ.get("PIPELINE_CACHE")
+        return Path(os.path.expanduser(folder or user_cache())).resolve()  # noqa: PTH111 (never raises)
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig
+    hw: dict[str, Any]
+    """Checked against the `Settings` of the target that it names."""
+    batch_size: int
+    prefill_seq_len: int
+    ctx_len: int
+    full_batch_size: int | None = None
+    precision: str | None = None
+    mode: Literal["combined", "disaggregated"] = "combined"
+    image_sizes: tuple[tuple[int, int], ...] = ()
+    until: str | None = None
+    validate: ValidateConfig = field(default_factory=ValidateConfig)
+    cache: CacheConfig = field(default_factory=CacheConfig)
+    executor: Literal["local", "ray"] = "local"
+    jobs: int = 1
+    memory_gib: float | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("batch_size", "prefill_seq_len", "ctx_len", "full_batch_size", "jobs"):
+            _check_count(key, getattr(self, key))
+        _check_positive("memory_gib", self.memory_gib)
+        if not 1 <= len(self.image_sizes) <= MAX_IMAGE_SIZES:
+            raise InputError(
+                f"image_sizes has {len(self.image_sizes)} sizes. Give 1 to {MAX_IMAGE_SIZES}, "
+                "or build without the tower: model.vision=false."
+            )
+        for size in self.image_sizes:
+            if not all(1 <= side <= MAX_IMAGE_SIDE for side in size):
+                raise InputError(f"image_sizes has {list(size)}. Give sides of 1 to {MAX_IMAGE_SIDE} pixels.")
+        if self.full_batch_size is not None and self.batch_size != 1:
+            raise InputError(
+                f"full_batch_size={self.full_batch_size} prefills one prompt at a time, "
+                f"but batch_size is {self.batch_size}. Set only one of them."
+            )
+        if self.executor == "ray" and not self.cache.remote:
+            raise InputError("executor=ray passes artifacts through the remote cache. Add cache.remote=URL.")
+        if self.executor == "ray" and not self.cache.push:
+            raise InputError("executor=ray writes to the remote cache. Remove cache.push=false.")
+
+
+def user_cache() -> Path:
+    import platformdirs
+
+    return platformdirs.user_cache_path("qpc-pipeline")
+
+
+def _check_count(key: str, value: int | None) -> None:
+    if value is not None and not 1 <= value <= MAX_COUNT:
+        raise InputError(f"{key} is {value}. Give 1 to {MAX_COUNT}.")
+
+
+def _check_positive(key: str, value: float | None) -> None:
+    if value is not None and value <= 0:
+        raise InputError(f"{key} is {value}. Give a number above 0.")

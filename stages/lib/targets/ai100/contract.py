@@ -1,0 +1,96 @@
+"""Holds an export against the compiler's rules, so that a fault is named in a second and not in an hour."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+
+from stages.errors import InputError, StageError
+from stages.lib.ir.interface import RETAINED, STATES
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.targets.ai100 import operators
+from stages.lib.targets.ai100.dataflow import Walk
+from stages.lib.targets.ai100.options import Hardware
+
+OPSETS = (17, 18)
+MAX_GRAPH_BYTES = 2**31 - 1
+FAULTS_SHOWN = 8
+STATE = re.compile(f"({'|'.join(map(re.escape, STATES))})[0-9]+")
+FEATURES = ("vision_embeds", "deepstack_features")
+LANGUAGE_PORTS = {
+    "required": ("input_ids", "position_ids", "logits"),
+    "optional": (*FEATURES, "image_idx", "image_idx_output", "batch_index"),
+}
+VISION_PORTS = {"required": ("pixel_values", "image_grid_thw", FEATURES[0]), "optional": FEATURES[1:]}
+
+
+def check_contract(path: Path, spec: ProgramSpec, hardware: Hardware) -> None:
+    if path.stat().st_size > MAX_GRAPH_BYTES:
+        raise StageError(f"{path} is over 2 GB, which the compiler cannot parse. Weights belong beside it.")
+    model = onnx.load(path, load_external_data=False)
+    walk = Walk(model, inlined=not hardware.sub_functions)
+    faults = [*_opsets(model), *_ports(model.graph, spec), *_retained(model.graph), *walk.faults]
+    if faults:
+        more = [f"... and {len(faults) - FAULTS_SHOWN} more."] if len(faults) > FAULTS_SHOWN else []
+        heading = "The Cloud AI 100 compiler would not take this graph. It can still be built with hw=cpu."
+        raise StageError("\n  ".join([heading, *faults[:FAULTS_SHOWN], *more]))
+    for name in hardware.fp32_nodes:
+        if name not in walk.outputs:
+            nearest = "".join(
+                f" Did you mean {each!r}?" for each in difflib.get_close_matches(name, walk.outputs, 1)
+            )
+            raise InputError(f"fp32_nodes has {name!r}, which is no node's first output in {path}.{nearest}")
+
+
+def _opsets(model: onnx.ModelProto) -> Iterator[str]:
+    custom = {domain for domain, _ in operators.CUSTOM}
+    for opset in model.opset_import:
+        if opset.domain in ("", "ai.onnx") and opset.version not in OPSETS:
+            yield f"The opset is {opset.version}, and must be {OPSETS[0]} or {OPSETS[1]}."
+        if opset.domain in custom and opset.version != 1:
+            yield f"The domain {opset.domain} is imported at version {opset.version}, and must be at 1."
+
+
+def _ports(graph: onnx.GraphProto, spec: ProgramSpec) -> Iterator[str]:
+    known = VISION_PORTS if spec.part == "vision" else LANGUAGE_PORTS
+    names = [port.name for port in (*graph.input, *graph.output)]
+    for name in known["required"]:
+        if name not in names:
+            yield f"The graph has no input or output {name!r}."
+    if graph.output[0].name != known["required"][-1]:
+        yield f"The first output is {graph.output[0].name!r}, and must be {known['required'][-1]!r}."
+    for name in names:
+        stem = name.removesuffix(RETAINED)
+        if stem not in known["required"] + known["optional"] and not STATE.fullmatch(stem):
+            yield f"The graph has the input or output {name!r}, which the runtime does not know."
+    for port in graph.input:
+        for dim in _shape(port):
+            if isinstance(dim, str) and any(dim not in symbols for symbols in spec.specializations):
+                yield f"Input {port.name!r} has the dimension {dim!r}, which no specialization fixes."
+
+
+def _retained(graph: onnx.GraphProto) -> Iterator[str]:
+    """A pair shares one buffer on the device."""
+    inputs = {port.name: port for port in graph.input}
+    outputs = {
+        port.name.removesuffix(RETAINED): port for port in graph.output if port.name.endswith(RETAINED)
+    }
+    for name in inputs:
+        if STATE.fullmatch(name) and name not in outputs:
+            yield f"Input {name!r} has no output {name + RETAINED!r}."
+    for name, port in outputs.items():
+        if name not in inputs:
+            yield f"Output {port.name!r} has no input {name!r}."
+        elif _type(port) != _type(inputs[name]):
+            yield f"Output {port.name!r} is {_type(port)}, but its input is {_type(inputs[name])}."
+
+
+def _shape(port: onnx.ValueInfoProto) -> list[int | str]:
+    dims = port.type.tensor_type.shape.dim
+    return [dim.dim_value if dim.HasField("dim_value") else dim.dim_param for dim in dims]
+
+
+def _type(port: onnx.ValueInfoProto) -> str:
+    return f"{onnx.TensorProto.DataType.Name(port.type.tensor_type.elem_type).lower()} {_shape(port)}"

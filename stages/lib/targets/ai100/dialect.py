@@ -1,0 +1,38 @@
+"""The portable kernels, with the compiler's own operators for norms and for the cache.
+
+The graph computes in float32 over fp16 weights, and the compiler's `-convert-to-fp16` narrows the rest.
+No index is ever out of range, so ONNX Runtime runs the very same file.
+"""
+
+from functools import partial
+from typing import Any
+
+from onnx_ir import Value
+
+from stages.lib.ir.scope import Dialect, LayerScope, MainScope, Scope
+from stages.lib.targets.ai100.functions import CLOUD, FUNCTIONS, NORMS
+from stages.lib.targets.shared.kernels import PORTABLE, tokens
+from stages.lib.targets.shared.kernels.attention import all_places, attention, write_places
+
+
+def _rms_norm(op: Scope, x: Value, weight: Any, *, epsilon: float) -> Value:
+    return op.CustomRMSNorm(x, weight, domain=NORMS, epsilon=epsilon)
+
+
+def _remember(op: LayerScope, cache: Value, chunk: Value) -> tuple[Value, Value]:
+    suffix, slots = ("CB", [op.shared(tokens.slots)]) if op.options.slots else ("", [])
+    cache = op.emit(f"CtxScatter{suffix}", cache, *slots, op.shared(write_places), chunk, domain=CLOUD)
+    length = op.Gather(op.Shape(cache), 2)
+    return cache, op.emit(f"CtxGather{suffix}", cache, *slots, op.shared(_read_places), length, domain=CLOUD)
+
+
+def _read_places(main: MainScope) -> Value:
+    """[batch, 1, context]: place 0 stands in for those past a row's last token."""
+    places = main.once(all_places)
+    return main.Unsqueeze(main.Where(main.Greater(places, main.once(tokens.last_position)), 0, places), [1])
+
+
+DIALECT = Dialect(
+    kernels=PORTABLE | {"RmsNorm": _rms_norm, "Attention": partial(attention, remember=_remember)},
+    functions=FUNCTIONS,
+)

@@ -1,0 +1,89 @@
+"""The compiler's input files and its command line."""
+
+import json
+from pathlib import Path
+
+from stages.lib.ir.interface import KV_STATES, RETAINED, Interface
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.targets.ai100.options import Hardware
+
+SPECIALIZATIONS = "specializations.json"
+CUSTOM_IO = "custom_io.yaml"
+NODE_PRECISION = "node_precision.yaml"
+QPC = "qpc"
+BINARY = "programqpc.bin"
+
+
+def write_inputs(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
+    files = {SPECIALIZATIONS: _specializations(spec), CUSTOM_IO: _custom_io(spec, hardware)}
+    if hardware.num_devices > 1:
+        files[_partition_file(hardware)] = _partition(hardware)
+    if hardware.fp32_nodes:
+        names = "".join(f"  - {json.dumps(name)}\n" for name in hardware.fp32_nodes)
+        files[NODE_PRECISION] = f"FP32NodeInstanceNames:\n{names}"
+    for name, text in files.items():
+        (out / name).write_bytes(text.encode())
+
+
+def flags(spec: ProgramSpec, hardware: Hardware, model: Path, folder: Path) -> list[tuple[str, Path | None]]:
+    """The arguments after the hardware's, each with the path that it takes, if any."""
+    switches = {
+        "-retained-state": spec.part != "vision",
+        "-convert-to-fp16": True,
+        "-mxfp6-matmul": spec.precision == "mxfp6" and spec.part != "vision",
+        f"-aic-num-cores={hardware.num_cores}": True,
+        f"-mos={hardware.mos}": hardware.mos is not None,
+        "-aic-enable-depth-first": hardware.depth_first,
+        "-split-model-io": spec.part in ("prefill", "decode"),
+        **dict.fromkeys(hardware.extra_flags, True),
+        "-sub-functions": hardware.sub_functions,
+    }
+    files = {
+        "-node-precision-info": NODE_PRECISION if hardware.fp32_nodes else None,
+        "-mdp-load-partition-config": _partition_file(hardware) if hardware.num_devices > 1 else None,
+        "-network-specialization-config": SPECIALIZATIONS,
+        "-custom-IO-list-file": CUSTOM_IO,
+        "-aic-binary-dir": QPC,
+    }
+    return [
+        ("-m", model),
+        *((flag, None) for flag, wanted in switches.items() if wanted),
+        *((flag, folder / name) for flag, name in files.items() if name),
+    ]
+
+
+def _specializations(spec: ProgramSpec) -> str:
+    """The flat form: older compilers reject the named one."""
+    variants = [{name: str(value) for name, value in symbols.items()} for symbols in spec.specializations]
+    return json.dumps({"specializations": variants}, indent=4) + "\n"
+
+
+def _custom_io(spec: ProgramSpec, hardware: Hardware) -> str:
+    def precision(name: str) -> str:
+        return "mxint8" if hardware.mxint8_kv_cache and name.startswith(KV_STATES) else "float16"
+
+    names = _tower_ports(spec.interface) if spec.part == "vision" else _retained_ports(spec.interface)
+    return "".join(f" - IOName: {name}\n   Precision: {precision(name)}\n\n" for name in names)
+
+
+def _tower_ports(interface: Interface) -> list[str]:
+    return [port.name for port in interface.inputs + interface.outputs if port.dtype.startswith("float")]
+
+
+def _retained_ports(interface: Interface) -> list[str]:
+    outputs = [port.name for port in interface.outputs if port.name.endswith(RETAINED)]
+    return [name.removesuffix(RETAINED) for name in outputs] + outputs
+
+
+def _partition_file(hardware: Hardware) -> str:
+    return f"mdp_ts_{hardware.num_devices}.json"
+
+
+def _partition(hardware: Hardware) -> str:
+    ids = list(range(hardware.num_devices))
+    devices = [{"deviceId": number, "numCores": hardware.num_cores} for number in ids]
+    layout = {
+        "connections": [{"devices": ids, "type": "p2p"}],
+        "partitions": [{"name": "Partition0", "devices": devices}],
+    }
+    return json.dumps(layout, indent=4) + "\n"

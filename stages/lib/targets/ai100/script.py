@@ -1,0 +1,66 @@
+"""compile.sh: the compiler's call, for a machine that has the SDK and nothing of ours."""
+
+import shlex
+from pathlib import Path
+
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.runtime.options import DEFAULT_SDK_ROOT
+from stages.lib.targets.ai100 import sdk
+from stages.lib.targets.ai100.inputs import BINARY, QPC, flags
+from stages.lib.targets.ai100.options import Hardware
+
+SCRIPT = "compile.sh"
+TEMPLATE = """\
+#!/bin/sh
+# Compiles the {part} program into {qpc}/ beside this script.
+# Usage: {script} [SDK folder, default {root}]
+set -eu
+here=$(CDPATH='' cd -- "$(dirname -- "$0")" && pwd -P)
+sdk=${{1:-{root}}}
+
+{choice}
+else
+  echo "$sdk/exec has no executable {names}. Give the SDK's folder as the argument." >&2
+  exit 2
+fi
+
+# The compiler refuses a folder that exists. An earlier program is kept until there is a new one.
+if [ -e "$here/{qpc}" ]; then
+  rm -rf "$here/{qpc}.earlier"
+  mv "$here/{qpc}" "$here/{qpc}.earlier"
+fi
+if "$@" \\
+{arguments}
+  && [ -s "$here/{qpc}/{binary}" ]; then
+  rm -rf "$here/{qpc}.earlier"
+  echo "Built $here/{qpc}"
+else
+  rm -rf "$here/{qpc}"
+  if [ -e "$here/{qpc}.earlier" ]; then mv "$here/{qpc}.earlier" "$here/{qpc}"; fi
+  echo "The compiler built no {part} program." >&2
+  exit 1
+fi
+"""
+
+
+def write_script(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
+    choices = (
+        f'if [ -x "$sdk/exec/{name}" ]; then\n  set -- "$sdk/exec/{name}" {shlex.join(first)}'
+        for name, first in sdk.COMPILERS.items()
+    )
+    arguments = (
+        f'{flag}="$here/{path.as_posix()}"' if path else shlex.quote(flag)
+        for flag, path in flags(spec, hardware, Path(spec.graph), Path())
+    )
+    text = TEMPLATE.format(
+        part=spec.part,
+        script=SCRIPT,
+        root=DEFAULT_SDK_ROOT,
+        choice="\nel".join(choices),
+        names=" or ".join(sdk.COMPILERS),
+        arguments="\n".join(f"  {argument} \\" for argument in arguments),
+        qpc=QPC,
+        binary=BINARY,
+    )
+    (out / SCRIPT).write_bytes(text.encode())
+    (out / SCRIPT).chmod(0o755)

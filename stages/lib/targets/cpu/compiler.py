@@ -1,0 +1,40 @@
+"""Compile for the CPU: fix the context's length. Batch and chunk stay free, so nothing is spent on padding.
+
+ONNX Runtime optimises the graph when it loads it. Its saved form would hold a second copy of the weights,
+and suit only the processor that made it.
+"""
+
+from pathlib import Path
+
+import onnx
+
+from stages.lib.ir.interface import GRAPH_FILE
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.targets.compile_options import CompileOptions
+from stages.lib.targets.cpu.native import CLEAR_PADDING
+from stages.progress import Progress
+
+GRAPH = f"qpc/{GRAPH_FILE}"
+_FIXED = ("ctx_len", "grid_width", "num_feature_layers")
+
+
+def compile_program(
+    out: Path, export: Path, spec: ProgramSpec, options: CompileOptions, progress: Progress
+) -> None:
+    model = onnx.load(export / GRAPH_FILE, load_external_data=False)
+    for port in (*model.graph.input, *model.graph.output):
+        for dim in port.type.tensor_type.shape.dim:
+            if dim.dim_param in _FIXED:
+                dim.dim_value = spec.specializations[0][dim.dim_param]
+    if spec.shapes and spec.shapes.slots == 1:
+        _assume_no_padding(model)
+    (out / GRAPH).parent.mkdir()
+    (out / GRAPH).write_bytes(model.SerializeToString(deterministic=True))
+
+
+def _assume_no_padding(model: onnx.ModelProto) -> None:
+    """Only a longer row beside it makes a row padded."""
+    for function in model.functions:
+        for node in function.node:
+            if node.name == CLEAR_PADDING:
+                node.CopyFrom(onnx.helper.make_node("Identity", [node.input[1]], node.output, node.name))

@@ -1,0 +1,81 @@
+"""Attention that updates its cache in place, and whose cost follows the tokens so far, not `ctx_len`."""
+
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir import Value
+
+from stages.lib.ir.scope import LayerScope, MainScope, Scope
+from stages.lib.targets.cpu.native import CLEAR_PADDING, CONTRIB
+from stages.lib.targets.shared.kernels import tokens
+
+_WIDTH_MULTIPLE = 8
+
+
+def attention(
+    op: LayerScope,
+    query: Value,
+    key: Value,
+    value: Value,
+    sinks: Any = None,
+    *,
+    heads: int,
+    kv_heads: int,
+    key_width: int,
+    value_width: int,
+    scale: float,
+    softcap: float,
+    window: int,
+) -> Value:
+    # The operator wants one width for keys and values. Columns of zeros change no product.
+    width = max(key_width, value_width)
+    width += -width % _WIDTH_MULTIPLE
+    chunk = [
+        _resize(op, x, own, width) for x, own in ((query, key_width), (key, key_width), (value, value_width))
+    ]
+    caches = [op.state(name, kv_heads, "ctx_len", width) for name in ("past_key", "past_value")]
+    lengths = op.shared(_last_positions), op.shared(_longest)
+    result, keys, values = op.GroupQueryAttention(
+        *(*chunk, *caches, *lengths, *[None] * 4, sinks, *[None] * 4, op.shared(_real_counts)),
+        domain=CONTRIB,
+        outputs=3,
+        num_heads=heads,
+        kv_num_heads=kv_heads,
+        scale=scale,
+        softcap=softcap,
+        local_window_size=window or -1,
+    )
+    op.retain("past_key", keys)
+    op.retain("past_value", values)
+    # The operator leaves padding's results unwritten, and a NaN there would get into a recurrent state.
+    result = op.Where(op.shared(tokens.is_real), result, 0.0)
+    result.producer().name = CLEAR_PADDING
+    return _resize(op, result, width, value_width)
+
+
+def patch_attention(op: Scope, *chunk: Value, heads: int, scale: float) -> Value:
+    flat = [op.Unsqueeze(op.Flatten(x), [0]) for x in chunk]
+    return op.Squeeze(op.MultiHeadAttention(*flat, domain=CONTRIB, num_heads=heads, scale=scale), [0])
+
+
+def _resize(op: Scope, x: Value, width: int, wanted: int) -> Value:
+    if width == wanted:
+        return x
+    return op.Reshape(op.Pad(op.Reshape(x, [0, 0, -1, width]), [0] * 7 + [wanted - width]), [0, 0, -1])
+
+
+def _flat_int32(main: MainScope, x: Value) -> Value:
+    return main.Cast(main.Reshape(x, [-1]), to=ir.DataType.INT32)
+
+
+def _last_positions(main: MainScope) -> Value:
+    return _flat_int32(main, main.once(tokens.last_position))
+
+
+def _real_counts(main: MainScope) -> Value:
+    return _flat_int32(main, main.once(tokens.real_count))
+
+
+def _longest(main: MainScope) -> Value:
+    length = main.Add(main.ReduceMax(main.once(tokens.last_position), keepdims=0), 1)
+    return main.Cast(length, to=ir.DataType.INT32)

@@ -1,0 +1,110 @@
+"""transformers' model with its weights: all in memory, or with one layer there at a time."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils.logging import set_tqdm_hook
+
+from stages.lib.models.architecture import CONFIG_FILE, decoder_layers, empty_model, model_class, read_config
+from stages.lib.models.checkpoints.folder import Checkpoint
+from stages.lib.models.checkpoints.parameters import Parameters
+from stages.progress import Progress
+from stages.reference.rounding import Rounding
+
+
+class ReferenceModel:
+    def __init__(self, model: Path, checkpoint: Checkpoint, progress: Progress, *, layerwise: bool) -> None:
+        self._parameters = Parameters(model, checkpoint, progress)
+        self._roundings: list[Rounding] = []
+        loaded = None if layerwise else _from_pretrained(model, checkpoint, progress)
+        self.loaded_by_transformers = loaded is not None
+        self.network: Any = _eager(loaded or empty_model(read_config(model)))
+        self.layers = decoder_layers(self.network)
+        self._names: dict[int, str] = {}
+        for name, tensor in self.network.state_dict(keep_vars=True).items():
+            self._names.setdefault(id(tensor), name)
+        paged = {id(t) for t in self.layers.state_dict(keep_vars=True).values()} if layerwise else set()
+        self._fill([t for t in _tensors(self.network) if t.is_meta and id(t) not in paged])
+
+    def round(self, rounding: Rounding) -> None:
+        """From now on, on top of any earlier rounding."""
+        self._roundings.append(rounding)
+        for tensor in _tensors(self.network):
+            if not tensor.is_meta:
+                rounding.apply(self._names[id(tensor)], tensor)
+
+    def untie_tables(self) -> set[str]:
+        """Give the output matrix values of its own, and name the tensors that are then only looked up."""
+        head = self.network.get_output_embeddings().weight
+        tables = set()
+        for name, module in self.network.named_modules():
+            if isinstance(module, torch.nn.Embedding):
+                if module.weight is head:
+                    module.weight = torch.nn.Parameter(head.clone(), requires_grad=False)
+                    self._names[id(module.weight)] = name
+                tables.add(self._names[id(module.weight)])
+        return tables
+
+    @contextmanager
+    def resident(self, layer: torch.nn.Module) -> Iterator[None]:
+        absent = [tensor for tensor in _tensors(layer) if tensor.is_meta]
+        self._fill(absent)
+        yield
+        for tensor in absent:
+            _swap(tensor, torch.empty_like(tensor, device="meta"))
+
+    def _fill(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            # Only a vision tower that is not built can be missing: the load stage saw to that.
+            if (name := self._names[id(tensor)]) in self._parameters.names:
+                _swap(tensor, torch.from_numpy(self._parameters.read(name)).to(tensor.dtype))
+                for rounding in self._roundings:
+                    rounding.apply(name, tensor)
+
+
+def _tensors(module: torch.nn.Module) -> list[torch.Tensor]:
+    return list({id(tensor): tensor for tensor in module.state_dict(keep_vars=True).values()}.values())
+
+
+def _swap(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """In place, so that tied parameters stay one."""
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    torch.utils.swap_tensors(
+        tensor, torch.nn.Parameter(values, requires_grad=False) if is_parameter else values
+    )
+
+
+def _eager(network: Any) -> Any:
+    """The plainest of transformers' implementations: the faster ones ignore soft-capping and sinks."""
+    for module in network.modules():
+        if hasattr(module, "config") and hasattr(module.config, "_experts_implementation"):
+            module.config._experts_implementation = "eager"
+    return network.eval().requires_grad_(False)
+
+
+def _from_pretrained(model: Path, checkpoint: Checkpoint, progress: Progress) -> Any:
+    """transformers' own reading of the checkpoint, which also checks ours. None where it cannot read all of
+    it, would dequantise on a GPU, or would unpickle."""
+    published = json.loads(checkpoint.path(CONFIG_FILE, progress).read_bytes())
+    if "quantization_config" in published or not all(n.endswith(".safetensors") for n in checkpoint.weights):
+        return None
+    config, folder = read_config(model), checkpoint.folder(progress)
+    usual_bars = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        network, report = model_class(config).from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+    except (OSError, RuntimeError, ValueError):
+        return None
+    finally:
+        set_tqdm_hook(usual_bars)
+    return None if report["missing_keys"] or report["mismatched_keys"] else network

@@ -1,0 +1,86 @@
+"""transformers' attention and mask interfaces, answered with the Attention kernels."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stages.transform.trace_graph import OWN_ATTENTION, UntraceableError
+from stages.transform.tracer import Tracer
+
+_FAR = 1 << 17
+
+
+@dataclass(frozen=True)
+class Causal:
+    """Takes a mask's place. A token sees itself and the `window` - 1 before it; with 0, all before it."""
+
+    window: int | None
+    """None for a mask of another kind, which is refused only if a layer uses it."""
+
+    def __getitem__(self, index: tuple[Any, ...]) -> "Causal":
+        if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in index):
+            raise UntraceableError(OWN_ATTENTION)
+        return self
+
+
+def mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Causal:
+    """The window is measured, at two neighbouring places so that fixed blocks do not pass for one."""
+    with Tracer.current().paused():
+        far = max(local_size or 0, _FAR) + 2
+        zero, queries, keys = torch.tensor(0), torch.tensor([[far], [far + 1]]), torch.arange(far + 4)
+        try:
+            seen = mask_function(zero, zero, queries, keys).expand(2, -1)
+            window = int(seen[0].sum()) % (far + 1)
+        except (RuntimeError, IndexError):  # It reads the input, or a table as long as the input.
+            return Causal(None)
+        ages = queries - keys
+        return Causal(window if torch.equal(seen, (ages >= 0) & ((ages < window) | (window == 0))) else None)
+
+
+def attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, Causal) or attention_mask.window is None:
+        raise UntraceableError("its attention mask is neither causal nor a sliding window")
+    for name, argument in others.items():
+        if isinstance(argument, Tensor) and name != "position_ids":
+            raise UntraceableError(f"its attention takes `{name}`, for which the kernel has no input")
+    batch, heads, length, width = query.shape
+    tracer = Tracer.current()
+    result = tracer.kernel(
+        "Attention",
+        *(x.transpose(1, 2).flatten(2) for x in (query, key, value)),
+        s_aux,
+        heads=heads,
+        kv_heads=key.shape[1],
+        key_width=width,
+        value_width=value.shape[-1],
+        scale=float(width**-0.5 if scaling is None else scaling),
+        softcap=float(softcap or 0),
+        window=attention_mask.window,
+    )
+    return tracer.tensor(result, (batch, length, heads * value.shape[-1])).unflatten(2, (heads, -1)), None
+
+
+def vision_attention(module: Any, hidden_states: Tensor, position_embeddings: Any, **_: Any) -> Tensor:
+    """One image at a time, so that every patch sees every other and no lengths are read."""
+    rotate = sys.modules[type(module).__module__].apply_rotary_pos_emb_vision
+    query, key, value = (
+        x.unflatten(1, (module.num_heads, -1)) for x in module.qkv(hidden_states).chunk(3, 1)
+    )
+    query, key = rotate(query, key, *position_embeddings)
+    tracer = Tracer.current()
+    result = tracer.kernel("PatchAttention", query, key, value, heads=module.num_heads, scale=module.scaling)
+    return module.proj(tracer.tensor(result, hidden_states.shape))

@@ -1,0 +1,23 @@
+"""What the validate stage is asked to do for a request, and roughly what that costs."""
+
+from stages.lib.estimates import FP32, resident_weights, state_bytes
+from stages.lib.quantize.precision import PRECISIONS
+from stages.lib.request import Request
+from stages.tasks import MIB, Task
+from stages.validate.options import ValidateOptions
+
+
+def tasks(request: Request) -> list[Task]:
+    budget = request.config.validate.max_kl
+    options = ValidateOptions(
+        max_kl=PRECISIONS[request.precision].kl_budget if budget is None else budget,
+        card=request.card,
+        has_fp32_nodes=any(
+            getattr(request.compile_options(part).hardware, "fp32_nodes", ())
+            for part in request.program_parts
+        ),
+        run=request.run_options,
+    )
+    memory = 200 * MIB + resident_weights(request) * FP32 + state_bytes(request)
+    card = request.card and f"{request.target_name}_card"
+    return [Task(options, memory=memory, resource=card, exclusive=bool(card))]

@@ -1,0 +1,129 @@
+import json
+import shutil
+import subprocess
+
+import onnx
+import onnxruntime
+import pytest
+from PIL import Image
+
+import pipeline
+from pipeline import packs as pack
+from stages.lib.runtime.bundle import Bundle, Part
+from stages.progress import Progress
+
+SMALL = ("prefill_seq_len=16", "ctx_len=256")
+MODEL = ("model=qwen3_vl_moe", "mode=disaggregated", "image_sizes=[[64,96]]", *SMALL)
+
+
+def assert_opens_in_plain_onnx(path):
+    onnx.checker.check_model(path)
+    onnx.load(path)
+    onnxruntime.InferenceSession(path)
+
+
+def answer(folder, photo, **options):
+    with pipeline.load_program(folder, **options) as program:
+        return program.generate("What?", images=[photo], max_new_tokens=6).outputs[
+            0
+        ].token_ids, program.runner
+
+
+@pytest.fixture
+def packed(cli, tmp_path):
+    assert cli("pack", "model=llama", *SMALL, "--out", tmp_path / "pack").status == 0
+    return tmp_path / "pack"
+
+
+@pytest.fixture
+def write(build, tmp_path):
+    built = build("model=llama", *SMALL)
+    bundle = Bundle(built.step("load").path, {"lang": Part.at(built.step("compile").path)})
+    passed = built.step("validate").path / "report.json"
+    return lambda report=passed: pack.write_pack(bundle, report, tmp_path / "pack", Progress())
+
+
+@pytest.mark.parametrize("target", ["cpu", "ai100"])
+def test_a_pack_works_elsewhere_without_the_cache(cli, sdk, tmp_path, target):
+    Image.linear_gradient("L").save(photo := tmp_path / "photo.png")
+    overrides = (*MODEL, f"hw={target}", f"cache.dir={tmp_path / 'cache'}")
+    generated = cli(
+        "generate", *overrides, "--prompt", "What?", "--image", photo, "--max-new-tokens", 6, "--json"
+    )
+    expected = generated.json["outputs"][0]["token_ids"]
+    ran = cli("pack", *overrides, "--out", tmp_path / "out", "--json")
+    assert_opens_in_plain_onnx(ran.json["builds"][0]["onnx_path"])
+
+    shutil.rmtree(tmp_path / "cache")
+    moved = shutil.move(tmp_path / "out", tmp_path / "it's my pack")
+    subprocess.run(["sha256sum", "--quiet", "-c", "SHA256SUMS"], cwd=moved, check=True)
+    files = [path for path in moved.rglob("*") if path.is_file()]
+    assert not [path for path in files if path.is_symlink() or str(tmp_path).encode() in path.read_bytes()]
+    assert sum(path.name == "model.onnx.data" for path in files) == 2
+    for graph in moved.rglob("*.onnx"):
+        assert_opens_in_plain_onnx(graph)
+    assert answer(moved, photo)[0] == expected
+
+    assert (moved / "compile.sh").exists() == (target == "ai100")
+    if target == "ai100":
+        subprocess.run([moved / "compile.sh", sdk.root], cwd=tmp_path, check=True)
+        assert len(list(moved.rglob("qpc/programqpc.bin"))) == 3
+        sdk.plug_in()
+        assert answer(moved, photo, sdk_root=str(sdk.root)) == (expected, "Cloud AI 100 (device 0)")
+
+
+def test_packing_makes_no_link_to_the_caches_weights(packed, build):
+    assert_opens_in_plain_onnx(build("model=llama", *SMALL).onnx_path)
+    assert {path.stat().st_nlink for path in packed.rglob("*") if path.is_file()} == {1}
+
+
+def test_a_pack_that_was_not_copied_whole_is_refused(packed):
+    next(packed.rglob("model.onnx.data")).write_bytes(b"cut")
+    with pytest.raises(pipeline.InputError, match="Copy the pack again"):
+        pipeline.load_program(packed)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"model": "../model"}, "outside"), ({"format": 2}, "Upgrade")]
+)
+def test_an_index_that_cannot_be_followed_is_refused(packed, change, message):
+    index = packed / "pack.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | change))
+    with pytest.raises(pipeline.InputError, match=message):
+        pipeline.load_program(packed)
+
+
+def test_a_folder_with_files_in_it_is_left_alone(cli, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert cli("pack", "model=llama", "--out", tmp_path).status == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_an_empty_folder_is_filled_in_place(write, tmp_path):
+    (tmp_path / "pack").mkdir()
+    before = (tmp_path / "pack").stat().st_ino
+    write()
+    assert (tmp_path / "pack").stat().st_ino == before
+    pipeline.load_program(tmp_path / "pack").close()
+
+
+def test_a_program_that_failed_validation_is_not_packed(cli, write, tmp_path):
+    ran = cli(
+        "pack", "model=llama", "precision=int4", "validate.max_kl=1e-9", *SMALL, "--out", tmp_path / "pack"
+    )
+    assert ran.status == 1
+    (report := tmp_path / "report.json").write_text('{"ok": false}')
+    with pytest.raises(pipeline.ValidationError, match="not packed"):
+        write(report)
+    assert not (tmp_path / "pack").exists()
+
+
+def test_a_full_disk_leaves_no_part_of_a_pack(write, tmp_path, monkeypatch):
+    def fill_up(source):
+        yield b"start"
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(pack, "_blocks", fill_up)
+    with pytest.raises(pipeline.StageError, match="No space left"):
+        write()
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,29 @@
+import shutil
+
+import pytest
+
+from stages.lib.models.facts import ModelFacts, Sizes, VisionFacts
+from stages.lib.models.miniatures import write_miniature
+from stages.lib.models.miniatures.tokenizer import SPECIAL_IDS, VOCAB_SIZE
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """What generation reads of a load artifact."""
+    folder = tmp_path_factory.mktemp("model")
+    write_miniature("qwen3_vl", folder / "tokenizer")
+    (folder / "tokenizer" / "config.json").rename(folder / "config.json")
+    markers = (SPECIAL_IDS[name] for name in ("image_pad", "vision_start", "vision_end"))
+    vision, sizes = VisionFacts(16, 2, 2, 0, *markers), Sizes(0, 0, False, 0, 0, 0, 0)
+    ModelFacts("Toy", "Toy", "qwen3_vl", 1, VOCAB_SIZE, None, "", None, 0, (), sizes, vision).write(folder)
+    return folder
+
+
+@pytest.fixture
+def model_copy(model, tmp_path):
+    return shutil.copytree(model, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def facts(model):
+    return ModelFacts.read(model)

@@ -1,0 +1,87 @@
+from dataclasses import asdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from stages.errors import InputError
+from stages.lib.ir.program_spec import Shapes
+from stages.lib.models.facts import Sizes
+from stages.lib.targets.ai100.options import Settings, card, check_fit, resolve, run_options
+from stages.lib.targets.compile_options import CompileOptions
+
+SIZES_35B = Sizes(34_700_000_000, 508_000_000, False, 0, 450_000_000, 10_240, 16_700_000)
+
+
+@pytest.fixture
+def hardware(sdk):
+    return lambda part="lang", **hw: resolve({"sdk_root": str(sdk.root), **hw}, part)
+
+
+def test_the_preset_lists_every_setting_at_its_default():
+    preset = Path(__file__).parents[5] / "conf" / "hw" / "ai100.yaml"
+    assert yaml.safe_load(preset.read_text()) == asdict(Settings())
+
+
+def test_a_program_follows_the_shared_settings_unless_it_has_its_own(hardware):
+    hw = {"mos": 1, "num_devices": 4, "mxint8_kv_cache": True, "vision": {"num_devices": 1, "mos": None}}
+    vision, decode = hardware("vision", **hw), hardware("decode", **hw)
+    assert (vision.mos, vision.num_devices, vision.mxint8_kv_cache) == (1, 1, False)
+    assert (decode.mos, decode.num_devices, decode.mxint8_kv_cache) == (1, 4, True)
+
+
+def test_device_ids_are_chosen_at_run_time_and_not_compiled_in(hardware):
+    hw = {"device_ids": [2], "decode": {"device_ids": [3]}}
+    assert hardware("decode", **hw) == hardware("decode")
+    assert [run_options(hw).devices(part) for part in ("prefill", "decode")] == [(2,), (3,)]
+
+
+@pytest.mark.parametrize(
+    ("hw", "message"),
+    [
+        ({"num_cores": 16, "cores_per_device": 14}, "hw.num_cores is 16. Give 1 to 14"),
+        ({"num_devices": 17}, "hw.num_devices is 17"),
+        ({"num_cores": 4, "mos": 8}, "hw.mos is 8. Give 1 to 4"),
+        ({"device_ids": [0, 0]}, "different QIDs"),
+        ({"device_memory_gib": 0}, "above 0"),
+        ({"decode": {"mos": 1}}, "mode=disaggregated"),
+        ({"extra_flags": ["-ols 2"]}, "one item"),
+        ({"extra_flags": ["--aic-num-cores=2"]}, "Use hw.num_cores"),
+        ({"sdk": "yes"}, "auto or required"),
+        ({"sdk": "required", "sdk_root": "/no/sdk"}, "no executable qaic-compile or qaic-exec"),
+    ],
+)
+def test_bad_settings_are_named(hardware, hw, message):
+    with pytest.raises(InputError, match=message):
+        hardware(**hw)
+
+
+def test_an_sdk_that_states_no_version_must_be_given_one(hardware, sdk):
+    (sdk.root / "versions" / "apps.xml").write_text("<")
+    with pytest.raises(InputError, match=r"hw\.sdk_version="):
+        hardware()
+    assert hardware(sdk_version="1.21").sdk_version == "1.21"
+
+
+def test_the_card_is_named_only_where_it_can_run_the_programs(sdk):
+    assert card({"sdk_root": str(sdk.root)}) is None
+    sdk.plug_in(2)
+    assert card({"sdk_root": str(sdk.root)}) == "Cloud AI 100 with 16+16 cores, driver 1.22.2.0"
+    assert card({"sdk_root": str(sdk.root), "prefill": {"num_devices": 4}}) is None
+
+
+@pytest.mark.parametrize(
+    ("precision", "shapes", "devices"),
+    [("fp16", Shapes(1, 128, 4096), 3), ("mxfp6", Shapes(1, 128, 65536, full_batch_size=8), 2)],
+)
+def test_a_model_that_does_not_fit_is_told_how_many_devices_would_do(hardware, precision, shapes, devices):
+    def fit(count):
+        options = CompileOptions("ai100", "lang", precision, hardware(num_devices=count), shapes)
+        check_fit(SimpleNamespace(sizes=SIZES_35B), options)
+
+    with pytest.raises(
+        InputError, match=rf"needs [\d.]+ GiB.*{devices - 1} x 30 GiB.*hw.num_devices={devices}"
+    ):
+        fit(devices - 1)
+    fit(devices)
