@@ -5,5 +5,5 @@ inputs:
 inside: export
 folder: qpc
 standalone_with: qpc/programqpc.bin
-imports: ["stages.lib.targets.{target}.compiler", "stages.lib.targets.{target}.options"]
+imports: ["stages.lib.targets.{target}.prepare", "stages.lib.targets.{target}.compiler", "stages.lib.targets.{target}.options"]
 tools: [onnx, onnx-ir, numpy]

@@ -24,7 +24,7 @@ from pipeline.config.overrides import Setting, expand
 from pipeline.config.source import search_path
 from stages.errors import InputError
 from stages.lib.settings import Config
-from stages.lib.targets import target_module, target_names
+from stages.lib.targets import find_target, target_names
 from stages.spelling import hint, nearest
 
 GROUPS = ("model", "hw", "seq")
@@ -213,9 +213,7 @@ def _resolve(tree: dict[str, Any]) -> Any:
 
 def _check(tree: dict[str, Any], texts: dict[str, str]) -> Config:
     target = tree["hw"].get("target") if isinstance(tree.get("hw"), dict) else None
-    if target not in target_names():
-        raise InputError(f"hw.target cannot be {target!r}. {hint(str(target), target_names())}")
-    settings = target_module(str(target), "options").Settings
+    settings = find_target(str(target)).settings
     keys = [*GROUPS, *dict(leaves(Config)), *dict(leaves(settings, "hw."))]
     for name in tree["hw"].keys() - {field.name for field in dataclasses.fields(settings)}:
         _refuse_key_of_other_target(f"hw.{name}", str(target), keys)
@@ -229,7 +227,7 @@ def _refuse_key_of_other_target(key: str, target: str, keys: list[str]) -> None:
     owners = {
         f"hw.{field.name}": other
         for other in target_names()
-        for field in dataclasses.fields(target_module(other, "options").Settings)
+        for field in dataclasses.fields(find_target(other).settings)
     }
     if (match := nearest(key, [*keys, *owners])) in owners and match not in keys:
         raise InputError(f"Unknown key {key} for {target}. Did you mean hw={owners[match]} {match}?")

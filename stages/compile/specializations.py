@@ -1,5 +1,7 @@
 """The values that a graph's symbolic dims take in each compiled variant."""
 
+from typing import Any
+
 from stages.lib.ir.interface import Interface
 from stages.lib.ir.program_spec import Shapes
 from stages.lib.models.facts import VisionFacts, image_grids
@@ -9,7 +11,7 @@ Symbols = dict[str, int]
 CHANNELS = 3
 
 
-def specializations(options: CompileOptions, interface: Interface) -> tuple[Symbols, ...]:
+def specializations(options: CompileOptions[Any], interface: Interface) -> tuple[Symbols, ...]:
     vision = interface.vision
     if options.shapes is None:
         assert vision is not None

@@ -1,27 +1,22 @@
-"""The compile stage: fix an export's shapes, and hand it to the target's compiler."""
+"""The compile stage prepares a program, and calls the vendor's compiler if there is one."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from stages.compile.specializations import specializations
-from stages.lib.ir.interface import Interface
-from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.targets import target_module
-from stages.lib.targets.compile_options import CompileOptions
+from stages.compile import prepare, vendor
+from stages.lib.targets.compile_options import CompileOptions, VendorOptions
 from stages.progress import Progress
 
 
-def run(out: Path, options: CompileOptions, progress: Progress, *, export: Path) -> None:
-    compiler = target_module(options.target, "compiler")
-    interface = Interface.read(export)
-    spec = ProgramSpec(
-        target=options.target,
-        part=options.part,
-        precision=options.precision,
-        shapes=options.shapes,
-        specializations=specializations(options, interface),
-        interface=interface,
-        graph=compiler.GRAPH,
-        static=target_module(options.target, "options").TARGET.static_shapes,
-    )
-    spec.write(out)
-    compiler.compile_program(out, export, spec, options, progress)
+@dataclass(frozen=True)
+class StageOptions(CompileOptions[Any]):
+    vendor: VendorOptions | None = None
+    files: Mapping[str, Path] = field(default_factory=dict, compare=False)
+
+
+def run(out: Path, options: StageOptions, progress: Progress, *, export: Path) -> None:
+    prepare.run(out, options, progress, export=export)
+    if options.vendor:
+        vendor.run(out, options.vendor, progress, export=export, prepared=out, files=options.files)

@@ -12,7 +12,7 @@ from stages.lib.ir.interface import GRAPH_FILE, WEIGHTS_FILE, Interface
 from stages.lib.ir.weight_spec import KERNEL_GRAPH_FILE
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.parameters import Parameters
-from stages.lib.targets import target_module
+from stages.lib.targets import find_target
 from stages.progress import Progress
 
 
@@ -20,7 +20,7 @@ def run(
     out: Path, options: ExportOptions, progress: Progress, *, graph: Path, model: Path, checkpoint: Checkpoint
 ) -> dict[str, str]:
     parameters = Parameters(model, checkpoint, progress)
-    dialect = target_module(options.target, "dialect").DIALECT
+    dialect = find_target(options.target).dialect()
     lowered, data = lower(ir.load(graph / KERNEL_GRAPH_FILE), dialect, options)
     (out / GRAPH_FILE).write_bytes(ir.to_proto(lowered).SerializeToString(deterministic=True))
     Interface(

@@ -13,9 +13,7 @@ def tasks(request: Request) -> list[Task]:
     tasks = []
     for part in request.graph_parts:
         precision = PRECISIONS[request.part_precision(part)].exported_as
-        slots = (
-            part == "lang" and request.target.TARGET.static_shapes and bool(request.config.full_batch_size)
-        )
+        slots = part == "lang" and request.target.static_shapes and bool(request.config.full_batch_size)
         options = ExportOptions(
             target=request.target_name, precision=precision, slots=slots, vision=request.facts.vision
         )

@@ -16,10 +16,9 @@ def state_bytes(request: Request) -> int:
 def device_bytes(request: Request) -> tuple[int, int]:
     """What the programs' weights, and their state, take where they run."""
     parts = request.program_parts
-    if measure := getattr(request.target, "device_bytes", None):
-        weights, state = zip(
-            *(measure(request.facts, request.compile_options(p)) for p in parts), strict=True
-        )
+    sizes = [request.target.device_bytes(request.facts, request.compile_options(part)) for part in parts]
+    if known := [size for size in sizes if size is not None]:
+        weights, state = zip(*known, strict=True)
         return sum(weights), sum(state)
     stored = sum(weight_bytes(request, part, request.part_precision(part)) for part in parts)
     return stored, state_bytes(request) * len(request.language_parts)

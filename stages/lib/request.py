@@ -1,8 +1,9 @@
 """One build's config, with its defaults settled against the target and the model."""
 
+import json
 from dataclasses import dataclass
 from functools import cached_property
-from types import ModuleType
+from typing import Any
 
 from stages.errors import InputError
 from stages.lib.ir.program_spec import Shapes
@@ -10,8 +11,10 @@ from stages.lib.models.facts import ModelFacts
 from stages.lib.quantize.precision import PRECISIONS
 from stages.lib.runtime.options import RunOptions
 from stages.lib.settings import Config
-from stages.lib.targets import target_module
-from stages.lib.targets.compile_options import CompileOptions
+from stages.lib.targets import find_target
+from stages.lib.targets.compile_options import CompileOptions, VendorCall
+from stages.lib.targets.protocol import Target
+from stages.records import decode
 from stages.spelling import nearest
 
 
@@ -26,7 +29,9 @@ class Request:
         """Raise whatever is wrong with the request, as far as can be told yet."""
         _ = self.precision, self.shapes, self.run_options
         for part in self.language_parts:
-            self.target.resolve(self.config.hw, part)
+            hardware = self.target.hardware(self.target_settings, part)
+            options = CompileOptions(self.target_name, part, self.precision, hardware, self.shapes)
+            self.target.vendor_call(self.target_settings, options)
 
     @property
     def facts(self) -> ModelFacts:
@@ -37,21 +42,23 @@ class Request:
     def target_name(self) -> str:
         return str(self.config.hw["target"])
 
-    @property
-    def target(self) -> ModuleType:
-        """The target's `options` module."""
-        return target_module(self.target_name, "options")
+    @cached_property
+    def target(self) -> Target[Any, Any]:
+        return find_target(self.target_name)
+
+    @cached_property
+    def target_settings(self) -> Any:
+        """The config's `hw` section, as an instance of the target's own settings class."""
+        return decode(self.target.settings, json.loads(json.dumps(self.config.hw)))  # Tuples become lists.
 
     @property
     def run_options(self) -> RunOptions:
-        options: RunOptions = self.target.run_options(self.config.hw)
-        return options
+        return self.target.run_options(self.target_settings)
 
     @cached_property
     def card(self) -> str | None:
-        """What would run the programs here. None is the host."""
-        card: str | None = self.target.card(self.config.hw)
-        return card
+        """The card and driver that would run the programs here. None means the host."""
+        return self.target.card(self.target_settings)
 
     @property
     def language_parts(self) -> tuple[str, ...]:
@@ -64,7 +71,7 @@ class Request:
 
     @cached_property
     def precision(self) -> str:
-        offered: tuple[str, ...] = self.target.TARGET.precisions
+        offered = self.target.precisions
         precision = (self.config.precision or offered[0]).strip().lower()
         if precision not in offered:
             guess = f" Did you mean {match}?" if (match := nearest(precision, offered)) else ""
@@ -103,12 +110,17 @@ class Request:
     def part_precision(self, part: str) -> str:
         return PRECISIONS[self.precision].vision if part == "vision" else self.precision
 
-    def compile_options(self, part: str) -> CompileOptions:
+    def compile_options(self, part: str) -> CompileOptions[Any]:
+        """Return the options for preparing one part."""
         return CompileOptions(
             target=self.target_name,
             part=part,
             precision=self.part_precision(part),
-            hardware=self.target.resolve(self.config.hw, part),
+            hardware=self.target.hardware(self.target_settings, part),
             shapes=None if part == "vision" else self.shapes,
             image_sizes=self.image_sizes,
         )
+
+    def vendor_call(self, part: str) -> VendorCall | None:
+        """Describe the call of the vendor's compiler for one part. None means that there is none to make."""
+        return self.target.vendor_call(self.target_settings, self.compile_options(part))

@@ -1,13 +1,16 @@
+"""What the validate stage is told about a build."""
+
 from dataclasses import dataclass, field
 
 from stages.lib.runtime.options import RunOptions
+from stages.lib.targets.protocol import NarrowFloats
 
 
 @dataclass(frozen=True)
 class ValidateOptions:
+    target: str
     max_kl: float
     card: str | None = None
-    """The card and driver that run the programs; None for ONNX Runtime on the host."""
-    has_fp32_nodes: bool = False
-    """Whether the user keeps some nodes wide. Values beyond fp16 are then reported, and not refused."""
+    """The card and driver that run the programs. None means the host."""
+    narrow_floats: NarrowFloats | None = None
     run: RunOptions = field(default=RunOptions(), compare=False)

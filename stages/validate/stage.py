@@ -9,7 +9,7 @@ import numpy as np
 from stages.errors import ValidationError
 from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.outputs import ESTIMATED, ORIGINAL, ByProbe, ReferenceIndex, load_arrays
-from stages.lib.quantize.precision import PRECISIONS
+from stages.lib.targets.protocol import NarrowFloats
 from stages.progress import Progress
 from stages.validate.correctness import Correctness
 from stages.validate.cost import measure, shipped_logits
@@ -19,9 +19,6 @@ from stages.validate.measures import TOLERANCE
 from stages.validate.options import ValidateOptions
 from stages.validate.report import ValidationReport, finite
 from stages.validate.segments import WHOLE, Segment, by_layer
-
-FP16_MAX = float(np.finfo(np.float16).max)
-_SCALE_DOWN = "Keep the nodes at fault in fp32 with hw.fp32_nodes, or build with hw=cpu."
 
 
 def run(
@@ -36,14 +33,14 @@ def run(
     facts, index = ModelFacts.read(model), ReferenceIndex.read(reference)
     harness = Harness(programs, index, options.run)
     segments = by_layer(facts.layers) if index.layerwise else [WHOLE]
-    in_fp16 = PRECISIONS[harness.spec.precision].exported_as == "fp16"
-    found = Correctness(harness, reference, watch_peaks=in_fp16)
+    narrow = options.narrow_floats
+    found = Correctness(harness, reference, watch_peaks=narrow is not None)
     with progress.task("Comparing the program with transformers", len(segments)) as advance:
         found.check(segments, advance)
 
     crossed = coverage(harness, facts, index)
-    if in_fp16:
-        crossed["the card's own fp16 arithmetic and compiler"] = options.card is not None
+    if narrow:
+        crossed[f"the card's own {narrow.name} arithmetic and compiler"] = options.card is not None
     report = _judge_correctness(found, harness, crossed, facts, index, options)
 
     estimated = {} if options.card else load_arrays(reference, ESTIMATED)
@@ -52,7 +49,7 @@ def run(
     else:
         logits = _as_shipped(harness, found, [WHOLE] if options.card else segments, options, progress)
     report = replace(report, runner=harness.runner, kl_is_estimate=bool(estimated))
-    _judge_cost(report, harness, logits, load_arrays(reference, ORIGINAL)).write(out)
+    _judge_cost(report, harness, logits, load_arrays(reference, ORIGINAL), narrow).write(out)
 
 
 def _as_shipped(
@@ -83,11 +80,10 @@ def _judge_correctness(
         reached, total = map(sum, zip(*found.experts.values(), strict=True))
         experts = {"reached": reached, "total": total, "near_ties": found.near_ties}
         summary += f", {reached} of {total} experts reached"
-    overflows = [
-        f"Activations reach {peak:.3g} in {where}, and the precision fp16 ends at {FP16_MAX:.0f}"
-        for where, peak in found.peaks.items()
-        if peak > FP16_MAX
-    ]
+    narrow, notes = options.narrow_floats, facts.notes
+    overflow = _first_overflow(found.peaks, narrow) if narrow else None
+    if narrow and overflow:
+        notes = (*notes, f"{overflow}. {narrow.waiver or narrow.remedy}")
     report = ValidationReport(
         ok=True,
         summary=summary,
@@ -97,12 +93,12 @@ def _judge_correctness(
         max_kl=options.max_kl,
         covered=tuple(what for what, done in crossed.items() if done),
         not_covered=tuple(what for what, done in crossed.items() if not done),
-        notes=(*facts.notes, *(f"{overflow}. hw.fp32_nodes must cover them." for overflow in overflows[:1])),
+        notes=notes,
         experts=experts,
         peak_activation=finite(max(found.peaks.values(), default=None)),
     )
-    if overflows and not options.has_fp32_nodes:
-        raise _failure(report, f"{overflows[0]}, so the card would give NaN or infinity. {_SCALE_DOWN}")
+    if narrow and overflow and not narrow.waiver:
+        raise _failure(report, f"{overflow}, so the card would give NaN or infinity. {narrow.remedy}")
     if found.faults:
         advice = "" if index.layerwise else " validate.layerwise=true shows which layer is at fault, if any."
         raise _failure(
@@ -111,8 +107,20 @@ def _judge_correctness(
     return report
 
 
+def _first_overflow(peaks: Mapping[str, float], narrow: NarrowFloats) -> str | None:
+    limit = f"the precision {narrow.name} ends at {narrow.largest:.0f}"
+    for where, peak in peaks.items():
+        if peak > narrow.largest:
+            return f"Activations reach {peak:.3g} in {where}, and {limit}"
+    return None
+
+
 def _judge_cost(
-    report: ValidationReport, harness: Harness, logits: ByProbe, original: ByProbe
+    report: ValidationReport,
+    harness: Harness,
+    logits: ByProbe,
+    original: ByProbe,
+    narrow: NarrowFloats | None,
 ) -> ValidationReport:
     precision = harness.spec.precision
     text = measure([trial for trial in harness.trials if not trial.probe.grids], logits, original)
@@ -130,7 +138,8 @@ def _judge_cost(
     )
     worst = max(cost.kl for cost in (text, images) if cost)
     if worst == np.inf:
-        raise _failure(report, f"The program gives NaN or infinity: it overflows {precision}. {_SCALE_DOWN}")
+        remedy = narrow.remedy if narrow else "Choose a wider precision."
+        raise _failure(report, f"The program gives NaN or infinity: it overflows {precision}. {remedy}")
     if worst > report.max_kl:
         raise _failure(
             report,

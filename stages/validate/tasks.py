@@ -10,14 +10,14 @@ from stages.validate.options import ValidateOptions
 def tasks(request: Request) -> list[Task]:
     budget = request.config.validate.max_kl
     options = ValidateOptions(
+        target=request.target_name,
         max_kl=PRECISIONS[request.precision].kl_budget if budget is None else budget,
         card=request.card,
-        has_fp32_nodes=any(
-            getattr(request.compile_options(part).hardware, "fp32_nodes", ())
-            for part in request.program_parts
+        narrow_floats=request.target.narrow_floats(
+            [request.compile_options(part) for part in request.program_parts]
         ),
         run=request.run_options,
     )
     memory = 200 * MIB + resident_weights(request) * FP32 + state_bytes(request)
-    card = request.card and f"{request.target_name}_card"
+    card = request.target.card_resource if request.card else None
     return [Task(options, memory=memory, resource=card, exclusive=bool(card))]

@@ -61,11 +61,13 @@ def export(out, options, progress, *, graph, model, checkpoint):
 
 def compile(out, options, progress, *, export):
     with _scripted("compile", options):
-        settings = {name: value for name, value in asdict(options).items() if name != "hardware"}
+        settings = {
+            name: value for name, value in asdict(options).items() if name not in ("hardware", "vendor")
+        }
         digest = _digest(settings, export / "model.onnx", export / "model.onnx.data")
         (out / "program.json").write_text(digest)
         (out / "compile.log").write_text(f"{time.time()}\n")
-        if options.target == "cpu" or options.hardware.sdk_version:
+        if options.target == "cpu" or options.vendor:
             (out / "qpc").mkdir()
             (out / "qpc" / ("model.onnx" if options.target == "cpu" else "programqpc.bin")).write_text(digest)
 

@@ -1,32 +1,22 @@
-"""A target is a package, named by `hw.target`, with these modules:
+"""Targets are the kinds of hardware that a program can be built for. docs/targets.md shows how to add one.
 
-options    `TARGET`, and `Hardware`: its settings under `hw`. Imports nothing heavy.
-dialect    `DIALECT`: how kernels are lowered, a `stages.lib.ir.scope.Dialect`.
-compiler   `compile_program(out, export, spec, options, progress)`.
-session    `open_session(folder, options)`, which gives a `stages.lib.runtime.session.Session`.
+`hw.target` names a package in this folder, or a user's own module. Either gives a `Target` as `TARGET`.
 """
 
 import importlib
 import pkgutil
-from dataclasses import dataclass
-from types import ModuleType
-from typing import TYPE_CHECKING
+import sys
+from typing import TYPE_CHECKING, Any
 
+from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
+from stages.lib.targets.protocol import Target
+from stages.spelling import hint
 
 if TYPE_CHECKING:
     from stages.lib.runtime.session import Session
-
-
-@dataclass(frozen=True)
-class Target:
-    precisions: tuple[str, ...]
-    """The first is the default."""
-    static_shapes: bool
-    """Whether a program runs only at its compiled shapes, and so needs slots in its graph to batch
-    continuously."""
 
 
 def target_names() -> list[str]:
@@ -36,13 +26,36 @@ def target_names() -> list[str]:
     )
 
 
-def target_module(target: str, name: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{target}.{name}")
+def find_target(name: str) -> Target[Any, Any]:
+    """Return the built-in target of that name, or else the `TARGET` of the module of that name."""
+    built_in = target_names()
+    refusal = f"hw.target cannot be {name!r}"
+    unknown = f"{refusal}. {hint(name, built_in)} A target of your own is named by its importable module."
+    if not all(word.isidentifier() for word in name.split(".")):
+        raise InputError(unknown)
+    try:
+        module = importlib.import_module(f"{__name__}.{name}.target" if name in built_in else name)
+    except ImportError as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise InputError(unknown) from error
+        raise InputError(f"{refusal}: importing it fails ({error}). Install what it needs.") from error
+    target = vars(module).get("TARGET")
+    if not isinstance(target, Target) or isinstance(target, type):
+        raise InputError(
+            f"{refusal}: that module's TARGET must be an instance of a complete Target. See docs/targets.md."
+        )
+    return target
 
 
 def open_session(part: Part, options: RunOptions) -> "Session":
-    """Open a compiled part on the target that it was built for."""
-    session: Session = target_module(ProgramSpec.read(part.folder).target, "session").open_session(
-        part, options
-    )
-    return session
+    """Open a compiled part on the target that it was built for.
+
+    A stored program may come from anyone, so the name in it never makes Python import a module.
+    """
+    name = ProgramSpec.read(part.folder).target
+    if name not in target_names() and name not in sys.modules:
+        raise InputError(
+            f"{part.folder} was built for the target {name!r}, which is not built in. If you trust the "
+            "module of that name, import it before you load the program."
+        )
+    return find_target(name).open_session(part, options)

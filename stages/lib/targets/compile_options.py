@@ -1,18 +1,58 @@
-from dataclasses import dataclass
-from typing import Any
+"""What the two steps of compiling are given: preparing, which is ours, and the vendor's compiler."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, TypeVar
 
 from stages.lib.ir.program_spec import Shapes
 
+Hardware = TypeVar("Hardware")
+
 
 @dataclass(frozen=True)
-class CompileOptions:
+class CompileOptions(Generic[Hardware]):
+    """The options for preparing one program. They are the same with and without a vendor's SDK."""
+
     target: str
     part: str
     """`lang` (prefill and decode in one program), `prefill`, `decode` or `vision`."""
     precision: str
-    hardware: Any
-    """The target's `Hardware`."""
+    hardware: Hardware
+    """What `Target.hardware` returned for this part."""
     shapes: Shapes | None = None
     """None for the vision tower, which takes one image at a time."""
     image_sizes: tuple[tuple[int, int], ...] = ()
-    """Heights and widths in pixels; empty for a text-only build."""
+    """Heights and widths in pixels. A text-only build has none."""
+
+
+@dataclass(frozen=True)
+class VendorOptions:
+    """The options for one call of a vendor's compiler. With the bytes that it reads, they are its key."""
+
+    target: str
+    argv: tuple[str, ...]
+    """The arguments, as format strings over `{export}`, `{prepared}`, `{out}` and `{files[NAME]}`."""
+    sdk_version: str
+    sdk_root: str = field(default="", compare=False)
+
+    def arguments(self, *, out: Path, export: Path, prepared: Path, files: Mapping[str, Path]) -> list[str]:
+        """Return the arguments with an absolute path in place of each placeholder."""
+        folders = {"out": out.absolute(), "export": export.absolute(), "prepared": prepared.absolute()}
+        own = {name: path.absolute() for name, path in files.items()}
+        return [argument.format(**folders, files=own) for argument in self.argv]
+
+
+@dataclass(frozen=True)
+class VendorCall:
+    """A call of a vendor's compiler, described before any of the files that it reads have been built."""
+
+    options: VendorOptions
+    export_files: tuple[str, ...]
+    """The names of the export's files that the compiler reads."""
+    prepared_files: tuple[str, ...]
+    """The names of the prepared folder's files that the compiler reads."""
+    files: Mapping[str, Path] = field(default_factory=dict)
+    """The user's own files and folders that the arguments name, as absolute paths."""
+    resource: str | None = None
+    """What a Ray node must declare to be given the call."""

@@ -6,7 +6,7 @@ import yaml
 from pipeline.config.conversion import leaves
 from pipeline.graph import code
 from stages.lib.settings import Config
-from stages.lib.targets import target_module, target_names
+from stages.lib.targets import find_target, target_names
 from tests.pipeline.toy import STAGES, having, write_checkpoint, write_snapshot
 
 NONE = set()
@@ -70,7 +70,7 @@ CHANGES = {
 
 
 def schema_keys():
-    settings = [target_module(target, "options").Settings for target in target_names()]
+    settings = [find_target(target).settings for target in target_names()]
     keys = {*dict(leaves(Config)), *(key for each in settings for key, _ in leaves(each, "hw."))}
     return sorted(keys - {"hw"})
 

@@ -1,4 +1,4 @@
-"""Compile for Cloud AI 100: check the graph, write the compiler's inputs, and run it if it is here."""
+"""Calls the Cloud AI 100 compiler, and explains its failures."""
 
 import contextlib
 import shlex
@@ -10,50 +10,31 @@ from pathlib import Path
 import psutil
 
 from stages.errors import InputError, StageError
-from stages.lib.ir.interface import GRAPH_FILE
-from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.targets.ai100 import sdk
-from stages.lib.targets.ai100.contract import check_contract
-from stages.lib.targets.ai100.inputs import BINARY, QPC, flags, write_inputs
-from stages.lib.targets.ai100.options import Hardware
-from stages.lib.targets.ai100.placement import Placement
-from stages.lib.targets.ai100.script import write_script
-from stages.lib.targets.compile_options import CompileOptions
+from stages.lib.targets.ai100.inputs import BINARY, QPC
+from stages.lib.targets.compile_options import VendorOptions
 from stages.progress import Progress
 
-GRAPH = f"../{GRAPH_FILE}"
 LOG = "compile.log"
 LOG_LINES_SHOWN = 30
 
 
-def compile_program(
-    out: Path, export: Path, spec: ProgramSpec, options: CompileOptions, progress: Progress
-) -> None:
-    hardware: Hardware = options.hardware
-    with progress.task("Checking the graph against the compiler's rules"):
-        check_contract(export / GRAPH_FILE, spec, hardware)
-    write_inputs(out, spec, hardware)
-    write_script(out, spec, hardware)
-    Placement(hardware.num_devices, hardware.num_cores).write(out)
-    if hardware.sdk_version is None:
-        return
-    compiler = _installed_compiler(hardware)
-    arguments = flags(spec, hardware, export.absolute() / GRAPH_FILE, out.absolute())
-    command = [str(compiler), *sdk.COMPILERS[compiler.name]]
-    command += [f"{flag}={path}" if path else flag for flag, path in arguments]
-    with progress.task(f"Compiling with SDK {hardware.sdk_version}; its log is {out / LOG}"):
+def compile_program(out: Path, options: VendorOptions, arguments: list[str], progress: Progress) -> None:
+    compiler = _installed_compiler(options)
+    command = [str(compiler), *sdk.COMPILERS[compiler.name], *arguments]
+    with progress.task(f"Compiling with SDK {options.sdk_version}; its log is {out / LOG}"):
         status = _run(command, out / LOG)
     binary = out / QPC / BINARY
     if status != 0 or not binary.is_file() or not binary.stat().st_size:
         raise StageError(
-            f"{compiler.name} of SDK {hardware.sdk_version} {_ending(status)}. The command:\n"
+            f"{compiler.name} of SDK {options.sdk_version} {_ending(status)}. The command:\n"
             f"  {shlex.join(command)}\n{_last_words(out / LOG)}"
         )
 
 
-def _installed_compiler(hardware: Hardware) -> Path:
-    """The compiler, if it is of the version that this program's key names."""
-    root, wanted = hardware.sdk_root, hardware.sdk_version
+def _installed_compiler(options: VendorOptions) -> Path:
+    """Return the compiler, if it is of the version that this program's key names."""
+    root, wanted = options.sdk_root, options.sdk_version
     if (compiler := sdk.find_compiler(root)) is None:
         raise InputError(
             f"No cache has this program for SDK {wanted}, and it cannot be compiled here: "

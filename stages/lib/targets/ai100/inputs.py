@@ -1,4 +1,4 @@
-"""The compiler's input files and its command line."""
+"""Writes the files that the compiler reads beside the graph."""
 
 import json
 from pathlib import Path
@@ -17,39 +17,12 @@ BINARY = "programqpc.bin"
 def write_inputs(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
     files = {SPECIALIZATIONS: _specializations(spec), CUSTOM_IO: _custom_io(spec, hardware)}
     if hardware.num_devices > 1:
-        files[_partition_file(hardware)] = _partition(hardware)
+        files[partition_file(hardware)] = _partition(hardware)
     if hardware.fp32_nodes:
         names = "".join(f"  - {json.dumps(name)}\n" for name in hardware.fp32_nodes)
         files[NODE_PRECISION] = f"FP32NodeInstanceNames:\n{names}"
     for name, text in files.items():
         (out / name).write_bytes(text.encode())
-
-
-def flags(spec: ProgramSpec, hardware: Hardware, model: Path, folder: Path) -> list[tuple[str, Path | None]]:
-    """The arguments after the hardware's, each with the path that it takes, if any."""
-    switches = {
-        "-retained-state": spec.part != "vision",
-        "-convert-to-fp16": True,
-        "-mxfp6-matmul": spec.precision == "mxfp6" and spec.part != "vision",
-        f"-aic-num-cores={hardware.num_cores}": True,
-        f"-mos={hardware.mos}": hardware.mos is not None,
-        "-aic-enable-depth-first": hardware.depth_first,
-        "-split-model-io": spec.part in ("prefill", "decode"),
-        **dict.fromkeys(hardware.extra_flags, True),
-        "-sub-functions": hardware.sub_functions,
-    }
-    files = {
-        "-node-precision-info": NODE_PRECISION if hardware.fp32_nodes else None,
-        "-mdp-load-partition-config": _partition_file(hardware) if hardware.num_devices > 1 else None,
-        "-network-specialization-config": SPECIALIZATIONS,
-        "-custom-IO-list-file": CUSTOM_IO,
-        "-aic-binary-dir": QPC,
-    }
-    return [
-        ("-m", model),
-        *((flag, None) for flag, wanted in switches.items() if wanted),
-        *((flag, folder / name) for flag, name in files.items() if name),
-    ]
 
 
 def _specializations(spec: ProgramSpec) -> str:
@@ -75,7 +48,7 @@ def _retained_ports(interface: Interface) -> list[str]:
     return [name.removesuffix(RETAINED) for name in outputs] + outputs
 
 
-def _partition_file(hardware: Hardware) -> str:
+def partition_file(hardware: Hardware) -> str:
     return f"mdp_ts_{hardware.num_devices}.json"
 
 

@@ -2,25 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from stages.errors import InputError
-from stages.lib.models.facts import ModelFacts
-from stages.lib.quantize.precision import PRECISIONS
 from stages.lib.runtime.options import DEFAULT_SDK_ROOT, RunOptions
-from stages.lib.targets import Target
 from stages.lib.targets.ai100 import sdk
 from stages.lib.targets.ai100.placement import Placement
-from stages.lib.targets.compile_options import CompileOptions
 
-TARGET = Target(precisions=("fp16", "mxfp6"), static_shapes=True)
 PARTS = ("prefill", "decode", "vision")
 MAX_DEVICES = 16
-GIB = 2**30
-FP16_BYTES = 2
-MXINT8_BYTES = 33 / 32
 
 MANAGED_FLAGS = {
     "-m": "model",
@@ -92,60 +84,62 @@ class Hardware:
     mxint8_kv_cache: bool = False
     fp32_nodes: tuple[str, ...] = ()
     extra_flags: tuple[str, ...] = ()
-    sdk_version: str | None = None
-    """None when there is no SDK: the compiler's inputs are written, and no QPC."""
-    sdk_root: str = field(default=DEFAULT_SDK_ROOT, compare=False)
     cores_per_device: int = field(default=16, compare=False)
     device_memory_gib: float = field(default=30, compare=False)
 
 
-def resolve(hw: Mapping[str, Any], part: str) -> Hardware:
-    """The checked options of one program, with the version of the SDK that compiles it."""
-    settings = asdict(Settings()) | dict(hw)
+def hardware(settings: Settings, part: str) -> Hardware:
+    """Check and return the settings that are compiled into one program."""
     if part == "lang":
         _refuse_split_settings(settings)
     if part == "vision":
         # The tower has no cache, and the language half's node names mean nothing in its graph.
-        settings |= {"mxint8_kv_cache": False, "fp32_nodes": []}
+        settings = replace(settings, mxint8_kv_cache=False, fp32_nodes=[])
     own = _own_settings(settings, part)
-    settings |= own
-    hardware = Hardware(
-        num_cores=settings["num_cores"],
-        num_devices=settings["num_devices"],
-        mos=settings["mos"],
-        depth_first=settings["depth_first"],
-        sub_functions=settings["sub_functions"],
-        mxint8_kv_cache=settings["mxint8_kv_cache"],
-        fp32_nodes=tuple(sorted(set(settings["fp32_nodes"]))),
-        extra_flags=tuple(settings["extra_flags"]),
-        sdk_version=_sdk_version(settings),
-        sdk_root=run_options(hw).sdk_root,
-        cores_per_device=settings["cores_per_device"],
-        device_memory_gib=settings["device_memory_gib"],
+    settings = replace(settings, **own)
+    chosen = Hardware(
+        num_cores=settings.num_cores,
+        num_devices=settings.num_devices,
+        mos=settings.mos,
+        depth_first=settings.depth_first,
+        sub_functions=settings.sub_functions,
+        mxint8_kv_cache=settings.mxint8_kv_cache,
+        fp32_nodes=tuple(sorted(set(settings.fp32_nodes))),
+        extra_flags=tuple(settings.extra_flags),
+        cores_per_device=settings.cores_per_device,
+        device_memory_gib=settings.device_memory_gib,
     )
-    _check(hardware, {name: f"hw.{part}.{name}" if name in own else f"hw.{name}" for name in settings})
-    return hardware
+    _check(chosen, {name: f"hw.{part}.{name}" if name in own else f"hw.{name}" for name in asdict(chosen)})
+    return chosen
 
 
-def _own_settings(hw: Mapping[str, Any], part: str) -> dict[str, Any]:
-    return {name: value for name, value in (hw.get(part) or {}).items() if value is not None}
+def _own_settings(settings: Settings, part: str) -> dict[str, Any]:
+    """Return the settings that one program does not share with the others."""
+    parts = {"prefill": settings.prefill, "decode": settings.decode, "vision": settings.vision}
+    own = asdict(parts.get(part, ProgramSettings()))
+    return {name: value for name, value in own.items() if value is not None}
 
 
-def _refuse_split_settings(hw: Mapping[str, Any]) -> None:
+def _refuse_split_settings(settings: Settings) -> None:
     for part in ("prefill", "decode"):
-        for name in _own_settings(hw, part):
+        for name in _own_settings(settings, part):
             raise InputError(
                 f"hw.{part}.{name} is set, but one program does both prefill and decode. "
                 f"Add mode=disaggregated, or set hw.{name}."
             )
 
 
-def _sdk_version(settings: Mapping[str, Any]) -> str | None:
-    if settings["sdk"] not in ("auto", "required"):
-        raise InputError(f"hw.sdk is {settings['sdk']!r}. Give auto or required.")
-    root = run_options(settings).sdk_root
-    version = settings["sdk_version"] or sdk.compiler_version(root)
-    if version is None and settings["sdk"] == "required":
+def sdk_root(settings: Settings) -> str:
+    return str(Path(settings.sdk_root).expanduser().absolute())
+
+
+def sdk_version(settings: Settings) -> str | None:
+    """Return the version of the SDK that compiles the programs, or None if there is none."""
+    if settings.sdk not in ("auto", "required"):
+        raise InputError(f"hw.sdk is {settings.sdk!r}. Give auto or required.")
+    root = sdk_root(settings)
+    version = settings.sdk_version or sdk.compiler_version(root)
+    if version is None and settings.sdk == "required":
         raise InputError(
             f"hw.sdk=required, but {sdk.missing_compiler(root)}. "
             "Install the Cloud AI Apps SDK, or name its folder with hw.sdk_root."
@@ -155,12 +149,11 @@ def _sdk_version(settings: Mapping[str, Any]) -> str | None:
 
 def _check(hardware: Hardware, keys: Mapping[str, str]) -> None:
     limits = {
-        "num_cores": (hardware.cores_per_device, "the cores of one device of this card"),
-        "num_devices": (MAX_DEVICES, "the most that one program can be sliced over"),
-        "mos": (hardware.num_cores, "the program's cores"),
+        "num_cores": (hardware.num_cores, hardware.cores_per_device, "the cores of one device of this card"),
+        "num_devices": (hardware.num_devices, MAX_DEVICES, "the most that one program can be sliced over"),
+        "mos": (hardware.mos, hardware.num_cores, "the program's cores"),
     }
-    for name, (most, reason) in limits.items():
-        value = getattr(hardware, name)
+    for name, (value, most, reason) in limits.items():
         if value is not None and not 1 <= value <= most:
             raise InputError(f"{keys[name]} is {value}. Give 1 to {most}, {reason}.")
     if not 0 < hardware.device_memory_gib < math.inf:
@@ -176,11 +169,11 @@ def _check(hardware: Hardware, keys: Mapping[str, str]) -> None:
             raise InputError(f"{keys['extra_flags']} has {name}, which the build sets. Use {setting}.")
 
 
-def run_options(hw: Mapping[str, Any]) -> RunOptions:
-    own = {part: _own_settings(hw, part).get("device_ids") for part in PARTS}
+def run_options(settings: Settings) -> RunOptions:
+    own = {part: _own_settings(settings, part).get("device_ids") for part in PARTS}
     return RunOptions(
-        device_ids=_device_ids(hw.get("device_ids", ()), "hw.device_ids"),
-        sdk_root=str(Path(hw.get("sdk_root", DEFAULT_SDK_ROOT)).expanduser().absolute()),
+        device_ids=_device_ids(settings.device_ids, "hw.device_ids"),
+        sdk_root=sdk_root(settings),
         part_device_ids=tuple(
             (part, _device_ids(ids, f"hw.{part}.device_ids")) for part, ids in own.items() if ids
         ),
@@ -193,47 +186,14 @@ def _device_ids(ids: list[int], key: str) -> tuple[int, ...]:
     return tuple(ids)
 
 
-def card(hw: Mapping[str, Any]) -> str | None:
-    """The cards that would run the compiled programs here, and their driver. None if they would not do."""
-    root = run_options(hw).sdk_root
-    if not (hw.get("sdk_version") or sdk.find_compiler(root)) or not (devices := sdk.ready_devices(root)):
+def card(settings: Settings) -> str | None:
+    """Describe the cards here and their driver, or return None if they cannot run the programs."""
+    root = sdk_root(settings)
+    if not (settings.sdk_version or sdk.find_compiler(root)) or not (devices := sdk.ready_devices(root)):
         return None
     for part in PARTS:
-        own = asdict(Settings()) | dict(hw) | _own_settings(hw, part)
-        if not Placement(own["num_devices"], own["num_cores"]).choose(devices, (), ()):
+        own = replace(settings, **_own_settings(settings, part))
+        if not Placement(own.num_devices, own.num_cores).choose(devices, (), ()):
             return None
     cores = "+".join(str(device.cores) for device in devices)
     return f"Cloud AI 100 with {cores} cores, driver {sdk.driver_version(root) or 'unknown'}"
-
-
-def device_bytes(facts: ModelFacts, options: CompileOptions) -> tuple[int, int]:
-    """What a program's weights and its state take on the devices, activations aside."""
-    sizes, shapes = facts.sizes, options.shapes
-    if shapes is None:
-        return sizes.vision_parameters * FP16_BYTES, 0
-    # The embedding is gathered from, so it stays fp16, and a tied output matrix is a second copy.
-    multiplied = sizes.parameters - (0 if sizes.tied else sizes.embedding)
-    weights = multiplied * PRECISIONS[options.precision].bytes_per_weight + sizes.embedding * FP16_BYTES
-    cache_bytes = MXINT8_BYTES if options.hardware.mxint8_kv_cache else FP16_BYTES
-    row = sizes.kv_per_token * shapes.ctx_len * cache_bytes + sizes.recurrent_state * FP16_BYTES
-    return round(weights), round(row * shapes.slots)
-
-
-def check_fit(facts: ModelFacts, options: CompileOptions) -> None:
-    """Refuse a program whose weights and state alone exceed the devices' memory."""
-    hardware: Hardware = options.hardware
-    weights, state = (size / GIB for size in device_bytes(facts, options))
-    needed = math.ceil((weights + state) / hardware.device_memory_gib)
-    if needed <= hardware.num_devices:
-        return
-    remedies = [f"hw.num_devices={needed}"] if needed <= MAX_DEVICES else []
-    if options.shapes is not None and options.precision != "mxfp6":
-        remedies.append("precision=mxfp6")
-    if state > weights / 10:
-        remedies.append("a smaller ctx_len or batch")
-    limit = f", and one program spans at most {MAX_DEVICES}" if needed > MAX_DEVICES else ""
-    raise InputError(
-        f"The {options.part} program needs {weights + state:.1f} GiB ({weights:.1f} of {options.precision} "
-        f"weights, {state:.1f} of state), but {hardware.num_devices} x {hardware.device_memory_gib:g} GiB "
-        f"is available. It takes {needed} devices{limit}. Try {', or '.join(remedies) or 'a smaller model'}."
-    )

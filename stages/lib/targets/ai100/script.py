@@ -6,7 +6,8 @@ from pathlib import Path
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.options import DEFAULT_SDK_ROOT
 from stages.lib.targets.ai100 import sdk
-from stages.lib.targets.ai100.inputs import BINARY, QPC, flags
+from stages.lib.targets.ai100.arguments import PathFlag, arguments
+from stages.lib.targets.ai100.inputs import BINARY, QPC
 from stages.lib.targets.ai100.options import Hardware
 
 SCRIPT = "compile.sh"
@@ -48,19 +49,26 @@ def write_script(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
         f'if [ -x "$sdk/exec/{name}" ]; then\n  set -- "$sdk/exec/{name}" {shlex.join(first)}'
         for name, first in sdk.COMPILERS.items()
     )
-    arguments = (
-        f'{flag}="$here/{path.as_posix()}"' if path else shlex.quote(flag)
-        for flag, path in flags(spec, hardware, Path(spec.graph), Path())
-    )
+    words = map(_shell_word, arguments(spec.part, spec.precision, hardware))
     text = TEMPLATE.format(
         part=spec.part,
         script=SCRIPT,
         root=DEFAULT_SDK_ROOT,
         choice="\nel".join(choices),
         names=" or ".join(sdk.COMPILERS),
-        arguments="\n".join(f"  {argument} \\" for argument in arguments),
+        arguments="\n".join(f"  {word} \\" for word in words),
         qpc=QPC,
         binary=BINARY,
     )
     (out / SCRIPT).write_bytes(text.encode())
     (out / SCRIPT).chmod(0o755)
+
+
+def _shell_word(argument: str | PathFlag) -> str:
+    if isinstance(argument, PathFlag):
+        folder = "$here/.." if argument.folder == "export" else "$here"
+        return f'{argument.flag}="{folder}/{argument.name}"'
+    flag, _, value = argument.partition("=")
+    if value.startswith("~/"):
+        return f'{shlex.quote(flag)}="$HOME"{shlex.quote(value[1:])}'
+    return shlex.quote(argument)

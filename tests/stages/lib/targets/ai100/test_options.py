@@ -8,15 +8,18 @@ import yaml
 from stages.errors import InputError
 from stages.lib.ir.program_spec import Shapes
 from stages.lib.models.facts import Sizes
-from stages.lib.targets.ai100.options import Settings, card, check_fit, resolve, run_options
+from stages.lib.targets.ai100.memory import check_fit
+from stages.lib.targets.ai100.options import Settings, card, run_options, sdk_version
+from stages.lib.targets.ai100.target import TARGET
 from stages.lib.targets.compile_options import CompileOptions
+from tests.stages.lib.targets.ai100.toy import settings
 
 SIZES_35B = Sizes(34_700_000_000, 508_000_000, False, 0, 450_000_000, 10_240, 16_700_000)
 
 
 @pytest.fixture
-def hardware(sdk):
-    return lambda part="lang", **hw: resolve({"sdk_root": str(sdk.root), **hw}, part)
+def hardware():
+    return lambda part="lang", **hw: TARGET.hardware(settings(**hw), part)
 
 
 def test_the_preset_lists_every_setting_at_its_default():
@@ -34,7 +37,7 @@ def test_a_program_follows_the_shared_settings_unless_it_has_its_own(hardware):
 def test_device_ids_are_chosen_at_run_time_and_not_compiled_in(hardware):
     hw = {"device_ids": [2], "decode": {"device_ids": [3]}}
     assert hardware("decode", **hw) == hardware("decode")
-    assert [run_options(hw).devices(part) for part in ("prefill", "decode")] == [(2,), (3,)]
+    assert [run_options(settings(**hw)).devices(part) for part in ("prefill", "decode")] == [(2,), (3,)]
 
 
 @pytest.mark.parametrize(
@@ -54,21 +57,21 @@ def test_device_ids_are_chosen_at_run_time_and_not_compiled_in(hardware):
 )
 def test_bad_settings_are_named(hardware, hw, message):
     with pytest.raises(InputError, match=message):
-        hardware(**hw)
+        hardware(**hw), run_options(settings(**hw)), sdk_version(settings(**hw))
 
 
-def test_an_sdk_that_states_no_version_must_be_given_one(hardware, sdk):
+def test_an_sdk_that_states_no_version_must_be_given_one(sdk):
     (sdk.root / "versions" / "apps.xml").write_text("<")
     with pytest.raises(InputError, match=r"hw\.sdk_version="):
-        hardware()
-    assert hardware(sdk_version="1.21").sdk_version == "1.21"
+        sdk_version(settings(sdk_root=str(sdk.root)))
+    assert sdk_version(settings(sdk_root=str(sdk.root), sdk_version="1.21")) == "1.21"
 
 
 def test_the_card_is_named_only_where_it_can_run_the_programs(sdk):
-    assert card({"sdk_root": str(sdk.root)}) is None
+    assert card(settings(sdk_root=str(sdk.root))) is None
     sdk.plug_in(2)
-    assert card({"sdk_root": str(sdk.root)}) == "Cloud AI 100 with 16+16 cores, driver 1.22.2.0"
-    assert card({"sdk_root": str(sdk.root), "prefill": {"num_devices": 4}}) is None
+    assert card(settings(sdk_root=str(sdk.root))) == "Cloud AI 100 with 16+16 cores, driver 1.22.2.0"
+    assert card(settings(sdk_root=str(sdk.root), prefill={"num_devices": 4})) is None
 
 
 @pytest.mark.parametrize(

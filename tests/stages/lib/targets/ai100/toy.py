@@ -2,12 +2,13 @@
 
 import onnx
 
-from stages.compile import stage
+from stages.compile import prepare, vendor
 from stages.lib.ir.interface import Interface, Port
 from stages.lib.ir.program_spec import Shapes
-from stages.lib.targets.ai100.options import resolve
+from stages.lib.targets.ai100.target import TARGET
 from stages.lib.targets.compile_options import CompileOptions
 from stages.progress import Progress
+from stages.records import decode
 
 GRAPH = """
 <ir_version: 10, opset_import: ["": 17, "com.qualcomm.cloud": 1, "layers": 1]>
@@ -42,11 +43,19 @@ def write_export(folder, nodes="", functions="", edit=("", "")):
     return folder
 
 
+def settings(**hw):
+    return decode(TARGET.settings, hw)
+
+
 def compile_export(export, hw, part="lang", precision="fp16"):
+    """Run both steps into one folder, as compile.sh does."""
     out = export / f"qpc-{len(list(export.iterdir()))}"
     out.mkdir()
-    options = CompileOptions("ai100", part, precision, resolve(hw, part), Shapes(1, 128, 4096))
-    stage.run(out, options, Progress(), export=export)
+    chosen = settings(**hw)
+    options = CompileOptions("ai100", part, precision, TARGET.hardware(chosen, part), Shapes(1, 128, 4096))
+    prepare.run(out, options, Progress(), export=export)
+    if call := TARGET.vendor_call(chosen, options):
+        vendor.run(out, call.options, Progress(), export=export, prepared=out, files=call.files)
     return out
 
 

@@ -1,4 +1,4 @@
-"""Compile for the CPU: fix the context's length. Batch and chunk stay free, so nothing is spent on padding.
+"""Prepares a CPU program by fixing the context's length. Batch and chunk stay free, so none is padded.
 
 ONNX Runtime optimises the graph when it loads it. Its saved form would hold a second copy of the weights,
 and suit only the processor that made it.
@@ -10,17 +10,12 @@ import onnx
 
 from stages.lib.ir.interface import GRAPH_FILE
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.cpu.native import CLEAR_PADDING
-from stages.progress import Progress
 
-GRAPH = f"qpc/{GRAPH_FILE}"
 _FIXED = ("ctx_len", "grid_width", "num_feature_layers")
 
 
-def compile_program(
-    out: Path, export: Path, spec: ProgramSpec, options: CompileOptions, progress: Progress
-) -> None:
+def prepare(out: Path, export: Path, spec: ProgramSpec) -> None:
     model = onnx.load(export / GRAPH_FILE, load_external_data=False)
     for port in (*model.graph.input, *model.graph.output):
         for dim in port.type.tensor_type.shape.dim:
@@ -28,8 +23,8 @@ def compile_program(
                 dim.dim_value = spec.specializations[0][dim.dim_param]
     if spec.shapes and spec.shapes.slots == 1:
         _assume_no_padding(model)
-    (out / GRAPH).parent.mkdir()
-    (out / GRAPH).write_bytes(model.SerializeToString(deterministic=True))
+    (out / spec.graph).parent.mkdir()
+    (out / spec.graph).write_bytes(model.SerializeToString(deterministic=True))
 
 
 def _assume_no_padding(model: onnx.ModelProto) -> None:

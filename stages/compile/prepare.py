@@ -1,0 +1,30 @@
+"""The first step of compiling fixes an export's shapes and writes the program's own files.
+
+It is cheap, and it writes the same bytes whether or not a vendor's SDK is installed.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from stages.compile.specializations import specializations
+from stages.lib.ir.interface import Interface
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.targets import find_target
+from stages.lib.targets.compile_options import CompileOptions
+from stages.progress import Progress
+
+
+def run(out: Path, options: CompileOptions[Any], progress: Progress, *, export: Path) -> None:
+    target, interface = find_target(options.target), Interface.read(export)
+    spec = ProgramSpec(
+        target=options.target,
+        part=options.part,
+        precision=options.precision,
+        shapes=options.shapes,
+        specializations=specializations(options, interface),
+        interface=interface,
+        graph=target.graph,
+        static=target.static_shapes,
+    )
+    spec.write(out)
+    target.prepare(out, export, spec, options.hardware, progress)

@@ -1,0 +1,20 @@
+"""Prepares a program for Cloud AI 100: checks the graph, and writes all that the compiler needs."""
+
+from pathlib import Path
+
+from stages.lib.ir.interface import GRAPH_FILE
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.targets.ai100.contract import check_contract
+from stages.lib.targets.ai100.inputs import write_inputs
+from stages.lib.targets.ai100.options import Hardware
+from stages.lib.targets.ai100.placement import Placement
+from stages.lib.targets.ai100.script import write_script
+from stages.progress import Progress
+
+
+def prepare(out: Path, export: Path, spec: ProgramSpec, hardware: Hardware, progress: Progress) -> None:
+    with progress.task("Checking the graph against the compiler's rules"):
+        check_contract(export / GRAPH_FILE, spec, hardware)
+    write_inputs(out, spec, hardware)
+    write_script(out, spec, hardware)
+    Placement(hardware.num_devices, hardware.num_cores).write(out)

@@ -1,0 +1,90 @@
+"""Cloud AI 100 as a target."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from stages.lib.ir.interface import GRAPH_FILE
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.models.facts import ModelFacts
+from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.options import RunOptions
+from stages.lib.targets.ai100 import arguments, memory, options
+from stages.lib.targets.ai100.options import Hardware, Settings
+from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
+from stages.lib.targets.protocol import Code, NarrowFloats, Target
+from stages.progress import Progress
+
+if TYPE_CHECKING:
+    from stages.lib.ir.scope import Dialect
+    from stages.lib.runtime.session import Session
+
+FP16_MAX = 65504.0
+
+
+class Ai100(Target[Settings, Hardware]):
+    settings = Settings
+    precisions = ("fp16", "mxfp6")
+    static_shapes = True
+    graph = f"../{GRAPH_FILE}"
+    code = MappingProxyType(
+        {
+            "export": Code((f"{__package__}.dialect",)),
+            "prepare": Code((f"{__package__}.prepare",), ("onnx",)),
+            "validate": Code((f"{__package__}.session",), ("onnxruntime", "onnx", "onnx-ir")),
+        }
+    )
+    card_resource = "ai100_card"
+
+    def hardware(self, settings: Settings, part: str) -> Hardware:
+        return options.hardware(settings, part)
+
+    def run_options(self, settings: Settings) -> RunOptions:
+        return options.run_options(settings)
+
+    def card(self, settings: Settings) -> str | None:
+        return options.card(settings)
+
+    def device_bytes(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> tuple[int, int]:
+        return memory.device_bytes(facts, options)
+
+    def check_fit(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> None:
+        memory.check_fit(facts, options)
+
+    def dialect(self) -> "Dialect":
+        from stages.lib.targets.ai100.dialect import DIALECT
+
+        return DIALECT
+
+    def prepare(
+        self, out: Path, export: Path, spec: ProgramSpec, hardware: Hardware, progress: Progress
+    ) -> None:
+        from stages.lib.targets.ai100.prepare import prepare
+
+        prepare(out, export, spec, hardware, progress)
+
+    def vendor_call(self, settings: Settings, options: CompileOptions[Hardware]) -> VendorCall | None:
+        return arguments.vendor_call(settings, options)
+
+    def compile(self, out: Path, options: VendorOptions, arguments: list[str], progress: Progress) -> None:
+        from stages.lib.targets.ai100.compiler import compile_program
+
+        compile_program(out, options, arguments, progress)
+
+    def open_session(self, part: Part, options: RunOptions) -> "Session":
+        from stages.lib.targets.ai100.session import open_session
+
+        return open_session(part, options)
+
+    def narrow_floats(self, programs: Sequence[CompileOptions[Hardware]]) -> NarrowFloats:
+        has_fp32_nodes = any(program.hardware.fp32_nodes for program in programs)
+        return NarrowFloats(
+            name="fp16",
+            largest=FP16_MAX,
+            remedy="Keep the nodes at fault in fp32 with hw.fp32_nodes, or build with hw=cpu.",
+            waiver="hw.fp32_nodes must cover them." if has_fp32_nodes else None,
+        )
+
+
+TARGET = Ai100()

@@ -1,0 +1,71 @@
+"""The CPU as a target. It accepts any model, since the machine that builds need not be the one that runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from stages.errors import InputError
+from stages.lib.ir.interface import GRAPH_FILE
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.runtime.bundle import BINARY_FOLDER, Part
+from stages.lib.runtime.options import RunOptions
+from stages.lib.targets.protocol import Code, Target
+from stages.progress import Progress
+
+if TYPE_CHECKING:
+    from stages.lib.ir.scope import Dialect
+    from stages.lib.runtime.session import Session
+
+MAX_THREADS = 4096
+
+
+@dataclass
+class Settings:
+    """The schema of the config's `hw` section."""
+
+    target: str = "cpu"
+    threads: int | None = None
+    """None uses every core that the process may run on."""
+
+
+class Cpu(Target[Settings, None]):
+    settings = Settings
+    precisions = ("fp32", "int8", "int4")
+    static_shapes = False
+    graph = f"{BINARY_FOLDER}/{GRAPH_FILE}"
+    code = MappingProxyType(
+        {
+            "export": Code((f"{__package__}.dialect",)),
+            "prepare": Code((f"{__package__}.prepare",), ("onnx",)),
+            "validate": Code(("stages.lib.targets.shared.host",), ("onnxruntime", "onnx", "onnx-ir")),
+        }
+    )
+
+    def hardware(self, settings: Settings, part: str) -> None:
+        """A CPU program runs on any processor, so nothing about one is compiled in."""
+
+    def run_options(self, settings: Settings) -> RunOptions:
+        if settings.threads is not None and not 1 <= settings.threads <= MAX_THREADS:
+            raise InputError(
+                f"hw.threads is {settings.threads}. Give 1 to {MAX_THREADS}, or null for every core."
+            )
+        return RunOptions(threads=settings.threads)
+
+    def dialect(self) -> "Dialect":
+        from stages.lib.targets.cpu.dialect import DIALECT
+
+        return DIALECT
+
+    def prepare(self, out: Path, export: Path, spec: ProgramSpec, hardware: None, progress: Progress) -> None:
+        from stages.lib.targets.cpu.prepare import prepare
+
+        prepare(out, export, spec)
+
+    def open_session(self, part: Part, options: RunOptions) -> "Session":
+        from stages.lib.targets.shared.host import HostSession
+
+        return HostSession(part.folder, options)
+
+
+TARGET = Cpu()

@@ -1,0 +1,111 @@
+"""The protocol that every target implements. Importing it, or a target's definition, loads nothing heavy."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol, TypeVar, runtime_checkable
+
+from stages.errors import StageError
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.models.facts import ModelFacts
+from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.options import RunOptions
+from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
+from stages.progress import Progress
+
+if TYPE_CHECKING:
+    from stages.lib.ir.scope import Dialect
+    from stages.lib.runtime.session import Session
+
+Settings = TypeVar("Settings")
+Hardware = TypeVar("Hardware")
+Step = Literal["export", "prepare", "validate"]
+
+
+@dataclass(frozen=True)
+class Code:
+    """The code of a target that one step runs, and that therefore counts in that step's key."""
+
+    modules: tuple[str, ...]
+    """Dotted names. Whatever these modules import counts too."""
+    tools: tuple[str, ...] = ()
+    """The distributions whose versions count."""
+
+
+@dataclass(frozen=True)
+class NarrowFloats:
+    """Says that a device computes in a type with less range than the float32 of the exact comparison."""
+
+    name: str
+    largest: float
+    remedy: str
+    """A sentence that tells the user what to do about an activation beyond `largest`."""
+    waiver: str | None = None
+    """A sentence on how the user has provided for such activations. They are then noted, not refused."""
+
+
+@runtime_checkable
+class Target(Protocol[Settings, Hardware]):
+    """A kind of hardware that programs are built for.
+
+    A target subclasses this, and imports whatever is heavy inside the method that needs it.
+    """
+
+    settings: type[Settings]
+    """The dataclass that the config's `hw` section is checked against. It has a field `target`."""
+    precisions: tuple[str, ...]
+    """The precisions on offer, the default first."""
+    static_shapes: bool
+    """Whether a program runs only at its compiled shapes, so that chunks are padded and rows name slots."""
+    graph: str
+    """The ONNX file that the host can run, relative to the prepared folder."""
+    code: Mapping[Step, Code]
+    card_resource: str | None = None
+    """What a Ray node must declare to run programs on the target's card."""
+
+    @abstractmethod
+    def hardware(self, settings: Settings, part: str) -> Hardware:
+        """Check the settings, and return a frozen dataclass of those that are compiled into this part."""
+
+    def run_options(self, settings: Settings) -> RunOptions:
+        """Check and return the settings that say where a program runs."""
+        return RunOptions()
+
+    def card(self, settings: Settings) -> str | None:
+        """Describe the card and driver that would run the programs here. None means the host."""
+        return None
+
+    def device_bytes(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> tuple[int, int] | None:
+        """Return the bytes of a program's weights and state on the device. None means as on the host."""
+        return None
+
+    def check_fit(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> None:
+        """Raise an `InputError` if the device cannot hold the program."""
+        return
+
+    @abstractmethod
+    def dialect(self) -> "Dialect":
+        """Return the operators that kernel ops become on this target."""
+
+    @abstractmethod
+    def prepare(
+        self, out: Path, export: Path, spec: ProgramSpec, hardware: Hardware, progress: Progress
+    ) -> None:
+        """Write the program's own files into `out`, which lies in `export`, without a vendor's tools."""
+
+    def vendor_call(self, settings: Settings, options: CompileOptions[Hardware]) -> VendorCall | None:
+        """Describe the call of the vendor's compiler. None means that there is no compiler to call."""
+        return None
+
+    def compile(self, out: Path, options: VendorOptions, arguments: list[str], progress: Progress) -> None:
+        """Make the call that `vendor_call` described. It writes only `out/qpc/` and `out/*.log`."""
+        raise StageError(f"{options.target} describes a vendor's call, so it must define `compile`.")
+
+    @abstractmethod
+    def open_session(self, part: Part, options: RunOptions) -> "Session":
+        """Open a program as it is shipped."""
+
+    def narrow_floats(self, programs: Sequence[CompileOptions[Hardware]]) -> NarrowFloats | None:
+        """Describe the type that the device computes these programs in. None means float32."""
+        return None
