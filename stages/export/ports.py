@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from stages.lib.ir.interface import RETAINED, Port
-from stages.lib.ir.scope import MainScope
+from stages.lib.ir.scope import MainScope, state_kind
 
 _FEATURES = ("vision_embeds", "deepstack_features")
 
@@ -13,7 +13,7 @@ _FEATURES = ("vision_embeds", "deepstack_features")
 def contract_ports(
     main: MainScope, results: Sequence[tuple[ir.Value, ir.Value]], retained: Mapping[str, ir.Value]
 ) -> tuple[list[ir.Value], list[ir.Value]]:
-    """`results` pairs each output of the kernel graph with its lowered value."""
+    """Return the inputs and outputs. `results` pairs each kernel graph output with its lowered value."""
     outputs = [_like(value, source, str(source.name)) for source, value in results]
     if "pixel_values" in main.inputs:
         _name_tower_dims(main.inputs["pixel_values"], outputs)
@@ -25,9 +25,10 @@ def contract_ports(
 
 
 def describe(value: ir.Value) -> Port:
+    """Return what the interface records about one input or output."""
     assert value.name and value.dtype and value.shape is not None
     shape = tuple(dim if isinstance(dim, int) else str(dim.value) for dim in value.shape)
-    return Port(value.name, value.dtype.numpy().name, shape)
+    return Port(value.name, value.dtype.numpy().name, shape, state_kind(value))
 
 
 def _like(value: ir.Value, model: ir.Value, name: str) -> ir.Value:

@@ -1,40 +1,71 @@
 """The inputs and outputs of an exported graph, readable without onnx."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from stages.lib.ir.states import KEYS_AND_VALUES, StateKind
 from stages.lib.models.facts import VisionFacts
 from stages.records import Record
 
 GRAPH_FILE = "model.onnx"
 WEIGHTS_FILE = "model.onnx.data"
 RETAINED = "_RetainedState"
+"""The output `<name>_RetainedState` is the value of the input `<name>` in the next run."""
 KV_STATES = ("past_key.", "past_value.")
 STATES = (*KV_STATES, "conv_state.", "recurrent_state.")
+
+_FORMAT_1_STATES: dict[str, StateKind] = {
+    "past_key": "full",
+    "past_value": "full",
+    "conv_state": "recurrent",
+    "recurrent_state": "recurrent",
+}
 
 
 @dataclass(frozen=True)
 class Port:
+    """One input or output of a graph."""
+
     name: str
     dtype: str
-    """A NumPy name."""
+    """The element type, by its NumPy name."""
     shape: tuple[int | str, ...]
+    state: StateKind | None = None
+    """The kind of state that an input carries. It is None for any other input, and for every output."""
+
+    @property
+    def holds_keys_or_values(self) -> bool:
+        return self.state in KEYS_AND_VALUES
 
     def sized(self, symbols: dict[str, int]) -> tuple[int, ...]:
+        """Return the shape, with each symbolic dimension replaced by its value."""
         return tuple(symbols[dim] if isinstance(dim, str) else dim for dim in self.shape)
 
 
 @dataclass(frozen=True)
 class Interface(Record):
+    """What an export records about its graph, for the compiler and the runtime."""
+
     FILE = "interface.json"
+    FORMAT = 2
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     vision: VisionFacts | None
-    """Set on a vision tower, and on a language half that takes its outputs."""
+    """This is set on a vision tower, and on a language half that takes a tower's outputs."""
     weights: int
-    """Elements in the weights file."""
+    """The number of elements in the weights file."""
     matmul_weights: int
-    """Those of them that are the constant operand of a MatMul."""
+    """The number of those elements that belong to the constant operand of a MatMul."""
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], format: int) -> dict[str, Any]:
+        """Give each state its kind. In format 1, only the name of an input told it."""
+        inputs = [
+            port | {"state": _FORMAT_1_STATES.get(port["name"].partition(".")[0])}
+            for port in fields["inputs"]
+        ]
+        return fields | {"inputs": inputs}
 
     @property
     def names(self) -> set[str]:
@@ -43,4 +74,4 @@ class Interface(Record):
     @property
     def states(self) -> tuple[Port, ...]:
         """The inputs that carry a layer's memory of earlier tokens."""
-        return tuple(port for port in self.inputs if port.name.startswith(STATES))
+        return tuple(port for port in self.inputs if port.state)

@@ -1,6 +1,7 @@
 """What a compiled program is: all that the runtime needs to drive it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from stages.lib.ir.interface import Interface
 from stages.records import Record
@@ -24,6 +25,7 @@ class ProgramSpec(Record):
     """Lies in the program's folder, whose parent holds the weights."""
 
     FILE = "program.json"
+    FORMAT = 2
 
     target: str
     part: str
@@ -36,6 +38,10 @@ class ProgramSpec(Record):
     """The ONNX file that the host runs, relative to the program's folder."""
     static: bool | None = None
     """None in format 1, where the target's name implied it."""
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], format: int) -> dict[str, Any]:
+        return fields | {"interface": Interface.upgrade(fields["interface"], format)}
 
     @property
     def static_shapes(self) -> bool:

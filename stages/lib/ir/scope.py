@@ -14,10 +14,13 @@ import onnx_ir as ir
 from stages.errors import UnsupportedError
 from stages.lib.ir.builder import OPSET, GraphBuilder
 from stages.lib.ir.data_file import DataFile
-from stages.lib.ir.interface import KV_STATES, WEIGHTS_FILE
+from stages.lib.ir.interface import WEIGHTS_FILE
+from stages.lib.ir.states import POSITION_AXIS, State, StateKind, declared
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.ir.weights import Weight
 from stages.lib.quantize.formats import Shape, format_of
+
+_STATE_KIND = "state_kind"
 
 Kernel = Callable[..., Any]
 """Takes a scope, a kernel op's inputs and its attributes, and gives its outputs."""
@@ -98,14 +101,16 @@ class LayerScope(Scope):
             )
         return self.arguments[key][1]
 
-    def state(self, name: str, *shape: int | str) -> ir.Value:
-        """This layer's memory of earlier tokens, with the given shape for each row."""
+    def state(self, state: State | str, *shape: int | str) -> ir.Value:
+        """Return this layer's memory of earlier tokens, which has the given shape in each slot."""
+        name, kind = declared(state).name, declared(state).kind
         if name in self.retained:
             raise UnsupportedError(f"This model cannot be built: one of its layers needs {name} twice.")
-        return self.supplied(name, lambda main, layer: [main.state(f"{name}.{layer.index}", shape)])[0]
+        return self.supplied(name, lambda main, layer: [main.state(f"{name}.{layer.index}", kind, shape)])[0]
 
-    def retain(self, name: str, value: ir.Value) -> None:
-        self.retained[name] = value
+    def retain(self, state: State | str, value: ir.Value) -> None:
+        """Say what the state is after this chunk."""
+        self.retained[declared(state).name] = value
 
 
 class MainScope(Scope):
@@ -127,12 +132,17 @@ class MainScope(Scope):
             self._computed[compute, arguments] = compute(self, *arguments)
         return self._computed[compute, arguments]
 
-    def state(self, name: str, shape: Sequence[int | str]) -> ir.Value:
+    def state(self, name: str, kind: StateKind, shape: Sequence[int | str]) -> ir.Value:
+        """Return the graph's input for one layer's state."""
         rows = "full_batch_size" if self.options.slots else "batch_size"
-        return self.states.setdefault(name, ir.val(name, ir.DataType.FLOAT, [rows, *shape]))
+        value = self.states.setdefault(name, ir.val(name, ir.DataType.FLOAT, [rows, *shape]))
+        value.meta[_STATE_KIND] = kind
+        return value
 
     def context_length(self) -> ir.Value:
-        return self.dim(next(value for name, value in self.states.items() if name.startswith(KV_STATES)), 2)
+        """Return the number of positions in the context, as a tensor of shape [1]."""
+        cache = next(value for value in self.states.values() if state_kind(value) == "full")
+        return self.dim(cache, POSITION_AXIS)
 
     def tensors(self, weight: Weight, shape: Shape | None = None) -> list[ir.Value]:
         values = []
@@ -157,6 +167,12 @@ class MainScope(Scope):
             name += "_"
         self._names.add(name)
         return name
+
+
+def state_kind(value: ir.Value) -> StateKind | None:
+    """Return the kind of state that a graph's input carries, or None if it carries none."""
+    kind: StateKind | None = value.meta.get(_STATE_KIND)
+    return kind
 
 
 def _within(weight: Weight, layer: LayerCall) -> Weight:

@@ -90,7 +90,12 @@ def toy_decoder(target="ai100", split=False, batch_size=1, full_batch_size=None,
     inputs = [
         Port("input_ids", "int64", rows),
         Port("position_ids", "int64", (4, *rows) if vision else rows),
-        Port("past_key.0", "float32", ("full_batch_size" if full_batch_size else "batch_size", "ctx_len", 6)),
+        Port(
+            "past_key.0",
+            "float32",
+            ("full_batch_size" if full_batch_size else "batch_size", "ctx_len", 6),
+            "full",
+        ),
     ]
     if vision:
         inputs += [

@@ -1,4 +1,4 @@
-"""Causal attention over a cache of fixed length, in which a token's position is its place."""
+"""Causal attention over a cache of fixed length, in which each token is stored at its position."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,11 @@ from onnx_ir import Value
 
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.scope import LayerScope, MainScope
+from stages.lib.ir.states import KEYS, VALUES, State
 from stages.lib.targets.shared.kernels import tokens
 
 Remember = Callable[[LayerScope, Value, Value], tuple[Value, Value]]
-"""Writes a chunk [batch, heads, seq, width] into a cache. Gives the new cache, and these rows of it."""
+"""Writes a chunk [batch, heads, seq, width] into a cache, and returns the cache and the chunk's slots."""
 
 
 def attention(
@@ -33,15 +34,15 @@ def attention(
     def by_head(x: Value, width: int) -> Value:
         return op.Transpose(op.Reshape(x, [0, 0, -1, width]), perm=[0, 2, 1, 3])
 
-    def cached(name: str, x: Value, width: int) -> Value:
+    def cached(state: State, x: Value, width: int) -> Value:
         cache, own = (remember or _remember)(
-            op, op.state(name, kv_heads, "ctx_len", width), by_head(x, width)
+            op, op.state(state, kv_heads, "ctx_len", width), by_head(x, width)
         )
-        op.retain(name, cache)
+        op.retain(state, cache)
         return own
 
-    keys, values = cached("past_key", key, key_width), cached("past_value", value, value_width)
-    # A weight of zero would not silence a NaN in memory that this prompt has yet to write.
+    keys, values = cached(KEYS, key, key_width), cached(VALUES, value, value_width)
+    # A weight of zero would not silence a NaN in memory that this sequence has yet to write.
     values = op.Where(op.shared(_is_unwritten), 0.0, values)
     # Heads that share keys are stacked as rows, so that the cache is not repeated.
     queries = op.Reshape(by_head(op.Mul(query, scale), key_width), [0, kv_heads, -1, key_width])
@@ -62,41 +63,47 @@ def _softmax_with_sinks(op: GraphBuilder, scores: Value, sinks: Any) -> Value:
 
 def _remember(op: LayerScope, cache: Value, chunk: Value) -> tuple[Value, Value]:
     slots = op.shared(tokens.slots) if op.options.slots else None
-    cache = scatter(op, cache, slots, op.shared(write_places), chunk)
+    cache = scatter(op, cache, slots, op.shared(write_positions), chunk)
     return cache, cache if slots is None else op.GatherND(cache, slots)
 
 
-def scatter(op: GraphBuilder, cache: Value, slots: Value | None, places: Value, chunk: Value) -> Value:
-    """Write row b of `chunk` into row `slots[b]` of the cache, or row b, at `places[b]` on axis 2."""
+def scatter(op: GraphBuilder, cache: Value, slots: Value | None, positions: Value, chunk: Value) -> Value:
+    """Write row b of `chunk` into row `slots[b]` of the cache, or row b, at `positions[b]` on axis 2."""
     rows = op.count(op.dim(chunk, 0)) if slots is None else slots
     coordinates = (
         op.Reshape(rows, [-1, 1, 1, 1]),
         op.Reshape(op.count(op.dim(chunk, 1)), [1, -1, 1, 1]),
-        op.Unsqueeze(places, [1, 3]),
+        op.Unsqueeze(positions, [1, 3]),
     )
     shape = op.Concat(op.cut(op.Shape(chunk), 0, 0, 3), [1], axis=0)
     indices = op.Concat(*(op.Expand(coordinate, shape) for coordinate in coordinates), axis=3)
     return op.ScatterND(cache, op.Reshape(indices, [-1, 3]), op.Flatten(chunk, axis=3))
 
 
-def write_places(main: MainScope) -> Value:
-    """[batch, seq]: padding goes to the cache's last place, which no token ever takes."""
-    places = main.once(tokens.positions)
-    return main.Where(main.Less(places, 0), main.Sub(main.once(MainScope.context_length), 1), places)
+def write_positions(main: MainScope) -> Value:
+    """Return where each token is written, as [batch, seq]. Padding takes the last position; no token does."""
+    positions = main.once(tokens.positions)
+    return main.Where(main.Less(positions, 0), main.Sub(main.once(MainScope.context_length), 1), positions)
 
 
-def all_places(main: MainScope) -> Value:
-    """[context]"""
+def all_positions(main: MainScope) -> Value:
+    """Return every position of the context, in order."""
     return main.count(main.once(MainScope.context_length))
 
 
 def _is_unwritten(main: MainScope) -> Value:
-    """[batch, 1, context, 1]"""
-    return main.Unsqueeze(main.Greater(main.once(all_places), main.once(tokens.last_position)), [1, 3])
+    """Return whether a position lies past the row's last token, as [batch, 1, context, 1]."""
+    return main.Unsqueeze(main.Greater(main.once(all_positions), main.once(tokens.last_position)), [1, 3])
 
 
 def _is_hidden(main: MainScope, window: int) -> Value:
-    """[batch, 1, seq, context]. Padding sees place 0, since a softmax over nothing is NaN."""
-    age = main.Sub(main.Unsqueeze(main.Max(main.once(tokens.positions), 0), [1, 3]), main.once(all_places))
+    """Return whether a token must not attend to a position, as [batch, 1, seq, context].
+
+    Padding attends to position 0, since a softmax over nothing is NaN.
+    """
+    age = main.Sub(main.Unsqueeze(main.Max(main.once(tokens.positions), 0), [1, 3]), main.once(all_positions))
     ahead = main.Less(age, 0)
     return main.Or(ahead, main.GreaterOrEqual(age, window)) if window else ahead
+
+
+all_places, write_places = all_positions, write_positions

@@ -4,6 +4,7 @@ import numpy as np
 from onnx_ir import Value
 
 from stages.lib.ir.scope import LayerScope, MainScope
+from stages.lib.ir.states import CONVOLUTION
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.targets.shared.kernels import tokens
 from stages.lib.targets.shared.kernels.state import recall
@@ -11,7 +12,7 @@ from stages.lib.targets.shared.kernels.state import recall
 
 def causal_conv(op: LayerScope, x: Value, weight: WeightSpec, *, groups: int, silu: int = 1) -> Value:
     channels, _, taps = weight.shape
-    state, keep = recall(op, "conv_state", groups, channels // groups, taps)
+    state, keep = recall(op, CONVOLUTION, groups, channels // groups, taps)
     history = op.Concat(op.Reshape(state, [0, channels, taps]), op.Transpose(x, perm=[0, 2, 1]), axis=2)
     newest = op.GatherElements(history, op.shared(_newest_columns, channels, taps), axis=2)
     keep(op.Reshape(newest, [0, groups, -1, taps]))
@@ -20,5 +21,5 @@ def causal_conv(op: LayerScope, x: Value, weight: WeightSpec, *, groups: int, si
 
 
 def _newest_columns(main: MainScope, channels: int, taps: int) -> Value:
-    """[batch, channels, taps]: where the last real tokens lie, once the state is put before the chunk."""
+    """Return the columns of the last real tokens in state and chunk joined, as [batch, channels, taps]."""
     return main.Expand(main.Add(main.once(tokens.real_count), np.arange(taps)), [1, channels, 1])

@@ -1,0 +1,36 @@
+"""The kinds of state in which a layer remembers earlier tokens, and what the runtime may do with each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+StateKind = Literal["full", "window", "recurrent"]
+"""How a state relates to the tokens so far. Axis 0 of every state is the slot.
+
+- `full` holds the keys or values of every token, each at its position on `POSITION_AXIS`. A new token leaves
+  the earlier ones as they are, so a sequence is rewound by forgetting its length.
+- `window` holds the keys or values of the latest tokens, and wraps around. A new token overwrites an old one.
+- `recurrent` sums up all the tokens, and each of them changes all of it. Position 0 clears it.
+"""
+
+POSITION_AXIS = 2
+KEYS_AND_VALUES: tuple[StateKind, ...] = ("full", "window")
+
+
+@dataclass(frozen=True)
+class State:
+    """A state that a kernel asks for. Layer `i` gets it through the graph's input `<name>.<i>`."""
+
+    name: str
+    kind: StateKind
+
+
+KEYS = State("past_key", "full")
+VALUES = State("past_value", "full")
+CONVOLUTION = State("conv_state", "recurrent")
+RECURRENT = State("recurrent_state", "recurrent")
+
+
+def declared(state: State | str) -> State:
+    """Return the declaration of a state that a kernel still asks for by its name."""
+    known = {each.name: each for each in (KEYS, VALUES, CONVOLUTION, RECURRENT)}
+    return known[state] if isinstance(state, str) else state
