@@ -12,10 +12,17 @@ from pipeline.cache.collection import MINIATURES
 from pipeline.cache.index import LARGE_FILE
 from pipeline.cache.store import STATE, Store
 from pipeline.execution.calls import import_stage
+from pipeline.graph.code import Code
 from pipeline.graph.declaration import LOAD
+from pipeline.graph.keys import key_of
 from pipeline.workspace import Workspace
 from stages.errors import BuildError
-from stages.lib.models.checkpoints.opening import Checkpoint, open_checkpoint, open_miniature
+from stages.lib.models.checkpoints.opening import (
+    MINIATURE_GENERATOR,
+    Checkpoint,
+    open_checkpoint,
+    open_miniature,
+)
 from stages.lib.settings import ModelConfig
 from stages.progress import Progress
 
@@ -56,7 +63,8 @@ def open_model(model: ModelConfig, store: Store, progress: Progress, then: str |
     if model.source is None:
         assert model.miniature
         arguments = model.miniature, model.seed, model.real_preset, store.miniatures
-        return open_miniature(*arguments, store.index, progress)
+        generator = key_of(Code(store.index).closure(*MINIATURE_GENERATOR))
+        return open_miniature(*arguments, store.index, progress, generator=generator)
     if then is None:
         return open_checkpoint(model.source, model.revision, store.index, progress)
     memo = _ImportingMemo(store, then)

@@ -19,7 +19,7 @@ class Code:
 
     def __init__(self, index: Index) -> None:
         self._index = index
-        self._closure = cache(self._closure_of)
+        self.closure = cache(self._closure_of)
         self._module = cache(self._read_module)
         self._version = cache(tool_version)
 
@@ -31,7 +31,7 @@ class Code:
         entry = stage.run.partition(":")[0]
         if _locate(entry) is None:
             raise InputError(f"stages/{stage.name} runs {entry}, which Python cannot find. Check PYTHONPATH.")
-        return self._closure(entry, *(name.format(target=target) for name in stage.imports))
+        return self.closure(entry, *(name.format(target=target) for name in stage.imports))
 
     def _closure_of(self, *roots: str) -> dict[str, str]:
         packages = {"stages", *(root.partition(".")[0] for root in roots)}

@@ -119,16 +119,17 @@ def test_odd_tokenizer_settings_do_not_stop_a_build(settings, miniature, load):
 
 
 def test_a_miniature_is_written_once_and_again_if_damaged(tmp_path):
-    def llama(seed=0):
-        return open_miniature("llama", seed, None, tmp_path, Memo(), Progress())
+    def llama(seed=0, generator="one"):
+        return open_miniature("llama", seed, None, tmp_path, Memo(), Progress(), generator=generator)
 
     first = llama()
     assert llama().stamps == first.stamps
     (first.root / "model.safetensors").unlink()
     assert llama().weights == first.weights
     assert llama(seed=1).weights != first.weights
+    assert llama(generator="two").root != first.root
     with pytest.raises(InputError, match="not a model type"):
-        open_miniature("../llama", 0, None, tmp_path, Memo(), Progress())
+        open_miniature("../llama", 0, None, tmp_path, Memo(), Progress(), generator="one")
 
 
 def test_reading_parameters_imports_nothing_heavy():

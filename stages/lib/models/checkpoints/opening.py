@@ -12,9 +12,10 @@ from stages.lib.models.checkpoints.folder import Checkpoint, Memo, open_folder
 from stages.lib.models.checkpoints.hub import REPOSITORY_ID, open_hub
 from stages.progress import Progress
 
-__all__ = ["Checkpoint", "Memo", "open_checkpoint", "open_miniature"]
+__all__ = ["MINIATURE_GENERATOR", "Checkpoint", "Memo", "open_checkpoint", "open_miniature"]
 
-_GENERATOR_SOURCES = ("miniatures/*.py", "families/*.py", "architecture.py")
+MINIATURE_GENERATOR = ("stages.lib.models.miniatures", "stages.lib.models.families.*")
+"""The modules that write a miniature. Whatever they import counts as the generator too."""
 _GENERATOR_TOOLS = ("transformers", "tokenizers", "numpy")
 _SIZES = "sizes.json"
 
@@ -36,12 +37,22 @@ def open_checkpoint(source: str, revision: str | None, memo: Memo, progress: Pro
 
 
 def open_miniature(
-    model_type: str, seed: int, real_preset: str | None, scratch: Path, memo: Memo, progress: Progress
+    model_type: str,
+    seed: int,
+    real_preset: str | None,
+    scratch: Path,
+    memo: Memo,
+    progress: Progress,
+    *,
+    generator: str,
 ) -> Checkpoint:
-    """The seeded miniature of a model type, written under `scratch` on first use."""
+    """Open the seeded miniature of a model type, which is written under `scratch` on first use.
+
+    `generator` is a digest of the source of `MINIATURE_GENERATOR`. Another digest gives another folder.
+    """
     if not re.fullmatch(r"[\w-]{1,64}", model_type):
         raise InputError(f"model.miniature={model_type!r} is not a model type. See docs/models.md.")
-    folder = scratch / f"{model_type}-{_generator_hash(model_type, seed, real_preset)}"
+    folder = scratch / f"{model_type}-{_generator_hash(model_type, seed, real_preset, generator)}"
     if not _is_whole(folder):
         try:
             _write_once(folder, model_type, seed, real_preset, progress)
@@ -51,11 +62,8 @@ def open_miniature(
 
 
 def _generator_hash(*arguments: object) -> str:
-    digest = hashlib.sha256(json.dumps([arguments, [version(tool) for tool in _GENERATOR_TOOLS]]).encode())
-    for pattern in _GENERATOR_SOURCES:
-        for path in sorted(Path(__file__).parents[1].glob(pattern)):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+    text = json.dumps([arguments, [version(tool) for tool in _GENERATOR_TOOLS]])
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _sizes(folder: Path) -> dict[str, int]:
