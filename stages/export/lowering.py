@@ -1,4 +1,4 @@
-"""From a graph over kernel ops to a target's ONNX, with one function for each kind of layer."""
+"""Lowers a graph of kernel ops to a target's ONNX, with one function for each kind of layer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,27 +7,44 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from stages.errors import StageError
 from stages.export.options import ExportOptions
 from stages.export.ports import contract_ports
 from stages.lib.ir.builder import GraphBuilder, attributes, constant
 from stages.lib.ir.data_file import DataFile
+from stages.lib.ir.kernel_ops import dialect_faults, node_fault
 from stages.lib.ir.layers import LAYERS, name_call
 from stages.lib.ir.scope import Dialect, GraphOptions, LayerCall, LayerScope, MainScope, Scope
 from stages.lib.ir.weight_spec import KERNELS, WeightSpec
 
 _AXES_AS_INPUT = 18
+_STRUCTURE = ("Weight", "Layer")
+"""The nodes that lowering handles itself, the same way for every dialect."""
 
 
 def lower(source: ir.Model, dialect: Dialect, options: ExportOptions) -> tuple[ir.Model, DataFile]:
+    """Return the target's graph, and the plan of the data file that holds its weights."""
+    if faults := list(dialect_faults(dialect.kernels, has_fusions=bool(dialect.fusions))):
+        raise StageError(f"The dialect of {options.target} breaks the kernel ops' schema. {' '.join(faults)}")
+    _check_nodes(source)
     return _Lowering(source, dialect, options).run()
+
+
+def _check_nodes(source: ir.Model) -> None:
+    for body in (source.graph, *source.functions.values()):
+        for node in body:
+            if node.domain == KERNELS and node.op_type not in _STRUCTURE and (fault := node_fault(node)):
+                raise StageError(f"The traced graph breaks the kernel ops' schema. {fault}")
 
 
 @dataclass(frozen=True)
 class _Kind:
+    """One kind of layer, lowered once into a function that all such layers call."""
+
     function: ir.Function
     scope: LayerScope
     used: list[int]
-    """Which of the layer's own inputs its function takes."""
+    """The indices of the layer's own inputs that its function takes."""
 
 
 class _Lowering:
@@ -62,7 +79,7 @@ class _Lowering:
         return model, main.data
 
     def _replay(self, graph: ir.Graph, scope: Scope, inputs: Sequence[ir.Value | None]) -> list[Any]:
-        """Write the graph again into `scope`. A weight stays a recipe until its user says how to store it."""
+        """Write the graph again into `scope`. A weight stays a spec until a kernel says how to store it."""
         new: dict[ir.Value | None, Any] = {None: None, **dict(zip(graph.inputs, inputs, strict=True))}
         for node in graph:
             results = self._node(node, scope, [new[value] for value in node.inputs])
@@ -83,7 +100,7 @@ class _Lowering:
 
     def _call(self, name: str, layer: LayerCall, inputs: list[Any]) -> tuple[ir.Value, ...]:
         if name not in self._kinds:
-            self._kinds[name] = self._stamp(name, layer)
+            self._kinds[name] = self._lower_kind(name, layer)
         kind, main = self._kinds[name], self._main
         supplied = [value for supply, _ in kind.scope.arguments.values() for value in supply(main, layer)]
         own = [inputs[index] for index in kind.used]
@@ -94,7 +111,7 @@ class _Lowering:
             self._retained[f"{state}.{layer.index}"] = value
         return results[:count]
 
-    def _stamp(self, name: str, layer: LayerCall) -> _Kind:
+    def _lower_kind(self, name: str, layer: LayerCall) -> _Kind:
         graph = self._source.functions[KERNELS, name, ""].graph
         for fuse in self._dialect.fusions:
             fuse(graph)

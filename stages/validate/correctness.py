@@ -1,24 +1,23 @@
 """Is the program right? It runs in float32, against transformers with the same rounded weights."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from stages.lib.probes.outputs import ORIGINAL, ROUNDED, ByProbe, hidden_name, load_arrays, route_names
 from stages.lib.runtime.decoder import FEATURES
 from stages.lib.runtime.rows import Features
+from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, Inspection, Segment, router_of
 from stages.progress import Advance
-from stages.validate import instruments
 from stages.validate.harness import Harness
 from stages.validate.measures import TOLERANCE, is_near_tie, relative_error
 from stages.validate.recording import Recording
-from stages.validate.segments import HIDDEN_IN, HIDDEN_OUT, Segment
 
 
 class Correctness:
+    """Compares the programs with the reference, and keeps what it finds."""
+
     def __init__(self, harness: Harness, reference: Path, *, watch_peaks: bool) -> None:
         self._harness, self._reference, self._watch_peaks = harness, reference, watch_peaks
         self.max_error = 0.0
@@ -27,8 +26,7 @@ class Correctness:
         """Each layer's largest activation, in the order of the layers."""
         self.near_ties = 0
         self.experts: dict[int, tuple[int, int]] = {}
-        """For each layer that routes, how many experts were reached, of how many."""
-        self.widened = False
+        """The number of experts that were reached, and the number of all, in each layer that routes."""
         self.logits: ByProbe = {}
 
     def check(self, segments: Sequence[Segment], advance: Advance) -> None:
@@ -40,7 +38,9 @@ class Correctness:
 
     def _check_tower(self) -> dict[str, Features]:
         recording = Recording()
-        features = self._harness.see(self._watch, recording)
+        features = self._harness.encode_images(
+            Inspection(exact=True, record_peaks=self._watch_peaks), recording
+        )
         self.peaks |= {
             f"layer {layer} of the vision tower": peak for layer, peak in sorted(recording.peaks.items())
         }
@@ -53,7 +53,10 @@ class Correctness:
         recording = Recording()
         if segment.start is not None:
             recording.given[HIDDEN_IN] = load_arrays(self._reference, hidden_name(segment.start))
-        self.logits = self._harness.read(partial(self._edit, segment, recording), recording, features)
+        inspection = Inspection(
+            exact=True, steer_routers=True, record_peaks=self._watch_peaks, segment=segment
+        )
+        self.logits = self._harness.run_trials(inspection, recording, features)
         self.peaks |= {f"layer {layer}": peak for layer, peak in sorted(recording.peaks.items())}
         recorded = recording.recorded()
         if segment.stop is None:
@@ -65,21 +68,8 @@ class Correctness:
             expected = load_arrays(self._reference, hidden_name(segment.stop))
             for probe, actual in recorded.pop(HIDDEN_OUT).items():
                 self._compare(f"The outputs of {segment}", probe, actual, expected[probe][: len(actual)])
-        for port in sorted(recorded, key=_route):
-            self._check_routes(*_route(port), recorded[port])
-
-    def _edit(self, segment: Segment, recording: Recording, model: ir.Model) -> None:
-        self.widened |= instruments.widen_activations(model)
-        instruments.steer_routers(model)
-        self._watch(model)
-        segment.cut(model)
-        for port in (str(value.name) for value in model.graph.inputs):
-            if port.startswith(instruments.FORCED):
-                recording.given[port] = load_arrays(self._reference, route_names(*_route(port))[0])
-
-    def _watch(self, model: ir.Model) -> None:
-        if self._watch_peaks:
-            instruments.record_peaks(model)
+        for port in sorted(recorded, key=router_of):
+            self._check_routes(*router_of(port), recorded[port])
 
     def _compare(
         self, what: str, probe: str, actual: np.ndarray, expected: np.ndarray, first: int = 0
@@ -112,8 +102,3 @@ class Correctness:
             reached.update(theirs.ravel().tolist())
             # A router that first picks groups of experts picks the experts themselves last.
             self.experts[layer] = (len(reached), rated.shape[-1])
-
-
-def _route(port: str) -> tuple[int, int]:
-    _, layer, number = port.split(".")
-    return int(layer), int(number)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from stages.lib.probes.outputs import ByProbe
+from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, WHOLE, Inspection, Segment
 from stages.progress import Advance
 from stages.validate.harness import Harness
 from stages.validate.measures import divergence
 from stages.validate.recording import Recording
-from stages.validate.segments import HIDDEN_IN, HIDDEN_OUT, WHOLE, Segment
 from stages.validate.trials import Trial
 
 
@@ -23,12 +23,14 @@ class Cost:
 
 
 def shipped_logits(harness: Harness, segments: Sequence[Segment], advance: Advance) -> ByProbe:
-    """Each segment takes the program's own hidden states, so that errors add up as they will in use."""
-    features = harness.see(None, Recording())
+    """Return each trial's logits. A segment gets the program's own hidden states, so errors add up."""
+    features = harness.encode_images(None, Recording())
     given: dict[str, ByProbe] = {}
     for segment in segments:
         recording = Recording(given)
-        logits = harness.read(None if segment == WHOLE else segment.cut, recording, features)
+        logits = harness.run_trials(
+            None if segment == WHOLE else Inspection(segment=segment), recording, features
+        )
         given = {HIDDEN_IN: recording.recorded().get(HIDDEN_OUT, {})}
         advance(1)
     return logits

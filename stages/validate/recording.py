@@ -8,8 +8,7 @@ import numpy as np
 
 from stages.lib.probes.outputs import ByProbe
 from stages.lib.runtime.session import Session, Tensors
-from stages.validate.instruments import CHOSEN, PEAK
-from stages.validate.segments import HIDDEN_OUT
+from stages.lib.targets.inspection import CHOSEN, HIDDEN_OUT, PEAK
 from stages.validate.trials import Trial
 
 

@@ -9,6 +9,8 @@ import numpy as np
 from stages.errors import ValidationError
 from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.outputs import ESTIMATED, ORIGINAL, ByProbe, ReferenceIndex, load_arrays
+from stages.lib.runtime.bundle import Part
+from stages.lib.targets.inspection import WHOLE, Segment, by_layer
 from stages.lib.targets.protocol import NarrowFloats
 from stages.progress import Progress
 from stages.validate.correctness import Correctness
@@ -18,7 +20,6 @@ from stages.validate.harness import Harness
 from stages.validate.measures import TOLERANCE
 from stages.validate.options import ValidateOptions
 from stages.validate.report import ValidationReport, finite
-from stages.validate.segments import WHOLE, Segment, by_layer
 
 
 def run(
@@ -31,7 +32,7 @@ def run(
     programs: Mapping[str, Path],
 ) -> None:
     facts, index = ModelFacts.read(model), ReferenceIndex.read(reference)
-    harness = Harness(programs, index, options.run)
+    harness = Harness({name: Part.at(folder) for name, folder in programs.items()}, reference, options)
     segments = by_layer(facts.layers) if index.layerwise else [WHOLE]
     narrow = options.narrow_floats
     found = Correctness(harness, reference, watch_peaks=narrow is not None)
@@ -59,7 +60,7 @@ def _as_shipped(
     options: ValidateOptions,
     progress: Progress,
 ) -> ByProbe:
-    if segments == [WHOLE] and not (options.card or found.widened or found.near_ties):
+    if segments == [WHOLE] and harness.computes_as_shipped and not (options.card or found.near_ties):
         return found.logits  # The first run did the very same arithmetic.
     with progress.task("Running the program as it is shipped", len(segments)) as advance:
         return shipped_logits(harness, segments, advance)
@@ -80,7 +81,7 @@ def _judge_correctness(
         reached, total = map(sum, zip(*found.experts.values(), strict=True))
         experts = {"reached": reached, "total": total, "near_ties": found.near_ties}
         summary += f", {reached} of {total} experts reached"
-    narrow, notes = options.narrow_floats, facts.notes
+    narrow, notes = options.narrow_floats, (*facts.notes, *harness.notes)
     overflow = _first_overflow(found.peaks, narrow) if narrow else None
     if narrow and overflow:
         notes = (*notes, f"{overflow}. {narrow.waiver or narrow.remedy}")

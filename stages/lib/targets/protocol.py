@@ -12,6 +12,7 @@ from stages.lib.models.facts import ModelFacts
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
+from stages.lib.targets.inspection import InspectedProgram, Inspection
 from stages.progress import Progress
 
 if TYPE_CHECKING:
@@ -61,15 +62,18 @@ class Target(Protocol[Settings, Hardware]):
     graph: str
     """The ONNX file that the host can run, relative to the prepared folder."""
     code: Mapping[Step, Code]
+    """The target's code that each step runs."""
     card_resource: str | None = None
     """What a Ray node must declare to run programs on the target's card."""
+    uncompiled_note: str | None = None
+    """What the user is told of a program that was prepared, but for which no vendor's compiler ran."""
 
     @abstractmethod
     def hardware(self, settings: Settings, part: str) -> Hardware:
         """Check the settings, and return a frozen dataclass of those that are compiled into this part."""
 
     def run_options(self, settings: Settings) -> RunOptions:
-        """Check and return the settings that say where a program runs."""
+        """Check and return the settings that say where a program runs. A subclass may carry further ones."""
         return RunOptions()
 
     def card(self, settings: Settings) -> str | None:
@@ -105,6 +109,10 @@ class Target(Protocol[Settings, Hardware]):
     @abstractmethod
     def open_session(self, part: Part, options: RunOptions) -> "Session":
         """Open a program as it is shipped."""
+
+    @abstractmethod
+    def open_inspected(self, part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
+        """Open a program for validation, changed only in the ways that the inspection asks for."""
 
     def narrow_floats(self, programs: Sequence[CompileOptions[Hardware]]) -> NarrowFloats | None:
         """Describe the type that the device computes these programs in. None means float32."""

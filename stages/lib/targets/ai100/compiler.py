@@ -1,18 +1,14 @@
 """Calls the Cloud AI 100 compiler, and explains its failures."""
 
-import contextlib
 import shlex
-import subprocess
-import tempfile
 from collections import deque
 from pathlib import Path
-
-import psutil
 
 from stages.errors import InputError, StageError
 from stages.lib.targets.ai100 import sdk
 from stages.lib.targets.ai100.inputs import BINARY, QPC
 from stages.lib.targets.compile_options import VendorOptions
+from stages.lib.targets.shared.process import run_guarded
 from stages.progress import Progress
 
 LOG = "compile.log"
@@ -23,7 +19,12 @@ def compile_program(out: Path, options: VendorOptions, arguments: list[str], pro
     compiler = _installed_compiler(options)
     command = [str(compiler), *sdk.COMPILERS[compiler.name], *arguments]
     with progress.task(f"Compiling with SDK {options.sdk_version}; its log is {out / LOG}"):
-        status = _run(command, out / LOG)
+        try:
+            status = run_guarded(command, out / LOG)
+        except OSError as error:
+            if error.filename != command[0]:
+                raise
+            raise StageError(f"{compiler} does not start ({error.strerror}). Reinstall the SDK.") from error
     binary = out / QPC / BINARY
     if status != 0 or not binary.is_file() or not binary.stat().st_size:
         raise StageError(
@@ -46,33 +47,6 @@ def _installed_compiler(options: VendorOptions) -> Path:
             "Set hw.sdk_root, or leave out hw.sdk_version."
         )
     return compiler
-
-
-def _run(command: list[str], log: Path) -> int:
-    # In a folder of its own, so that whatever it leaves lands in neither the user's nor the artifact.
-    with log.open("wb") as stream, tempfile.TemporaryDirectory(dir=log.parent) as scratch:
-        try:
-            process = subprocess.Popen(
-                command, cwd=scratch, stdin=subprocess.DEVNULL, stdout=stream, stderr=subprocess.STDOUT
-            )
-        except OSError as error:
-            raise StageError(f"{command[0]} does not start ({error.strerror}). Reinstall the SDK.") from error
-        try:
-            return process.wait()
-        finally:
-            if process.returncode is None:
-                _stop(process)
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    """End the compiler and its children, which would otherwise run on for hours."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        children = psutil.Process(process.pid).children(recursive=True)
-        process.kill()
-        for child in children:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                child.kill()
-    process.wait()
 
 
 def _ending(status: int) -> str:

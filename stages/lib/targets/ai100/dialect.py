@@ -12,7 +12,7 @@ from onnx_ir import Value
 from stages.lib.ir.scope import Dialect, LayerScope, MainScope, Scope
 from stages.lib.targets.ai100.functions import CLOUD, FUNCTIONS, NORMS
 from stages.lib.targets.shared.kernels import PORTABLE, tokens
-from stages.lib.targets.shared.kernels.attention import all_places, attention, write_places
+from stages.lib.targets.shared.kernels.attention import all_positions, attention, write_positions
 
 
 def _rms_norm(op: Scope, x: Value, weight: Any, *, epsilon: float) -> Value:
@@ -21,15 +21,19 @@ def _rms_norm(op: Scope, x: Value, weight: Any, *, epsilon: float) -> Value:
 
 def _remember(op: LayerScope, cache: Value, chunk: Value) -> tuple[Value, Value]:
     suffix, slots = ("CB", [op.shared(tokens.slots)]) if op.options.slots else ("", [])
-    cache = op.emit(f"CtxScatter{suffix}", cache, *slots, op.shared(write_places), chunk, domain=CLOUD)
+    cache = op.emit(f"CtxScatter{suffix}", cache, *slots, op.shared(write_positions), chunk, domain=CLOUD)
     length = op.Gather(op.Shape(cache), 2)
-    return cache, op.emit(f"CtxGather{suffix}", cache, *slots, op.shared(_read_places), length, domain=CLOUD)
+    return cache, op.emit(
+        f"CtxGather{suffix}", cache, *slots, op.shared(_read_positions), length, domain=CLOUD
+    )
 
 
-def _read_places(main: MainScope) -> Value:
-    """[batch, 1, context]: place 0 stands in for those past a row's last token."""
-    places = main.once(all_places)
-    return main.Unsqueeze(main.Where(main.Greater(places, main.once(tokens.last_position)), 0, places), [1])
+def _read_positions(main: MainScope) -> Value:
+    """Return the positions to read, as [batch, 1, context]. Those past a row's last token become 0."""
+    positions = main.once(all_positions)
+    return main.Unsqueeze(
+        main.Where(main.Greater(positions, main.once(tokens.last_position)), 0, positions), [1]
+    )
 
 
 DIALECT = Dialect(

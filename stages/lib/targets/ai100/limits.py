@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-FP16_MAX = 65504
+from stages.lib.targets.ai100.operators import FP16_MAX
 
 
 class Source(IntEnum):

@@ -1,5 +1,6 @@
 """The operators that the compiler takes (SDK 1.21), and its limits on them."""
 
+FP16_MAX = 65504
 STANDARD = frozenset(
     """
     Abs Acos Add And ArgMax ArgMin Asin Atan AveragePool BatchNormalization Cast Ceil Clip Concat Constant

@@ -11,16 +11,16 @@ from stages.lib.models.facts import ModelFacts
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.ai100 import arguments, memory, options
+from stages.lib.targets.ai100.operators import FP16_MAX
 from stages.lib.targets.ai100.options import Hardware, Settings
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
+from stages.lib.targets.inspection import InspectedProgram, Inspection
 from stages.lib.targets.protocol import Code, NarrowFloats, Target
 from stages.progress import Progress
 
 if TYPE_CHECKING:
     from stages.lib.ir.scope import Dialect
     from stages.lib.runtime.session import Session
-
-FP16_MAX = 65504.0
 
 
 class Ai100(Target[Settings, Hardware]):
@@ -32,10 +32,17 @@ class Ai100(Target[Settings, Hardware]):
         {
             "export": Code((f"{__package__}.dialect",)),
             "prepare": Code((f"{__package__}.prepare",), ("onnx",)),
-            "validate": Code((f"{__package__}.session",), ("onnxruntime", "onnx", "onnx-ir")),
+            "validate": Code(
+                (f"{__package__}.session", f"{__package__}.inspecting"),
+                ("onnxruntime", "onnx", "onnx-ir"),
+            ),
         }
     )
     card_resource = "ai100_card"
+    uncompiled_note = (
+        "No QPC was built, because no Cloud AI SDK was found; the compiler's inputs were. To get one, build "
+        "where the SDK is installed (hw.sdk_root), or `pack --out DIR` and run DIR/compile.sh there."
+    )
 
     def hardware(self, settings: Settings, part: str) -> Hardware:
         return options.hardware(settings, part)
@@ -76,6 +83,11 @@ class Ai100(Target[Settings, Hardware]):
         from stages.lib.targets.ai100.session import open_session
 
         return open_session(part, options)
+
+    def open_inspected(self, part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
+        from stages.lib.targets.ai100.inspecting import open_inspected
+
+        return open_inspected(part, options, inspection)
 
     def narrow_floats(self, programs: Sequence[CompileOptions[Hardware]]) -> NarrowFloats:
         has_fp32_nodes = any(program.hardware.fp32_nodes for program in programs)

@@ -10,6 +10,7 @@ from stages.lib.ir.interface import GRAPH_FILE
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.bundle import BINARY_FOLDER, Part
 from stages.lib.runtime.options import RunOptions
+from stages.lib.targets.inspection import InspectedProgram, Inspection
 from stages.lib.targets.protocol import Code, Target
 from stages.progress import Progress
 
@@ -38,7 +39,7 @@ class Cpu(Target[Settings, None]):
         {
             "export": Code((f"{__package__}.dialect",)),
             "prepare": Code((f"{__package__}.prepare",), ("onnx",)),
-            "validate": Code(("stages.lib.targets.shared.host",), ("onnxruntime", "onnx", "onnx-ir")),
+            "validate": Code((f"{__package__}.inspecting",), ("onnxruntime", "onnx", "onnx-ir")),
         }
     )
 
@@ -66,6 +67,11 @@ class Cpu(Target[Settings, None]):
         from stages.lib.targets.shared.host import HostSession
 
         return HostSession(part.folder, options)
+
+    def open_inspected(self, part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
+        from stages.lib.targets.cpu.inspecting import open_inspected
+
+        return open_inspected(part, options, inspection)
 
 
 TARGET = Cpu()

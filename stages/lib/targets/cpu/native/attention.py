@@ -6,6 +6,7 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from stages.lib.ir.scope import LayerScope, MainScope, Scope
+from stages.lib.ir.states import KEYS, VALUES
 from stages.lib.targets.cpu.native import CLEAR_PADDING, CONTRIB
 from stages.lib.targets.shared.kernels import tokens
 
@@ -33,7 +34,7 @@ def attention(
     chunk = [
         _resize(op, x, own, width) for x, own in ((query, key_width), (key, key_width), (value, value_width))
     ]
-    caches = [op.state(name, kv_heads, "ctx_len", width) for name in ("past_key", "past_value")]
+    caches = [op.state(state, kv_heads, "ctx_len", width) for state in (KEYS, VALUES)]
     lengths = op.shared(_last_positions), op.shared(_longest)
     result, keys, values = op.GroupQueryAttention(
         *(*chunk, *caches, *lengths, *[None] * 4, sinks, *[None] * 4, op.shared(_real_counts)),
@@ -45,8 +46,8 @@ def attention(
         softcap=softcap,
         local_window_size=window or -1,
     )
-    op.retain("past_key", keys)
-    op.retain("past_value", values)
+    op.retain(KEYS, keys)
+    op.retain(VALUES, values)
     # The operator leaves padding's results unwritten, and a NaN there would get into a recurrent state.
     result = op.Where(op.shared(tokens.is_real), result, 0.0)
     result.producer().name = CLEAR_PADDING

@@ -3,6 +3,7 @@
 from onnx_ir import Value
 
 from stages.lib.ir.scope import LayerScope, MainScope
+from stages.lib.ir.states import RECURRENT
 from stages.lib.targets.cpu.native import CONTRIB
 from stages.lib.targets.shared.kernels import tokens
 
@@ -18,12 +19,12 @@ def delta_rule(
     key_width: int,
     value_width: int,
 ) -> Value:
-    state = op.Mul(op.state("recurrent_state", value_heads, value_width, key_width), op.shared(_goes_on))
+    state = op.Mul(op.state(RECURRENT, value_heads, value_width, key_width), op.shared(_goes_on))
     gates = [op.Mul(gate, op.shared(_real)) for gate in (log_decay, strength)]
     result, state = op.GatedDeltaNet(
         qkv, None, None, None, *gates, state, domain=CONTRIB, outputs=2, qk_l2_norm=1
     )
-    op.retain("recurrent_state", state)
+    op.retain(RECURRENT, state)
     return result
 
 

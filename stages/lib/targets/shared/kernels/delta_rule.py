@@ -12,6 +12,7 @@ from onnx_ir import Value
 
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.scope import LayerScope
+from stages.lib.ir.states import RECURRENT
 from stages.lib.targets.shared.kernels import tokens
 from stages.lib.targets.shared.kernels.state import recall
 
@@ -43,7 +44,7 @@ def delta_rule(
     key_width: int,
     value_width: int,
 ) -> Value:
-    state, keep = recall(op, "recurrent_state", value_heads, key_width, value_width)
+    state, keep = recall(op, RECURRENT, value_heads, key_width, value_width)
     sizes = [key_heads * key_width] * 2 + [value_heads * value_width]
     query, key, value = op.Split(qkv, sizes, axis=2, outputs=3)
     real = op.Unsqueeze(op.shared(tokens.is_real), [3])

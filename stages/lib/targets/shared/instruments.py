@@ -1,54 +1,22 @@
-"""Edits to a copy of a program's graph, so that it can be compared exactly and looked into.
+"""Edits a copy of a program's graph, so that validation can look into it.
 
-None of them touches a weight, or the arithmetic that the comparison is about.
+No edit touches a weight, or the arithmetic that the comparison is about.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
 
 import onnx_ir as ir
 
-from stages.lib.ir.builder import GraphBuilder, attributes
+from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.layers import LAYERS, layer_calls
+from stages.lib.targets.inspection import CHOSEN, FORCED, PEAK
 
-FORCED, CHOSEN, PEAK = "forced", "chosen", "peak"
-"""The added ports are `<kind>.<layer>.<number>`."""
 _PRODUCTS = {"MatMul", "Einsum", "Conv"}
-_READERS = {"MatMul", "CustomRMSNorm", "LayerNormalization", "ReduceMean"}
-
-
-def widen_activations(model: ir.Model) -> bool:
-    """Have quantised products take float32 activations. Says whether there were any."""
-    found = False
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        for node in list(graph):
-            if "accuracy_level" in node.attributes:
-                found = True
-                del node.attributes["accuracy_level"]
-                if node.op_type == "QMoE" and attributes(node)["expert_weight_bits"] == 8:
-                    _dequantise_experts(graph, node)
-    return found
-
-
-def _dequantise_experts(graph: ir.Graph, node: ir.Node) -> None:
-    """QMoE has no float32 activations for 8-bit weights."""
-    op, settings = GraphBuilder(f"{node.name}/"), attributes(node)
-    size = settings.pop("block_size")
-    del settings["expert_weight_bits"]
-    inputs: list[Any] = [*node.inputs, None]
-    x, logits, *stored = inputs[:8]
-    matrices = []
-    for levels, scales, bias in (stored[:3], stored[3:]):
-        steps = op.Reshape(op.Sub(op.to_float(levels), 128.0), [0, 0, -1, size])
-        matrices += [op.Reshape(op.Mul(steps, op.Unsqueeze(scales, [3])), [0, 0, -1]), bias]
-    result = op.MoE(x, logits, *matrices, domain=node.domain, **settings)
-    graph.insert_before(node, op.nodes)
-    node.outputs[0].replace_all_uses_with(result, replace_graph_outputs=True)
-    graph.remove(node, safe=True)
+_READERS = {"MatMul", "LayerNormalization", "ReduceMean"}
 
 
 def steer_routers(model: ir.Model) -> None:
-    """Each top-k reports its own choice, and goes on with a forced one wherever that is not negative.
+    """Make each top-k report its own choice, and go on with a forced one wherever that is not negative.
 
     Otherwise one near-tie would change a token's experts, and all that follows from that token.
     """
@@ -69,25 +37,27 @@ def steer_routers(model: ir.Model) -> None:
             _add_output(model, function, report, f"{CHOSEN}.{{}}.{number}", ir.DataType.INT64)
 
 
-def record_peaks(model: ir.Model) -> None:
-    """Each layer reports its largest activation. ONNX Runtime computes in float32, where none overflows."""
+def record_peaks(model: ir.Model, norms: Collection[str]) -> None:
+    """Make each layer report its largest activation, which does not overflow in the host's float32."""
     for function in _layer_functions(model):
-        peak = _peak(function.graph, GraphBuilder("peak/"), function.outputs[:1])
+        peak = _peak(function.graph, GraphBuilder("peak/"), {*_READERS, *norms}, function.outputs[:1])
         _add_output(model, function, peak, f"{PEAK}.{{}}.0", ir.DataType.FLOAT)
 
 
-def _peak(graph: ir.Graph, op: GraphBuilder, also: Sequence[ir.Value] = ()) -> ir.Value:
+def _peak(
+    graph: ir.Graph, op: GraphBuilder, readers: Collection[str], also: Sequence[ir.Value] = ()
+) -> ir.Value:
     watched = dict.fromkeys(also)
     for node in graph:
         if node.op_type in _PRODUCTS:
             watched[node.outputs[0]] = None
-        if node.op_type in _READERS and node.inputs[0] is not None:
+        if node.op_type in readers and node.inputs[0] is not None:
             watched[node.inputs[0]] = None
         if bodies := [
             attr.as_graph() for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH
         ]:
             for body in bodies:
-                body.outputs.append(_peak(body, op.nested()))
+                body.outputs.append(_peak(body, op.nested(), readers))
             watched[_one_more_output(node, f"{node.name}/peak")] = None
     peak = op.Max(0.0, *(op.ReduceMax(op.Abs(value), keepdims=0) for value in watched))
     peak.dtype = ir.DataType.FLOAT

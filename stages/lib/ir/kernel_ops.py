@@ -1,0 +1,150 @@
+"""The schema of kernel ops: the operations that transform leaves in a graph, and that a dialect lowers.
+
+A chunk of tokens is padded on the right with position -1, and padding changes no state.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+
+@dataclass(frozen=True)
+class KernelOp:
+    """The contract between a kernel op's nodes and the functions that lower them.
+
+    Such a function takes a scope, then the inputs by position, then the attributes by keyword.
+    """
+
+    meaning: str
+    inputs: tuple[str, ...]
+    attributes: tuple[str, ...] = ()
+    optional_inputs: tuple[str, ...] = ()
+    optional_attributes: tuple[str, ...] = ()
+    outputs: int = 1
+
+    def __str__(self) -> str:
+        inputs = [*self.inputs, *(f"[{name}]" for name in self.optional_inputs)]
+        attributes = [*self.attributes, *(f"[{name}]" for name in self.optional_attributes)]
+        return f"({', '.join(['scope', *inputs, *['*'] * bool(attributes), *attributes])})"
+
+    def fits_node(self, node: ir.Node) -> bool:
+        required, optional = set(self.attributes), set(self.optional_attributes)
+        return (
+            0 <= len(node.inputs) - len(self.inputs) <= len(self.optional_inputs)
+            and required <= node.attributes.keys() <= required | optional
+            and len(node.outputs) == self.outputs
+        )
+
+    def fits_kernel(self, kernel: Callable[..., object]) -> bool:
+        """Say whether the function can be called both with and without all that is optional."""
+        signature = inspect.signature(kernel)
+        try:
+            signature.bind("scope", *self.inputs, **dict.fromkeys(self.attributes))
+            every_attribute = dict.fromkeys(self.attributes + self.optional_attributes)
+            signature.bind("scope", *self.inputs, *self.optional_inputs, **every_attribute)
+        except TypeError:
+            return False
+        return True
+
+
+KERNEL_OPS = {
+    "Angles": KernelOp(
+        "Gives the rotary cos and sin [batch, seq, width] of positions [axes, batch, seq], times `scale`. "
+        "Column i turns at `frequencies[i]` along `axes[i]`. The model's context is `positions`, or 0.",
+        ("position_ids",),
+        ("frequencies", "axes", "scale", "positions"),
+        outputs=2,
+    ),
+    "Attention": KernelOp(
+        "Adds a chunk's keys and values to the layer's state, and attends causally to that state. Tensors "
+        "are [batch, seq, heads * width]. A `softcap` or `window` of 0 means none.",
+        ("query", "key", "value"),
+        ("heads", "kv_heads", "key_width", "value_width", "scale", "softcap", "window"),
+        optional_inputs=("sinks",),
+    ),
+    "CausalConv": KernelOp(
+        "Convolves each channel of [batch, seq, channels] over the tokens so far, and applies SiLU unless "
+        "`silu` is 0. Its state holds the channels in `groups`.",
+        ("x", "weight"),
+        ("groups",),
+        optional_attributes=("silu",),
+    ),
+    "DeltaRule": KernelOp(
+        "Applies the gated delta rule to the layer's recurrent state, and gives what each token reads as "
+        "[batch, seq, value_heads, value_width].",
+        ("qkv", "log_decay", "strength"),
+        ("key_heads", "value_heads", "key_width", "value_width"),
+    ),
+    "Embedding": KernelOp("Looks up the rows of a weight.", ("ids", "table")),
+    "Experts": KernelOp(
+        "Sums the `k` chosen gated MLPs of each token of [tokens, hidden] by their routing weights. An MLP "
+        "computes down(gate * sigmoid(alpha * gate) * (up + beta)), clipped at `limit` unless that is 0.",
+        ("x", "chosen", "routing_weights", "gate_up", "down"),
+        ("k", "interleaved", "alpha", "beta", "limit"),
+        optional_inputs=("gate_up_bias", "down_bias"),
+    ),
+    "Gelu": KernelOp("Applies GELU, or with `tanh` its approximation.", ("x",), ("tanh",)),
+    "ImageRows": KernelOp(
+        "Gives which tokens are the image `token`, the row of features for each, and the next unused row.",
+        ("ids", "first_row"),
+        ("token",),
+        outputs=3,
+    ),
+    "LastToken": KernelOp("Gives each row's last real token, as [batch, 1, hidden].", ("hidden",)),
+    "Linear": KernelOp(
+        "Multiplies by a weight of shape [out, in].", ("x", "matrix"), optional_inputs=("bias",)
+    ),
+    "PatchAttention": KernelOp(
+        "Lets every patch of [patches, heads, width] attend to every other, giving [patches, heads * width].",
+        ("query", "key", "value"),
+        ("heads", "scale"),
+    ),
+    "PatchGrid": KernelOp(
+        "Gives each patch's row and column, its four neighbours in a table of `side` by `side` positions, "
+        "and their interpolation weights. Patches are ordered for merging `merge` by `merge`.",
+        ("grid",),
+        ("merge", "side"),
+        outputs=3,
+    ),
+    "RmsNorm": KernelOp(
+        "Divides by the root mean square of the last axis, and multiplies by a weight.",
+        ("x", "weight"),
+        ("epsilon",),
+    ),
+    "Rotate": KernelOp(
+        "Applies the rotary embedding to the first `turned` columns of each head, or to all of them.",
+        ("x", "cos", "sin"),
+        ("heads", "width"),
+        optional_attributes=("turned",),
+    ),
+    "Sum": KernelOp("Sums a tensor of that `rank` over `axes`.", ("x",), ("rank", "axes", "keepdims")),
+}
+
+
+def dialect_faults(kernels: Mapping[str, Callable[..., object]], *, has_fusions: bool) -> Iterator[str]:
+    """Describe each way in which a dialect's kernels break the schema.
+
+    A dialect may have further kernels only for the ops that its own fusions make.
+    """
+    for name, op in KERNEL_OPS.items():
+        if name not in kernels:
+            yield f"It has no kernel for {name}."
+        elif not op.fits_kernel(kernels[name]):
+            yield f"Its kernel for {name} must take {op}."
+    if not has_fusions:
+        for name in sorted(kernels.keys() - KERNEL_OPS.keys()):
+            yield f"It has a kernel for {name}, which is no kernel op."
+
+
+def node_fault(node: ir.Node) -> str | None:
+    """Describe how a kernel op's node breaks the schema, if it does."""
+    if (op := KERNEL_OPS.get(node.op_type)) is None:
+        return f"{node.op_type} is no kernel op."
+    if op.fits_node(node):
+        return None
+    return (
+        f"{node.op_type} takes {op} and has {op.outputs} outputs, but {node.name} has {len(node.inputs)} "
+        f"inputs, {len(node.outputs)} outputs and the attributes {sorted(node.attributes)}."
+    )

@@ -1,0 +1,48 @@
+"""Opens a CPU program for validation. Its quantised products round their activations, unless edited."""
+
+from functools import partial
+from typing import Any
+
+import onnx_ir as ir
+
+from stages.lib.ir.builder import GraphBuilder, attributes
+from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.options import RunOptions
+from stages.lib.targets.inspection import InspectedProgram, Inspection
+from stages.lib.targets.shared.host import HostSession
+from stages.lib.targets.shared.inspecting import inspect_graph
+
+
+def open_inspected(part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
+    on_host = partial(HostSession, part.folder, options)
+    return inspect_graph(part, inspection, on_host, make_exact=widen_activations)
+
+
+def widen_activations(model: ir.Model) -> bool:
+    """Make quantised products take float32 activations, and say whether there were any."""
+    found = False
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in list(graph):
+            if "accuracy_level" in node.attributes:
+                found = True
+                del node.attributes["accuracy_level"]
+                if node.op_type == "QMoE" and attributes(node)["expert_weight_bits"] == 8:
+                    _dequantise_experts(graph, node)
+    return found
+
+
+def _dequantise_experts(graph: ir.Graph, node: ir.Node) -> None:
+    """Replace a QMoE with a MoE, because QMoE offers no float32 activations for 8-bit weights."""
+    op, settings = GraphBuilder(f"{node.name}/"), attributes(node)
+    size = settings.pop("block_size")
+    del settings["expert_weight_bits"]
+    inputs: list[Any] = [*node.inputs, None]
+    x, logits, *stored = inputs[:8]
+    matrices = []
+    for quantised, scales, bias in (stored[:3], stored[3:]):
+        steps = op.Reshape(op.Sub(op.to_float(quantised), 128.0), [0, 0, -1, size])
+        matrices += [op.Reshape(op.Mul(steps, op.Unsqueeze(scales, [3])), [0, 0, -1]), bias]
+    result = op.MoE(x, logits, *matrices, domain=node.domain, **settings)
+    graph.insert_before(node, op.nodes)
+    node.outputs[0].replace_all_uses_with(result, replace_graph_outputs=True)
+    graph.remove(node, safe=True)

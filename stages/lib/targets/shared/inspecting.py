@@ -1,0 +1,40 @@
+"""Carries out an inspection for a target whose graph is ONNX, by opening an edited copy of that graph."""
+
+from collections.abc import Callable, Collection
+
+import onnx_ir as ir
+
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.session import Session
+from stages.lib.targets.inspection import FORCED, InspectedProgram, Inspection
+from stages.lib.targets.shared import instruments, segments
+
+
+def inspect_graph(
+    part: Part,
+    inspection: Inspection,
+    open_graph: Callable[[bytes], Session],
+    *,
+    make_exact: Callable[[ir.Model], bool] | None = None,
+    norms: Collection[str] = (),
+) -> InspectedProgram:
+    """Open a copy of the program's graph, edited as the inspection asks, over the program's own weights.
+
+    `open_graph` opens the serialised copy, on the host or on the target's own device.
+    `make_exact` edits a graph whose activations are not all float32, and says whether it changed anything.
+    `norms` are the target's own operators whose input counts towards a layer's largest activation.
+    """
+    model = ir.load(part.folder / ProgramSpec.read(part.folder).graph)
+    changed = inspection.exact and make_exact is not None and make_exact(model)
+    if inspection.steer_routers:
+        instruments.steer_routers(model)
+    if inspection.record_peaks:
+        instruments.record_peaks(model, norms)
+    segments.cut(model, inspection.segment)
+    inputs = (str(value.name) for value in model.graph.inputs)
+    return InspectedProgram(
+        open_graph(ir.to_proto(model).SerializeToString()),
+        forced_ports=tuple(name for name in inputs if name.startswith(FORCED)),
+        computes_as_shipped=not changed,
+    )
