@@ -6,6 +6,7 @@ What is read is checked against the dataclass's annotations, since a stored file
 import dataclasses
 import json
 from collections.abc import Callable
+from enum import Enum
 from functools import cache, cached_property
 from pathlib import Path
 from types import NoneType, UnionType
@@ -104,6 +105,9 @@ def _decoder(kind: Any) -> _Decoder:
         return lambda value: {name: item(each) for name, each in _expect(value, dict).items()}
     if dataclasses.is_dataclass(kind):
         return _Fields(kind)
+    if isinstance(kind, type) and issubclass(kind, Enum):
+        known = _decoder(Literal[tuple(member.value for member in kind)])
+        return lambda value: kind(known(value))
     if kind is float:
         return lambda value: value if type(value) is int else _expect(value, float)
     return lambda value: value if type(value) is kind else _expect(value, kind)

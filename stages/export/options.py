@@ -1,13 +1,13 @@
 from dataclasses import dataclass
 
 from stages.lib.models.facts import VisionFacts
+from stages.lib.quantize.precision import Precision
 
 
 @dataclass(frozen=True)
 class ExportOptions:
     target: str
-    precision: str
-    """A `Precision.exported_as`, or for the tower a `Precision.vision`."""
+    precision: Precision
     slots: bool = False
     """Whether rows name their state slot through `batch_index`: continuous batching with static shapes."""
     vision: VisionFacts | None = None

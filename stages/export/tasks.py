@@ -2,7 +2,6 @@
 
 from stages.export.options import ExportOptions
 from stages.lib.estimates import weight_bytes
-from stages.lib.quantize.precision import PRECISIONS
 from stages.lib.request import Request
 from stages.tasks import MIB, Task
 
@@ -12,7 +11,7 @@ STREAMING_MEMORY = 600 * MIB
 def tasks(request: Request) -> list[Task]:
     tasks = []
     for part in request.graph_parts:
-        precision = PRECISIONS[request.part_precision(part)].exported_as
+        precision = request.precision.of_part(part).exported_as
         slots = part == "lang" and request.target.static_shapes and bool(request.config.full_batch_size)
         options = ExportOptions(
             target=request.target_name, precision=precision, slots=slots, vision=request.facts.vision

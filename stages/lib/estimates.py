@@ -1,6 +1,6 @@
 """The sizes that a request implies, calculated from the model's facts."""
 
-from stages.lib.quantize.precision import PRECISIONS
+from stages.lib.quantize.precision import Precision
 from stages.lib.request import Request
 
 FP32 = 4
@@ -20,14 +20,14 @@ def device_bytes(request: Request) -> tuple[int, int]:
     if known := [size for size in sizes if size is not None]:
         weights, state = zip(*known, strict=True)
         return sum(weights), sum(state)
-    stored = sum(weight_bytes(request, part, request.part_precision(part)) for part in parts)
+    stored = sum(weight_bytes(request, part, request.precision.of_part(part)) for part in parts)
     return stored, state_bytes(request) * len(request.language_parts)
 
 
-def weight_bytes(request: Request, part: str, precision: str) -> int:
+def weight_bytes(request: Request, part: str, precision: Precision) -> int:
     sizes = request.facts.sizes
     count = sizes.vision_parameters if part == "vision" else sizes.parameters
-    return round(count * PRECISIONS[precision].bytes_per_weight)
+    return round(count * precision.bytes_per_weight)
 
 
 def is_layerwise(request: Request) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from stages.errors import InputError
 from stages.lib.ir.program_spec import Shapes
 from stages.lib.models.facts import ModelFacts
-from stages.lib.quantize.precision import PRECISIONS
+from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.options import RunOptions
 from stages.lib.settings import Config
 from stages.lib.targets import find_target
@@ -70,7 +70,7 @@ class Request:
         return tuple(sorted(set(self.config.image_sizes))) if self.facts.vision else ()
 
     @cached_property
-    def precision(self) -> str:
+    def precision(self) -> Precision:
         offered = self.target.precisions
         precision = (self.config.precision or offered[0]).strip().lower()
         if precision not in offered:
@@ -78,7 +78,7 @@ class Request:
             raise InputError(
                 f"precision on {self.target_name} is {' or '.join(offered)}, not {precision!r}.{guess}"
             )
-        return precision
+        return Precision(precision)
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -107,15 +107,12 @@ class Request:
         """The parts that are compiled apart."""
         return (*self.language_parts, *self.graph_parts[1:])
 
-    def part_precision(self, part: str) -> str:
-        return PRECISIONS[self.precision].vision if part == "vision" else self.precision
-
     def compile_options(self, part: str) -> CompileOptions[Any]:
         """Return the options for preparing one part."""
         return CompileOptions(
             target=self.target_name,
             part=part,
-            precision=self.part_precision(part),
+            precision=self.precision.of_part(part),
             hardware=self.target.hardware(self.target_settings, part),
             shapes=None if part == "vision" else self.shapes,
             image_sizes=self.image_sizes,

@@ -1,9 +1,11 @@
 from dataclasses import dataclass
 
+from stages.lib.quantize.precision import Precision
+
 
 @dataclass(frozen=True)
 class ReferenceOptions:
-    precision: str
+    precision: Precision
     image_sizes: tuple[tuple[int, int], ...] = ()
     """Empty for a text-only build."""
     layerwise: bool = False

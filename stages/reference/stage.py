@@ -10,7 +10,7 @@ from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.inputs import make_probes
 from stages.lib.probes.outputs import ESTIMATED, ORIGINAL, ROUNDED, ReferenceIndex, save_arrays
-from stages.lib.quantize.precision import PRECISIONS
+from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.text import TextCodec
 from stages.progress import Progress
 from stages.reference.options import ReferenceOptions
@@ -40,15 +40,15 @@ def run(
             logits = Pass(reference, probes, facts.vision, keep, layerwise=options.layerwise).run(advance)
         save_arrays(out, name, logits)
 
-    precision = PRECISIONS[options.precision]
+    precision = options.precision
     recipes = {part: WeightSpecs.read(folder).weights for part, folder in graphs.items()}
-    stored_as = {"lang": precision.exported_as, "vision": precision.vision}
+    stored_as = {"lang": precision.exported_as, "vision": precision.of_part("vision")}
     rounding = as_exported((recipe, stored_as[part]) for part in recipes for recipe in recipes[part])
     evaluate(ORIGINAL, "the original", exported=not rounding)
     if rounding:
         reference.round(rounding)
         evaluate(ROUNDED, precision.exported_as, exported=True)
-    if options.precision == "mxfp6":
+    if options.precision == Precision.MXFP6:
         reference.round(as_mxfp6(recipes["lang"], reference.untie_tables()))
         evaluate(ESTIMATED, options.precision, exported=False)
     ReferenceIndex(probes, options.layerwise, encode is not None, reference.loaded_by_transformers).write(out)

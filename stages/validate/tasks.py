@@ -1,7 +1,6 @@
 """What the validate stage is asked to do for a request, and roughly what that costs."""
 
 from stages.lib.estimates import FP32, resident_weights, state_bytes
-from stages.lib.quantize.precision import PRECISIONS
 from stages.lib.request import Request
 from stages.tasks import MIB, Task
 from stages.validate.options import ValidateOptions
@@ -11,7 +10,7 @@ def tasks(request: Request) -> list[Task]:
     budget = request.config.validate.max_kl
     options = ValidateOptions(
         target=request.target_name,
-        max_kl=PRECISIONS[request.precision].kl_budget if budget is None else budget,
+        max_kl=request.precision.kl_budget if budget is None else budget,
         card=request.card,
         narrow_floats=request.target.narrow_floats(
             [request.compile_options(part) for part in request.program_parts]

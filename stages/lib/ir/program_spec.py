@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stages.lib.ir.interface import Interface
+from stages.lib.quantize.precision import Precision
 from stages.records import Record
 
 
@@ -29,7 +30,7 @@ class ProgramSpec(Record):
 
     target: str
     part: str
-    precision: str
+    precision: Precision
     shapes: Shapes | None
     specializations: tuple[dict[str, int], ...]
     """Values of the graph's symbolic dims, one set per compiled variant."""

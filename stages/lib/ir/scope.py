@@ -19,6 +19,7 @@ from stages.lib.ir.states import POSITION_AXIS, State, StateKind, declared
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.ir.weights import Weight
 from stages.lib.quantize.formats import Shape, format_of
+from stages.lib.quantize.precision import Precision
 
 _STATE_KIND = "state_kind"
 
@@ -42,7 +43,7 @@ class Dialect:
 class GraphOptions:
     """The choices that kernels consult while they are lowered."""
 
-    precision: str
+    precision: Precision
     slots: bool
     """Whether rows name their state slot through `batch_index`."""
 

@@ -1,24 +1,68 @@
-"""The precisions that weights can be shipped in."""
+"""The values of the config's `precision`, and all that each of them means."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+Role = Literal["matrix", "experts", "sensitive", "embedding", "control", "vector"]
+"""How much rounding a weight can bear. `stages.transform.roles` gives each matrix its role."""
+
+
+class Precision(StrEnum):
+    """How narrowly a program stores its weights. In JSON and in messages it is its lower-case name."""
+
+    FP32 = "fp32"
+    INT8 = "int8"
+    INT4 = "int4"
+    FP16 = "fp16"
+    MXFP6 = "mxfp6"
+
+    @property
+    def exported_as(self) -> "Precision":
+        """The precision that export writes. MXFP6 is a compiler's work, so it shares the fp16 export."""
+        return _MEANINGS[self].exported_as
+
+    @property
+    def rounds(self) -> bool:
+        """Whether any exported weight may differ from the checkpoint's."""
+        return bool(_MEANINGS[self].bits)
+
+    @property
+    def bytes_per_weight(self) -> float:
+        """An estimate of what one weight takes in the program, scales included."""
+        return _MEANINGS[self].bytes_per_weight
+
+    @property
+    def kl_budget(self) -> float:
+        """The default for `validate.max_kl`, in nats per token."""
+        return _MEANINGS[self].kl_budget
+
+    def bits(self, role: Role) -> int:
+        """Return the bits that export gives a weight of this role. 16 and 32 are floats."""
+        return _MEANINGS[self].bits.get(role, 32)
+
+    def of_part(self, part: str) -> "Precision":
+        """Return one part's precision. The vision tower is small and sensitive, so it is never quantised."""
+        return _MEANINGS[self].vision if part == "vision" else self
 
 
 @dataclass(frozen=True)
-class Precision:
-    exported_as: str
-    """What export writes. MXFP6 is the compiler's work, so it shares the fp16 export."""
-    vision: str
-    """The vision tower is small and sensitive, so it is never quantised."""
+class _Meaning:
+    exported_as: Precision
+    vision: Precision
+    bits: Mapping[Role, int]
     bytes_per_weight: float
-    """In the program, scales included; for estimates."""
     kl_budget: float
-    """The default for `validate.max_kl`, in nats per token."""
 
 
-PRECISIONS = {
-    "fp32": Precision("fp32", "fp32", 4, 1e-4),
-    "int8": Precision("int8", "fp32", 1.07, 0.05),
-    "int4": Precision("int4", "fp32", 0.65, 0.5),
-    "fp16": Precision("fp16", "fp16", 2, 0.01),
-    "mxfp6": Precision("fp16", "fp16", 0.8, 0.25),
+_HALVES: dict[Role, int] = {"matrix": 16, "experts": 16, "sensitive": 16, "embedding": 16, "control": 16}
+_BYTES: dict[Role, int] = {"matrix": 8, "experts": 8, "sensitive": 8, "embedding": 8}
+_NIBBLES: dict[Role, int] = {"matrix": 4, "experts": 4, "sensitive": 8, "embedding": 8}
+_MEANINGS = {
+    Precision.FP32: _Meaning(Precision.FP32, Precision.FP32, {}, 4, 1e-4),
+    Precision.INT8: _Meaning(Precision.INT8, Precision.FP32, _BYTES, 1.07, 0.05),
+    Precision.INT4: _Meaning(Precision.INT4, Precision.FP32, _NIBBLES, 0.65, 0.5),
+    Precision.FP16: _Meaning(Precision.FP16, Precision.FP16, _HALVES, 2, 0.01),
+    Precision.MXFP6: _Meaning(Precision.FP16, Precision.FP16, _HALVES, 0.8, 0.25),
 }

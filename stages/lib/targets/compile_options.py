@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from stages.lib.ir.program_spec import Shapes
+from stages.lib.quantize.precision import Precision
 
 Hardware = TypeVar("Hardware")
 
@@ -17,7 +18,7 @@ class CompileOptions(Generic[Hardware]):
     target: str
     part: str
     """`lang` (prefill and decode in one program), `prefill`, `decode` or `vision`."""
-    precision: str
+    precision: Precision
     hardware: Hardware
     """What `Target.hardware` returned for this part."""
     shapes: Shapes | None = None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, Protocol, TypeVar, runtime_checkable
 from stages.errors import StageError
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
+from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
@@ -55,7 +56,7 @@ class Target(Protocol[Settings, Hardware]):
 
     settings: type[Settings]
     """The dataclass that the config's `hw` section is checked against. It has a field `target`."""
-    precisions: tuple[str, ...]
+    precisions: tuple[Precision, ...]
     """The precisions on offer, the default first."""
     static_shapes: bool
     """Whether a program runs only at its compiled shapes, so that chunks are padded and rows name slots."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from stages.lib.ir.interface import GRAPH_FILE, WEIGHTS_FILE
+from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100 import inputs
 from stages.lib.targets.ai100.options import Hardware, Settings, sdk_root, sdk_version
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
@@ -21,12 +22,12 @@ class PathFlag:
     name: str
 
 
-def arguments(part: str, precision: str, hardware: Hardware) -> list[str | PathFlag]:
+def arguments(part: str, precision: Precision, hardware: Hardware) -> list[str | PathFlag]:
     """Return the arguments that follow those which choose the hardware."""
     switches = {
         "-retained-state": part != "vision",
         "-convert-to-fp16": True,
-        "-mxfp6-matmul": precision == "mxfp6" and part != "vision",
+        "-mxfp6-matmul": precision == Precision.MXFP6 and part != "vision",
         f"-aic-num-cores={hardware.num_cores}": True,
         f"-mos={hardware.mos}": hardware.mos is not None,
         "-aic-enable-depth-first": hardware.depth_first,

@@ -4,7 +4,7 @@ import math
 
 from stages.errors import InputError
 from stages.lib.models.facts import ModelFacts
-from stages.lib.quantize.precision import PRECISIONS
+from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100.options import MAX_DEVICES, Hardware
 from stages.lib.targets.compile_options import CompileOptions
 
@@ -20,7 +20,7 @@ def device_bytes(facts: ModelFacts, options: CompileOptions[Hardware]) -> tuple[
         return sizes.vision_parameters * FP16_BYTES, 0
     # The embedding is gathered from, so it stays fp16, and a tied output matrix is a second copy.
     multiplied = sizes.parameters - (0 if sizes.tied else sizes.embedding)
-    weights = multiplied * PRECISIONS[options.precision].bytes_per_weight + sizes.embedding * FP16_BYTES
+    weights = multiplied * options.precision.bytes_per_weight + sizes.embedding * FP16_BYTES
     cache_bytes = MXINT8_BYTES if options.hardware.mxint8_kv_cache else FP16_BYTES
     row = sizes.kv_per_token * shapes.ctx_len * cache_bytes + sizes.recurrent_state * FP16_BYTES
     return round(weights), round(row * shapes.slots)
@@ -34,7 +34,7 @@ def check_fit(facts: ModelFacts, options: CompileOptions[Hardware]) -> None:
     if needed <= hardware.num_devices:
         return
     remedies = [f"hw.num_devices={needed}"] if needed <= MAX_DEVICES else []
-    if options.shapes is not None and options.precision != "mxfp6":
+    if options.shapes is not None and options.precision != Precision.MXFP6:
         remedies.append("precision=mxfp6")
     if state > weights / 10:
         remedies.append("a smaller ctx_len or batch")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from stages.lib.ir.interface import GRAPH_FILE
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
+from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.ai100 import arguments, memory, options
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 class Ai100(Target[Settings, Hardware]):
     settings = Settings
-    precisions = ("fp16", "mxfp6")
+    precisions = (Precision.FP16, Precision.MXFP6)
     static_shapes = True
     graph = f"../{GRAPH_FILE}"
     code = MappingProxyType(

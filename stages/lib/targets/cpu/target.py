@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from stages.errors import InputError
 from stages.lib.ir.interface import GRAPH_FILE
 from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.bundle import BINARY_FOLDER, Part
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.inspection import InspectedProgram, Inspection
@@ -32,7 +33,7 @@ class Settings:
 
 class Cpu(Target[Settings, None]):
     settings = Settings
-    precisions = ("fp32", "int8", "int4")
+    precisions = (Precision.FP32, Precision.INT8, Precision.INT4)
     static_shapes = False
     graph = f"{BINARY_FOLDER}/{GRAPH_FILE}"
     code = MappingProxyType(

@@ -8,6 +8,7 @@ import yaml
 from stages.errors import InputError
 from stages.lib.ir.program_spec import Shapes
 from stages.lib.models.facts import Sizes
+from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100.memory import check_fit
 from stages.lib.targets.ai100.options import Settings, card, run_options, sdk_version
 from stages.lib.targets.ai100.target import TARGET
@@ -80,7 +81,7 @@ def test_the_card_is_named_only_where_it_can_run_the_programs(sdk):
 )
 def test_a_model_that_does_not_fit_is_told_how_many_devices_would_do(hardware, precision, shapes, devices):
     def fit(count):
-        options = CompileOptions("ai100", "lang", precision, hardware(num_devices=count), shapes)
+        options = CompileOptions("ai100", "lang", Precision(precision), hardware(num_devices=count), shapes)
         check_fit(SimpleNamespace(sizes=SIZES_35B), options)
 
     with pytest.raises(

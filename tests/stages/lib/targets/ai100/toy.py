@@ -5,6 +5,7 @@ import onnx
 from stages.compile import prepare, vendor
 from stages.lib.ir.interface import Interface, Port
 from stages.lib.ir.program_spec import Shapes
+from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100.target import TARGET
 from stages.lib.targets.compile_options import CompileOptions
 from stages.progress import Progress
@@ -52,7 +53,9 @@ def compile_export(export, hw, part="lang", precision="fp16"):
     out = export / f"qpc-{len(list(export.iterdir()))}"
     out.mkdir()
     chosen = settings(**hw)
-    options = CompileOptions("ai100", part, precision, TARGET.hardware(chosen, part), Shapes(1, 128, 4096))
+    options = CompileOptions(
+        "ai100", part, Precision(precision), TARGET.hardware(chosen, part), Shapes(1, 128, 4096)
+    )
     prepare.run(out, options, Progress(), export=export)
     if call := TARGET.vendor_call(chosen, options):
         vendor.run(out, call.options, Progress(), export=export, prepared=out, files=call.files)
