@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.results import Result
-from stages.lib.runtime.options import DEFAULT_SDK_ROOT, RunOptions
+from stages.lib.runtime.options import RunOptions
 from stages.progress import Progress
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def load_program(
     *,
     threads: int | None = None,
     device_ids: Sequence[int] = (),
-    sdk_root: str = DEFAULT_SDK_ROOT,
+    sdk_root: str = "",
     progress: Progress | None = None,
 ) -> "Program":
     """Open a pack, or a program in a cache by its `qpc` or `qpc-<hash>` folder.

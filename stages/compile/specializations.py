@@ -1,4 +1,4 @@
-"""The values that a graph's symbolic dims take in each compiled variant."""
+"""Works out the values that a graph's symbolic dimensions take in each compiled variant."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ CHANNELS = 3
 
 
 def specializations(options: CompileOptions[Any], interface: Interface) -> tuple[Symbols, ...]:
+    """Return the values for each variant: prefill before decode, or one for each size of image."""
     vision = interface.vision
     if options.shapes is None:
         assert vision is not None

@@ -39,7 +39,7 @@ def _check_nodes(source: ir.Model) -> None:
 
 @dataclass(frozen=True)
 class _Kind:
-    """One kind of layer, lowered once into a function that all such layers call."""
+    """Holds one kind of layer, lowered once into a function that all such layers call."""
 
     function: ir.Function
     scope: LayerScope
@@ -130,7 +130,7 @@ class _Lowering:
 
 
 def _move_axes_to_inputs(body: ir.Graph, opset: int) -> None:
-    """Kernels are written at opset 17. Of the operators that they use, only reductions changed later."""
+    """Adapt reductions to a later opset. Kernels are written at 17, and only reductions changed since."""
     for node in list(body.all_nodes()) if opset >= _AXES_AS_INPUT else ():
         if node.op_type.startswith("Reduce") and "axes" in node.attributes and node.graph is not None:
             op = GraphBuilder(f"{node.name}/")

@@ -1,4 +1,4 @@
-"""The sizes that a request implies, calculated from the model's facts."""
+"""Calculates the sizes that a request implies from the model's facts."""
 
 from stages.lib.quantize.precision import Precision
 from stages.lib.request import Request
@@ -7,14 +7,14 @@ FP32 = 4
 
 
 def state_bytes(request: Request) -> int:
-    """Keys, values and recurrent state of every row, in fp32."""
+    """Return the bytes of every slot's keys, values and recurrent state, in float32."""
     sizes, shapes = request.facts.sizes, request.shapes
     rows = shapes.slots
     return rows * (sizes.kv_per_token * shapes.ctx_len + sizes.recurrent_state) * FP32
 
 
 def device_bytes(request: Request) -> tuple[int, int]:
-    """What the programs' weights, and their state, take where they run."""
+    """Return the bytes that the programs' weights, and their state, take where they run."""
     parts = request.program_parts
     sizes = [request.target.device_bytes(request.facts, request.compile_options(part)) for part in parts]
     if known := [size for size in sizes if size is not None]:
@@ -25,12 +25,14 @@ def device_bytes(request: Request) -> tuple[int, int]:
 
 
 def weight_bytes(request: Request, part: str, precision: Precision) -> int:
+    """Return the bytes of one part's weights at a precision."""
     sizes = request.facts.sizes
     count = sizes.vision_parameters if part == "vision" else sizes.parameters
     return round(count * precision.bytes_per_weight)
 
 
 def is_layerwise(request: Request) -> bool:
+    """Say whether the reference and validation hold one layer at a time."""
     if (asked := request.config.validate.layerwise) is not None:
         return asked
     from stages.lib.probes.memory import needs_layerwise
@@ -39,6 +41,7 @@ def is_layerwise(request: Request) -> bool:
 
 
 def resident_weights(request: Request) -> int:
+    """Return the number of weights that the reference and validation hold at once."""
     sizes = request.facts.sizes
     language = max(sizes.largest_layer, sizes.embedding) if is_layerwise(request) else sizes.parameters
     return language + sizes.vision_parameters

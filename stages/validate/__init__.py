@@ -1,1 +1,1 @@
-"""Validate: programs are run on the probes and held against the reference."""
+"""The validate stage compares a build's programs with transformers."""

@@ -1,4 +1,4 @@
-"""Is the program right? It runs in float32, against transformers with the same rounded weights."""
+"""Checks that a program is right, by running it in float32 against transformers with the same weights."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,6 +30,7 @@ class Correctness:
         self.logits: ByProbe = {}
 
     def check(self, segments: Sequence[Segment], advance: Advance) -> None:
+        """Compare the tower, and then each segment up to the first that is at fault."""
         features = self._check_tower()
         for segment in segments:
             if not self.faults:

@@ -1,4 +1,4 @@
-"""What did the precision cost? The program runs as it is shipped, against the original weights."""
+"""Measures what the precision cost, by running the shipped program against the original weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from stages.validate.trials import Trial
 
 @dataclass(frozen=True)
 class Cost:
+    """Says how far a program's predictions are from those of the original weights."""
+
     kl: float
     """The mean over tokens, in nats."""
     top1: float
@@ -37,6 +39,7 @@ def shipped_logits(harness: Harness, segments: Sequence[Segment], advance: Advan
 
 
 def measure(trials: Sequence[Trial], logits: ByProbe, original: ByProbe) -> Cost | None:
+    """Return the cost over these trials, or None if there are none."""
     if not trials:
         return None
     actual = np.concatenate([logits[trial.name] for trial in trials])

@@ -1,4 +1,4 @@
-"""Which of the boundaries where exports break did the trials cross?"""
+"""Reports which of the boundaries where exports break the trials crossed."""
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from stages.validate.trials import Trial
 
 
 def coverage(harness: Harness, facts: ModelFacts, reference: ReferenceIndex) -> dict[str, bool]:
+    """Return whether each boundary that applies to this program was crossed, by its description."""
     chunk, trials = harness.shapes.prefill_seq_len, harness.trials
     reach = max(trial.prompt + trial.steps for trial in trials)
     crossed = {
@@ -40,4 +41,5 @@ def coverage(harness: Harness, facts: ModelFacts, reference: ReferenceIndex) -> 
 
 
 def _image_chunks(trial: Trial, token: int, chunk: int) -> np.ndarray:
+    """Return the indices of the chunks that hold image tokens."""
     return np.unique(np.flatnonzero(np.equal(trial.probe.token_ids[: trial.prompt], token)) // chunk)

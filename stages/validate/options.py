@@ -1,4 +1,4 @@
-"""What the validate stage is told about a build."""
+"""Declares what the validate stage is told about a build."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""What validation found."""
+"""Declares the report of what validation found."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from stages.validate.measures import TOLERANCE
 
 @dataclass(frozen=True)
 class ValidationReport(Record):
-    """A figure is None where it was not measured, or is not finite."""
+    """Holds the verdict and its figures. A figure is None where it was not measured, or is not finite."""
 
     FILE = "report.json"
 

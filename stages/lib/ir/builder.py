@@ -1,4 +1,4 @@
-"""Write ONNX as expressions: `op.Mul(x, op.Sigmoid(x))`."""
+"""Builds ONNX from expressions, such as `op.Mul(x, op.Sigmoid(x))`."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 OPSET = 17
 END = 2**62
-"""A Slice bound past any axis."""
+"""This bound of a Slice lies past the end of any axis."""
 
 
 class GraphBuilder:
@@ -30,7 +30,7 @@ class GraphBuilder:
     def emit(
         self, op_type: str, *inputs: Any, domain: str = "", outputs: int | None = None, **attrs: Any
     ) -> Any:
-        """Add a node. Gives its one output, or a tuple when `outputs` says how many there are."""
+        """Add a node and return its one output, or a tuple when `outputs` says how many there are."""
         values = [self.value(item) for item in inputs]
         given = {name: attr for name, attr in attrs.items() if attr is not None}
         name = f"{self._prefix}{op_type}_{next(self._serial)}"
@@ -41,6 +41,7 @@ class GraphBuilder:
         return node.outputs[0] if outputs is None else tuple(node.outputs)
 
     def value(self, item: Any) -> Any:
+        """Return the item as a value of the graph. Equal constants share one node."""
         if item is None or isinstance(item, ir.Value):
             return item
         array = np.asarray(item)
@@ -54,18 +55,18 @@ class GraphBuilder:
     def input(
         self, hint: str, dtype: ir.DataType | None = None, shape: Sequence[int] | None = None
     ) -> ir.Value:
-        """A value with a name of its own, to be an input of a function or a subgraph."""
+        """Return a uniquely named value, to be an input of a function or a subgraph."""
         return ir.val(f"{self._prefix}{hint}_{next(self._serial)}", dtype, shape)
 
     def nested(self) -> "GraphBuilder":
-        """A builder for the body of an If or a Loop, whose names do not clash with this one's."""
+        """Return a builder for the body of an If or a Loop, whose names do not clash with this one's."""
         return GraphBuilder(self._prefix, self._serial)
 
     def graph(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], name: str = "") -> ir.Graph:
         return ir.Graph(inputs, outputs, nodes=self.nodes, name=name or f"body_{next(self._serial)}")
 
     def choose(self, condition: ir.Value, *branches: Callable[["GraphBuilder"], Sequence[ir.Value]]) -> Any:
-        """An If whose two branches give float tensors."""
+        """Add an If whose two branches give float tensors, and return its outputs."""
         graphs = []
         for branch in branches:
             op = self.nested()
@@ -76,14 +77,15 @@ class GraphBuilder:
         return self.If(condition, then_branch=graphs[0], else_branch=graphs[1], outputs=len(results))
 
     def dim(self, x: ir.Value, axis: int) -> ir.Value:
-        """The length of an axis, as a tensor of shape [1]."""
+        """Return the length of an axis, as a tensor of shape [1]."""
         return self.Gather(self.Shape(x), [axis])
 
     def count(self, length: ir.Value) -> ir.Value:
-        """0, 1, ... up to a length of shape [1]."""
+        """Return 0, 1, ... up to a length that is given as a tensor of shape [1]."""
         return self.Range(0, self.Squeeze(length, [0]), 1)
 
     def cut(self, x: ir.Value, axis: int, start: int, stop: int = END) -> ir.Value:
+        """Return the slice from `start` to `stop` along one axis."""
         return self.Slice(x, [start], [stop], [axis])
 
     def to_float(self, x: ir.Value) -> ir.Value:
@@ -101,7 +103,7 @@ def attributes(node: ir.Node) -> dict[str, Any]:
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:
-    """What a Constant node gives; None for any other value."""
+    """Return the array that a Constant node gives, or None for any other value."""
     node = value.producer() if value is not None else None
     if node is None or node.op_type != "Constant":
         return None

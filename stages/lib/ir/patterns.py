@@ -1,4 +1,4 @@
-"""Find a shape of nodes in a graph, and put other nodes in its place."""
+"""Finds a pattern of nodes in a graph, and puts other nodes in its place."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,7 +8,7 @@ import onnx_ir as ir
 from stages.lib.ir.builder import GraphBuilder
 
 Pattern = str | tuple[Any, ...]
-"""A name, which binds any value and the same one each time; or an op type and its inputs' patterns."""
+"""A name binds any value, and the same one each time. A tuple is an op type and its inputs' patterns."""
 Bindings = dict[str, ir.Value]
 Rule = Callable[[GraphBuilder, ir.Node], ir.Value | None]
 
@@ -16,7 +16,7 @@ _COMMUTATIVE = {"Add", "Mul"}
 
 
 def matches(pattern: Pattern, value: ir.Value | None, bound: Bindings | None = None) -> Iterator[Bindings]:
-    """Every way in which `value` fits the pattern."""
+    """Yield the bindings of every way in which `value` fits the pattern."""
     bound = bound or {}
     if value is None:
         return
@@ -53,6 +53,7 @@ def rewrite(graph: ir.Graph, rule: Rule) -> None:
 
 
 def replace(old: ir.Value, new: ir.Value) -> None:
+    """Make every reader of `old` read `new`, which inherits its shape if it has none."""
     if new.shape is None:
         new.shape, new.type = old.shape, old.type
     old.replace_all_uses_with(new, replace_graph_outputs=True)

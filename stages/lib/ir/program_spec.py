@@ -1,4 +1,4 @@
-"""What a compiled program is: all that the runtime needs to drive it."""
+"""Describes a compiled program with all that the runtime needs to drive it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,8 @@ from stages.records import Record
 
 @dataclass(frozen=True)
 class Shapes:
+    """Holds the sizes that a language program was built for."""
+
     batch_size: int
     prefill_seq_len: int
     ctx_len: int
@@ -17,13 +19,13 @@ class Shapes:
 
     @property
     def slots(self) -> int:
-        """The rows of state that a program keeps."""
+        """Return the number of sequences that a program keeps state for."""
         return self.full_batch_size or self.batch_size
 
 
 @dataclass(frozen=True)
 class ProgramSpec(Record):
-    """Lies in the program's folder, whose parent holds the weights."""
+    """Describes one program. It is stored in the program's folder, whose parent holds the weights."""
 
     FILE = "program.json"
     FORMAT = 2

@@ -1,27 +1,33 @@
+"""Declares the options for running and for timing a program."""
+
 from dataclasses import dataclass
 
 from stages.errors import InputError
 
-DEFAULT_SDK_ROOT = "/opt/qti-aic"
 SHORT_PROMPT = DEFAULT_BENCH_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    """Where a program runs. None of this changes what is built."""
+    """Says where a program runs. None of this changes what is built."""
 
     threads: int | None = None
+    """None uses every core that the process may run on."""
     device_ids: tuple[int, ...] = ()
-    sdk_root: str = DEFAULT_SDK_ROOT
+    sdk_root: str = ""
+    """The folder of the vendor's SDK. If this is empty, the target looks in its usual one."""
     part_device_ids: tuple[tuple[str, tuple[int, ...]], ...] = ()
-    """Programs that have cards of their own: `(("decode", (1,)),)`."""
+    """These programs have devices of their own, as in `(("decode", (1,)),)`."""
 
     def devices(self, part: str) -> tuple[int, ...]:
+        """Return the devices that were named for one part."""
         return dict(self.part_device_ids).get(part, self.device_ids)
 
 
 @dataclass(frozen=True)
 class BenchOptions:
+    """Says how often a program is timed, and over how many tokens."""
+
     warmup: int = 1
     repeats: int = 3
     max_new_tokens: int | None = None
@@ -34,7 +40,7 @@ class BenchOptions:
                 raise InputError(f"--{name.replace('_', '-')} is {value}. Give {least} or more.")
 
     def lengths(self, ctx_len: int) -> tuple[int, dict[str, int]]:
-        """The tokens to generate, and those of each prompt."""
+        """Return the number of tokens to generate, and the length of each prompt by its name."""
         new_tokens = self.max_new_tokens or max(2, min(DEFAULT_BENCH_TOKENS, ctx_len // 2))
         if (room := ctx_len - new_tokens) < 1:
             raise InputError(

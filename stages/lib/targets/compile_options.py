@@ -1,4 +1,4 @@
-"""What the two steps of compiling are given: preparing, which is ours, and the vendor's compiler."""
+"""Declares the options of the two steps of compiling: preparing, which is ours, and the vendor's call."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ Hardware = TypeVar("Hardware")
 
 @dataclass(frozen=True)
 class CompileOptions(Generic[Hardware]):
-    """The options for preparing one program. They are the same with and without a vendor's SDK."""
+    """Holds the options for preparing one program. They are the same with and without a vendor's SDK."""
 
     target: str
     part: str
@@ -29,7 +29,7 @@ class CompileOptions(Generic[Hardware]):
 
 @dataclass(frozen=True)
 class VendorOptions:
-    """The options for one call of a vendor's compiler. With the bytes that it reads, they are its key."""
+    """Holds the options for one call of a vendor's compiler. They and the bytes that it reads are its key."""
 
     target: str
     argv: tuple[str, ...]
@@ -46,7 +46,7 @@ class VendorOptions:
 
 @dataclass(frozen=True)
 class VendorCall:
-    """A call of a vendor's compiler, described before any of the files that it reads have been built."""
+    """Describes a call of a vendor's compiler, before any of the files that it reads have been built."""
 
     options: VendorOptions
     export_files: tuple[str, ...]

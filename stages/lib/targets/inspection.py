@@ -1,4 +1,4 @@
-"""What validation asks of a target beyond running a program as it is shipped."""
+"""Declares what validation asks of a target beyond running a program as it is shipped."""
 
 import itertools
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ def router_of(port: str) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Segment:
-    """The part of a language model that lies between the inputs of two layers."""
+    """Names the part of a language model that lies between the inputs of two layers."""
 
     start: int | None = None
     """The layer at whose input the segment begins. None begins at the tokens."""
@@ -43,7 +43,7 @@ def by_layer(layers: int) -> list[Segment]:
 
 @dataclass(frozen=True)
 class Inspection:
-    """How a program is to differ from the shipped one while it is validated. Its weights never differ."""
+    """Says how a program differs from the shipped one while it is validated. Its weights never differ."""
 
     exact: bool = False
     """Whether all activations are float32, so that only the weights are rounded."""
@@ -56,7 +56,7 @@ class Inspection:
 
 @dataclass(frozen=True)
 class InspectedProgram:
-    """A program that has been opened for an inspection."""
+    """Holds a program that has been opened for an inspection."""
 
     session: "Session"
     forced_ports: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""The protocol that every target implements. Importing it, or a target's definition, loads nothing heavy."""
+"""Declares the protocol that every target implements. Importing it, or a target, loads nothing heavy."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ Step = Literal["export", "prepare", "validate"]
 
 @dataclass(frozen=True)
 class Code:
-    """The code of a target that one step runs, and that therefore counts in that step's key."""
+    """Names the code of a target that one step runs, and that therefore counts in that step's key."""
 
     modules: tuple[str, ...]
     """Dotted names. Whatever these modules import counts too."""
@@ -49,7 +49,7 @@ class NarrowFloats:
 
 @runtime_checkable
 class Target(Protocol[Settings, Hardware]):
-    """A kind of hardware that programs are built for.
+    """Builds and runs programs for one kind of hardware.
 
     A target subclasses this, and imports whatever is heavy inside the method that needs it.
     """

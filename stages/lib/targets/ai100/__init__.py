@@ -1,1 +1,1 @@
-"""Qualcomm Cloud AI 100."""
+"""This package builds and runs programs for Qualcomm Cloud AI 100."""

@@ -1,4 +1,4 @@
-"""The compiler's command line, which the build and compile.sh both take from here."""
+"""Makes the compiler's command line, for both the build and compile.sh."""
 
 import os
 import re

@@ -16,6 +16,7 @@ LOG_LINES_SHOWN = 30
 
 
 def compile_program(out: Path, options: VendorOptions, arguments: list[str], progress: Progress) -> None:
+    """Run the compiler, and raise unless it exits with status 0 and has written a binary."""
     compiler = _installed_compiler(options)
     command = [str(compiler), *sdk.COMPILERS[compiler.name], *arguments]
     with progress.task(f"Compiling with SDK {options.sdk_version}; its log is {out / LOG}"):
@@ -29,7 +30,7 @@ def compile_program(out: Path, options: VendorOptions, arguments: list[str], pro
     if status != 0 or not binary.is_file() or not binary.stat().st_size:
         raise StageError(
             f"{compiler.name} of SDK {options.sdk_version} {_ending(status)}. The command:\n"
-            f"  {shlex.join(command)}\n{_last_words(out / LOG)}"
+            f"  {shlex.join(command)}\n{_log_tail(out / LOG)}"
         )
 
 
@@ -55,7 +56,7 @@ def _ending(status: int) -> str:
     return f"failed with exit status {status}" if status else f"reported success, but wrote no {BINARY}"
 
 
-def _last_words(log: Path) -> str:
+def _log_tail(log: Path) -> str:
     with log.open(encoding="utf-8", errors="replace") as stream:
         lines = deque((f"  {line.rstrip()}" for line in stream if line.strip()), LOG_LINES_SHOWN)
-    return "\n".join(["Its last words:", *lines]) if lines else "It printed nothing."
+    return "\n".join(["Its last lines:", *lines]) if lines else "It printed nothing."

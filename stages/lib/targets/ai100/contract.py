@@ -1,4 +1,4 @@
-"""Holds an export against the compiler's rules, so that a fault is named in a second and not in an hour."""
+"""Checks an export against the compiler's rules, which names a fault in a second instead of an hour."""
 
 import difflib
 import re
@@ -27,6 +27,7 @@ VISION_PORTS = {"required": ("pixel_values", "image_grid_thw", FEATURES[0]), "op
 
 
 def check_contract(path: Path, spec: ProgramSpec, hardware: Hardware) -> None:
+    """Raise an error that names each node or port that the compiler would reject."""
     if path.stat().st_size > MAX_GRAPH_BYTES:
         raise StageError(f"{path} is over 2 GB, which the compiler cannot parse. Weights belong beside it.")
     model = onnx.load(path, load_external_data=False)
@@ -72,7 +73,7 @@ def _ports(graph: onnx.GraphProto, spec: ProgramSpec) -> Iterator[str]:
 
 
 def _retained(graph: onnx.GraphProto) -> Iterator[str]:
-    """A pair shares one buffer on the device."""
+    """Describe each retained input and output that do not match. On the device they share one buffer."""
     inputs = {port.name: port for port in graph.input}
     outputs = {
         port.name.removesuffix(RETAINED): port for port in graph.output if port.name.endswith(RETAINED)

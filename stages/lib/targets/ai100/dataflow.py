@@ -8,29 +8,29 @@ from typing import Any
 import onnx
 
 from stages.lib.targets.ai100 import operators
-from stages.lib.targets.ai100.limits import RULES, Source, Value, tensor_faults
+from stages.lib.targets.ai100.limits import RULES, KnownValue, Source, tensor_faults
 
-Scope = MutableMapping[str, Value]
-ABSENT = Value(Source.CONSTANT)
-SMALL = 16
-"""Elements up to which an integer constant may be a list of axes or amounts."""
+ValuesByName = MutableMapping[str, KnownValue]
+ABSENT = KnownValue(Source.CONSTANT)
+MAX_LITERAL_SIZE = 16
+"""An integer constant of up to this many elements is read, since it may list axes or amounts."""
 
 
 class Walk:
-    """Collects `faults`, each of which names its node, and the first `outputs` of all nodes."""
+    """Collects `faults`, each of which names its node, and the name of every node's first output."""
 
     def __init__(self, model: onnx.ModelProto, *, inlined: bool) -> None:
         self.faults: dict[str, None] = {}
         self.outputs: set[str] = set()
         self._inlined = inlined
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-        self._calls: dict[tuple[Any, ...], list[Value]] = {}
-        inputs = [Value(Source.DATA)] * len(model.graph.input)
+        self._calls: dict[tuple[Any, ...], list[KnownValue]] = {}
+        inputs = [KnownValue(Source.DATA)] * len(model.graph.input)
         self._graph(model.graph, inputs, {}, "the main graph")
 
     def _graph(
-        self, graph: onnx.GraphProto, inputs: Sequence[Value], outer: Scope, where: str
-    ) -> list[Value]:
+        self, graph: onnx.GraphProto, inputs: Sequence[KnownValue], outer: ValuesByName, where: str
+    ) -> list[KnownValue]:
         scope = ChainMap(dict(zip((each.name for each in graph.input), inputs, strict=False)), outer)
         for tensor in graph.initializer:
             scope[tensor.name] = _literal(tensor)
@@ -39,7 +39,11 @@ class Walk:
         return [scope.get(each.name, ABSENT) for each in graph.output]
 
     def _nodes(
-        self, nodes: Iterable[onnx.NodeProto], scope: Scope, types: Iterable[onnx.ValueInfoProto], where: str
+        self,
+        nodes: Iterable[onnx.NodeProto],
+        scope: ValuesByName,
+        types: Iterable[onnx.ValueInfoProto],
+        where: str,
     ) -> None:
         tensors = ((each.name, each.type.tensor_type) for each in types)
         ranks = {name: len(tensor.shape.dim) for name, tensor in tensors if tensor.HasField("shape")}
@@ -55,8 +59,8 @@ class Walk:
                 scope[name] = replace(value, rank=ranks[name]) if name in ranks else value
 
     def _node(
-        self, node: onnx.NodeProto, inputs: list[Value], scope: Scope, label: str, where: str
-    ) -> list[Value]:
+        self, node: onnx.NodeProto, inputs: list[KnownValue], scope: ValuesByName, label: str, where: str
+    ) -> list[KnownValue]:
         if node.domain not in ("", "ai.onnx"):
             return self._call(node, inputs, label)
         attributes = {
@@ -68,7 +72,7 @@ class Walk:
         if node.op_type == "Constant":
             return [_constant(attributes)]
         if node.op_type == "Shape":
-            return [Value(Source.CONSTANT, rank=1)]
+            return [KnownValue(Source.CONSTANT, rank=1)]
         if node.op_type == "If":
             branches = (
                 self._graph(attributes[name], [], scope, where) for name in ("then_branch", "else_branch")
@@ -78,7 +82,7 @@ class Walk:
             return self._loop(attributes["body"], inputs, scope, label, where)
         return [_joined(inputs)] * len(node.output)
 
-    def _faults(self, op: str, inputs: list[Value], attributes: dict[str, Any]) -> Iterable[str]:
+    def _faults(self, op: str, inputs: list[KnownValue], attributes: dict[str, Any]) -> Iterable[str]:
         if op not in operators.STANDARD:
             yield "is an operator that the compiler does not support"
         for index, role in operators.CONSTANT_INPUTS.get(op, {}).items():
@@ -91,12 +95,12 @@ class Walk:
             yield from RULES[op](inputs, attributes)
 
     def _loop(
-        self, body: onnx.GraphProto, inputs: list[Value], scope: Scope, label: str, where: str
-    ) -> list[Value]:
-        """A loop of constant length is unrolled, so its counter is a constant."""
-        carried = [Value(value.source, value.rank) for value in inputs[1:]]
+        self, body: onnx.GraphProto, inputs: list[KnownValue], scope: ValuesByName, label: str, where: str
+    ) -> list[KnownValue]:
+        """Walk a loop. The compiler unrolls one of constant length, so its counter is a constant."""
+        carried = [KnownValue(value.source, value.rank) for value in inputs[1:]]
         while True:
-            outputs = self._graph(body, [Value(Source.CONSTANT, rank=0), *carried], scope, where)
+            outputs = self._graph(body, [KnownValue(Source.CONSTANT, rank=0), *carried], scope, where)
             after = [
                 replace(old, source=max(old.source, new.source))
                 for old, new in zip(carried, outputs, strict=False)
@@ -108,7 +112,7 @@ class Walk:
             self._report(label, ["decides from data whether to go on, and the compiler needs a constant"])
         return carried[1:] + [_joined([value]) for value in outputs[len(carried) :]]
 
-    def _call(self, node: onnx.NodeProto, inputs: list[Value], label: str) -> list[Value]:
+    def _call(self, node: onnx.NodeProto, inputs: list[KnownValue], label: str) -> list[KnownValue]:
         key = (node.domain, node.op_type, node.overload)
         if key not in self._functions:
             self._report(label, [f"is of the domain {node.domain}, and the model has no function for it"])
@@ -118,8 +122,8 @@ class Walk:
             self._report(label, [f"has {len(inputs)} inputs, and the compiler's kernel takes {count}"])
         return [_joined(inputs)] * len(node.output)
 
-    def _function(self, key: tuple[str, str, str], inputs: list[Value]) -> list[Value]:
-        """Layers of one kind are called alike, so each is walked once."""
+    def _function(self, key: tuple[str, str, str], inputs: list[KnownValue]) -> list[KnownValue]:
+        """Walk a function once for each distinct call. Layers of one kind are all called alike."""
         if not self._inlined:
             inputs = [replace(value, source=max(value.source, Source.ARGUMENT)) for value in inputs]
         if (call := (key, *inputs)) not in self._calls:
@@ -133,25 +137,25 @@ class Walk:
         self.faults.update(dict.fromkeys(f"{label} {fault}." for fault in faults))
 
 
-def _joined(inputs: Sequence[Value]) -> Value:
-    return Value(max((value.source for value in inputs), default=Source.CONSTANT))
+def _joined(inputs: Sequence[KnownValue]) -> KnownValue:
+    return KnownValue(max((value.source for value in inputs), default=Source.CONSTANT))
 
 
-def _literal(tensor: onnx.TensorProto) -> Value:
+def _literal(tensor: onnx.TensorProto) -> KnownValue:
     rank = len(tensor.dims)
     if tensor.external_data:
-        return Value(Source.WEIGHT, rank)
+        return KnownValue(Source.WEIGHT, rank)
     integral = tensor.data_type in (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
-    if integral and rank <= 1 and sum(tensor.dims) <= SMALL:
-        return Value(Source.CONSTANT, rank, tuple(onnx.numpy_helper.to_array(tensor).ravel().tolist()))
-    return Value(Source.CONSTANT, rank)
+    if integral and rank <= 1 and sum(tensor.dims) <= MAX_LITERAL_SIZE:
+        return KnownValue(Source.CONSTANT, rank, tuple(onnx.numpy_helper.to_array(tensor).ravel().tolist()))
+    return KnownValue(Source.CONSTANT, rank)
 
 
-def _constant(attributes: dict[str, Any]) -> Value:
+def _constant(attributes: dict[str, Any]) -> KnownValue:
     if "value" in attributes:
         return _literal(attributes["value"])
     if "value_int" in attributes:
-        return Value(Source.CONSTANT, 0, (attributes["value_int"],))
+        return KnownValue(Source.CONSTANT, 0, (attributes["value_int"],))
     if "value_ints" in attributes:
-        return Value(Source.CONSTANT, 1, tuple(attributes["value_ints"]))
-    return Value(Source.CONSTANT)
+        return KnownValue(Source.CONSTANT, 1, tuple(attributes["value_ints"]))
+    return KnownValue(Source.CONSTANT)

@@ -1,4 +1,4 @@
-"""The portable kernels, with the compiler's own operators for norms and for the cache.
+"""Lowers kernel ops to the portable kernels, and to the compiler's own operators for norms and the cache.
 
 The graph computes in float32 over fp16 weights, and the compiler's `-convert-to-fp16` narrows the rest.
 No index is ever out of range, so ONNX Runtime runs the very same file.

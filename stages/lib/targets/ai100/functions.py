@@ -1,4 +1,4 @@
-"""Operators for which the compiler has kernels of its own. Their bodies are what any other runtime runs."""
+"""Defines the operators that the compiler has kernels for. Any other runtime runs their bodies."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -25,17 +25,17 @@ def _rms_norm(op: GraphBuilder, x: Value, weight: Value) -> Value:
     return rms_norm(op, x, weight, epsilon=epsilon)
 
 
-def _scatter(op: GraphBuilder, data: Value, places: Value, updates: Value) -> Value:
-    return scatter(op, data, None, places, updates)
+def _scatter(op: GraphBuilder, data: Value, positions: Value, updates: Value) -> Value:
+    return scatter(op, data, None, positions, updates)
 
 
-def _gather(op: GraphBuilder, data: Value, places: Value, length: Value) -> Value:
+def _gather(op: GraphBuilder, data: Value, positions: Value, length: Value) -> Value:
     shape = op.Concat(op.cut(op.Shape(data), 0, 0, 2), op.Reshape(length, [1]), axis=0)
-    return op.GatherND(data, op.Unsqueeze(op.Expand(places, shape), [3]), batch_dims=2)
+    return op.GatherND(data, op.Unsqueeze(op.Expand(positions, shape), [3]), batch_dims=2)
 
 
-def _gather_slots(op: GraphBuilder, data: Value, slots: Value, places: Value, length: Value) -> Value:
-    return _gather(op, op.GatherND(data, slots), places, length)
+def _gather_slots(op: GraphBuilder, data: Value, slots: Value, positions: Value, length: Value) -> Value:
+    return _gather(op, op.GatherND(data, slots), positions, length)
 
 
 _EPSILON = ir.Attr("epsilon", ir.AttributeType.FLOAT, None)

@@ -26,7 +26,7 @@ def write_inputs(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
 
 
 def _specializations(spec: ProgramSpec) -> str:
-    """The flat form: older compilers reject the named one."""
+    """Return the specializations in the flat form, because older compilers reject the named one."""
     variants = [{name: str(value) for name, value in symbols.items()} for symbols in spec.specializations]
     return json.dumps({"specializations": variants}, indent=4) + "\n"
 

@@ -1,4 +1,4 @@
-"""The compiler's limits on single nodes. A rule is silent where the graph does not state what it needs."""
+"""Checks single nodes against the compiler's limits. A rule passes if the graph omits what it needs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,26 +12,26 @@ from stages.lib.targets.ai100.operators import FP16_MAX
 
 
 class Source(IntEnum):
-    """What a value is computed from. A node's outputs take the last of its inputs' sources."""
+    """Says what a value is computed from. A node's outputs take the highest of its inputs' sources."""
 
     CONSTANT = 0
-    """Literals and shapes, which a specialization fixes."""
+    """The value comes from literals and shapes, which a specialization fixes."""
     ARGUMENT = 1
-    """Such a constant, passed into a function."""
+    """The value is such a constant, but was passed into a function."""
     WEIGHT = 2
     DATA = 3
 
 
 @dataclass(frozen=True)
-class Value:
-    """What is known of a value when compiling."""
+class KnownValue:
+    """Holds what is known of a value at compile time."""
 
     source: Source
     rank: int | None = None
     integers: tuple[int, ...] | None = None
 
 
-Rule = Callable[[Sequence[Value], Mapping[str, Any]], Iterator[str]]
+Rule = Callable[[Sequence[KnownValue], Mapping[str, Any]], Iterator[str]]
 
 
 def tensor_faults(tensor: onnx.TensorProto) -> Iterator[str]:
@@ -42,29 +42,29 @@ def tensor_faults(tensor: onnx.TensorProto) -> Iterator[str]:
 
 
 def _overflows(values: Any) -> Iterator[str]:
-    """Infinities are meant, and survive the conversion."""
+    """Describe a finite value that fp16 cannot hold. Infinities are intended, and survive the conversion."""
     values = np.asarray(values)
     if (largest := np.abs(values[np.isfinite(values)]).max(initial=0)) > FP16_MAX:
         yield f"holds {largest:g}, and fp16 ends at {FP16_MAX}"
 
 
-def _constant(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Iterator[str]:
+def _constant(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
     if "value" in attributes:
         yield from tensor_faults(attributes["value"])
     yield from _overflows(attributes.get("value_float", attributes.get("value_floats", 0.0)))
 
 
-def _cast(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Iterator[str]:
+def _cast(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
     if attributes.get("to") == onnx.TensorProto.BFLOAT16:
         yield "casts to bfloat16, which the card does not take"
 
 
-def _matmul(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Iterator[str]:
+def _matmul(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
     if inputs[0].source is Source.WEIGHT and inputs[1].source is Source.DATA:
         yield "has its weight as the first operand, and the compiler packs only the second"
 
 
-def _einsum(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Iterator[str]:
+def _einsum(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
     terms = attributes.get("equation", b"").decode().replace(" ", "").partition("->")[0].split(",")
     if len(inputs) > 2:
         yield "has more than two operands"
@@ -74,36 +74,36 @@ def _einsum(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Iterator[
         yield "takes a diagonal"
 
 
-def _last_axis(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Iterator[str]:
+def _last_axis(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
     axis, rank = attributes.get("axis", -1), inputs[0].rank
     if axis < -1 or (axis >= 0 and rank is not None and axis != rank - 1):
         yield f"works on axis {axis}, and only the last is supported"
 
 
-def _cumsum(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Iterator[str]:
+def _cumsum(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
     for axis in inputs[1].integers or ():
         if (axis + (inputs[0].rank or 0) if axis < 0 else axis) > 2:
             yield f"works on axis {axis}, and only axes 0 to 2 are supported"
 
 
-def _scatter_elements(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Iterator[str]:
+def _scatter_elements(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
     if inputs[0].rank not in (2, None):
         yield f"works on {inputs[0].rank} dimensions, and only 2 are supported"
 
 
-def _scatter_nd(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Iterator[str]:
+def _scatter_nd(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
     if inputs[1].rank not in (2, 3, None):
         yield f"has indices of {inputs[1].rank} dimensions, and only 2 or 3 are supported"
 
 
-def _pad(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Iterator[str]:
+def _pad(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
     if attributes.get("mode", b"constant") != b"constant":
         yield "does not pad with a constant"
     if min(inputs[1].integers or (0,)) < 0:
         yield "pads by a negative amount"
 
 
-def _conv(inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Iterator[str]:
+def _conv(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
     if len(dilations := attributes.get("dilations", ())) == 3 and max(dilations) > 1:
         yield "is a dilated 3-D convolution"
 

@@ -1,4 +1,4 @@
-"""The operators that the compiler takes (SDK 1.21), and its limits on them."""
+"""Lists the operators that the compiler takes (SDK 1.21), and the inputs that must be constant."""
 
 FP16_MAX = 65504
 STANDARD = frozenset(
@@ -31,7 +31,7 @@ CUSTOM = {
     (CLOUD, "CtxGatherBlockedKV"): 2,
     (CLOUD, "CtxGatherBlockedKVCB"): 3,
 }
-"""Functions for which the compiler has kernels of its own, and how many inputs each takes."""
+"""The compiler has kernels of its own for these functions. Each takes that number of inputs."""
 
 CONSTANT_INPUTS: dict[str, dict[int, str]] = {
     "ConstantOfShape": {0: "shape"},
@@ -53,7 +53,7 @@ CONSTANT_INPUTS: dict[str, dict[int, str]] = {
     "Unsqueeze": {1: "axes"},
     **{name: {1: "axes"} for name in STANDARD if name.startswith("Reduce")},
 }
-"""The inputs that decide a shape or a branch, and so must be known when compiling."""
+"""These inputs decide a shape or a branch, so they must be known at compile time."""
 
 NOT_FROM_ARGUMENTS = {"Range": 1, "Expand": 1}
-"""Inputs that a function which stays un-inlined must not get from its caller."""
+"""A function that is not inlined must not get these inputs from its caller."""

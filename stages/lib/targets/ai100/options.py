@@ -1,4 +1,4 @@
-"""Settings under `hw` for Cloud AI 100."""
+"""Declares and checks the settings under `hw` for Cloud AI 100."""
 
 import math
 from collections.abc import Mapping
@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from stages.errors import InputError
-from stages.lib.runtime.options import DEFAULT_SDK_ROOT, RunOptions
+from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.ai100 import sdk
 from stages.lib.targets.ai100.placement import Placement
+from stages.lib.targets.ai100.sdk import DEFAULT_ROOT
 
 PARTS = ("prefill", "decode", "vision")
 MAX_DEVICES = 16
@@ -31,12 +32,12 @@ MANAGED_FLAGS = {
     "-custom-IO-list-file": "hw.mxint8_kv_cache",
     "-network-specialization-config": "batch_size, prefill_seq_len and ctx_len",
 }
-"""Flags that the build writes itself, and the setting that decides each."""
+"""The build writes these flags itself. Each maps to the setting that decides it."""
 
 
 @dataclass
 class ProgramSettings:
-    """What one program may do differently. None follows the setting of the same name under `hw`."""
+    """Holds what one program does differently. None follows the setting of the same name under `hw`."""
 
     num_cores: int | None = None
     num_devices: int | None = None
@@ -50,7 +51,7 @@ class ProgramSettings:
 
 @dataclass
 class Settings:
-    """The schema of the `hw` node. conf/hw/ai100.yaml explains each key."""
+    """Declares the config's `hw` section. conf/hw/ai100.yaml explains each key."""
 
     target: str = "ai100"
     cores_per_device: int = 16
@@ -65,7 +66,7 @@ class Settings:
     extra_flags: list[str] = field(default_factory=list)
     device_ids: list[int] = field(default_factory=list)
     sdk: str = "auto"
-    sdk_root: str = DEFAULT_SDK_ROOT
+    sdk_root: str = DEFAULT_ROOT
     sdk_version: str | None = None
     prefill: ProgramSettings = field(default_factory=ProgramSettings)
     decode: ProgramSettings = field(default_factory=ProgramSettings)
@@ -74,7 +75,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Hardware:
-    """The card and the compiler's options, for one program."""
+    """Describes the card and the compiler's options for one program."""
 
     num_cores: int = 16
     num_devices: int = 1

@@ -1,4 +1,4 @@
-"""Which devices a compiled program runs on."""
+"""Chooses the devices that a compiled program runs on."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from stages.records import Record
 
 @dataclass(frozen=True)
 class Placement(Record):
-    """What a program was compiled to occupy."""
+    """Records the devices and cores that a program was compiled to occupy."""
 
     FILE = "devices.json"
 
@@ -23,7 +23,7 @@ class Placement(Record):
     def choose(
         self, ready: Sequence[Device], named: Sequence[int], taken: Collection[int]
     ) -> tuple[int, ...]:
-        """The first of the `named` devices, else of those that are ready; none if too few will do.
+        """Return the first of the `named` devices, or else of the ready ones. Too few give none at all.
 
         Devices that another of our programs has `taken` come last: sharing one means taking turns.
         """

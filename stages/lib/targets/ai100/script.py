@@ -1,10 +1,9 @@
-"""compile.sh: the compiler's call, for a machine that has the SDK and nothing of ours."""
+"""Writes compile.sh, which calls the compiler on a machine that has the SDK and nothing of ours."""
 
 import shlex
 from pathlib import Path
 
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.runtime.options import DEFAULT_SDK_ROOT
 from stages.lib.targets.ai100 import sdk
 from stages.lib.targets.ai100.arguments import PathFlag, arguments
 from stages.lib.targets.ai100.inputs import BINARY, QPC
@@ -53,7 +52,7 @@ def write_script(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
     text = TEMPLATE.format(
         part=spec.part,
         script=SCRIPT,
-        root=DEFAULT_SDK_ROOT,
+        root=sdk.DEFAULT_ROOT,
         choice="\nel".join(choices),
         names=" or ".join(sdk.COMPILERS),
         arguments="\n".join(f"  {word} \\" for word in words),

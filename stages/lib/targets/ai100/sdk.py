@@ -1,4 +1,4 @@
-"""What an installed Cloud AI SDK offers: its compiler, its version and the cards that it sees."""
+"""Finds what an installed Cloud AI SDK offers: its compiler, its version and the cards that it sees."""
 
 import os
 import re
@@ -9,11 +9,12 @@ from xml.etree import ElementTree
 
 from stages.errors import InputError
 
+DEFAULT_ROOT = "/opt/qti-aic"
 COMPILERS = {
     "qaic-compile": ("-aic-hw", "-aic-hw-version=ai100"),
     "qaic-exec": ("-aic-hw", "-aic-hw-version=2.0", "-compile-only"),
 }
-"""The programs under `exec/`, newest first, each with the flags that make it compile for the card."""
+"""These programs lie under `exec/`, newest first. The flags make each compile for the card."""
 QUERY_TIMEOUT_S = 30
 
 
@@ -33,7 +34,7 @@ def missing_compiler(root: str) -> str:
 
 
 def compiler_version(root: str) -> str | None:
-    """The version of the SDK at `root`, or None where it has no compiler."""
+    """Return the version of the SDK at `root`, or None where it has no compiler."""
     if find_compiler(root) is None:
         return None
     if (version := apps_version(root)) is None:
@@ -61,7 +62,7 @@ def _base_version(path: Path) -> str | None:
 
 
 def ready_devices(root: str) -> tuple[Device, ...]:
-    """The AI 100 devices that the driver reports as ready. Without a driver there are none."""
+    """Return the AI 100 devices that the driver reports as ready. Without a driver there are none."""
     command = [str(Path(root) / "tools" / "qaic-util"), "-q"]
     try:
         query = subprocess.run(
@@ -73,6 +74,7 @@ def ready_devices(root: str) -> tuple[Device, ...]:
 
 
 def parse_devices(listing: str) -> tuple[Device, ...]:
+    """Return the ready AI 100 devices in the output of `qaic-util -q`."""
     _, *fields = re.split(r"^\s*QID ([0-9]{1,9})\b", listing, flags=re.MULTILINE)
     devices = []
     for number, block in zip(fields[::2], fields[1::2], strict=True):

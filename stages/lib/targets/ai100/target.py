@@ -1,6 +1,7 @@
-"""Cloud AI 100 as a target."""
+"""Defines Cloud AI 100 as a target."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from stages.lib.models.facts import ModelFacts
 from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
-from stages.lib.targets.ai100 import arguments, memory, options
+from stages.lib.targets.ai100 import arguments, memory, options, sdk
 from stages.lib.targets.ai100.operators import FP16_MAX
 from stages.lib.targets.ai100.options import Hardware, Settings
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
@@ -83,7 +84,7 @@ class Ai100(Target[Settings, Hardware]):
     def open_session(self, part: Part, options: RunOptions) -> "Session":
         from stages.lib.targets.ai100.session import open_session
 
-        return open_session(part, options)
+        return open_session(part, replace(options, sdk_root=options.sdk_root or sdk.DEFAULT_ROOT))
 
     def open_inspected(self, part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
         from stages.lib.targets.ai100.inspecting import open_inspected

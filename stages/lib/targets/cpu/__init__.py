@@ -1,1 +1,1 @@
-"""ONNX Runtime on the CPU, with its native kernels."""
+"""This package builds programs for ONNX Runtime on the CPU, with its native kernels."""

@@ -1,4 +1,4 @@
-"""The CPU's graph: ONNX Runtime's native kernels, and the portable ones where it has none."""
+"""Lowers kernel ops to ONNX Runtime's native kernels, and to the portable ones where it has none."""
 
 from collections.abc import Sequence
 

@@ -28,7 +28,7 @@ def prepare(out: Path, export: Path, spec: ProgramSpec) -> None:
 
 
 def _assume_no_padding(model: onnx.ModelProto) -> None:
-    """Only a longer row beside it makes a row padded."""
+    """Stop clearing padding. A row is padded only beside a longer one, so a single slot never is."""
     for function in model.functions:
         for node in function.node:
             if node.name == CLEAR_PADDING:

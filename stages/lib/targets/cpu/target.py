@@ -1,4 +1,4 @@
-"""The CPU as a target. It accepts any model, since the machine that builds need not be the one that runs."""
+"""Defines the CPU as a target. It refuses no model for its size, since another machine may run it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,7 @@ MAX_THREADS = 4096
 
 @dataclass
 class Settings:
-    """The schema of the config's `hw` section."""
+    """Declares the config's `hw` section."""
 
     target: str = "cpu"
     threads: int | None = None

@@ -1,1 +1,1 @@
-"""What the targets that run ONNX graphs have in common."""
+"""This package holds what the targets that run ONNX graphs have in common."""

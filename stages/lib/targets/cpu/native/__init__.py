@@ -1,4 +1,4 @@
-"""Kernel ops as ONNX Runtime's own operators."""
+"""These modules lower kernel ops to ONNX Runtime's own operators."""
 
 CONTRIB = "com.microsoft"
 INT8_ACTIVATIONS = 4

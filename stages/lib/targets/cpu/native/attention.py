@@ -1,4 +1,4 @@
-"""Attention that updates its cache in place, and whose cost follows the tokens so far, not `ctx_len`."""
+"""Lowers attention so that it updates its cache in place, at a cost that follows the tokens so far."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The gated delta rule in float32. Its state is [heads, value, key] here, as the operator keeps it."""
+"""Lowers the gated delta rule in float32. The operator keeps its state as [heads, value, key]."""
 
 from onnx_ir import Value
 
@@ -19,8 +19,8 @@ def delta_rule(
     key_width: int,
     value_width: int,
 ) -> Value:
-    state = op.Mul(op.state(RECURRENT, value_heads, value_width, key_width), op.shared(_goes_on))
-    gates = [op.Mul(gate, op.shared(_real)) for gate in (log_decay, strength)]
+    state = op.Mul(op.state(RECURRENT, value_heads, value_width, key_width), op.shared(_keeps_state))
+    gates = [op.Mul(gate, op.shared(_real_mask)) for gate in (log_decay, strength)]
     result, state = op.GatedDeltaNet(
         qkv, None, None, None, *gates, state, domain=CONTRIB, outputs=2, qk_l2_norm=1
     )
@@ -28,9 +28,9 @@ def delta_rule(
     return result
 
 
-def _goes_on(main: MainScope) -> Value:
+def _keeps_state(main: MainScope) -> Value:
     return main.to_float(main.Not(main.once(tokens.starts_afresh)))
 
 
-def _real(main: MainScope) -> Value:
+def _real_mask(main: MainScope) -> Value:
     return main.to_float(main.once(tokens.is_real))

@@ -1,4 +1,4 @@
-"""RMS norms, with the residual sum in front of one folded in."""
+"""Lowers RMS norms, and folds in the residual sum that comes before one."""
 
 from typing import Any
 
@@ -25,6 +25,7 @@ def add_rms_norm(op: Scope, x: Value, residual: Value, weight: Any, *, epsilon: 
 
 
 def fuse_residuals(graph: ir.Graph) -> None:
+    """Replace each sum of hidden states that is then normalised with one AddRmsNorm."""
     for norm in [node for node in graph if node.op_type == "RmsNorm"]:
         total: Any = norm.inputs[0]
         add = total.producer()

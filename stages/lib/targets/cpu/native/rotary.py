@@ -1,4 +1,4 @@
-"""Rotary embeddings. The angles are worked out for just the chunk's tokens, as transformers does it."""
+"""Lowers rotary embeddings. As in transformers, angles are computed for the chunk's tokens only."""
 
 from collections.abc import Sequence
 
@@ -11,24 +11,24 @@ from stages.lib.targets.cpu.native import CONTRIB
 
 def angles(
     op: Scope,
-    places: Value,
+    position_ids: Value,
     *,
     frequencies: Sequence[float],
     axes: Sequence[int],
     scale: float,
     positions: int,
 ) -> tuple[Value, Value]:
-    by_token = op.Transpose(op.to_float(places), perm=[1, 2, 0])
+    by_token = op.Transpose(op.to_float(position_ids), perm=[1, 2, 0])
     own = op.Gather(by_token, list(axes), axis=2) if any(axes) else op.cut(by_token, 2, 0, 1)
-    turned = op.Mul(own, np.array(frequencies))
-    cos, sin = op.Cos(turned), op.Sin(turned)
+    radians = op.Mul(own, np.array(frequencies))
+    cos, sin = op.Cos(radians), op.Sin(radians)
     return (cos, sin) if scale == 1 else (op.Mul(cos, scale), op.Mul(sin, scale))
 
 
 def rotate(op: Scope, x: Value, cos: Value, sin: Value, *, heads: int, width: int, turned: int = 0) -> Value:
-    """The operator looks angles up by position, so it is given a table with a row for each token."""
+    """Rotate each head. The operator looks angles up by position, so it gets a row for each token."""
     turned = turned or width
-    tables = [op.Flatten(op.cut(wave, 2, 0, turned // 2), axis=2) for wave in (cos, sin)]
+    tables = [op.Flatten(op.cut(table, 2, 0, turned // 2), axis=2) for table in (cos, sin)]
     return op.RotaryEmbedding(
         x, op.shared(_token_numbers), *tables, domain=CONTRIB, num_heads=heads, rotary_embedding_dim=turned
     )

@@ -1,6 +1,6 @@
-"""Each kernel op in standard ONNX with static shapes, safe in fp16. A target may replace any of them.
+"""The portable kernels lower each kernel op to standard ONNX, with static shapes and within fp16's range.
 
-A chunk is padded on the right with position -1. Padding changes no state.
+A target may replace any of them. `stages/lib/ir/kernel_ops.py` says what each must compute.
 """
 
 from stages.lib.ir.scope import Kernel

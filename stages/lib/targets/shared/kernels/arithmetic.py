@@ -1,4 +1,4 @@
-"""Small kernels with no state."""
+"""Lowers the small kernel ops that have no state."""
 
 import math
 import string
@@ -29,7 +29,7 @@ def gelu(op: Scope, x: Value, *, tanh: int) -> Value:
 
 
 def total(op: GraphBuilder, x: Value, *, rank: int, axes: Sequence[int], keepdims: int) -> Value:
-    """As an Einsum, since the AI 100 compiler has trouble with ReduceSum inside a function."""
+    """Sum with an Einsum, since a vendor's compiler may fail on a ReduceSum inside a function."""
     letters = string.ascii_lowercase[:rank]
     kept = "".join(letter for axis, letter in enumerate(letters) if axis not in axes)
     result = op.Einsum(x, equation=f"{letters}->{kept}")

@@ -1,4 +1,4 @@
-"""The gated delta rule: each token decays a matrix of state, corrects it towards its value, and reads it.
+"""Lowers the gated delta rule: a token decays the state, corrects it towards its value, and reads it.
 
 One token takes that step as it stands. A longer chunk is cut into blocks, within which all steps are solved
 at once; the state passes from block to block.
@@ -24,7 +24,7 @@ _ROW, _COLUMN = np.indices((BLOCK, BLOCK))
 
 
 class _Tokens(NamedTuple):
-    """Each is [batch, heads, seq, width]; the last two have a width of 1."""
+    """Holds a chunk's inputs as [batch, heads, seq, width]. The last two have a width of 1."""
 
     query: Value
     key: Value
@@ -73,15 +73,17 @@ def delta_rule(
 
 
 def _step(op: GraphBuilder, token: _Tokens, state: Value) -> tuple[Value, Value]:
+    """Return what one token reads, and the state after it."""
     # Cut to one token, so that the shapes also agree in a specialization that never takes this branch.
     token = _Tokens(*(op.cut(x, 2, 0, 1) for x in token))
     state = op.Mul(state, op.Exp(token.log_decay))
     correction = op.Mul(op.Sub(token.value, op.MatMul(token.key, state)), token.strength)
-    state = op.Add(state, op.Mul(_flip(op, token.key), correction))
+    state = op.Add(state, op.Mul(_transpose(op, token.key), correction))
     return op.MatMul(token.query, state), state
 
 
 def _blocks(op: GraphBuilder, chunk: _Tokens, state: Value) -> tuple[Value, Value]:
+    """Return what a chunk's tokens read, and the state after them, by looping over blocks."""
     length = op.dim(chunk.query, 2)
     count = op.Div(op.Add(length, BLOCK - 1), BLOCK)
     padding = op.Concat([0] * 6, op.Sub(op.Mul(count, BLOCK), length), [0], axis=0)
@@ -103,6 +105,7 @@ def _blocks(op: GraphBuilder, chunk: _Tokens, state: Value) -> tuple[Value, Valu
 
 
 def _block(op: GraphBuilder, block: _Tokens, state: Value) -> tuple[Value, Value]:
+    """Return what one block's tokens read, and the state after them."""
     up_to = op.value((_ROW >= _COLUMN).astype(np.float32))
     # Each decay is summed over its own span. A difference of running sums would cancel badly in fp16.
     spans = op.MatMul(up_to, op.Mul(block.log_decay, (_ROW > _COLUMN).astype(np.float32)))
@@ -110,7 +113,7 @@ def _block(op: GraphBuilder, block: _Tokens, state: Value) -> tuple[Value, Value
     since_start = op.Exp(op.MatMul(up_to, block.log_decay))
     until_end = op.cut(between, 2, BLOCK - 1)
 
-    keys = _flip(op, block.key)
+    keys = _transpose(op, block.key)
     overlap = op.Mul(op.Mul(op.MatMul(block.key, keys), block.strength), between)
     surprise = op.Sub(block.value, op.Mul(op.MatMul(block.key, state), since_start))
     corrections = op.MatMul(_invert(op, overlap), op.Mul(surprise, block.strength))
@@ -122,7 +125,7 @@ def _block(op: GraphBuilder, block: _Tokens, state: Value) -> tuple[Value, Value
 
 
 def _invert(op: GraphBuilder, matrix: Value) -> Value:
-    """The inverse of I + the strictly lower triangle, by doubling the size of solved diagonal blocks.
+    """Invert I plus the strictly lower triangle, by doubling the size of the solved diagonal blocks.
 
     Every intermediate is part of the true inverse. The powers in a Neumann series would overflow fp16.
     """
@@ -137,5 +140,5 @@ def _invert(op: GraphBuilder, matrix: Value) -> Value:
     return inverse
 
 
-def _flip(op: GraphBuilder, x: Value) -> Value:
+def _transpose(op: GraphBuilder, x: Value) -> Value:
     return op.Transpose(x, perm=[0, 1, 3, 2])

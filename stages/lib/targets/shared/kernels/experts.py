@@ -1,4 +1,4 @@
-"""A mixture of gated MLPs, in two forms over one copy of the weights."""
+"""Lowers a mixture of gated MLPs, in two forms over one copy of the weights."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ def experts(
     op: LayerScope,
     x: Value,
     chosen: Value,
-    shares: Value,
+    routing_weights: Value,
     gate_up: WeightSpec,
     down: WeightSpec,
     *biases: WeightSpec,
@@ -25,11 +25,11 @@ def experts(
     beta: float,
     limit: float,
 ) -> Value:
-    """`x` is [tokens, hidden]; `chosen` and `shares` are [tokens, k]."""
+    """Mix each token's experts. `x` is [tokens, hidden]. `chosen` and `routing_weights` are [tokens, k]."""
     count, hidden, inner = down.shape
     matrices = [op.floats(replace(op.weight(recipe), transposed=True)) for recipe in (gate_up, down)]
     offsets = [op.Unsqueeze(bias, [1]) for bias in biases]
-    shares = op.Unsqueeze(shares, [1])
+    routing_weights = op.Unsqueeze(routing_weights, [1])
 
     def mlp(op: GraphBuilder, x: Value, matrices: list[Value], offsets: list[Value]) -> Value:
         def project(x: Value, index: int) -> Value:
@@ -47,15 +47,15 @@ def experts(
         return project(op.Mul(op.Mul(gate, opening), op.Add(up, beta) if beta else up), 1)
 
     def gathered(op: GraphBuilder) -> list[Value]:
-        """Decode: fetch the weights that each token chose."""
+        """Fetch the weights that each token chose, which suits decoding."""
         own = [[op.Gather(stack, chosen) for stack in stacks] for stacks in (matrices, offsets)]
         results = op.Reshape(mlp(op, op.Unsqueeze(x, [1, 2]), *own), [0, k, hidden])
-        return [op.Squeeze(op.MatMul(shares, results), [1])]
+        return [op.Squeeze(op.MatMul(routing_weights, results), [1])]
 
     def dense(op: GraphBuilder) -> list[Value]:
-        """Prefill: every expert takes every token, and counts for nothing where it was not chosen."""
+        """Run every expert on every token, and weight it by 0 where it was not chosen, for prefill."""
         is_chosen = op.to_float(op.Equal(op.Unsqueeze(chosen, [2]), np.arange(count)))
         results = op.Transpose(mlp(op, op.Unsqueeze(x, [0]), matrices, offsets), perm=[1, 0, 2])
-        return [op.Squeeze(op.MatMul(op.MatMul(shares, is_chosen), results), [1])]
+        return [op.Squeeze(op.MatMul(op.MatMul(routing_weights, is_chosen), results), [1])]
 
     return op.choose(op.shared(tokens.is_one_step), gathered, dense)[0]

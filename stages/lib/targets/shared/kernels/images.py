@@ -1,4 +1,4 @@
-"""A vision tower's geometry and attention, and where its outputs go among the tokens."""
+"""Lowers a vision tower's geometry and attention, and places its outputs among the tokens."""
 
 from onnx_ir import Value
 
@@ -6,7 +6,7 @@ from stages.lib.ir.scope import Scope
 
 
 def image_rows(op: Scope, ids: Value, first: Value, *, token: int) -> tuple[Value, Value, Value]:
-    """Which tokens are image tokens, the row of features for each, and the next unused row.
+    """Return which tokens are image tokens, the row of features for each, and the next unused row.
 
     A negative `first` says that there is no image, so that a generated image token is plain text.
     """
@@ -17,7 +17,7 @@ def image_rows(op: Scope, ids: Value, first: Value, *, token: int) -> tuple[Valu
 
 
 def patch_grid(op: Scope, grid: Value, *, merge: int, side: int) -> tuple[Value, Value, Value]:
-    """Each patch's row and column, and its four neighbours in a square table of positions with their shares.
+    """Return each patch's row and column, its four neighbours in a table of positions, and their weights.
 
     Patches come in the order in which they are merged. Only the shape of `grid` is read.
     """
@@ -27,21 +27,21 @@ def patch_grid(op: Scope, grid: Value, *, merge: int, side: int) -> tuple[Value,
     row = op.Add(op.Mul(op.Div(token, across), merge), op.Div(inner, merge))
     column = op.Add(op.Mul(op.Mod(token, across), merge), op.Mod(inner, merge))
 
-    def neighbours(place: Value, length: Value) -> tuple[Value, Value]:
-        scaled, steps = op.Mul(place, side - 1), op.Max(op.Sub(length, 1), 1)
-        share = op.Div(op.to_float(op.Mod(scaled, steps)), op.to_float(steps))
+    def neighbours(position: Value, length: Value) -> tuple[Value, Value]:
+        scaled, steps = op.Mul(position, side - 1), op.Max(op.Sub(length, 1), 1)
+        fraction = op.Div(op.to_float(op.Mod(scaled, steps)), op.to_float(steps))
         return op.Min(op.Add(op.Div(scaled, steps), [0, 1]), side - 1), op.Concat(
-            op.Sub(1.0, share), share, axis=1
+            op.Sub(1.0, fraction), fraction, axis=1
         )
 
-    (rows, row_shares), (columns, column_shares) = neighbours(row, height), neighbours(column, width)
+    (rows, row_weights), (columns, column_weights) = neighbours(row, height), neighbours(column, width)
     corners = op.Add(op.Unsqueeze(op.Mul(rows, side), [2]), op.Unsqueeze(columns, [1]))
-    shares = op.Mul(op.Unsqueeze(row_shares, [2]), op.Unsqueeze(column_shares, [1]))
-    return op.Concat(row, column, axis=1), op.Flatten(corners), op.Flatten(shares)
+    weights = op.Mul(op.Unsqueeze(row_weights, [2]), op.Unsqueeze(column_weights, [1]))
+    return op.Concat(row, column, axis=1), op.Flatten(corners), op.Flatten(weights)
 
 
 def patch_attention(op: Scope, query: Value, key: Value, value: Value, *, heads: int, scale: float) -> Value:
-    """Every patch sees every other. The inputs are [patches, heads, width]."""
+    """Let every patch attend to every other. The inputs are [patches, heads, width]."""
     scores = op.MatMul(op.Transpose(op.Mul(query, scale), perm=[1, 0, 2]), op.Transpose(key, perm=[1, 2, 0]))
     mixed = op.MatMul(op.Softmax(scores, axis=-1), op.Transpose(value, perm=[1, 0, 2]))
     return op.Flatten(op.Transpose(mixed, perm=[1, 0, 2]))
