@@ -14,7 +14,7 @@ from stages.lib.ir.builder import GraphBuilder, attributes, constant
 from stages.lib.ir.data_file import DataFile
 from stages.lib.ir.kernel_ops import dialect_faults, node_fault
 from stages.lib.ir.layers import LAYERS, name_call
-from stages.lib.ir.scope import Dialect, GraphOptions, LayerCall, LayerScope, MainScope, Scope
+from stages.lib.ir.scope import ChooseScheme, Dialect, GraphOptions, LayerCall, LayerScope, MainScope, Scope
 from stages.lib.ir.weight_spec import KERNELS, WeightSpec
 
 _AXES_AS_INPUT = 18
@@ -22,12 +22,14 @@ _STRUCTURE = ("Weight", "Layer")
 """The nodes that lowering handles itself, the same way for every dialect."""
 
 
-def lower(source: ir.Model, dialect: Dialect, options: ExportOptions) -> tuple[ir.Model, DataFile]:
+def lower(
+    source: ir.Model, dialect: Dialect, options: ExportOptions, choose_scheme: ChooseScheme
+) -> tuple[ir.Model, DataFile]:
     """Return the target's graph, and the plan of the data file that holds its weights."""
     if faults := list(dialect_faults(dialect.kernels, has_fusions=bool(dialect.fusions))):
         raise StageError(f"The dialect of {options.target} breaks the kernel ops' schema. {' '.join(faults)}")
     _check_nodes(source)
-    return _Lowering(source, dialect, options).run()
+    return _Lowering(source, dialect, GraphOptions(choose_scheme, options.slots)).run()
 
 
 def _check_nodes(source: ir.Model) -> None:
@@ -48,10 +50,11 @@ class _Kind:
 
 
 class _Lowering:
-    def __init__(self, source: ir.Model, dialect: Dialect, options: ExportOptions) -> None:
+    def __init__(self, source: ir.Model, dialect: Dialect, options: GraphOptions) -> None:
         self._source, self._dialect = source, dialect
-        self._main = MainScope(GraphOptions(options.precision, options.slots), source.graph.inputs)
-        self._kinds: dict[str, _Kind] = {}
+        self._main = MainScope(options, source.graph.inputs)
+        self._kinds: dict[str, list[_Kind]] = {}
+        """Layers of one kind get a function for each set of schemes that their weights have."""
         self._retained: dict[str, ir.Value] = {}
 
     def run(self) -> tuple[ir.Model, DataFile]:
@@ -63,7 +66,7 @@ class _Lowering:
         graph = main.graph(inputs, outputs, str(source.name))
         for value in main.initializers.values():
             graph.register_initializer(value)
-        functions = [kind.function for kind in self._kinds.values()]
+        functions = [kind.function for variants in self._kinds.values() for kind in variants]
         bodies = [graph, *(function.graph for function in functions)]
         called = {node.op_identifier() for body in bodies for node in body.all_nodes()}
         custom = [function for make in self._dialect.functions if (function := make()).identifier() in called]
@@ -93,27 +96,30 @@ class _Lowering:
             return scope.emit(node.op_type, *inputs, domain="", outputs=len(node.outputs), **node.attributes)
         settings = attributes(node)
         if node.op_type == "Weight":
-            return WeightSpec.loads(settings["recipe"])
+            return WeightSpec.parse(settings["spec"])
         if node.op_type == "Layer":
             return self._call(settings["kind"], LayerCall(settings["index"], settings["prefix"]), inputs)
         return self._dialect.kernels[node.op_type](scope, *inputs, **settings)
 
     def _call(self, name: str, layer: LayerCall, inputs: list[Any]) -> tuple[ir.Value, ...]:
-        if name not in self._kinds:
-            self._kinds[name] = self._lower_kind(name, layer)
-        kind, main = self._kinds[name], self._main
+        main, variants = self._main, self._kinds.setdefault(name, [])
+        if (kind := next((kind for kind in variants if kind.scope.suits(layer)), None)) is None:
+            variants.append(kind := self._lower_kind(name, len(variants), layer))
         supplied = [value for supply, _ in kind.scope.arguments.values() for value in supply(main, layer)]
         own = [inputs[index] for index in kind.used]
-        results = main.emit(name, *own, *supplied, domain=LAYERS, outputs=len(kind.function.outputs))
+        results = main.emit(
+            kind.function.name, *own, *supplied, domain=LAYERS, outputs=len(kind.function.outputs)
+        )
         name_call(main.nodes[-1], layer.index)
         count = len(results) - len(kind.scope.retained)
         for state, value in zip(kind.scope.retained, results[count:], strict=True):
             self._retained[f"{state}.{layer.index}"] = value
         return results[:count]
 
-    def _lower_kind(self, name: str, layer: LayerCall) -> _Kind:
-        graph = self._source.functions[KERNELS, name, ""].graph
-        for fuse in self._dialect.fusions:
+    def _lower_kind(self, kind: str, variant: int, layer: LayerCall) -> _Kind:
+        graph = self._source.functions[KERNELS, kind, ""].graph
+        name = f"{kind}_variant{variant}" if variant else kind
+        for fuse in () if variant else self._dialect.fusions:
             fuse(graph)
         scope = LayerScope(self._main, layer)
         inputs = [

@@ -9,19 +9,33 @@ from stages.export.lowering import lower
 from stages.export.options import ExportOptions
 from stages.export.ports import describe
 from stages.lib.ir.interface import GRAPH_FILE, WEIGHTS_FILE, Interface
+from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_spec import KERNEL_GRAPH_FILE
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.parameters import Parameters
+from stages.lib.quantize.choice import SchemeChooser
 from stages.lib.targets import find_target
 from stages.progress import Progress
 
 
 def run(
-    out: Path, options: ExportOptions, progress: Progress, *, graph: Path, model: Path, checkpoint: Checkpoint
+    out: Path,
+    options: ExportOptions,
+    progress: Progress,
+    *,
+    graph: Path,
+    model: Path,
+    checkpoint: Checkpoint,
+    overrides: Path | None = None,
 ) -> dict[str, str]:
-    parameters = Parameters(model, checkpoint, progress)
+    """Write the export, and return the digest of its data file.
+
+    `overrides` is the output of a stage that chooses schemes or packs weights: see `WeightOverrides`.
+    """
+    source = WeightSource(Parameters(model, checkpoint, progress), overrides)
     dialect = find_target(options.target).dialect()
-    lowered, data = lower(ir.load(graph / KERNEL_GRAPH_FILE), dialect, options)
+    chooser = SchemeChooser(options.precision, source, dialect.holds)
+    lowered, data = lower(ir.load(graph / KERNEL_GRAPH_FILE), dialect, options, chooser.choose)
     (out / GRAPH_FILE).write_bytes(ir.to_proto(lowered).SerializeToString(deterministic=True))
     Interface(
         inputs=tuple(map(describe, lowered.graph.inputs)),
@@ -30,4 +44,5 @@ def run(
         weights=sum(math.prod(weight.shape) for weight in data.weights),
         matmul_weights=sum(math.prod(weight.shape) for weight in data.weights if weight.transposed),
     ).write(out)
-    return {WEIGHTS_FILE: data.write(out / WEIGHTS_FILE, parameters, progress)}
+    data.table().write(out)
+    return {WEIGHTS_FILE: data.write(out / WEIGHTS_FILE, source, progress)}

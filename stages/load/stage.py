@@ -14,7 +14,7 @@ from stages.lib.models.checkpoints import files
 from stages.lib.models.checkpoints.documents import read_document
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.headers import stored_tensors
-from stages.lib.models.checkpoints.parameters import WeightFiles, write_index
+from stages.lib.models.checkpoints.parameters import ParameterIndex, WeightFiles
 from stages.lib.models.checkpoints.pieces import Piece
 from stages.lib.models.checkpoints.quantisation import apply_scales, fp8_block
 from stages.lib.models.config import cut_layers, instantiate, normalise, parse_config, sections
@@ -53,7 +53,7 @@ def run(out: Path, options: LoadOptions, progress: Progress, *, checkpoint: Chec
     tower_stored = not checkpoint.weights or tower_names(model.empty) <= pieces.keys()
     _facts(model, checkpoint, options, tower_stored, progress).write(out)
     (out / CONFIG_FILE).write_bytes(f"{json.dumps(model.normalised, indent=1, sort_keys=True)}\n".encode())
-    write_index(out, pieces)
+    ParameterIndex(pieces).write(out)
     write_tokenizer(out / TOKENIZER_FOLDER, checkpoint, progress)
 
 

@@ -18,7 +18,7 @@ from stages.reference.rounding import Rounding
 
 class ReferenceModel:
     def __init__(self, model: Path, checkpoint: Checkpoint, progress: Progress, *, layerwise: bool) -> None:
-        self._parameters = Parameters(model, checkpoint, progress)
+        self.parameters = Parameters(model, checkpoint, progress)
         self._roundings: list[Rounding] = []
         loaded = None if layerwise else _from_pretrained(model, checkpoint, progress)
         self.loaded_by_transformers = loaded is not None
@@ -35,7 +35,7 @@ class ReferenceModel:
         self._roundings.append(rounding)
         for tensor in _tensors(self.network):
             if not tensor.is_meta:
-                rounding.apply(self._names[id(tensor)], tensor)
+                rounding(self._names[id(tensor)], tensor.detach().numpy())
 
     def untie_tables(self) -> set[str]:
         """Give the output matrix values of its own, and name the tensors that are then only looked up."""
@@ -60,10 +60,10 @@ class ReferenceModel:
     def _fill(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
             # Only a vision tower that is not built can be missing: the load stage saw to that.
-            if (name := self._names[id(tensor)]) in self._parameters.names:
-                _swap(tensor, torch.from_numpy(self._parameters.read(name)).to(tensor.dtype))
+            if (name := self._names[id(tensor)]) in self.parameters.names:
+                _swap(tensor, torch.from_numpy(self.parameters.read(name)).to(tensor.dtype))
                 for rounding in self._roundings:
-                    rounding.apply(name, tensor)
+                    rounding(name, tensor.detach().numpy())
 
 
 def _tensors(module: torch.nn.Module) -> list[torch.Tensor]:

@@ -1,68 +1,111 @@
-"""Gives transformers' parameters the values that a program's weights stand for."""
+"""Gives transformers' parameters the values that a program computes with."""
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-import ml_dtypes
 import numpy as np
-import torch
 
 from stages.lib.cores import usable_cores
+from stages.lib.ir.interface import WEIGHTS_FILE
+from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_spec import WeightSpec
-from stages.lib.quantize.formats import FP32, format_of
+from stages.lib.ir.weight_table import StoredWeight, WeightTable
+from stages.lib.quantize.schemes import FP32
+from stages.lib.quantize.tolerance import is_within_rounding
 
-Round = Callable[[np.ndarray], np.ndarray]
-_PIECE_ELEMENTS = 1 << 21
-_MX_BLOCK = 32
-_E2M3_MAX, _E2M3_TOP_EXPONENT = 7.5, 2
+Rounding = Callable[[str, np.ndarray], None]
+"""Overwrites the values of the named parameter, or leaves them alone."""
+
+_PIECE_ELEMENTS = 1 << 19
 
 
-class Rounding:
-    """Every format works on rows, so neither joining nor reordering them changes a value."""
+@dataclass(frozen=True)
+class _Copy:
+    """A stored weight that holds some or all of one parameter."""
 
-    def __init__(self, rules: Mapping[str, tuple[WeightSpec, Round]]) -> None:
-        self._rules = rules
+    data: Path
+    stored: StoredWeight
+    first: int
+    """The row of the weight's spec at which the parameter begins."""
+
+
+class ShippedWeights:
+    """Reads back the weights that exports hold narrower than float32, and checks them on the way.
+
+    A reference that simply took these values would repeat any fault of the writer or the quantiser. So each
+    is compared with the value that it replaces. Weights in float32 are not read: the reference keeps the
+    checkpoint's own, and a fault in them shows in the logits.
+    """
+
+    def __init__(self, exports: Iterable[Path], source: WeightSource) -> None:
+        self._source = source
+        self._copies: dict[str, list[_Copy]] = defaultdict(list)
+        self.faults: dict[str, str] = {}
+        """A sentence for each parameter that is stored wrongly, by its name."""
+        for export in exports:
+            for stored in WeightTable.read(export).weights:
+                first, spec = 0, stored.weight.spec
+                for name in spec.parameters if stored.weight.scheme != FP32 else ():
+                    self._copies[name].append(_Copy(export / WEIGHTS_FILE, stored, first))
+                    first += source.parameters.piece(name).shape[0]
 
     def __bool__(self) -> bool:
-        return bool(self._rules)
+        return bool(self._copies)
 
-    def apply(self, name: str, parameter: torch.Tensor) -> None:
-        if name not in self._rules:
+    def __call__(self, name: str, values: np.ndarray) -> None:
+        for copy in self._copies.get(name, ()):
+            self._take(name, copy, values)
+
+    def _take(self, name: str, copy: _Copy, values: np.ndarray) -> None:
+        weight = copy.stored.weight
+        values = _as_out_by_in(values, weight.spec)
+        passed_through = self._source.packed_as(weight.spec) == weight.scheme
+
+        def take(rows: range) -> None:
+            shipped = copy.stored.read(copy.data, rows)
+            own = values[rows.start - copy.first : rows.stop - copy.first]
+            if passed_through:
+                if not np.array_equal(shipped, self._source.read(replace(weight.spec, shuffle=1), rows)):
+                    self.faults[name] = f"The stored {name} is not the packed weight that it was given"
+            elif not is_within_rounding(weight.scheme, shipped, own.reshape(shipped.shape)):
+                self.faults[name] = f"The stored {name} differs from the checkpoint's by more than rounding"
+            own[...] = shipped.reshape(own.shape)
+
+        held = range(max(weight.rows.start, copy.first), min(weight.rows.stop, copy.first + len(values)))
+        _in_pieces(take, held, values)
+
+
+def estimated_rounding(
+    export: Path, round_rows: Callable[[np.ndarray], np.ndarray], tables: Collection[str]
+) -> Rounding:
+    """Return a compiler's rounding of every matrix but the named look-up tables, which no MatMul reads."""
+    specs = (stored.weight.spec for stored in WeightTable.read(export).weights)
+    matrices = {name: spec for spec in specs if spec.role != "vector" for name in spec.parameters}
+
+    def apply(name: str, values: np.ndarray) -> None:
+        if name in tables or name not in matrices:
             return
-        recipe, round_rows = self._rules[name]
-        values = parameter.detach().numpy()
-        values = values.swapaxes(-1, -2) if recipe.transposed else values
-        step = max(1, _PIECE_ELEMENTS // values[0].size)
+        values = _as_out_by_in(values, matrices[name])
 
-        def round_piece(start: int) -> None:
-            piece = values[start : start + step]
-            rows = np.ascontiguousarray(piece).reshape(-1, recipe.shape[-1])
-            piece[...] = round_rows(rows).reshape(piece.shape)
+        def round_piece(rows: range) -> None:
+            piece = values[rows.start : rows.stop]
+            piece[...] = round_rows(piece.reshape(-1, matrices[name].shape[-1])).reshape(piece.shape)
 
-        with ThreadPoolExecutor(usable_cores()) as pool:
-            list(pool.map(round_piece, range(0, len(values), step)))
+        _in_pieces(round_piece, range(len(values)), values)
+
+    return apply
 
 
-def as_exported(recipes: Iterable[tuple[WeightSpec, str]]) -> Rounding:
-    """Takes each recipe with the precision of its export."""
-    formats = {recipe: format_of(recipe, precision) for recipe, precision in recipes}
-    return Rounding(
-        {name: (r, stored.round) for r, stored in formats.items() if stored != FP32 for name in r.parameters}
-    )
+def _as_out_by_in(values: np.ndarray, spec: WeightSpec) -> np.ndarray:
+    return values.swapaxes(-1, -2) if spec.transposed else values
 
 
-def as_mxfp6(recipes: Iterable[WeightSpec], tables: set[str]) -> Rounding:
-    """Every operand of a MatMul, which leaves out the named look-up tables."""
-    matrices = [recipe for recipe in recipes if recipe.role != "vector"]
-    return Rounding({name: (r, _mxfp6) for r in matrices for name in r.parameters if name not in tables})
-
-
-def _mxfp6(rows: np.ndarray) -> np.ndarray:
-    """The OCP microscaling format: 32 E2M3 values share a power of two. The compiler's choice of blocks is
-    not documented, so this is an estimate."""
-    width = rows.shape[1]
-    blocks = np.pad(rows, ((0, 0), (0, -width % _MX_BLOCK))).reshape(-1, _MX_BLOCK)
-    _, exponent = np.frexp(np.abs(blocks).max(1, keepdims=True))
-    scale = np.ldexp(np.float32(1), np.maximum(exponent - 1 - _E2M3_TOP_EXPONENT, -126))
-    levels = (blocks / scale).clip(-_E2M3_MAX, _E2M3_MAX).astype(ml_dtypes.float6_e2m3fn)
-    return (levels.astype(np.float32) * scale).reshape(len(rows), -1)[:, :width]
+def _in_pieces(work: Callable[[range], None], rows: range, values: np.ndarray) -> None:
+    """Do the work on all cores, on so few rows at a time that its temporary arrays stay small."""
+    step = max(1, _PIECE_ELEMENTS // math.prod(values.shape[1:]))
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        list(pool.map(work, (rows[start : start + step] for start in range(0, len(rows), step))))

@@ -1,22 +1,22 @@
-"""The reference stage: what unmodified transformers makes of the probes, before and after rounding."""
+"""The reference stage runs unmodified transformers on the probes, with the original and shipped weights."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from stages.errors import InputError
-from stages.lib.ir.weight_spec import WeightSpecs
+from stages.lib.ir.weight_source import WeightSource
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.inputs import make_probes
 from stages.lib.probes.outputs import ESTIMATED, ORIGINAL, ROUNDED, ReferenceIndex, save_arrays
-from stages.lib.quantize.precision import Precision
+from stages.lib.quantize.microscaling import compiler_rounding
 from stages.lib.runtime.text import TextCodec
 from stages.progress import Progress
 from stages.reference.options import ReferenceOptions
 from stages.reference.passes import Pass
 from stages.reference.reference_model import ReferenceModel
-from stages.reference.rounding import as_exported, as_mxfp6
+from stages.reference.rounding import ShippedWeights, estimated_rounding
 
 
 def run(
@@ -25,9 +25,14 @@ def run(
     progress: Progress,
     *,
     model: Path,
-    graphs: Mapping[str, Path],
     checkpoint: Checkpoint,
+    exports: Mapping[str, Path] | None = None,
+    overrides: Path | None = None,
 ) -> None:
+    """Write the probes' outputs. A precision that rounds nothing needs no `exports`.
+
+    `overrides` is the input of that name that the exports were given, if any.
+    """
     facts, encode = ModelFacts.read(model), _encoder(model)
     probes = make_probes(facts, encode or str.encode, options.image_sizes)
     with progress.task("Loading transformers' model"):
@@ -40,21 +45,26 @@ def run(
             logits = Pass(reference, probes, facts.vision, keep, layerwise=options.layerwise).run(advance)
         save_arrays(out, name, logits)
 
-    precision = options.precision
-    recipes = {part: WeightSpecs.read(folder).weights for part, folder in graphs.items()}
-    stored_as = {"lang": precision.exported_as, "vision": precision.of_part("vision")}
-    rounding = as_exported((recipe, stored_as[part]) for part in recipes for recipe in recipes[part])
-    evaluate(ORIGINAL, "the original", exported=not rounding)
-    if rounding:
-        reference.round(rounding)
+    precision, exports = options.precision, exports or {}
+    shipped = ShippedWeights(exports.values(), WeightSource(reference.parameters, overrides))
+    evaluate(ORIGINAL, "the original", exported=not shipped)
+    if shipped:
+        reference.round(shipped)
         evaluate(ROUNDED, precision.exported_as, exported=True)
-    if options.precision == Precision.MXFP6:
-        reference.round(as_mxfp6(recipes["lang"], reference.untie_tables()))
-        evaluate(ESTIMATED, options.precision, exported=False)
-    ReferenceIndex(probes, options.layerwise, encode is not None, reference.loaded_by_transformers).write(out)
+    if round_rows := compiler_rounding(precision):
+        reference.round(estimated_rounding(exports["lang"], round_rows, reference.untie_tables()))
+        evaluate(ESTIMATED, precision, exported=False)
+    ReferenceIndex(
+        probes=probes,
+        layerwise=options.layerwise,
+        has_tokenizer=encode is not None,
+        loaded_by_transformers=reference.loaded_by_transformers,
+        weight_faults=tuple(shipped.faults.values()),
+    ).write(out)
 
 
 def _encoder(model: Path) -> Callable[[str], Sequence[int]] | None:
+    """Return the tokenizer's `encode`, or None if the checkpoint has no tokenizer that works."""
     codec = TextCodec(model)
     try:
         codec.load_encoder()

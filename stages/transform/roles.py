@@ -2,7 +2,9 @@
 
 import re
 
-_ROLES = {
+from stages.lib.quantize.precision import Role
+
+_ROLES: dict[Role, str] = {
     # Small matrices whose outputs choose experts or set a decay, where an error compounds.
     "control": r"(gate|router|router\.layer|shared_expert_gate|in_proj_a|in_proj_b|in_proj_ba)\.weight",
     # Small beside the rest, yet at 4 bits it makes a quarter of SmolLM2's KL.
@@ -11,5 +13,5 @@ _ROLES = {
 }
 
 
-def linear_role(parameter: str) -> str:
+def linear_role(parameter: str) -> Role:
     return next((role for role, name in _ROLES.items() if re.search(rf"(^|\.){name}$", parameter)), "matrix")

@@ -10,6 +10,7 @@ import torch
 
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.weight_spec import KERNELS, WeightSpec
+from stages.lib.quantize.precision import Role
 
 _DTYPES = {
     torch.float32: ir.DataType.FLOAT,
@@ -114,7 +115,7 @@ class TraceGraph:
     def weight(
         self,
         parameter: torch.Tensor,
-        role: str = "vector",
+        role: Role = "vector",
         *,
         transposed: bool = False,
         shape: Sequence[int] = (),
@@ -189,7 +190,7 @@ def _storage(tensor: torch.Tensor) -> int:
 
 
 def weight_node(op: GraphBuilder, recipe: WeightSpec) -> ir.Value:
-    value = op.Weight(domain=KERNELS, recipe=recipe.dumps())
+    value = op.Weight(domain=KERNELS, spec=recipe.encode().decode())
     value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape(recipe.shape)
     return value
 
@@ -198,4 +199,4 @@ def weight_spec_of(value: ir.Value | None) -> WeightSpec | None:
     node = value.producer() if value is not None else None
     if node is None or node.op_type != "Weight":
         return None
-    return WeightSpec.loads(node.attributes["recipe"].as_string())
+    return WeightSpec.parse(node.attributes["spec"].as_string())

@@ -98,6 +98,8 @@ def _judge_correctness(
         experts=experts,
         peak_activation=finite(max(found.peaks.values(), default=None)),
     )
+    if index.weight_faults:
+        raise _failure(report, f"The program is wrong. {index.weight_faults[0]}.")
     if narrow and overflow and not narrow.waiver:
         raise _failure(report, f"{overflow}, so the card would give NaN or infinity. {narrow.remedy}")
     if found.faults:

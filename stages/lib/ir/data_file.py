@@ -1,4 +1,4 @@
-"""The one file that holds a graph's weights: laid out first, then streamed from the checkpoint."""
+"""The one file that holds a graph's weights. It is laid out first, and then streamed."""
 
 import hashlib
 import math
@@ -14,9 +14,10 @@ from typing import IO, Any
 import numpy as np
 
 from stages.lib.cores import usable_cores
+from stages.lib.ir.weight_source import WeightSource
+from stages.lib.ir.weight_table import StoredWeight, WeightTable
 from stages.lib.ir.weights import Batch, Weight
-from stages.lib.models.checkpoints.parameters import Parameters
-from stages.lib.quantize.formats import Shape
+from stages.lib.quantize.blocks import Parts, Shape
 from stages.progress import Advance, Progress
 
 _ALIGNMENT = 64
@@ -29,6 +30,8 @@ _SPOOL_BYTES = 1 << 25
 
 @dataclass(frozen=True)
 class Region:
+    """The bytes of the file that one tensor takes."""
+
     suffix: str
     dtype: np.dtype
     shape: Shape
@@ -40,23 +43,30 @@ class Region:
 
 
 class DataFile:
+    """Collects the weights that kernels ask for, and then writes them."""
+
     def __init__(self) -> None:
         self.weights: dict[Weight, list[Region]] = {}
         self.size = 0
 
     def place(self, weight: Weight) -> list[Region]:
-        """Where each part of the weight will lie. A weight that is asked for twice is stored once."""
+        """Return where the weight's tensors will lie. A weight that is asked for twice is stored once."""
         if weight not in self.weights:
             self.weights[weight] = []
-            for suffix, (dtype, shape) in weight.format.parts(weight.shape).items():
+            for suffix, (dtype, shape) in weight.scheme.layout(weight.shape).items():
                 self.size += -self.size % (_PAGE if math.prod(shape) >= 16 * _PAGE else _ALIGNMENT)
                 self.weights[weight].append(region := Region(suffix, dtype, shape, self.size))
                 self.size += region.length
         return self.weights[weight]
 
-    def write(self, path: Path, parameters: Parameters, progress: Progress) -> str:
-        """Write the file from start to end, and give its SHA-256."""
-        batches = {weight: list(weight.batches(parameters)) for weight in self.weights}
+    def table(self) -> WeightTable:
+        """Return the record by which the weights can be read back."""
+        offsets = {weight: tuple(region.offset for region in own) for weight, own in self.weights.items()}
+        return WeightTable(tuple(StoredWeight(*entry) for entry in offsets.items()))
+
+    def write(self, path: Path, source: WeightSource, progress: Progress) -> str:
+        """Write the file from start to end, and return its SHA-256."""
+        batches = {weight: list(weight.batches(source)) for weight in self.weights}
         with (
             path.open("wb") as file,
             progress.task("Writing weights", self.size, "bytes") as advance,
@@ -81,10 +91,8 @@ class _Sink:
         self.write(bytes(offset - self._file.tell()))
 
 
-def _write_weight(
-    sink: _Sink, regions: list[Region], pieces: Iterable[tuple[np.ndarray, ...]], scratch: str
-) -> None:
-    """The first part goes straight out. Scales are made with it, and wait their turn."""
+def _write_weight(sink: _Sink, regions: list[Region], pieces: Iterable[Parts], scratch: str) -> None:
+    """Write the first tensor as it comes. Its scales and zero points are spooled until it ends."""
     with ExitStack() as stack:
         spools = [stack.enter_context(SpooledTemporaryFile(_SPOOL_BYTES, dir=scratch)) for _ in regions[1:]]
         sink.pad_to(regions[0].offset)
@@ -99,10 +107,10 @@ def _write_weight(
                 sink.write(data)
 
 
-def _in_order(batches: Iterable[Batch]) -> Generator[tuple[np.ndarray, ...], None, None]:
+def _in_order(batches: Iterable[Batch]) -> Generator[Parts, None, None]:
     """Run batches on all cores, only so far ahead of the reader that memory stays bounded."""
     threads = min(usable_cores(), _MAX_THREADS)
-    pending: deque[tuple[int, Future[tuple[np.ndarray, ...]]]] = deque()
+    pending: deque[tuple[int, Future[Parts]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for batch in batches:
             while pending and (

@@ -18,13 +18,16 @@ from stages.lib.ir.interface import WEIGHTS_FILE
 from stages.lib.ir.states import POSITION_AXIS, State, StateKind, declared
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.ir.weights import Weight
-from stages.lib.quantize.formats import Shape, format_of
-from stages.lib.quantize.precision import Precision
+from stages.lib.quantize.blocks import Shape
+from stages.lib.quantize.choice import Holds
+from stages.lib.quantize.schemes import Scheme
 
 _STATE_KIND = "state_kind"
 
 Kernel = Callable[..., Any]
 """Takes a scope, a kernel op's inputs and its attributes, and gives its outputs."""
+ChooseScheme = Callable[[Sequence[WeightSpec]], Scheme]
+"""See `stages.lib.quantize.choice.SchemeChooser.choose`."""
 
 
 @dataclass(frozen=True)
@@ -37,19 +40,23 @@ class Dialect:
     """Custom operators. Those that the graph calls are stored in the model."""
     fusions: Sequence[Callable[[ir.Graph], None]] = ()
     """Passes over each kind of layer, before it is lowered."""
+    holds: Holds = lambda role, blocks: False
+    """Says which quantised weights the kernels take. The portable kernels take only floats."""
 
 
 @dataclass(frozen=True)
 class GraphOptions:
     """The choices that kernels consult while they are lowered."""
 
-    precision: Precision
+    choose_scheme: ChooseScheme
     slots: bool
     """Whether rows name their state slot through `batch_index`."""
 
 
 @dataclass(frozen=True)
 class LayerCall:
+    """One layer of the model: its number, and the prefix of its parameters' names."""
+
     index: int
     prefix: str
 
@@ -59,40 +66,60 @@ NO_LAYER = LayerCall(-1, "")
 
 
 class Scope(GraphBuilder):
-    """Besides what a builder takes, a node's input may be a recipe, which becomes a float32 weight."""
+    """A graph builder in which a node's input may also be a `WeightSpec`, which becomes a float32 weight."""
 
     def __init__(self, options: GraphOptions) -> None:
         super().__init__()
         self.options = options
 
     def supplied(self, key: Hashable, supply: Supply) -> Sequence[ir.Value]:
+        """Return values that only the main graph can make. Equal keys stand for equal values."""
         raise NotImplementedError
+
+    def scheme(self, *specs: WeightSpec) -> Scheme:
+        """Return the one scheme of a weight, or of several that an operator needs stored alike."""
+        return self.options.choose_scheme(specs)
 
     def value(self, item: Any) -> Any:
         return self.floats(self.weight(item)) if isinstance(item, WeightSpec) else super().value(item)
 
-    def weight(self, recipe: WeightSpec) -> Weight:
-        return Weight(recipe, format_of(recipe, self.options.precision))
+    def weight(self, spec: WeightSpec) -> Weight:
+        """Return a weight with the scheme that is chosen for it."""
+        return Weight(spec, self.scheme(spec))
 
     def parts(self, weight: Weight, shape: Shape | None = None) -> Sequence[ir.Value]:
-        """The tensors that store a weight, the first of them seen in `shape`."""
+        """Return the tensors that store a weight. The first of them is given `shape`, if there is one."""
         return self.supplied((weight, shape), lambda main, layer: main.tensors(_within(weight, layer), shape))
 
     def floats(self, weight: Weight) -> ir.Value:
-        """A weight that is stored as floats of any width, in float32."""
+        """Return, in float32, a weight that is stored as floats of any width."""
         return self.supplied(weight, lambda main, layer: [main.widened(_within(weight, layer))])[0]
 
     def shared(self, compute: Callable[..., ir.Value], *arguments: Hashable) -> ir.Value:
-        """`compute(main graph, *arguments)`, worked out once for all layers."""
+        """Return `compute(main graph, *arguments)`, which is worked out once for all layers."""
         return self.supplied((compute, arguments), lambda main, _: [main.once(compute, *arguments)])[0]
 
 
 class LayerScope(Scope):
+    """The body of a function. It is lowered for one example layer, and called for all that it suits."""
+
     def __init__(self, main: "MainScope", example: LayerCall) -> None:
         super().__init__(main.options)
         self._main, self._example = main, example
         self.arguments: dict[Hashable, tuple[Supply, list[ir.Value]]] = {}
         self.retained: dict[str, ir.Value] = {}
+        self._schemes: dict[tuple[WeightSpec, ...], Scheme] = {}
+
+    def scheme(self, *specs: WeightSpec) -> Scheme:
+        self._schemes[specs] = self._scheme_in(self._example, specs)
+        return self._schemes[specs]
+
+    def suits(self, layer: LayerCall) -> bool:
+        """Return whether another layer of this kind has the schemes that the function was lowered for."""
+        return all(self._scheme_in(layer, specs) == scheme for specs, scheme in self._schemes.items())
+
+    def _scheme_in(self, layer: LayerCall, specs: Sequence[WeightSpec]) -> Scheme:
+        return self._main.scheme(*(spec.within(layer.prefix) for spec in specs))
 
     def supplied(self, key: Hashable, supply: Supply) -> Sequence[ir.Value]:
         if key not in self.arguments:
@@ -115,6 +142,8 @@ class LayerScope(Scope):
 
 
 class MainScope(Scope):
+    """The main graph, which owns the inputs, the states and the weights."""
+
     def __init__(self, options: GraphOptions, inputs: Sequence[ir.Value]) -> None:
         super().__init__(options)
         self.inputs = {str(value.name): ir.val(value.name, value.dtype, value.shape) for value in inputs}
@@ -146,6 +175,7 @@ class MainScope(Scope):
         return self.dim(cache, POSITION_AXIS)
 
     def tensors(self, weight: Weight, shape: Shape | None = None) -> list[ir.Value]:
+        """Place a weight in the data file, and return an initializer for each of its tensors."""
         values = []
         for index, region in enumerate(self.data.place(weight)):
             dims = shape if shape and not index else region.shape
@@ -177,4 +207,4 @@ def state_kind(value: ir.Value) -> StateKind | None:
 
 
 def _within(weight: Weight, layer: LayerCall) -> Weight:
-    return replace(weight, recipe=weight.recipe.within(layer.prefix))
+    return replace(weight, spec=weight.spec.within(layer.prefix))

@@ -1,15 +1,16 @@
-"""A weight as it lies in the data file, and how its bytes are made from the checkpoint."""
+"""A weight as it lies in the data file, and how its bytes are made from its source."""
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_spec import WeightSpec
-from stages.lib.models.checkpoints.parameters import Parameters
-from stages.lib.quantize.formats import Format, Shape
+from stages.lib.quantize.blocks import Parts, Shape
+from stages.lib.quantize.schemes import Scheme
 
 _BATCH_ELEMENTS = 1 << 21
 _BAND_ROWS = 128
@@ -18,61 +19,71 @@ _BAND_ROWS = 128
 
 @dataclass(frozen=True)
 class Batch:
-    """Makes the next bytes of each part of a weight."""
+    """A piece of work that makes the next bytes of each of a weight's tensors."""
 
     elements: int
-    run: Callable[[], tuple[np.ndarray, ...]]
+    run: Callable[[], Parts]
 
 
 @dataclass(frozen=True)
 class Weight:
-    recipe: WeightSpec
-    format: Format
+    """A weight's spec, with the way in which a kernel wants it stored."""
+
+    spec: WeightSpec
+    scheme: Scheme
     transposed: bool = False
-    """Stored with the last two axes swapped: [in, out]."""
-    rows: range | None = None
-    """Only these of the recipe's rows."""
+    """Whether it is stored with the last two axes swapped, as [in, out]. Only floats can be."""
+    span: tuple[int, int] | None = None
+    """If set, only the spec's rows from the first number up to the second are stored."""
 
     @property
     def name(self) -> str:
-        first, *others = self.recipe.parameters
+        first, *others = self.spec.parameters
         joined = "".join(f"+{'.'.join(other.split('.')[-2:])}" for other in others)
-        rows = f".{self.rows.start}_{self.rows.stop}" if self.rows else ""
+        rows = f".{self.rows.start}_{self.rows.stop}" if self.span else ""
         return first + joined + rows + ".T" * self.transposed
 
     @property
+    def rows(self) -> range:
+        """The rows of the spec's first axis that are stored."""
+        return range(*(self.span or self.spec.shape[:1] or (1,)))
+
+    @property
     def shape(self) -> Shape:
-        shape = (len(self.rows), *self.recipe.shape[1:]) if self.rows else self.recipe.shape
+        shape = (len(self.rows), *self.spec.shape[1:]) if self.span else self.spec.shape
         return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
 
-    def batches(self, parameters: Parameters) -> Iterator[Batch]:
-        count, *rest = self.recipe.shape or (1,)
-        rows, width = self.rows or range(count), math.prod(rest)
-        whole = self.transposed and len(rest) == 1
+    def batches(self, source: WeightSource) -> Iterator[Batch]:
+        """Cut the making of the weight's bytes into batches, in the order of those bytes."""
+        rows, width = self.rows, math.prod(self.spec.shape[1:])
+        whole = self.transposed and len(self.spec.shape) == 2
         step = len(rows) if whole else max(1, _BATCH_ELEMENTS // width)
+        encode = self._encode_transposed_matrix if whole else self._encode
         for start in range(0, len(rows), step):
-            span = rows[start : start + step]
-            encode = self._encode_matrix if whole else self._encode
-            yield Batch(len(span) * width, partial(encode, parameters, span))
+            some = rows[start : start + step]
+            yield Batch(len(some) * width, partial(encode, source, some))
 
-    def _encode(self, parameters: Parameters, rows: range) -> tuple[np.ndarray, ...]:
-        values = _read(parameters, self.recipe, rows)
+    def _encode(self, source: WeightSource, rows: range) -> Parts:
+        if source.packed_as(self.spec) == self.scheme:
+            return source.read_packed(self.spec, rows)
+        values = source.read(self.spec, rows)
         if not self.transposed:
-            return self.format.encode(values)
+            return self.scheme.encode(values)
         out = self._empty((len(rows), *self.shape[1:]))
-        for source, matrix in zip(values, out, strict=True):
-            self._transpose(partial(source.take, axis=0), matrix)
+        for expert, matrix in zip(values, out, strict=True):
+            self._transpose(partial(expert.take, axis=0), matrix)
         return (out,)
 
-    def _encode_matrix(self, parameters: Parameters, rows: range) -> tuple[np.ndarray, ...]:
-        if self.recipe.transposed and not self.rows:
-            return self.format.encode(parameters.read(self.recipe.parameters[0]))
+    def _encode_transposed_matrix(self, source: WeightSource, rows: range) -> Parts:
+        if self.spec.transposed and not self.span:
+            as_in_the_model = replace(self.spec, shape=self.shape, transposed=False)
+            return self.scheme.encode(source.read(as_in_the_model, range(self.shape[0])))
         out = self._empty(self.shape)
-        self._transpose(lambda band: _read(parameters, self.recipe, rows[band.start : band.stop]), out)
+        self._transpose(lambda band: source.read(self.spec, rows[band.start : band.stop]), out)
         return (out,)
 
     def _empty(self, shape: Shape) -> np.ndarray:
-        ((dtype, _),) = self.format.parts(shape).values()
+        ((dtype, _),) = self.scheme.layout(shape).values()
         return np.empty(shape, dtype)
 
     def _transpose(self, read: Callable[[range], np.ndarray], out: np.ndarray) -> None:
@@ -80,28 +91,5 @@ class Weight:
         staging = np.empty((_BAND_ROWS, len(out) + 32), out.dtype)[:, : len(out)]
         for start in range(0, out.shape[1], _BAND_ROWS):
             band = range(start, min(start + _BAND_ROWS, out.shape[1]))
-            (staging[: len(band)],) = self.format.encode(read(band))
+            (staging[: len(band)],) = self.scheme.encode(read(band))
             out[:, band.start : band.stop] = staging[: len(band)].T
-
-
-def _read(parameters: Parameters, recipe: WeightSpec, rows: range) -> np.ndarray:
-    if recipe.transposed and len(recipe.shape) == 2:
-        values = parameters.read(recipe.parameters[0])[:, rows.start : rows.stop].T
-    else:
-        values = _read_joined(parameters, recipe.parameters, rows)
-        values = values.swapaxes(-1, -2) if recipe.transposed else values
-    if recipe.shuffle > 1:
-        values = values.reshape(len(rows), recipe.shuffle, -1, *recipe.shape[2:]).swapaxes(1, 2)
-    values = np.ascontiguousarray(values).reshape(len(rows), *recipe.shape[1:])
-    return values + np.float32(recipe.offset) if recipe.offset else values
-
-
-def _read_joined(parameters: Parameters, names: tuple[str, ...], rows: range) -> np.ndarray:
-    pieces, first = [], 0
-    for name in names:
-        count = (parameters.shape(name) or (1,))[0]
-        start, stop = max(rows.start - first, 0), min(rows.stop - first, count)
-        if start < stop:
-            pieces.append(parameters.read(name, start, stop))
-        first += count
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)

@@ -38,6 +38,8 @@ class ReferenceIndex(Record):
     has_tokenizer: bool
     loaded_by_transformers: bool
     """False where the weights were read through the load stage's index, as the export's are."""
+    weight_faults: tuple[str, ...] = ()
+    """A sentence for each exported weight that lies further from the checkpoint's than rounding explains."""
 
 
 def save_arrays(folder: Path, name: str, arrays: Mapping[str, np.ndarray]) -> None:

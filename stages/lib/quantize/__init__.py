@@ -1,1 +1,1 @@
-"""The formats in which weights are stored, and the choice among them."""
+"""The schemes in which weights are stored, and the choice among them."""

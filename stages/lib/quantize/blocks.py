@@ -1,83 +1,134 @@
 """Block quantisation, in the layout of ONNX Runtime's MatMulNBits and QMoE.
 
-Blocks have no zero point of their own, because the kernel for one token is a fifth faster without. Only
-elementwise IEEE arithmetic and sums in a fixed order are used, so every machine gives the same bytes.
+Only elementwise IEEE arithmetic and sums in a fixed order are used, so every machine gives the same bytes.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
+Shape = tuple[int, ...]
+Layout = dict[str, tuple[np.dtype, Shape]]
+"""The type and shape of each tensor that holds a weight, by the suffix of its name."""
+Parts = tuple[np.ndarray, ...]
+"""Some rows of a weight as they are stored: one array for each tensor of its layout."""
+
+SMALLEST_SCALE = np.float32(1e-30)
 _CACHED_ELEMENTS = 64 * 2024
-"""A piece of this size stays in a core's own cache. At a power of two, its rows would evict each other."""
-_TINY = np.float32(1e-30)
+"""This many weights stay in a core's own cache. At a power of two, their rows would evict each other."""
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """Each run of `size` weights along a row is (level - middle) * scale."""
+    """Each run of `size` weights along a row is (quantised value - zero point) * scale.
 
-    bits: int
+    Quantised values and zero points are unsigned. At 4 bits two share a byte, the first in its low half.
+    """
+
+    bits: Literal[4, 8]
     size: int
+    zero_points: bool = False
+    """Whether each block stores a zero point. If not, it is `middle`."""
+
+    def __post_init__(self) -> None:
+        if self.size <= 0 or self.size % 2:
+            raise ValueError(f"a block holds a positive, even number of weights, not {self.size}")
+
+    def __str__(self) -> str:
+        return f"{self.bits} bits in blocks of {self.size}" + " with zero points" * self.zero_points
 
     @property
     def middle(self) -> int:
         return 1 << (self.bits - 1)
 
-    def parts(self, shape: tuple[int, ...]) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+    def layout(self, shape: Shape) -> Layout:
+        """Return the tensors that hold a weight of this shape. Each row of zero points starts a new byte."""
         *rows, width = shape
-        return {
-            ".levels": (np.dtype(np.uint8), (*rows, width * self.bits // 8)),
-            ".scales": (np.dtype(np.float32), (*rows, width // self.size)),
+        count = width // self.size
+        layout: Layout = {
+            ".quantised": (np.dtype(np.uint8), (*rows, width * self.bits // 8)),
+            ".scales": (np.dtype(np.float32), (*rows, count)),
         }
+        if self.zero_points:
+            layout[".zero_points"] = (np.dtype(np.uint8), (*rows, (count * self.bits + 7) // 8))
+        return layout
 
-    def encode(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+    def encode(self, rows: np.ndarray) -> Parts:
+        """Round float32 rows to the nearest quantised values, and return their stored form."""
         blocks = rows.reshape(-1, self.size)
-        levels = np.empty((len(blocks), self.size * self.bits // 8), np.uint8)
+        values = np.empty((len(blocks), self.size * self.bits // 8), np.uint8)
         scales = np.empty(len(blocks), np.float32)
-        for span, steps, scale in self._quantise(blocks):
-            whole = steps.astype(np.int8).view(np.uint8) + np.uint8(self.middle)
-            levels[span] = (whole if self.bits == 8 else whole[::2] | whole[1::2] * np.uint8(16)).T
-            scales[span] = scale
-        return levels, scales
-
-    def round(self, rows: np.ndarray) -> np.ndarray:
-        blocks = rows.reshape(-1, self.size)
-        for span, steps, scale in self._quantise(blocks):
-            steps *= scale
-            blocks[span] = steps.T
-        return blocks.reshape(rows.shape)
-
-    def _quantise(self, blocks: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-        """A piece's span, its steps from the middle, and its scales. A block is a column there, because
-        NumPy reduces across rows many times faster than along short ones."""
+        zeros = np.empty(len(blocks), np.uint8)
         count = _CACHED_ELEMENTS // self.size
-        for start in range(0, len(blocks), count):
-            span = slice(start, start + count)
+        for span in (slice(start, start + count) for start in range(0, len(blocks), count)):
+            # A block becomes a column, because NumPy reduces across rows far faster than along short ones.
             columns = blocks[span].T.copy()
-            yield span, *(_fit_nibbles(columns) if self.bits == 4 else _fit_bytes(columns))
+            if self.zero_points:
+                whole, scales[span], zeros[span] = _fit_range(columns, 2 * self.middle - 1)
+            else:
+                steps, scales[span] = _fit_nibbles(columns) if self.bits == 4 else _fit_bytes(columns)
+                whole = steps.astype(np.int8).view(np.uint8) + np.uint8(self.middle)
+            values[span] = self._pack(whole.T)
+        by_row = (*rows.shape[:-1], -1)
+        parts = values.reshape(by_row), scales.reshape(by_row)
+        return (*parts, self._pack(zeros.reshape(by_row))) if self.zero_points else parts
+
+    def decode(self, parts: Parts) -> np.ndarray:
+        """Return the float32 values that stored rows stand for, in a new array."""
+        values, scales, *zeros = parts
+        steps = self._unpack(values).astype(np.float32).reshape(*scales.shape, self.size)
+        steps -= self._unpack(zeros[0])[..., : scales.shape[-1], None] if zeros else self.middle
+        steps *= scales[..., None]
+        return steps.reshape(*scales.shape[:-1], scales.shape[-1] * self.size)
+
+    def _pack(self, values: np.ndarray) -> np.ndarray:
+        if self.bits == 8:
+            return values
+        packed = values[..., ::2].copy(order="K")
+        packed[..., : values.shape[-1] // 2] |= values[..., 1::2] * np.uint8(16)
+        return packed
+
+    def _unpack(self, packed: np.ndarray) -> np.ndarray:
+        if self.bits == 8:
+            return packed
+        pairs = np.ascontiguousarray(packed, "<u2")
+        return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
 
 
 def _fit_bytes(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    scale = np.maximum(np.maximum(columns.max(0), -columns.min(0)) / 127, _TINY)
+    """Return each weight's signed steps and each block's scale. The largest weight takes 127 steps."""
+    scale = np.maximum(np.maximum(columns.max(0), -columns.min(0)) / 127, SMALLEST_SCALE)
     columns *= 1 / scale
     return np.rint(columns, out=columns), scale
 
 
 def _fit_nibbles(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The largest weight takes the step -8, which has no twin, whatever its sign. The scale is then the one
-    that fits the chosen steps best."""
+    """Return each weight's signed steps and each block's scale.
+
+    The steps run from -8 to 7, so the largest weight takes -8 whatever its sign. The scale is then the one
+    that fits the chosen steps with the least squared error.
+    """
     low, high = columns.min(0), columns.max(0)
-    steps = columns * np.copysign(8 / np.maximum(np.maximum(high, -low), _TINY), -(low + high))
+    steps = columns * np.copysign(8 / np.maximum(np.maximum(high, -low), SMALLEST_SCALE), -(low + high))
     np.rint(steps, out=steps).clip(-8, 7, out=steps)
     columns *= steps
-    along = _fold(columns)
-    return steps, along / np.maximum(_fold(np.square(steps, out=columns)), 1)
+    along = _sum_rows(columns)
+    return steps, along / np.maximum(_sum_rows(np.square(steps, out=columns)), 1)
 
 
-def _fold(columns: np.ndarray) -> np.ndarray:
-    """Sum a power of two of rows, in place. NumPy's own sum takes another order for a single column."""
+def _fit_range(columns: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return quantised values from 0 to `top`, with the scales and zero points that span each block and 0."""
+    low, high = np.minimum(columns.min(0), 0), np.maximum(columns.max(0), 0)
+    scale = np.maximum((high - low) / top, SMALLEST_SCALE)
+    zero = np.rint(-low / scale)
+    values = (np.rint(columns / scale) + zero).clip(0, top)
+    return values.astype(np.uint8), scale, zero
+
+
+def _sum_rows(columns: np.ndarray) -> np.ndarray:
+    """Sum the rows pairwise, in place. NumPy's own sum takes another order for a single column."""
     while half := len(columns) // 2:
-        columns = np.add(columns[:half], columns[half:], out=columns[:half])
+        columns[:half] += columns[-half:]
+        columns = columns[:-half]
     return columns[0].copy()

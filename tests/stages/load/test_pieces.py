@@ -1,24 +1,23 @@
 """Any rows of any tree of pieces equal the same rows of the array that NumPy builds whole."""
 
-import json
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stages.lib.models.checkpoints import pieces
+from stages.lib.models.checkpoints.parameters import ParameterIndex
 from stages.lib.models.checkpoints.pieces import (
     DTYPES,
     Joined,
+    Packed,
     Rows,
     Scaled,
     Stacked,
     Stored,
     Transposed,
-    from_json,
-    to_json,
 )
+from stages.lib.quantize.blocks import Blocks
 
 
 class Disk(bytearray):
@@ -27,8 +26,17 @@ class Disk(bytearray):
         self.extend(array.astype(DTYPES[dtype]).tobytes())
         return piece, array.astype(DTYPES[dtype]).astype(np.float32)
 
+    def pack(self, blocks, *shape):
+        parts = blocks.encode(np.random.default_rng(len(self)).normal(size=shape).astype(np.float32))
+        stored = [self.store(part, "F32" if part.dtype == np.float32 else "U8")[0] for part in parts]
+        return Packed(blocks, *stored), blocks.decode(parts)
+
     def read_into(self, name, offset, out):
         out.view(np.uint8)[:] = np.frombuffer(bytes(self[offset : offset + out.nbytes]), np.uint8)
+
+
+def stored_and_read_back(piece):
+    return ParameterIndex.parse(ParameterIndex({"w": piece}).encode()).parameters["w"]
 
 
 def tree(draw, disk, shape, depth):
@@ -65,7 +73,34 @@ def tree(draw, disk, shape, depth):
 def test_rows_of_a_piece(data, shape, start, stop):
     disk = Disk()
     piece, array = tree(data.draw, disk, tuple(shape), data.draw(st.integers(0, 3)))
-    piece = from_json(json.loads(json.dumps(to_json(piece))))
+    piece = stored_and_read_back(piece)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "_BLOCK_ELEMENTS", 7)
         np.testing.assert_array_equal(piece.read(disk.read_into, start, stop), array[start:stop], strict=True)
+
+
+@pytest.mark.parametrize("blocks", [Blocks(4, 2, True), Blocks(8, 6, True), Blocks(4, 6)], ids=str)
+def test_packed_rows_stay_packed_when_they_are_cut_joined_and_stacked(blocks):
+    disk = Disk()
+    (a, b, c), (x, y, z) = zip(*(disk.pack(blocks, rows, 6) for rows in (5, 2, 4)), strict=True)
+    piece = stored_and_read_back(Stacked((c, Joined((Rows(a, 1, 3), b)))))
+    expected = np.stack([z, np.concatenate([x[1:3], y])])
+    assert piece.scheme == blocks
+    np.testing.assert_array_equal(piece.read(disk.read_into), expected)
+    np.testing.assert_array_equal(blocks.decode(piece.read_packed(disk.read_into, 1, 2)), expected[1:])
+
+
+def test_a_piece_is_only_dense_if_its_parts_differ_or_its_blocks_are_turned():
+    disk = Disk()
+    packed, other = (disk.pack(Blocks(bits, 4), 4, 4)[0] for bits in (4, 8))
+    dense = disk.store(np.ones((4, 4)), "F32")[0]
+    assert {p.scheme for p in (Joined((packed, other)), Stacked((packed, dense)), Transposed(packed))} == {
+        None
+    }
+
+
+def test_packed_tensors_must_have_the_layout_of_their_scheme():
+    packed = Disk().pack(Blocks(4, 4), 4, 8)[0]
+    for blocks in (Blocks(8, 4), Blocks(4, 4, zero_points=True)):
+        with pytest.raises(ValueError, match="shapes and types"):
+            Packed(blocks, packed.quantised, packed.scales)

@@ -1,27 +1,81 @@
-import numpy as np
-import torch
+"""The reference takes its rounded weights from the export, and must not take over the export's faults."""
 
-from stages.lib.ir.weight_spec import WeightSpec
-from stages.reference.rounding import as_exported, as_mxfp6
+import shutil
 
+import pytest
 
-def test_mxfp6_has_three_bits_of_mantissa_under_a_scale_shared_by_32_weights():
-    row = torch.zeros(1, 40)
-    row[0, :5], row[0, 32] = torch.tensor([15.9, 9.1, 4.3, 0.3, -0.1]), 0.3
-    as_mxfp6([WeightSpec(("w",), (1, 40), "matrix")], tables=set()).apply("w", row)
-    assert row[0, :5].tolist() == [15, 9, 4.5, 0.25, 0]
-    assert row[0, 32] == 0.3125
+from stages.lib.ir import data_file, weight_source
+from stages.lib.quantize import blocks, schemes
+from stages.lib.quantize.blocks import Blocks
 
 
-def test_a_transposed_parameter_is_rounded_along_its_inputs():
-    matrix = torch.from_numpy(np.random.RandomState(0).randn(3, 64).astype(np.float32))
-    plain, stored = matrix.clone(), matrix.T.contiguous()
-    recipes = [
-        WeightSpec(("plain",), (3, 64), "matrix"),
-        WeightSpec(("stored",), (3, 64), "matrix", transposed=True),
-    ]
-    rounding = as_exported((recipe, "int4") for recipe in recipes)
-    rounding.apply("plain", plain)
-    rounding.apply("stored", stored)
-    assert torch.equal(stored.T, plain)
-    assert not torch.equal(plain, matrix)
+def scales_too_large(patch):
+    fit = blocks._fit_bytes
+
+    def faulty(columns):
+        steps, scale = fit(columns)
+        return steps, scale * 1.02
+
+    patch.setattr(blocks, "_fit_bytes", faulty)
+
+
+def nibbles_swapped(patch):
+    patch.setattr(Blocks, "_pack", lambda self, v: v if self.bits == 8 else v[..., 1::2] | v[..., ::2] << 4)
+
+
+def gate_and_up_not_interleaved(patch):
+    patch.setattr(weight_source, "_shuffled", lambda values, runs: values)
+
+
+def floats_cut_short(patch):
+    encode = schemes.Floats.encode
+
+    def faulty(self, rows):
+        (stored,) = encode(self, rows)
+        return ((stored.view("u2") & 0xFFF0).view("f2") if stored.itemsize == 2 else stored,)
+
+    patch.setattr(schemes.Floats, "encode", faulty)
+
+
+def last_expert_zeroed(patch):
+    write = data_file._write_weight
+
+    def faulty(sink, regions, pieces, scratch):
+        pieces = list(pieces)
+        if len(regions) > 1 and len(regions[1].shape) == 3:
+            pieces[-1][1][-1] = 0
+        write(sink, regions, pieces, scratch)
+
+    patch.setattr(data_file, "_write_weight", faulty)
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("shipped")
+
+
+@pytest.mark.parametrize(
+    ("fault", "overrides"),
+    [
+        (scales_too_large, ["precision=int8"]),
+        (nibbles_swapped, ["precision=int4"]),
+        (gate_and_up_not_interleaved, ["precision=int4"]),
+        (last_expert_zeroed, ["precision=int4", "validate.layerwise=true"]),
+        (floats_cut_short, ["hw=ai100"]),
+    ],
+)
+def test_a_fault_of_the_quantiser_or_the_writer_fails_validation(cli, cache, monkeypatch, fault, overrides):
+    for folder in (*cache.glob("*/*Wrapper-*"), *cache.glob("*/reference-*")):
+        shutil.rmtree(folder)
+    fault(monkeypatch)
+    ran = cli("model=mixtral", "ctx_len=64", *overrides, f"cache.dir={cache}", "--json")
+    (build,) = ran.json["builds"]
+    assert (ran.status, build["validation"]["ok"]) == (1, False)
+    assert "The program is wrong. The stored " in build["error"]
+    assert "by more than rounding" in build["error"]
+
+
+def test_a_sweep_of_ctx_len_runs_the_reference_once(build):
+    first, second = (build("model=gpt2", "precision=int4", f"ctx_len={length}") for length in (64, 96))
+    assert second.step("reference").path == first.step("reference").path
+    assert second.step("reference").status == "cached"

@@ -119,7 +119,7 @@ def test_a_wrong_router_is_caught_although_the_routing_is_forced(build_with):
 
 def test_int8_activations_do_not_hide_swapped_experts(build_with):
     def swap(model):
-        name = "model.layers.{}.mlp.experts.down_proj.levels"
+        name = "model.layers.{}.mlp.experts.down_proj.quantised"
         first, second = (model.graph.initializers[name.format(layer)] for layer in (0, 1))
         first.const_value, second.const_value = second.const_value, first.const_value
 

@@ -1,24 +1,27 @@
 """Read a model's parameters by transformers' names, however the checkpoint spells them."""
 
-import json
 import threading
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from stages.errors import InputError, StageError
 from stages.lib.models.checkpoints.folder import Checkpoint
-from stages.lib.models.checkpoints.pieces import Piece, Shape, from_json, to_json
+from stages.lib.models.checkpoints.pieces import Piece
 from stages.progress import Progress
-from stages.records import FORMAT
-
-INDEX_FILE = "index.json"
+from stages.records import Record
 
 
-def write_index(model: Path, pieces: Mapping[str, Piece]) -> None:
-    index = {"format": FORMAT, "parameters": {name: to_json(piece) for name, piece in pieces.items()}}
-    (model / INDEX_FILE).write_bytes(json.dumps(index, separators=(",", ":"), sort_keys=True).encode())
+@dataclass(frozen=True)
+class ParameterIndex(Record):
+    """Says how each parameter is put together from a checkpoint's files. The load stage writes it."""
+
+    FILE = "index.json"
+    FORMAT = 2
+    """No stage reads an index of format 1, since the source that writes it is in the load stage's key."""
+
+    parameters: dict[str, Piece]
 
 
 class WeightFiles:
@@ -31,18 +34,23 @@ class WeightFiles:
     def read_into(self, name: str, offset: int, out: np.ndarray) -> None:
         with self._fetching[name]:
             path = self._checkpoint.path(name, self._progress)
-        try:
-            with path.open("rb") as file:
-                file.seek(offset)
-                whole = file.readinto(out.view(np.uint8).data) == out.nbytes
-        except OSError as error:
-            raise StageError(f"Cannot read {path}: {error.strerror}.") from error
-        if not whole:
-            raise StageError(f"{path} changed during the build. Build again once nothing writes to it.")
+        read_span(path, offset, out)
+
+
+def read_span(path: Path, offset: int, out: np.ndarray) -> None:
+    """Fill a contiguous array with the bytes at an offset of a file."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            whole = file.readinto(out.view(np.uint8).data) == out.nbytes
+    except OSError as error:
+        raise StageError(f"Cannot read {path}: {error.strerror}.") from error
+    if not whole:
+        raise StageError(f"{path} changed during the build. Build again once nothing writes to it.")
 
 
 class Parameters:
-    """The parameters and persistent buffers of `stages.lib.models.architecture.empty_model`, in float32."""
+    """Gives the parameters and persistent buffers of `stages.lib.models.architecture.empty_model`."""
 
     def __init__(self, model: Path, checkpoint: Checkpoint, progress: Progress) -> None:
         if not checkpoint.weights:
@@ -50,14 +58,13 @@ class Parameters:
                 f"{checkpoint.label} has a config but no weights, which is enough only for `plan` and "
                 "until=transform. Add model.safetensors or pytorch_model.bin, or their shards."
             )
-        index = json.loads((model / INDEX_FILE).read_bytes())["parameters"]
-        self._pieces: dict[str, Piece] = {name: from_json(piece) for name, piece in index.items()}
-        self._files = WeightFiles(checkpoint, progress)
+        self._pieces = ParameterIndex.read(model).parameters
+        self.files = WeightFiles(checkpoint, progress)
         self.names = tuple(self._pieces)
 
-    def shape(self, name: str) -> Shape:
-        return self._pieces[name].shape
+    def piece(self, name: str) -> Piece:
+        return self._pieces[name]
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """Rows `start:stop` of the first axis, in a new array."""
-        return self._pieces[name].read(self._files.read_into, start, stop)
+        """Return the rows `start:stop` of the first axis in float32, in a new array."""
+        return self._pieces[name].read(self.files.read_into, start, stop)

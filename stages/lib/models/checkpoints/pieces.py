@@ -1,14 +1,19 @@
-"""How a parameter is put together from a checkpoint's bytes: a small tree of pieces, read by rows."""
+"""How a parameter is put together from a checkpoint's bytes: a small tree of pieces, read by rows.
+
+Every piece gives dense float32 rows. One that holds block-quantised values also gives them still packed.
+"""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 
-Shape = tuple[int, ...]
+from stages.lib.quantize.blocks import Blocks, Parts, Shape
+
 ReadInto = Callable[[str, int, np.ndarray], None]
 """Fills a contiguous array with the bytes at an offset of the named file."""
 
@@ -34,16 +39,26 @@ DTYPES: dict[str, np.dtype] = {
 _BLOCK_ELEMENTS = 1 << 18
 
 
-class Piece:
+class _Piece:
     @property
     def shape(self) -> Shape:
         raise NotImplementedError
 
+    @property
+    def scheme(self) -> Blocks | None:
+        """The scheme of the rows that `read_packed` gives, or None if the piece gives only dense rows."""
+        return None
+
     def fill(self, out: np.ndarray, start: int, read_into: ReadInto) -> None:
-        """Write `len(out)` rows, from row `start` on."""
+        """Write `len(out)` dense rows, from row `start` on."""
+        raise NotImplementedError
+
+    def read_packed(self, read_into: ReadInto, start: int, stop: int) -> Parts:
+        """Return one or more rows of the first axis in the layout of `scheme`, with no second rounding."""
         raise NotImplementedError
 
     def read(self, read_into: ReadInto, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Return the rows `start:stop` of the first axis in float32, in a new array."""
         start, stop, _ = slice(start, stop).indices(self.shape[0] if self.shape else 1)
         out = np.empty((max(stop - start, 0), *self.shape[1:]), np.float32)
         self.fill(out, start, read_into)
@@ -51,7 +66,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Stored(Piece):
+class Stored(_Piece):
     """A tensor as it lies in a file."""
 
     file: str
@@ -78,20 +93,26 @@ class Stored(Piece):
             read_into(self.file, offset + first * dtype.itemsize, stored)
             _widen(stored, flat[first : first + len(stored)])
 
+    def read_bytes(self, read_into: ReadInto, start: int, stop: int) -> np.ndarray:
+        """Return some rows of a tensor of type U8 as they are stored."""
+        out = np.empty((stop - start, *self.dims[1:]), np.uint8)
+        read_into(self.file, self.offset + start * math.prod(self.dims[1:]), out.reshape(-1))
+        return out
+
 
 def _widen(stored: np.ndarray, out: np.ndarray) -> None:
     if stored.itemsize == 1:
         values = np.arange(256, dtype=np.uint8).view(stored.dtype).astype(np.float32)
         np.take(values, stored.view(np.uint8), out=out, mode="wrap")
     elif stored.dtype == DTYPES["BF16"]:
-        # Over twice as fast as the cast, to the same bits.
+        # This is over twice as fast as the cast, and gives the same bits.
         np.left_shift(stored.view(np.uint16), 16, out=out.view(np.uint32), dtype=np.uint32)
     else:
         np.copyto(out, stored, casting="unsafe")
 
 
 @dataclass(frozen=True)
-class Scaled(Piece):
+class Scaled(_Piece):
     """FP8 values times one scale for each block of the last two axes."""
 
     values: Piece
@@ -121,7 +142,47 @@ class Scaled(Piece):
 
 
 @dataclass(frozen=True)
-class Rows(Piece):
+class Packed(_Piece):
+    """A matrix, or a stack of them, that lies in a file in the layout of a block scheme."""
+
+    blocks: Blocks
+    quantised: Stored
+    scales: Piece
+    zero_points: Stored | None = None
+
+    def __post_init__(self) -> None:
+        tensors = [self.quantised, self.scales, *filter(None, [self.zero_points])]
+        if (
+            len(self.scales.shape) < 2
+            or [tensor.shape for tensor in tensors] != [s for _, s in self.blocks.layout(self.shape).values()]
+            or any(tensor and tensor.dtype != "U8" for tensor in (self.quantised, self.zero_points))
+        ):
+            raise ValueError(f"its tensors do not have the shapes and types of {self.blocks}")
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.scales.shape[:-1], self.scales.shape[-1] * self.blocks.size)
+
+    @property
+    def scheme(self) -> Blocks:
+        return self.blocks
+
+    def fill(self, out: np.ndarray, start: int, read_into: ReadInto) -> None:
+        step = max(1, _BLOCK_ELEMENTS // math.prod(self.shape[1:]))
+        for first in range(0, len(out), step):
+            rows = out[first : first + step]
+            parts = self.read_packed(read_into, start + first, start + first + len(rows))
+            rows[...] = self.blocks.decode(parts)
+
+    def read_packed(self, read_into: ReadInto, start: int, stop: int) -> Parts:
+        parts = self.quantised.read_bytes(read_into, start, stop), self.scales.read(read_into, start, stop)
+        return (*parts, self.zero_points.read_bytes(read_into, start, stop)) if self.zero_points else parts
+
+
+@dataclass(frozen=True)
+class Rows(_Piece):
+    """A run of another piece's rows."""
+
     source: Piece
     start: int
     stop: int
@@ -133,10 +194,17 @@ class Rows(Piece):
     def fill(self, out: np.ndarray, start: int, read_into: ReadInto) -> None:
         self.source.fill(out, self.start + start, read_into)
 
+    @property
+    def scheme(self) -> Blocks | None:
+        return self.source.scheme
+
+    def read_packed(self, read_into: ReadInto, start: int, stop: int) -> Parts:
+        return self.source.read_packed(read_into, self.start + start, self.start + stop)
+
 
 @dataclass(frozen=True)
-class Transposed(Piece):
-    """The last two axes swapped."""
+class Transposed(_Piece):
+    """Another piece with its last two axes swapped. Blocks run along rows, so it is only dense."""
 
     source: Piece
 
@@ -157,23 +225,31 @@ class Transposed(Piece):
 
 
 @dataclass(frozen=True)
-class Stacked(Piece):
-    """Parts of one shape, along a new first axis."""
+class Stacked(_Piece):
+    """Pieces of one shape, stacked along a new first axis."""
 
-    parts: tuple[Piece, ...]
+    slices: tuple[Piece, ...]
 
     @property
     def shape(self) -> Shape:
-        return (len(self.parts), *self.parts[0].shape)
+        return (len(self.slices), *self.slices[0].shape)
 
     def fill(self, out: np.ndarray, start: int, read_into: ReadInto) -> None:
-        for part, row in zip(self.parts[start:], out, strict=False):
-            part.fill(row, 0, read_into)
+        for piece, row in zip(self.slices[start:], out, strict=False):
+            piece.fill(row, 0, read_into)
+
+    @property
+    def scheme(self) -> Blocks | None:
+        return _common_scheme(self.slices)
+
+    def read_packed(self, read_into: ReadInto, start: int, stop: int) -> Parts:
+        each = [piece.read_packed(read_into, 0, piece.shape[0]) for piece in self.slices[start:stop]]
+        return tuple(np.stack(arrays) for arrays in zip(*each, strict=True))
 
 
 @dataclass(frozen=True)
-class Joined(Piece):
-    """Parts end to end along the first axis."""
+class Joined(_Piece):
+    """Pieces laid end to end along the first axis."""
 
     parts: tuple[Piece, ...]
 
@@ -182,26 +258,36 @@ class Joined(Piece):
         return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
 
     def fill(self, out: np.ndarray, start: int, read_into: ReadInto) -> None:
+        for part, first, last in self._spans(start, start + len(out)):
+            part.fill(out[: last - first], first, read_into)
+            out = out[last - first :]
+
+    @property
+    def scheme(self) -> Blocks | None:
+        return _common_scheme(self.parts)
+
+    def read_packed(self, read_into: ReadInto, start: int, stop: int) -> Parts:
+        each = [part.read_packed(read_into, first, last) for part, first, last in self._spans(start, stop)]
+        return tuple(np.concatenate(arrays) for arrays in zip(*each, strict=True))
+
+    def _spans(self, start: int, stop: int) -> Iterator[tuple[Piece, int, int]]:
+        """Yield each part that holds some of these rows, with their range in that part."""
         for part in self.parts:
             rows = part.shape[0]
-            first, last = max(start, 0), min(start + len(out), rows)
-            if first < last:
-                part.fill(out[first - start : last - start], first, read_into)
-            start -= rows
+            if (first := max(start, 0)) < (last := min(stop, rows)):
+                yield part, first, last
+            start, stop = start - rows, stop - rows
 
 
-_KINDS = {kind.__name__: kind for kind in (Stored, Scaled, Rows, Transposed, Stacked, Joined)}
+Piece = Stored | Joined | Stacked | Scaled | Packed | Rows | Transposed
+"""In a stored record, the kinds are told apart by the names of their fields."""
 
 
-def to_json(value: Any) -> Any:
-    """A piece is `{kind: [field, ...]}`."""
-    if type(value).__name__ in _KINDS:
-        return {type(value).__name__: [to_json(getattr(value, field.name)) for field in fields(value)]}
-    return [to_json(item) for item in value] if isinstance(value, tuple) else value
+def transposed(piece: Piece) -> Piece:
+    """Return the piece with its last two axes swapped. Two swaps cancel, and then cost nothing."""
+    return piece.source if isinstance(piece, Transposed) else Transposed(piece)
 
 
-def from_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        ((kind, arguments),) = value.items()
-        return _KINDS[kind](*from_json(arguments))
-    return tuple(from_json(item) for item in value) if isinstance(value, list) else value
+def _common_scheme(pieces: tuple[Piece, ...]) -> Blocks | None:
+    first = pieces[0].scheme
+    return first if first and all(piece.scheme == first for piece in pieces) else None

@@ -33,6 +33,7 @@ DIALECT = Dialect(
         "Rotate": rotary.rotate,
         "Sum": _sum,
     },
+    holds=linear.holds,
     fusions=[norms.fuse_residuals],
     opset=23,  # The first with RMSNormalization.
 )

@@ -36,11 +36,12 @@ def _dequantise_experts(graph: ir.Graph, node: ir.Node) -> None:
     op, settings = GraphBuilder(f"{node.name}/"), attributes(node)
     size = settings.pop("block_size")
     del settings["expert_weight_bits"]
-    inputs: list[Any] = [*node.inputs, None]
+    inputs: list[Any] = [*node.inputs, *[None] * 13]
     x, logits, *stored = inputs[:8]
     matrices = []
-    for quantised, scales, bias in (stored[:3], stored[3:]):
-        steps = op.Reshape(op.Sub(op.to_float(quantised), 128.0), [0, 0, -1, size])
+    for quantised, scales, bias, zero_points in ((*stored[:3], inputs[11]), (*stored[3:], inputs[12])):
+        zero = 128.0 if zero_points is None else op.Unsqueeze(op.to_float(zero_points), [3])
+        steps = op.Sub(op.Reshape(op.to_float(quantised), [0, 0, -1, size]), zero)
         matrices += [op.Reshape(op.Mul(steps, op.Unsqueeze(scales, [3])), [0, 0, -1]), bias]
     result = op.MoE(x, logits, *matrices, domain=node.domain, **settings)
     graph.insert_before(node, op.nodes)

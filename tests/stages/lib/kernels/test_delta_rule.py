@@ -12,6 +12,7 @@ from stages.export.options import ExportOptions
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.layers import layer_calls
 from stages.lib.ir.weight_spec import KERNELS
+from stages.lib.quantize.schemes import FP16
 from stages.lib.targets.ai100.dialect import DIALECT
 
 HEADS, KEY, VALUE = 2, 16, 8
@@ -31,7 +32,7 @@ def one_layer():
     ]
     kind = ir.Function(KERNELS, "Layer0", graph=body, attributes=())
     source = ir.Model(op.graph([*tokens, *inputs], [result]), ir_version=10, functions=[kind])
-    model, _ = lower(source, DIALECT, ExportOptions("ai100", "fp16"))
+    model, _ = lower(source, DIALECT, ExportOptions("ai100", "fp16"), lambda specs: FP16)
     assert len(layer_calls(model.graph)) == 1
     return model
 

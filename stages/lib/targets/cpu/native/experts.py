@@ -1,4 +1,4 @@
-"""MoE and QMoE, which read only the weights of the experts that were chosen."""
+"""Experts as ONNX Runtime's MoE and QMoE, which read only the weights of the experts that were chosen."""
 
 from dataclasses import replace
 
@@ -6,10 +6,11 @@ from onnx_ir import Value
 
 from stages.lib.ir.scope import MainScope, Scope
 from stages.lib.ir.weight_spec import WeightSpec
+from stages.lib.ir.weights import Weight
 from stages.lib.quantize.blocks import Blocks
 from stages.lib.targets.cpu.native import CONTRIB, INT8_ACTIVATIONS
 
-_LEAST_SHARE = 1e-30
+_LEAST_ROUTING_WEIGHT = 1e-30
 _NEVER = -1e4
 
 
@@ -17,7 +18,7 @@ def experts(
     op: Scope,
     x: Value,
     chosen: Value,
-    shares: Value,
+    routing_weights: Value,
     gate_up: WeightSpec,
     down: WeightSpec,
     gate_up_bias: WeightSpec | None = None,
@@ -33,8 +34,10 @@ def experts(
         gate_up, gate_up_bias = replace(gate_up, shuffle=2), gate_up_bias and replace(gate_up_bias, shuffle=2)
     # The operators insist on routing by softmax. So the model's own router, of whatever kind, is turned into
     # logits that lead to the same experts in the same proportions.
-    nowhere = op.shared(_nowhere, down.shape[0])
-    logits = op.ScatterElements(nowhere, chosen, op.Log(op.Max(shares, _LEAST_SHARE)), axis=1)
+    unchosen = op.shared(_no_expert_chosen, down.shape[0])
+    logits = op.ScatterElements(
+        unchosen, chosen, op.Log(op.Max(routing_weights, _LEAST_ROUTING_WEIGHT)), axis=1
+    )
     settings = {
         "k": k,
         "normalize_routing_weights": 1,
@@ -44,22 +47,26 @@ def experts(
         "activation_beta": beta,
         "swiglu_limit": limit or None,
     }
-    if isinstance(blocks := op.weight(down).format, Blocks):
-        first, second = (op.parts(op.weight(recipe)) for recipe in (gate_up, down))
+    scheme = op.scheme(gate_up, down)
+    weights = Weight(gate_up, scheme), Weight(down, scheme)
+    if isinstance(scheme, Blocks):
+        first, second = map(op.parts, weights)
+        zero_points = (None, None, None, first[2], second[2]) if scheme.zero_points else ()
         mixed = op.QMoE(
-            *(x, logits, *first, gate_up_bias, *second, down_bias),
+            *(x, logits, *first[:2], gate_up_bias, *second[:2], down_bias, *zero_points),
             domain=CONTRIB,
-            expert_weight_bits=blocks.bits,
-            block_size=blocks.size,
+            expert_weight_bits=scheme.bits,
+            block_size=scheme.size,
             accuracy_level=INT8_ACTIVATIONS,
             **settings,
         )
     else:
-        mixed = op.MoE(x, logits, gate_up, gate_up_bias, down, down_bias, domain=CONTRIB, **settings)
-    return op.Mul(mixed, op.ReduceSum(shares, [1]))
+        inward, outward = map(op.floats, weights)
+        mixed = op.MoE(x, logits, inward, gate_up_bias, outward, down_bias, domain=CONTRIB, **settings)
+    return op.Mul(mixed, op.ReduceSum(routing_weights, [1]))
 
 
-def _nowhere(main: MainScope, count: int) -> Value:
-    """[tokens, experts]"""
+def _no_expert_chosen(main: MainScope, count: int) -> Value:
+    """Return router logits [tokens, experts] that give every expert a routing weight of zero."""
     tokens = main.Unsqueeze(main.Size(main.inputs["input_ids"]), [0])
     return main.Expand(_NEVER, main.Concat(tokens, [count], axis=0))

@@ -1,22 +1,31 @@
-"""Matrices stay [out, in], so an embedding that is tied to the output is stored once."""
+"""Products with constant matrices, and look-ups in them, by ONNX Runtime's own operators.
+
+Matrices stay [out, in], so an embedding that is tied to the output matrix is stored once.
+"""
 
 from onnx_ir import Value
 
 from stages.lib.ir.scope import Scope
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.quantize.blocks import Blocks
+from stages.lib.quantize.precision import Role
 from stages.lib.targets.cpu.native import CONTRIB, INT8_ACTIVATIONS
+
+
+def holds(role: Role, blocks: Blocks) -> bool:
+    """Return whether the operators take these blocks. The answer is the same for every role."""
+    return blocks.size in (16, 32, 64, 128, 256)
 
 
 def linear(op: Scope, x: Value, matrix: WeightSpec, bias: WeightSpec | None = None) -> Value:
     weight = op.weight(matrix)
-    if not isinstance(blocks := weight.format, Blocks):
+    if not isinstance(blocks := weight.scheme, Blocks):
         product = op.FusedMatMul(x, matrix, domain=CONTRIB, transB=1)
         return product if bias is None else op.Add(product, bias)
     rows, width = matrix.shape
-    levels, scales = op.parts(weight, (rows, width // blocks.size, blocks.size * blocks.bits // 8))
+    values, scales, *zeros = op.parts(weight, (rows, width // blocks.size, blocks.size * blocks.bits // 8))
     return op.MatMulNBits(
-        *(x, levels, scales, None, None, bias),
+        *(x, values, scales, zeros[0] if zeros else None, None, bias),
         domain=CONTRIB,
         N=rows,
         K=width,
@@ -28,9 +37,9 @@ def linear(op: Scope, x: Value, matrix: WeightSpec, bias: WeightSpec | None = No
 
 def embedding(op: Scope, ids: Value, table: WeightSpec) -> Value:
     weight = op.weight(table)
-    if not isinstance(blocks := weight.format, Blocks):
+    if not isinstance(blocks := weight.scheme, Blocks):
         return op.Gather(table, ids)
-    levels, scales = op.parts(weight)
+    values, scales, *zeros = op.parts(weight)
     return op.GatherBlockQuantized(
-        levels, ids, scales, domain=CONTRIB, bits=blocks.bits, block_size=blocks.size, quantize_axis=1
+        values, ids, scales, *zeros, domain=CONTRIB, bits=blocks.bits, block_size=blocks.size, quantize_axis=1
     )

@@ -19,8 +19,8 @@ def linear(op: Scope, x: Value, matrix: WeightSpec, bias: WeightSpec | None = No
         result = op.MatMul(x, op.floats(weight))
     else:
         step = math.ceil(count / pieces / 128) * 128
-        spans = [range(start, min(start + step, count)) for start in range(0, count, step)]
-        result = op.Concat(*(op.MatMul(x, op.floats(replace(weight, rows=rows))) for rows in spans), axis=-1)
+        spans = [(start, min(start + step, count)) for start in range(0, count, step)]
+        result = op.Concat(*(op.MatMul(x, op.floats(replace(weight, span=span))) for span in spans), axis=-1)
     return result if bias is None else op.Add(result, bias)
 
 

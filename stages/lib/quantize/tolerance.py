@@ -1,0 +1,50 @@
+"""How far stored weights may lie from the original ones.
+
+The bounds come from the original values alone, so a wrong scale or zero point cannot excuse itself.
+"""
+
+import numpy as np
+
+from stages.lib.quantize.blocks import SMALLEST_SCALE, Blocks
+from stages.lib.quantize.schemes import Floats, Scheme
+
+_SLACK = 1.001
+"""This allows for the float32 arithmetic of the quantiser and of the check."""
+
+
+def is_within_rounding(scheme: Scheme, stored: np.ndarray, original: np.ndarray) -> bool:
+    """Return whether decoded rows are as close to the original rows as rounding to nearest must leave them.
+
+    Original values that are not finite have no nearest value, so they are not judged.
+    """
+    with np.errstate(invalid="ignore", over="ignore"):
+        if isinstance(scheme, Floats):
+            return _floats_agree(scheme, stored, original)
+        return _blocks_agree(scheme, stored.reshape(-1, scheme.size), original.reshape(-1, scheme.size))
+
+
+def _floats_agree(scheme: Floats, stored: np.ndarray, original: np.ndarray) -> bool:
+    """Each value may be off by half a unit in its last place."""
+    limits = np.finfo(scheme.dtype)
+    nearest = original.clip(-float(limits.max), float(limits.max))
+    allowed = np.maximum(np.abs(nearest), float(limits.smallest_normal)) * (float(limits.eps) / 2)
+    return bool(np.isnan(original[~(np.abs(stored - nearest) <= allowed)]).all())
+
+
+def _blocks_agree(scheme: Blocks, stored: np.ndarray, original: np.ndarray) -> bool:
+    """A block's squared error may be that of half a step in each weight, or more where one must be clipped.
+
+    The block is judged as a whole, because a scale that is fitted to it moves single weights further.
+    """
+    if scheme.zero_points:
+        span = np.maximum(original.max(1), 0) - np.minimum(original.min(1), 0)
+        top = count = 2 * scheme.middle - 1
+    else:
+        span = np.abs(original).max(1)
+        top, count = scheme.middle - 1, 8 if scheme.bits == 4 else 127
+    step = np.maximum(span / count, SMALLEST_SCALE)[:, None]
+    error = (stored - original) / step
+    squared = np.einsum("bi,bi->b", error, error)
+    suspect = ~(squared <= scheme.size / 4) & np.isfinite(span)
+    allowed = np.square(np.maximum(np.abs(original[suspect]) / step[suspect] - top, 0.5)).sum(1)
+    return bool((squared[suspect] <= allowed * _SLACK).all())
