@@ -6,7 +6,7 @@
 import importlib
 import pkgutil
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
@@ -39,12 +39,14 @@ def find_target(name: str) -> Target[Any, Any]:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise InputError(unknown) from error
         raise InputError(f"{refusal}: importing it fails ({error}). Install what it needs.") from error
+    except TypeError as error:  # Python refuses to make an instance that lacks a required method.
+        raise InputError(f"{refusal}: importing it fails ({error}). See docs/targets.md.") from error
     target = vars(module).get("TARGET")
-    if not isinstance(target, Target) or isinstance(target, type):
-        raise InputError(
-            f"{refusal}: that module's TARGET must be an instance of a complete Target. See docs/targets.md."
-        )
-    return target
+    if Target not in type(target).__mro__:
+        raise InputError(f"{refusal}: its TARGET must be an instance of a Target. See docs/targets.md.")
+    if lacking := [member for member in Target.__annotations__ if not hasattr(target, member)]:
+        raise InputError(f"{refusal}: its TARGET lacks {', '.join(lacking)}. See docs/targets.md.")
+    return cast(Target[Any, Any], target)
 
 
 def open_session(part: Part, options: RunOptions) -> "Session":

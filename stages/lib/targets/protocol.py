@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from stages.errors import StageError
 from stages.lib.ir.program_spec import ProgramSpec
@@ -47,7 +47,6 @@ class NarrowFloats:
     """A sentence on how the user has provided for such activations. They are then noted, not refused."""
 
 
-@runtime_checkable
 class Target(Protocol[Settings, Hardware]):
     """Builds and runs programs for one kind of hardware.
 
