@@ -31,6 +31,7 @@ def run(
     reference: Path,
     programs: Mapping[str, Path],
 ) -> None:
+    """Write the report into `out`, or raise a `ValidationError` that carries it."""
     facts, index = ModelFacts.read(model), ReferenceIndex.read(reference)
     harness = Harness({name: Part.at(folder) for name, folder in programs.items()}, reference, options)
     segments = by_layer(facts.layers) if index.layerwise else [WHOLE]
@@ -60,8 +61,9 @@ def _as_shipped(
     options: ValidateOptions,
     progress: Progress,
 ) -> ByProbe:
+    """Return the shipped program's logits, from the first run if that did the same arithmetic."""
     if segments == [WHOLE] and harness.computes_as_shipped and not (options.card or found.near_ties):
-        return found.logits  # The first run did the very same arithmetic.
+        return found.logits
     with progress.task("Running the program as it is shipped", len(segments)) as advance:
         return shipped_logits(harness, segments, advance)
 
@@ -74,6 +76,7 @@ def _judge_correctness(
     index: ReferenceIndex,
     options: ValidateOptions,
 ) -> ValidationReport:
+    """Return the report so far, or raise if the program is wrong or would overflow on its device."""
     summary = f"error {found.max_error:.1e} (tolerance {TOLERANCE:.0e})"
     summary += ", one layer at a time" * index.layerwise
     experts = {}
@@ -125,6 +128,7 @@ def _judge_cost(
     original: ByProbe,
     narrow: NarrowFloats | None,
 ) -> ValidationReport:
+    """Add the precision's cost to the report, or raise if it is over the budget."""
     precision = harness.spec.precision
     text = measure([trial for trial in harness.trials if not trial.probe.grids], logits, original)
     images = measure([trial for trial in harness.trials if trial.probe.grids], logits, original)

@@ -10,7 +10,8 @@ from typing import Any
 from onnx_ir import Value
 
 from stages.lib.ir.scope import Dialect, LayerScope, MainScope, Scope
-from stages.lib.targets.ai100.functions import CLOUD, FUNCTIONS, NORMS
+from stages.lib.targets.ai100.functions import FUNCTIONS
+from stages.lib.targets.ai100.operators import CLOUD, NORMS
 from stages.lib.targets.shared.kernels import PORTABLE, tokens
 from stages.lib.targets.shared.kernels.attention import all_positions, attention, write_positions
 

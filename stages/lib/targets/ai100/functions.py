@@ -7,10 +7,9 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from stages.lib.ir.builder import GraphBuilder
+from stages.lib.targets.ai100.operators import CLOUD, NORMS
 from stages.lib.targets.shared.kernels.arithmetic import rms_norm
 from stages.lib.targets.shared.kernels.attention import scatter
-
-CLOUD, NORMS = "com.qualcomm.cloud", "com.qti.aisw.onnx"
 
 
 def _function(

@@ -1,6 +1,7 @@
 """Lists the operators that the compiler takes (SDK 1.21), and the inputs that must be constant."""
 
 FP16_MAX = 65504
+
 STANDARD = frozenset(
     """
     Abs Acos Add And ArgMax ArgMin Asin Atan AveragePool BatchNormalization Cast Ceil Clip Concat Constant
@@ -16,9 +17,9 @@ STANDARD = frozenset(
     """.split()  # noqa: SIM905
 )
 
-CLOUD = "com.qualcomm.cloud"
+CLOUD, NORMS = "com.qualcomm.cloud", "com.qti.aisw.onnx"
 CUSTOM = {
-    ("com.qti.aisw.onnx", "CustomRMSNorm"): 2,
+    (NORMS, "CustomRMSNorm"): 2,
     (CLOUD, "CtxScatter"): 3,
     (CLOUD, "CtxGather"): 3,
     (CLOUD, "CtxScatterCB"): 4,

@@ -16,6 +16,7 @@ _FIXED = ("ctx_len", "grid_width", "num_feature_layers")
 
 
 def prepare(out: Path, export: Path, spec: ProgramSpec) -> None:
+    """Write a copy of the export's graph with its context's length fixed."""
     model = onnx.load(export / GRAPH_FILE, load_external_data=False)
     for port in (*model.graph.input, *model.graph.output):
         for dim in port.type.tensor_type.shape.dim:

@@ -47,6 +47,7 @@ def record_peaks(model: ir.Model, norms: Collection[str]) -> None:
 def _peak(
     graph: ir.Graph, op: GraphBuilder, readers: Collection[str], also: Sequence[ir.Value] = ()
 ) -> ir.Value:
+    """Append nodes that give the largest magnitude of the watched values, in subgraphs too."""
     watched = dict.fromkeys(also)
     for node in graph:
         if node.op_type in _PRODUCTS:
@@ -76,6 +77,7 @@ def _calls(model: ir.Model, function: ir.Function) -> Iterator[tuple[int, ir.Nod
 
 
 def _add_input(model: ir.Model, function: ir.Function, value: ir.Value, name: str) -> None:
+    """Give a layer's function one more input, and the main graph a port for it at each call."""
     function.inputs.append(value)
     for index, call in _calls(model, function):
         model.graph.inputs.append(port := ir.val(name.format(index), ir.DataType.INT64))
@@ -86,6 +88,7 @@ def _add_input(model: ir.Model, function: ir.Function, value: ir.Value, name: st
 def _add_output(
     model: ir.Model, function: ir.Function, value: ir.Value, name: str, dtype: ir.DataType
 ) -> None:
+    """Give a layer's function one more output, and the main graph a port for it at each call."""
     function.outputs.append(value)
     for index, call in _calls(model, function):
         model.graph.outputs.append(port := _one_more_output(call, name.format(index)))

@@ -5,7 +5,6 @@ import importlib.util
 import shutil
 import subprocess
 import sys
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import get_args
@@ -109,7 +108,7 @@ def test_activations_are_watched_only_if_it_declares_narrow_floats(target, build
 
 
 def test_a_hybrid_mixture_with_images_validates_in_slots_and_layer_by_layer(build_for):
-    options = ("full_batch_size=2", "mode=disaggregated", "image_sizes=[[64,96]]", "validate.layerwise=true")
+    options = ("full_batch_size=2", "image_sizes=[[64,96]]", "validate.layerwise=true")
     report = build_for("model=qwen3_5_moe", *options).validation
     assert report["ok"] and report["layerwise"] and report["experts"]["reached"] > 0
     assert {"unequal rows in a batch", "an image of every compiled size"} <= set(report["covered"])
@@ -136,9 +135,10 @@ def test_another_context_length_shares_the_export_and_a_repeat_builds_nothing(bu
 
 
 def test_a_pack_that_was_moved_answers_as_transformers_does(run, llama, logits_of, tmp_path):
-    ran = run("pack", f"model={llama}", *SHAPES, "full_batch_size=2", "--out", tmp_path / "pack")
+    serving = ("full_batch_size=2", "mode=disaggregated")
+    ran = run("pack", f"model={llama}", *SHAPES, *serving, "--out", tmp_path / "pack")
     assert ran.status == 0, ran.stderr
-    with closing(pipeline.load_program(shutil.move(tmp_path / "pack", tmp_path / "moved"))) as program:
+    with pipeline.load_program(shutil.move(tmp_path / "pack", tmp_path / "moved")) as program:
         logits = program.logits(PROMPTS)
         outputs = program.generate(PROMPTS, max_new_tokens=5, ignore_stop=True).outputs
     expected = np.stack([logits_of(prompt)[-1] for prompt in PROMPTS])

@@ -1,12 +1,13 @@
 """A user's own target is found by its module, and a mistake in it is named."""
 
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 
 import pipeline
 from stages.errors import InputError, StageError
+from stages.lib.runtime.options import RunOptions
 from stages.lib.targets import find_target
 
 TOY = ("model=llama", "hw=toy", "prefill_seq_len=16", "ctx_len=64")
@@ -70,8 +71,19 @@ def test_export_refuses_a_dialect_that_breaks_the_schema(build_toy, monkeypatch)
         assert fault in str(raised.value)
 
 
-def test_what_it_notes_of_an_inspection_is_reported_once(build_toy, monkeypatch):
+@dataclass(frozen=True)
+class AdapterOptions(RunOptions):
+    adapter: str = ""
+
+
+def test_its_own_run_options_reach_it_and_its_notes_are_reported_once(build_toy, monkeypatch):
     target = find_target("toy_target")
     usual = target.open_inspected
-    monkeypatch.setattr(target, "open_inspected", lambda *given: replace(usual(*given), notes=("Seen.",)))
-    assert build_toy("hw.cores=3", "validate.layerwise=true").validation["notes"].count("Seen.") == 1
+
+    def open_inspected(part, options, inspection):
+        return replace(usual(part, options, inspection), notes=(f"It ran on {options.adapter}.",))
+
+    monkeypatch.setattr(target, "run_options", lambda settings: AdapterOptions(adapter="the second"))
+    monkeypatch.setattr(target, "open_inspected", open_inspected)
+    report = build_toy("hw.cores=3", "mode=disaggregated").validation
+    assert report["notes"].count("It ran on the second.") == 1

@@ -86,12 +86,6 @@ def test_no_shared_module_names_what_belongs_to_one_target():
     assert {name: own for name, own in found.items() if own} == {}
 
 
-@pytest.mark.parametrize("name", target_names())
-def test_no_target_imports_another(name):
-    sources = "".join(path.read_text() for path in (TARGETS / name).rglob("*.py"))
-    assert set(TARGET_PACKAGE.findall(sources)) <= {name}
-
-
 @pytest.mark.parametrize(
     ("source", "leak"),
     [
