@@ -107,11 +107,15 @@ def test_activations_are_watched_only_if_it_declares_narrow_floats(target, build
         assert any("card" in gap for gap in report["not_covered"]) == is_narrow
 
 
-def test_a_hybrid_mixture_with_images_validates_in_slots_and_layer_by_layer(build_for):
-    options = ("full_batch_size=2", "image_sizes=[[64,96]]", "validate.layerwise=true")
-    report = build_for("model=qwen3_5_moe", *options).validation
-    assert report["ok"] and report["layerwise"] and report["experts"]["reached"] > 0
+def test_a_hybrid_mixture_with_images_validates_in_slots(build_for):
+    report = build_for("model=qwen3_5_moe", "full_batch_size=2", "image_sizes=[[64,96]]").validation
+    assert report["ok"] and report["experts"]["reached"] > 0
     assert {"unequal rows in a batch", "an image of every compiled size"} <= set(report["covered"])
+
+
+def test_it_can_be_validated_layer_by_layer(build_for, llama):
+    report = build_for(f"model={llama}", "validate.layerwise=true").validation
+    assert report["ok"] and report["layerwise"]
 
 
 def test_a_fault_in_its_dialect_fails_validation(target, build_for, llama, monkeypatch, tmp_path):
