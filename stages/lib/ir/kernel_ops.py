@@ -1,4 +1,4 @@
-"""The schema of kernel ops: the operations that transform leaves in a graph, and that a dialect lowers.
+"""Declares the kernel ops: the operations that transform leaves in a graph, and that a dialect lowers.
 
 A chunk of tokens is padded on the right with position -1, and padding changes no state.
 """
@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 @dataclass(frozen=True)
 class KernelOp:
-    """The contract between a kernel op's nodes and the functions that lower them.
+    """States the contract between a kernel op's nodes and the functions that lower them.
 
     Such a function takes a scope, then the inputs by position, then the attributes by keyword.
     """

@@ -48,5 +48,5 @@ class ProgramSpec(Record):
 
     @property
     def static_shapes(self) -> bool:
-        """Whether the program runs only at its compiled shapes, so that every chunk must be padded."""
+        """Say whether the program runs only at its compiled shapes, so that every chunk is padded."""
         return self.static if self.static is not None else self.target == "ai100"

@@ -15,7 +15,7 @@ from stages.lib.targets.compile_options import CompileOptions, VendorCall, Vendo
 
 @dataclass(frozen=True)
 class PathFlag:
-    """A flag whose value is a path in one of the build's folders."""
+    """Holds a flag whose value is a path in one of the build's folders."""
 
     flag: str
     folder: Literal["export", "prepared", "out"]
