@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import pipeline
 from benchmarks.contenders import THREADS
-from stages.lib.runtime.rows import Row
+from stages.lib.runtime.spans import Span
 
 NEW_TOKENS = 64
 _SETTLE_S = 0.3
@@ -41,9 +41,9 @@ class Ours:
         return Speed(1000 * metrics.ttft_s, metrics.decode_tokens_per_s)
 
     def logits(self, ids: Sequence[int]) -> np.ndarray:
-        decoder = self.program._decoder
-        first = decoder.prefill({0: Row(np.array(ids[:1]))})[0]
-        return np.stack([first, *(decoder.step({0: token})[0] for token in ids[1:])])
+        sequences = self.program._sequences
+        sequences.release(0)
+        return sequences.extend({0: Span(ids)}, logits="all")[0]
 
 
 class Genai:

@@ -4,10 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from stages.lib.ir.interface import RETAINED, Port
+from stages.lib.ir.interface import FEATURES, NUM_LOGITS, RETAINED, Port
 from stages.lib.ir.scope import MainScope, state_kind
-
-_FEATURES = ("vision_embeds", "deepstack_features")
 
 
 def contract_ports(
@@ -17,7 +15,9 @@ def contract_ports(
     outputs = [_like(value, source, str(source.name)) for source, value in results]
     if "pixel_values" in main.inputs:
         _name_tower_dims(main.inputs["pixel_values"], outputs)
-    features = [main.inputs[name] for name in _FEATURES if name in main.inputs]
+    if NUM_LOGITS in main.inputs:
+        _name_logits_dim(outputs[0])
+    features = [main.inputs[name] for name in FEATURES if name in main.inputs]
     outputs[1:1] = [_like(main.Identity(value), value, f"{value.name}{RETAINED}") for value in features]
     outputs += [_like(retained[name], state, name + RETAINED) for name, state in main.states.items()]
     slots = [main.batch_index] if main.options.slots else []
@@ -34,6 +34,11 @@ def describe(value: ir.Value) -> Port:
 def _like(value: ir.Value, model: ir.Value, name: str) -> ir.Value:
     value.name, value.type, value.shape = name, model.type, model.shape
     return value
+
+
+def _name_logits_dim(logits: ir.Value) -> None:
+    assert logits.shape is not None
+    logits.shape = ir.Shape([logits.shape[0], "kept_tokens", logits.shape[2]])
 
 
 def _name_tower_dims(pixels: ir.Value, outputs: Sequence[ir.Value]) -> None:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from stages.lib.ir.interface import FEATURES
 from stages.lib.probes.outputs import ORIGINAL, ROUNDED, ByProbe, hidden_name, load_arrays, route_names
-from stages.lib.runtime.decoder import FEATURES
-from stages.lib.runtime.rows import Features
+from stages.lib.runtime.spans import Features
 from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, Inspection, Segment, router_of
 from stages.progress import Advance
 from stages.validate.harness import Harness

@@ -8,9 +8,10 @@ from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.probes.inputs import probe_pixels
 from stages.lib.probes.outputs import ByProbe, ReferenceIndex, load_arrays, route_names
 from stages.lib.runtime.bundle import Part
-from stages.lib.runtime.decoder import Decoder, compiled_grids, encode_image
-from stages.lib.runtime.rows import Features, join_features
+from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
+from stages.lib.runtime.spans import Features, join_features
+from stages.lib.runtime.tower import compiled_grids, encode_image
 from stages.lib.targets import find_target
 from stages.lib.targets.inspection import Inspection, router_of
 from stages.validate.options import ValidateOptions
@@ -62,9 +63,9 @@ class Harness:
             sessions = [
                 stack.enter_context(closing(self._open(part, inspection, recording))) for part in self._parts
             ]
-            decoder, self.runner = Decoder(self.spec, sessions[0], sessions[-1]), sessions[-1].runner
+            sequences, self.runner = Sequences(self.spec, sessions[0], sessions[-1]), sessions[-1].runner
             for recording.trials in self.rounds:
-                logits |= run_round(decoder, recording.trials, features, self.spec.interface.vision)
+                logits |= run_round(sequences, recording.trials, features, self.spec.interface.vision)
         return logits
 
     def _open(self, part: str, inspection: Inspection | None, recording: Recording) -> Session:

@@ -1,7 +1,7 @@
 """Feeds and reads the ports that validation adds to a graph, while the real generation loop drives it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +14,7 @@ from stages.validate.trials import Trial
 
 @dataclass
 class Recording:
-    """Arrays by port and probe, with a row for each token. One program's sessions share this."""
+    """Holds arrays by port and probe, with a row for each token. One program's sessions share it."""
 
     given: dict[str, ByProbe] = field(default_factory=dict)
     trials: Mapping[int, Trial] = field(default_factory=dict)
@@ -23,46 +23,59 @@ class Recording:
     _pieces: dict[str, dict[str, list[np.ndarray]]] = field(default_factory=dict)
 
     def record(self, port: str, probe: str, rows: np.ndarray) -> None:
+        """Add the rows of a probe's next tokens."""
         self._pieces.setdefault(port, {}).setdefault(probe, []).append(rows)
 
     def recorded(self) -> dict[str, ByProbe]:
+        """Return all that has been recorded, by port and probe."""
         return {port: {k: np.concatenate(v) for k, v in own.items()} for port, own in self._pieces.items()}
 
 
 class RecordingSession:
+    """Wraps a session, to feed it what a recording gives and to record what it reports."""
+
     def __init__(self, session: Session, recording: Recording) -> None:
         self.runner = session.runner
         self._session, self._recording = session, recording
 
-    def run(self, feeds: Tensors, *, give_state: bool = False) -> dict[str, np.ndarray]:
+    def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
         added = {port: self._spread(arrays, feeds) for port, arrays in self._recording.given.items()}
-        outputs = self._session.run({**feeds, **added}, give_state=give_state)
+        outputs = self._session.run({**feeds, **added}, fetch_state=fetch_state)
         for port, value in outputs.items():
             if port.startswith(PEAK):
                 layer = int(port.split(".")[1])
                 self._recording.peaks[layer] = max(self._recording.peaks[layer], float(value))
             elif port.startswith((CHOSEN, HIDDEN_OUT)):
                 by_token = value.reshape(*feeds["input_ids"].shape, -1)
-                for lane, probe, places in self._lanes(feeds):
-                    self._recording.record(port, probe, by_token[lane, : len(places)].copy())
+                for row, probe, positions in self._rows(feeds):
+                    self._recording.record(port, probe, by_token[row, : len(positions)].copy())
         if HIDDEN_OUT in outputs:
             outputs["logits"] = outputs[HIDDEN_OUT][:, :1, :0]
         return outputs
+
+    def read_state(self, names: Collection[str]) -> Tensors:
+        return self._session.read_state(names)
+
+    def write_state(self, states: Tensors) -> None:
+        self._session.write_state(states)
+
+    def forget_state(self) -> None:
+        self._session.forget_state()
 
     def close(self) -> None:
         self._session.close()
 
     def _spread(self, arrays: ByProbe, feeds: Tensors) -> np.ndarray:
-        """This chunk's rows of the arrays. Padding gets -1, which forces no choice."""
+        """Return this chunk's rows of the arrays. Padding gets -1, which forces no choice."""
         example = next(iter(arrays.values()))
         chunk = np.full((*feeds["input_ids"].shape, *example.shape[1:]), -1, example.dtype)
-        for lane, probe, places in self._lanes(feeds):
-            chunk[lane, : len(places)] = arrays[probe][places]
+        for row, probe, positions in self._rows(feeds):
+            chunk[row, : len(positions)] = arrays[probe][positions]
         return chunk
 
-    def _lanes(self, feeds: Tensors) -> Iterator[tuple[int, str, np.ndarray]]:
-        positions = feeds["position_ids"].reshape(-1, *feeds["input_ids"].shape)[0]
-        for lane, places in enumerate(positions):
-            if places[0] >= 0:
-                slot = int(feeds["batch_index"][lane, 0]) if "batch_index" in feeds else lane
-                yield lane, self._recording.trials[slot].name, places[places >= 0]
+    def _rows(self, feeds: Tensors) -> Iterator[tuple[int, str, np.ndarray]]:
+        """Yield each row of the batch that has real tokens, with its probe and the tokens' positions."""
+        for row, positions in enumerate(feeds["position_ids"].reshape(-1, *feeds["input_ids"].shape)[0]):
+            if positions[0] >= 0:
+                slot = int(feeds["batch_index"][row, 0]) if "batch_index" in feeds else row
+                yield row, self._recording.trials[slot].name, positions[positions >= 0]

@@ -11,6 +11,12 @@ GRAPH_FILE = "model.onnx"
 WEIGHTS_FILE = "model.onnx.data"
 RETAINED = "_RetainedState"
 """The output `<name>_RetainedState` is the value of the input `<name>` in the next run."""
+FEATURES = ("vision_embeds", "deepstack_features")
+"""The outputs of a vision tower, which the language half takes under the same names."""
+NUM_LOGITS = "num_logits"
+"""An optional input, with the default 1, that asks for the logits of each row's last so many tokens."""
+PADDING = -1
+"""The position of a token that only fills up a chunk."""
 KV_STATES = ("past_key.", "past_value.")
 STATES = (*KV_STATES, "conv_state.", "recurrent_state.")
 

@@ -1,57 +1,60 @@
-"""The generation loop, for every target and mode."""
+"""The generation loop, which serves every target and mode."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 
-import numpy as np
-
-from stages.lib.runtime.decoder import Decoder
 from stages.lib.runtime.results import Metrics
-from stages.lib.runtime.rows import Row
 from stages.lib.runtime.sampling import Sampler
+from stages.lib.runtime.sequences import Sequences
+from stages.lib.runtime.spans import Span
 
 
 @dataclass
-class Request:
-    row: Row
+class Completion:
+    """A prompt, how to continue it, and the tokens that have been generated so far."""
+
+    prompt: Span
     max_new_tokens: int
     sampler: Sampler
     on_token: Callable[[int], None] | None = None
     token_ids: list[int] = field(default_factory=list)
-    """What has been generated so far."""
 
 
-def serve(decoder: Decoder, requests: Sequence[Request], stops: Collection[int], started: float) -> Metrics:
-    """Generate for every request. One that waits takes the first slot to come free.
+def complete(
+    sequences: Sequences, completions: Sequence[Completion], stops: Collection[int], started: float
+) -> Metrics:
+    """Generate the tokens of every completion. One that waits takes the first slot to come free.
 
     `started` is the `perf_counter` reading from before the prompts were tokenized.
     """
-    waiting = deque(requests)
-    live: dict[int, Request] = {}
+    waiting = deque(completions)
+    live: dict[int, Completion] = {}
     prefills = steps = 0
     decode_s = 0.0
 
-    def accept(logits: dict[int, np.ndarray]) -> None:
-        for slot, row in logits.items():
-            request = live[slot]
-            request.token_ids.append(token := request.sampler.choose(row))
-            if request.on_token:
-                request.on_token(token)
-            if token in stops or len(request.token_ids) == request.max_new_tokens:
+    def advance(spans: dict[int, Span]) -> None:
+        for slot, logits in sequences.extend(spans).items():
+            completion = live[slot]
+            completion.token_ids.append(token := completion.sampler.choose(logits[-1]))
+            if completion.on_token:
+                completion.on_token(token)
+            if token in stops or len(completion.token_ids) == completion.max_new_tokens:
                 del live[slot]
+                sequences.release(slot)
 
+    sequences.release_all()
     while waiting or live:
-        if waiting and len(live) < decoder.slots:
-            free = [slot for slot in range(decoder.slots) if slot not in live][: len(waiting)]
+        if waiting and len(live) < sequences.slots:
+            free = [slot for slot in range(sequences.slots) if slot not in live][: len(waiting)]
             live.update({slot: waiting.popleft() for slot in free})
-            accept(decoder.prefill({slot: live[slot].row for slot in free}))
-            prefills += len(free) if decoder.prefills_singly else 1
+            advance({slot: live[slot].prompt for slot in free})
+            prefills += len(free) if sequences.prefills_singly else 1
         else:
             before = perf_counter()
             steps += len(live)
-            accept(decoder.step({slot: request.token_ids[-1] for slot, request in live.items()}))
+            advance({slot: Span(completion.token_ids[-1:]) for slot, completion in live.items()})
             decode_s += perf_counter() - before
 
     e2e_s = perf_counter() - started

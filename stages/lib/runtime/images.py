@@ -13,7 +13,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from stages.errors import InputError
 from stages.lib.models.facts import TOKENIZER_FOLDER, VisionFacts
-from stages.lib.runtime.rows import Grid
+from stages.lib.runtime.spans import Grid
 
 MAX_PIXELS = 150_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")

@@ -1,4 +1,4 @@
-"""A built or packed model, loaded and ready to generate."""
+"""Loads a built or packed model, and generates from it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -13,20 +13,21 @@ from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
 from stages.lib.runtime.bundle import Bundle, Part
-from stages.lib.runtime.decoder import Decoder, compiled_grids, encode_image
-from stages.lib.runtime.generation import Request, serve
+from stages.lib.runtime.generation import Completion, complete
 from stages.lib.runtime.images import Picture, load_processor, pixel_values
 from stages.lib.runtime.prompts import Prompt, listed, new_token_budget, open_pictures, tokenize
 from stages.lib.runtime.results import Generation, Output
-from stages.lib.runtime.rows import Row, image_row, join_features
 from stages.lib.runtime.sampling import Sampler, Sampling
+from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
+from stages.lib.runtime.spans import Span, image_span, join_features
 from stages.lib.runtime.text import TextCodec, TextStream
+from stages.lib.runtime.tower import compiled_grids, encode_image
 from stages.progress import Progress
 
 
 class Program:
-    """Use it in a `with` block, or call `close`. One thread at a time may generate."""
+    """A loaded model. Use it in a `with` block, or call `close`. One thread at a time may generate."""
 
     def __init__(
         self, bundle: Bundle, open_session: Callable[[Part], Session], progress: Progress | None = None
@@ -46,10 +47,10 @@ class Program:
                 )
             self._sessions = self._sessions.pop_all()
         spec = self._specs[parts[0]]
-        self._decoder = Decoder(spec, sessions[0], sessions[-1])
+        self._sequences = Sequences(spec, sessions[0], sessions[-1])
         assert spec.shapes is not None
         self.ctx_len = spec.shapes.ctx_len
-        self.slots = self._decoder.slots
+        self.slots = self._sequences.slots
         """How many prompts are served at once."""
         self.vocab_size = self._facts.vocab_size
         self.runner = sessions[-1].runner
@@ -77,35 +78,38 @@ class Program:
         pictures = self._prepare(prompts, images)
         decode = self._codec.decoder()
         streams = [TextStream(decode, partial(on_text, n)) for n in range(len(prompts))] if on_text else []
+        stops = () if ignore_stop else self._facts.stop_token_ids
 
         started = perf_counter()
-        requests = [
-            Request(
-                row,
-                new_token_budget(len(row.token_ids), self.ctx_len, max_new_tokens),
+        completions = [
+            Completion(
+                span,
+                new_token_budget(len(span), self.ctx_len, max_new_tokens),
                 Sampler(sampling, index),
                 streams[index].push if streams else None,
             )
-            for index, row in enumerate(self._rows(prompts, pictures, chat=chat))
+            for index, span in enumerate(self._spans(prompts, pictures, chat=chat))
         ]
-        metrics = serve(self._decoder, requests, () if ignore_stop else self._facts.stop_token_ids, started)
+        metrics = complete(self._sequences, completions, stops, started)
 
         for stream in streams:
             stream.flush()
-        outputs = [Output(request.token_ids, decode(request.token_ids)) for request in requests]
+        outputs = [Output(each.token_ids, decode(each.token_ids)) for each in completions]
         return Generation(outputs, metrics, tuple(picture.note for picture in pictures if picture.note))
 
     def logits(self, rows: Sequence[Sequence[int]]) -> np.ndarray:
-        """The next token's logits after each row of token ids: [rows, vocabulary]."""
+        """Return the next token's logits after each row of token ids, as [rows, vocabulary]."""
         prompts = listed(rows)
-        waiting = self._rows(prompts, self._prepare(prompts, ()), chat=False)
+        waiting = self._spans(prompts, self._prepare(prompts, ()), chat=False)
         logits = []
         for start in range(0, len(waiting), self.slots):
-            batch = self._decoder.prefill(dict(enumerate(waiting[start : start + self.slots])))
-            logits += [batch[slot] for slot in sorted(batch)]
+            self._sequences.release_all()
+            batch = self._sequences.extend(dict(enumerate(waiting[start : start + self.slots])))
+            logits += [batch[slot][-1] for slot in sorted(batch)]
         return np.stack(logits)
 
     def close(self) -> None:
+        """Free the program's memory and devices."""
         self._closed = True
         self._sessions.close()
 
@@ -142,14 +146,14 @@ class Program:
             _ = self._tower
         return pictures
 
-    def _rows(self, prompts: Sequence[Prompt], pictures: Sequence[Picture], *, chat: bool) -> list[Row]:
+    def _spans(self, prompts: Sequence[Prompt], pictures: Sequence[Picture], *, chat: bool) -> list[Span]:
         grids = [picture.grid for picture in pictures]
         token_ids = [tokenize(prompt, self._codec, self._facts, grids, chat=chat) for prompt in prompts]
         if not pictures or self._facts.vision is None:
-            return [Row(ids) for ids in token_ids]
+            return [Span(ids) for ids in token_ids]
         session, processor = self._tower
         inputs = (
             (pixel_values(processor, picture.image, picture.grid), picture.grid) for picture in pictures
         )
         features = join_features([encode_image(session, self._specs["vision"], *image) for image in inputs])
-        return [image_row(ids, grids, features, self._facts.vision) for ids in token_ids]
+        return [image_span(ids, grids, features, self._facts.vision) for ids in token_ids]

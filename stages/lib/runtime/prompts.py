@@ -9,7 +9,7 @@ import numpy as np
 from stages.errors import InputError
 from stages.lib.models.facts import ModelFacts, VisionFacts, image_grids
 from stages.lib.runtime.images import Picture, open_picture
-from stages.lib.runtime.rows import Grid
+from stages.lib.runtime.spans import Grid
 from stages.lib.runtime.text import TextCodec
 
 Prompt = str | Sequence[int]

@@ -1,6 +1,6 @@
-"""The one interface behind which a program runs, on ONNX Runtime or on a card."""
+"""A session is the one interface behind which a program runs, on ONNX Runtime or on a card."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -9,15 +9,30 @@ Tensors = Mapping[str, np.ndarray]
 
 
 class Session(Protocol):
+    """A loaded program. It keeps the layers' states from one run to the next.
+
+    States go by the names of their inputs and hold every slot. Their type and layout are the session's own,
+    except that axis 0 is the slot and that keys and values have their positions on `POSITION_AXIS`.
+    """
+
     runner: str
     """What runs the program, as a phrase for the user."""
 
-    def run(self, feeds: Tensors, *, give_state: bool = False) -> dict[str, np.ndarray]:
+    def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
         """Run once, and return the outputs that are not retained.
 
-        A retained input keeps its value from the last run unless `feeds` has it. With `give_state`,
-        the layers' states are returned too, under their input names, ready to be fed to another session.
-        A program with `full_batch_size` is fed `batch_index`, whatever its target.
+        A program with `full_batch_size` is fed `batch_index`, whatever its target. `fetch_state` is a hint
+        that `read_state` comes next, which saves a device a second run.
         """
 
-    def close(self) -> None: ...
+    def read_state(self, names: Collection[str]) -> Tensors:
+        """Return the named states. The arrays may be the session's own, so the next run may change them."""
+
+    def write_state(self, states: Tensors) -> None:
+        """Replace the given states, and leave the others as they are."""
+
+    def forget_state(self) -> None:
+        """Say that no sequence needs the present states, so that a device need not preserve them."""
+
+    def close(self) -> None:
+        """Free the program's memory and devices."""

@@ -22,8 +22,10 @@ def folder(build, *overrides, part="lang"):
 def test_an_export_opens_in_plain_onnx_and_onnx_runtime(build, overrides, part):
     graph = folder(build, *HYBRID, *overrides, part=part) / "model.onnx"
     onnx.checker.check_model(graph)
-    inputs = [port.name for port in ort.InferenceSession(graph).get_inputs()]
-    assert inputs == [port.name for port in Interface.read(graph.parent).inputs]
+    required = [port.name for port in ort.InferenceSession(graph).get_inputs()]
+    assert required == [
+        port.name for port in Interface.read(graph.parent).inputs if port.name != "num_logits"
+    ]
 
 
 def test_the_ports_are_the_contracts_in_its_order(build):

@@ -1,12 +1,13 @@
 """Runs an ai100 program: on the card where it can, and otherwise on the host."""
 
+from collections.abc import Collection
 from pathlib import Path
 from weakref import WeakSet
 
 import numpy as np
 
 from stages.errors import InputError, StageError
-from stages.lib.ir.interface import RETAINED, STATES
+from stages.lib.ir.interface import PADDING, RETAINED
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
@@ -16,11 +17,12 @@ from stages.lib.targets.ai100.driver import LoadedProgram, Shape
 from stages.lib.targets.ai100.inputs import BINARY
 from stages.lib.targets.ai100.placement import Placement
 
-_loaded: WeakSet[LoadedProgram] = WeakSet()
-"""This process's programs, which take turns where they share a device."""
+_loaded: WeakSet["CardSession"] = WeakSet()
+"""This process's sessions on cards, which take turns where they share a device."""
 
 
 def open_session(part: Part, options: RunOptions) -> Session:
+    """Open the program on a card if it has a QPC and the devices are there, or else on the host."""
     folder = part.folder
     spec = ProgramSpec.read(folder)
     if not (part.binary / BINARY).is_file():
@@ -28,7 +30,7 @@ def open_session(part: Part, options: RunOptions) -> Session:
     if not (ready := sdk.ready_devices(options.sdk_root)):
         return _on_host(folder, spec, options, "no Cloud AI 100 card is ready")
     placement = Placement.read(folder)
-    taken = {number for program in _loaded for number in program.device_ids}
+    taken = {number for session in _loaded for number in session.device_ids}
     if not (ids := placement.choose(ready, options.devices(spec.part), taken)):
         return _on_host(folder, spec, options, f"this machine does not have {placement}")
     return CardSession(LoadedProgram(part.binary.absolute(), ids, options.sdk_root), spec)
@@ -47,56 +49,105 @@ def _on_host(folder: Path, spec: ProgramSpec, options: RunOptions, reason: str) 
 
 
 class CardSession:
+    """A session whose states stay on the device, and cross the bus only as buffers of a run."""
+
     def __init__(self, program: LoadedProgram, spec: ProgramSpec) -> None:
         self.runner = f"Cloud AI 100 (device {', '.join(map(str, program.device_ids))})"
+        self.device_ids = program.device_ids
         self._program = program
         self._dtypes = {port.name: port.dtype for port in spec.interface.outputs}
+        self._states = [port.name for port in spec.interface.states]
         self._inputs = {binding.name: binding for binding in program.bindings if binding.is_input}
         self._outputs = {binding.name: binding for binding in program.bindings if not binding.is_input}
-        self._held = {
-            name: np.zeros(program.variants[0][name], binding.dtype)
+        self._unskippable = [
+            name
             for name, binding in self._inputs.items()
             if name + RETAINED in self._outputs and not binding.skippable
+        ]
+        """The retained inputs that the QPC wants in every run, and that so pass through the host."""
+        self._unsent = {
+            name: np.zeros(program.variants[0][name], self._inputs[name].dtype) for name in self._unskippable
         }
-        """Retained inputs that the QPC does not let us skip, and that so pass through the host."""
-        _loaded.add(program)
+        """The retained inputs that the next run must send."""
+        self._fetched: dict[str, np.ndarray] = {}
+        """The retained outputs that the last run brought back, by the names of their inputs."""
+        self._state_matters = False
+        _loaded.add(self)
         if not self._rivals():
             program.activate()
 
-    def run(self, feeds: Tensors, *, give_state: bool = False) -> dict[str, np.ndarray]:
-        if not self._program.active:
-            for rival in self._rivals():
-                rival.deactivate()
-            self._program.activate()
-        # The compiler may drop an input of which only the shape is read.
-        inputs = self._held | {name: value for name, value in feeds.items() if name in self._inputs}
-        shapes = self._variant(inputs)
-        wanted = {name: shapes[name] for name in self._outputs if self._is_wanted(name, give_state)}
-        results = self._program.run(inputs, wanted)
-        self._held = {name: results[name + RETAINED] for name in self._held}
-        outputs = {}
-        for name, value in results.items():
-            if not name.endswith(RETAINED):
-                outputs[name] = value.astype(self._dtypes[name])
-            elif give_state and name.startswith(STATES):
-                outputs[name.removesuffix(RETAINED)] = value
-        return outputs
+    def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
+        self._state_matters = True
+        return self._run(feeds, self._states if fetch_state else ())
+
+    def read_state(self, names: Collection[str]) -> Tensors:
+        """Return the named states. Those that are not on the host yet are fetched by a run of padding."""
+        if any(name not in self._fetched and name not in self._unsent for name in names):
+            self._run(self._padding(), names)
+        on_host = self._fetched | self._unsent
+        return {name: on_host[name] for name in names}
+
+    def write_state(self, states: Tensors) -> None:
+        self._state_matters = True
+        self._unsent.update(states)
+
+    def forget_state(self) -> None:
+        self._state_matters, self._fetched = False, {}
+        self._unsent = {name: self._unsent[name] for name in self._unskippable}
 
     def close(self) -> None:
-        _loaded.discard(self._program)
+        _loaded.discard(self)
         self._program.deactivate()
 
-    def _rivals(self) -> list[LoadedProgram]:
-        ids = set(self._program.device_ids)
-        return [other for other in _loaded if other.active and ids & set(other.device_ids)]
+    def _run(self, feeds: Tensors, fetch: Collection[str]) -> dict[str, np.ndarray]:
+        if not self._program.active:
+            for rival in self._rivals():
+                rival._leave_device()
+            self._program.activate()
+        # The compiler may drop an input of which only the shape is read.
+        inputs = self._unsent | {name: value for name, value in feeds.items() if name in self._inputs}
+        shapes = self._variant(inputs)
+        retained = {name + RETAINED for name in (*fetch, *self._unskippable)}
+        wanted = {
+            name: shapes[name]
+            for name, binding in self._outputs.items()
+            if name in retained or not name.endswith(RETAINED) or not binding.skippable
+        }
+        results = self._program.run(inputs, wanted)
+        self._fetched = {name.removesuffix(RETAINED): results[name] for name in retained}
+        self._unsent = {name: self._fetched[name] for name in self._unskippable}
+        return {
+            name: value.astype(self._dtypes[name])
+            for name, value in results.items()
+            if not name.endswith(RETAINED)
+        }
 
-    def _is_wanted(self, name: str, give_state: bool) -> bool:
-        if not name.endswith(RETAINED) or not self._outputs[name].skippable:
-            return True
-        return name.removesuffix(RETAINED) in self._held or (give_state and name.startswith(STATES))
+    def _leave_device(self) -> None:
+        """Make room for another program. That erases the device's states, so they wait on the host."""
+        if self._state_matters:
+            self.write_state(self.read_state(self._states))
+        self._program.deactivate()
+
+    def _rivals(self) -> list["CardSession"]:
+        """Return the active sessions that share a device with this one."""
+        return [
+            other for other in _loaded if other._program.active and {*self.device_ids} & {*other.device_ids}
+        ]
+
+    def _padding(self) -> Tensors:
+        """Return the inputs of the shortest run that changes no state."""
+        shapes = min(self._program.variants, key=lambda shapes: shapes["input_ids"][-1])
+        feeds = {
+            name: np.full(shapes[name], PADDING if name in ("position_ids", "image_idx") else 0, np.int64)
+            for name in self._inputs
+            if name + RETAINED not in self._outputs
+        }
+        if "batch_index" in feeds:
+            feeds["batch_index"][:, 0] = range(len(feeds["batch_index"]))
+        return feeds
 
     def _variant(self, inputs: Tensors) -> dict[str, Shape]:
-        """The card picks a specialization by the shapes of all buffers, so the outputs' must be right too."""
+        """Return the shapes of the specialization that takes these inputs. The card checks outputs too."""
         for shapes in self._program.variants:
             if all(shapes[name] == value.shape for name, value in inputs.items()):
                 return shapes

@@ -6,7 +6,7 @@ from onnx_ir import Value
 
 from stages.lib.ir.scope import Dialect, Scope
 from stages.lib.targets.cpu.native import CONTRIB, attention, delta_net, experts, linear, norms, rotary
-from stages.lib.targets.shared.kernels import PORTABLE
+from stages.lib.targets.shared.kernels import PORTABLE, tokens
 
 
 def _gelu(op: Scope, x: Value, *, tanh: int) -> Value:
@@ -27,6 +27,7 @@ DIALECT = Dialect(
         "Embedding": linear.embedding,
         "Experts": experts.experts,
         "Gelu": _gelu,
+        "LastToken": tokens.last_tokens,
         "Linear": linear.linear,
         "PatchAttention": attention.patch_attention,
         "RmsNorm": norms.rms_norm,

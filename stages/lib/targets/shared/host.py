@@ -1,6 +1,7 @@
 """Runs a program's graph on ONNX Runtime, with its state updated in place."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,10 @@ _FATAL_ONLY = 4
 
 
 class HostSession:
+    """A session whose states are NumPy arrays, which ONNX Runtime reads and writes where they lie."""
+
     def __init__(self, folder: Path, options: RunOptions, graph: bytes | None = None) -> None:
-        """`graph` takes the place of the program's own, over the same weights. It may have fewer ports."""
+        """Load the program. A given `graph` replaces its own, over the same weights, and may lack ports."""
         spec = ProgramSpec.read(folder)
         self.runner = f"ONNX Runtime {ort.__version__} on the CPU"
         self._folder = folder
@@ -32,7 +35,8 @@ class HostSession:
             )
         except Exception as error:  # Its errors have no common base.
             raise StageError(f"ONNX Runtime cannot load {folder}: {error}") from error
-        self._inputs = {port.name for port in self._session.get_inputs()}
+        inputs = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
+        self._inputs = {port.name for port in inputs}
         self._outputs = [port.name for port in self._session.get_outputs()]
         self._results = [name for name in self._outputs if not name.endswith(RETAINED)]
         symbols = spec.specializations[0]
@@ -47,15 +51,14 @@ class HostSession:
         """The inputs other than state, as last given. Retained ones start as zeros, as on a card."""
         self._bindings: dict[int | None, Any] = {}
 
-    def run(self, feeds: Tensors, *, give_state: bool = False) -> dict[str, np.ndarray]:
+    def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
         for name, value in feeds.items():
-            if name in self._state:
-                self._state[name][...] = value
-            elif name in self._inputs:
-                self._fed[name] = np.ascontiguousarray(value)
+            if name in self._inputs:
+                self._fed[name] = np.asarray(value, order="C")
         binding = self._binding(self._only_slot(feeds))
         for name, value in self._fed.items():
-            binding.bind_cpu_input(name, value)
+            # Unlike `bind_cpu_input`, this also takes an input that has a default.
+            binding.bind_input(name, *_memory(value))
         for name in self._results:
             binding.bind_output(name)
         try:
@@ -63,32 +66,47 @@ class HostSession:
         except Exception as error:
             raise StageError(f"ONNX Runtime failed to run {self._folder}: {error}") from error
         values = binding.get_outputs_as_ortvaluevector()
-        outputs = {name: values[index].numpy() for index, name in enumerate(self._results)}
-        return outputs | self._state if give_state else outputs
+        return {name: values[index].numpy() for index, name in enumerate(self._results)}
+
+    def read_state(self, names: Collection[str]) -> Tensors:
+        return {name: self._state[name] for name in names if name in self._state}
+
+    def write_state(self, states: Tensors) -> None:
+        for name, value in states.items():
+            if value is not self._state[name]:
+                self._state[name][...] = value
+
+    def forget_state(self) -> None:
+        """Do nothing, since it costs the host nothing to preserve its states."""
 
     def close(self) -> None:
         self._bindings.clear()
         self._state, self._fed, self._session = {}, {}, None
 
     def _only_slot(self, feeds: Tensors) -> int | None:
-        """A graph that takes no `batch_index` is run on all the slots, or on a view of one."""
+        """Return the one slot that a graph without `batch_index` is to run on, or None for all of them."""
         if "batch_index" in self._inputs or "batch_index" not in feeds or len(feeds["batch_index"]) > 1:
             return None
         return int(feeds["batch_index"].item())
 
     def _binding(self, slot: int | None) -> Any:
-        """Input and output share memory. That is safe: a graph reads its state only to make the new one."""
+        """Bind each state's input and output to one buffer. A graph reads it only to make the new one."""
         if slot not in self._bindings:
             binding = self._bindings[slot] = self._session.io_binding()
             for name in self._results:
                 binding.bind_output(name)
             for name, state in self._state.items():
                 view = state if slot is None else state[slot : slot + 1]
-                memory = ("cpu", 0, view.dtype.type, view.shape, view.ctypes.data)
+                memory = _memory(view)
                 binding.bind_input(name, *memory)
                 if name + RETAINED in self._outputs:
                     binding.bind_output(name + RETAINED, *memory)
         return self._bindings[slot]
+
+
+def _memory(array: np.ndarray) -> tuple[str, int, type, tuple[int, ...], int]:
+    """Describe a contiguous array as a binding takes it. The caller must keep the array alive."""
+    return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
 
 
 def _load(graph: bytes, weights: Path, options: RunOptions) -> Any:

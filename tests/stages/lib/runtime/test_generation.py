@@ -2,20 +2,20 @@ import numpy as np
 import pytest
 
 from stages.lib.runtime import generation
-from stages.lib.runtime.generation import Request, serve
+from stages.lib.runtime.generation import Completion, complete
 from stages.lib.runtime.results import Metrics
-from stages.lib.runtime.rows import Row
 from stages.lib.runtime.sampling import Sampler, Sampling
-from tests.stages.lib.runtime.toy import LAYOUTS, describe, logits_alone, toy_decoder
+from stages.lib.runtime.spans import Span
+from tests.stages.lib.runtime.toy import LAYOUTS, describe, logits_alone, toy_sequences
 
 PROMPTS = [list(range(start, start + length)) for start, length in enumerate((9, 1, 14, 4, 6))]
 BUDGETS = (7, 2, 1, 12, 5)
 STOPS = range(5)
 
 
-def requests(sampling, on_token=None):
+def completions(sampling, on_token=None):
     return [
-        Request(Row(np.array(prompt)), budget, Sampler(sampling, index), on_token)
+        Completion(Span(np.array(prompt)), budget, Sampler(sampling, index), on_token)
         for index, (prompt, budget) in enumerate(zip(PROMPTS, BUDGETS, strict=True))
     ]
 
@@ -30,36 +30,39 @@ def alone(index, sampling):
 @pytest.mark.parametrize("layout", LAYOUTS, ids=describe)
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.9, 0.8, seed=3)], ids=["greedy", "sampled"])
 def test_more_prompts_than_slots_each_give_their_own_tokens(layout, sampling):
-    served = requests(sampling)
-    serve(toy_decoder(**layout), served, STOPS, started=0)
-    assert [request.token_ids for request in served] == [alone(index, sampling) for index in range(5)]
+    served = completions(sampling)
+    complete(toy_sequences(**layout), served, STOPS, started=0)
+    assert [completion.token_ids for completion in served] == [alone(index, sampling) for index in range(5)]
 
 
 def test_a_stop_token_ends_an_answer_and_is_part_of_it():
-    unstopped, stopped = requests(Sampling())[0], requests(Sampling())[0]
-    serve(toy_decoder(), [unstopped], (), started=0)
-    serve(toy_decoder(), [stopped], {unstopped.token_ids[2]}, started=0)
+    unstopped, stopped = completions(Sampling())[0], completions(Sampling())[0]
+    complete(toy_sequences(), [unstopped], (), started=0)
+    complete(toy_sequences(), [stopped], {unstopped.token_ids[2]}, started=0)
     assert len(unstopped.token_ids) == BUDGETS[0]
     assert stopped.token_ids == unstopped.token_ids[:3]
 
 
 def test_tokens_are_passed_on_before_the_next_step(monkeypatch):
-    decoder, events = toy_decoder(), []
-    step = decoder.step
-    monkeypatch.setattr(decoder, "step", lambda tokens: events.append("step") or step(tokens))
-    request = requests(Sampling(), events.append)[1]
-    serve(decoder, [request], (), started=0)
-    assert events == [request.token_ids[0], "step", request.token_ids[1]]
+    sequences, events = toy_sequences(), []
+    extend = sequences.extend
+    monkeypatch.setattr(sequences, "extend", lambda spans: events.append("step") or extend(spans))
+    completion = completions(Sampling(), events.append)[1]
+    complete(sequences, [completion], (), started=0)
+    assert events == ["step", completion.token_ids[0], "step", completion.token_ids[1]]
 
 
-def timed(monkeypatch, decoder, served):
+def timed(monkeypatch, sequences, served):
     """On a clock where tokenizing takes 1 s, a row's prefill 10 s and a decode step 2 s."""
-    spent = [1]
-    prefill, step = decoder.prefill, decoder.step
+    spent, extend = [1], sequences.extend
+
+    def timed_extend(spans):
+        spent.append(2 if any(map(sequences.length, spans)) else 10 * len(spans))
+        return extend(spans)
+
     monkeypatch.setattr(generation, "perf_counter", lambda: sum(spent))
-    monkeypatch.setattr(decoder, "prefill", lambda rows: spent.append(10 * len(rows)) or prefill(rows))
-    monkeypatch.setattr(decoder, "step", lambda tokens: spent.append(2) or step(tokens))
-    return serve(decoder, served, (), started=0)
+    monkeypatch.setattr(sequences, "extend", timed_extend)
+    return complete(sequences, served, (), started=0)
 
 
 @pytest.mark.parametrize(
@@ -73,5 +76,5 @@ def timed(monkeypatch, decoder, served):
     ids=["one prompt", "no decode step", "a batch", "continuous batching"],
 )
 def test_metrics_follow_their_definitions(monkeypatch, shapes, chosen, expected):
-    served = [requests(Sampling())[index] for index in chosen]
-    assert timed(monkeypatch, toy_decoder(**shapes), served) == expected
+    served = [completions(Sampling())[index] for index in chosen]
+    assert timed(monkeypatch, toy_sequences(**shapes), served) == expected

@@ -8,10 +8,11 @@ from stages.compile.specializations import specializations
 from stages.lib.ir.interface import Interface, Port
 from stages.lib.ir.program_spec import ProgramSpec, Shapes
 from stages.lib.models.facts import VisionFacts
-from stages.lib.runtime.decoder import Decoder
+from stages.lib.runtime.sequences import Sequences
 from stages.lib.targets.compile_options import CompileOptions
 
-VOCABULARY, HIDDEN, CTX_LEN, CHUNK = 50, 3, 48, 4
+VOCABULARY, HIDDEN, CTX_LEN, CHUNK, WINDOW = 50, 3, 48, 4, 5
+STATES = {"past_key.0": "full", "past_key.1": "window", "recurrent_state.2": "recurrent"}
 VISION = VisionFacts(16, 2, 2, deepstack_layers=2, image_token_id=49, start_token_id=47, end_token_id=48)
 LAYOUTS = [
     {"target": target, "split": split, **shapes}
@@ -38,22 +39,29 @@ def logits_alone(token_ids, rope=None, features=None):
     if rope is not None:
         records[:, 1:4] = np.transpose(rope)
     if features:
-        places = np.flatnonzero(records[:, 0] == VISION.image_token_id)[: len(features["vision_embeds"])]
-        records[places, 4] = features["vision_embeds"][: len(places)].sum(-1)
-        records[places, 5] = features["deepstack_features"][-1, : len(places)].sum(-1)
+        image_tokens = np.flatnonzero(records[:, 0] == VISION.image_token_id)[
+            : len(features["vision_embeds"])
+        ]
+        records[image_tokens, 4] = features["vision_embeds"][: len(image_tokens)].sum(-1)
+        records[image_tokens, 5] = features["deepstack_features"][-1, : len(image_tokens)].sum(-1)
     return checksum(records)
 
 
 class ToySession:
+    """It has one state of each kind that its spec lists, and starts with rubbish in them."""
+
     runner = "a toy"
 
     def __init__(self, spec):
-        self.spec, self.fed = spec, {"past_key.0"}
-        self.state = np.full((spec.shapes.full_batch_size or spec.shapes.batch_size, CTX_LEN, 6), np.nan)
+        self.spec, self.fed, self.runs = spec, set(STATES), 0
+        self.states = {
+            port.name: np.empty((spec.shapes.slots, *port.shape[1:])) for port in spec.interface.states
+        }
+        self.forget_state()
 
-    def run(self, feeds, *, give_state=False):
+    def run(self, feeds, *, fetch_state=False):
         self._check(feeds)
-        self.state = feeds.get("past_key.0", self.state).copy()
+        self.runs += 1
         ids = feeds["input_ids"]
         positions = feeds["position_ids"].reshape(-1, *ids.shape)
         records = np.zeros((*ids.shape, 6))
@@ -66,11 +74,45 @@ class ToySession:
                 records[is_image, 4] = feeds["vision_embeds"].reshape(-1, HIDDEN)[rows].sum(-1)
                 records[is_image, 5] = feeds["deepstack_features"][-1].reshape(-1, HIDDEN)[rows].sum(-1)
         slots = feeds["batch_index"][:, 0] if self.spec.shapes.full_batch_size else range(len(ids))
-        logits = []
-        for slot, places, row in zip(slots, positions[0], records, strict=True):
-            self.state[slot, places] = row
-            logits.append([checksum(self.state[slot, : places.max() + 1])])
-        return {"logits": np.array(logits)} | ({"past_key.0": self.state} if give_state else {})
+        logits = np.full((len(ids), feeds.get("num_logits", 1), VOCABULARY), np.nan)
+        for slot, own, row, kept in zip(slots, positions[0], records, logits, strict=True):
+            for position, record in zip(own[own >= 0], row, strict=False):
+                kept[:] = [*kept[1:], checksum(self._remember(slot, position, record))]
+        return {"logits": logits}
+
+    def _remember(self, slot, position, record):
+        """Add a token to each state, and return the sequence, on which all the states must agree."""
+        full, window, recurrent = (
+            self.states[name][slot, 0] if name in self.states else None for name in STATES
+        )
+        if recurrent is not None:
+            # Newest first, so that each token moves all the others.
+            recurrent[:] = np.roll(recurrent, 1, axis=0) if position else np.nan
+            recurrent[0] = record
+            sequence = recurrent[position::-1]
+        if full is not None:
+            full[position] = record
+            assert recurrent is None or np.array_equal(sequence, full[: position + 1])
+            sequence = full[: position + 1]
+        if window is not None:
+            window[position % WINDOW] = record
+            latest = np.arange(max(0, position + 1 - WINDOW), position + 1)
+            assert np.array_equal(window[latest % WINDOW], sequence[latest])
+        return sequence
+
+    def read_state(self, names):
+        """As on a card, these are copies that cannot be written to."""
+        states = {name: self.states[name].copy() for name in names}
+        for state in states.values():
+            state.flags.writeable = False
+        return states
+
+    def write_state(self, states):
+        self.states |= {name: state.copy() for name, state in states.items()}
+
+    def forget_state(self):
+        for state in self.states.values():
+            state.fill(np.nan)
 
     def _check(self, feeds):
         ports = {port.name: port for port in self.spec.interface.inputs}
@@ -84,19 +126,22 @@ class ToySession:
             )
 
 
-def toy_decoder(target="ai100", split=False, batch_size=1, full_batch_size=None, vision=False):
+def toy_sequences(
+    target="ai100", split=False, batch_size=1, full_batch_size=None, vision=False, kinds=("full",)
+):
     rows = ("batch_size", "seq_len")
     features = ("vision_batch_size", "vision_size", HIDDEN)
     inputs = [
         Port("input_ids", "int64", rows),
         Port("position_ids", "int64", (4, *rows) if vision else rows),
-        Port(
-            "past_key.0",
-            "float32",
-            ("full_batch_size" if full_batch_size else "batch_size", "ctx_len", 6),
-            "full",
-        ),
     ]
+    for name, kind in STATES.items():
+        if kind in kinds:
+            inputs.append(
+                Port(name, "float64", ("slots", 1, WINDOW if kind == "window" else CTX_LEN, 6), kind)
+            )
+    if target == "cpu":
+        inputs.append(Port("num_logits", "int64", ()))
     if vision:
         inputs += [
             Port("vision_embeds", "float32", features),
@@ -113,4 +158,4 @@ def toy_decoder(target="ai100", split=False, batch_size=1, full_batch_size=None,
         )
 
     sessions = [session(part) for part in (("prefill", "decode") if split else ("lang",))]
-    return Decoder(sessions[0].spec, sessions[0], sessions[-1])
+    return Sequences(sessions[0].spec, sessions[0], sessions[-1])

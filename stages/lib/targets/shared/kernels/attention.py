@@ -104,6 +104,3 @@ def _is_hidden(main: MainScope, window: int) -> Value:
     age = main.Sub(main.Unsqueeze(main.Max(main.once(tokens.positions), 0), [1, 3]), main.once(all_positions))
     ahead = main.Less(age, 0)
     return main.Or(ahead, main.GreaterOrEqual(age, window)) if window else ahead
-
-
-all_places, write_places = all_positions, write_positions

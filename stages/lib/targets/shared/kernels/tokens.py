@@ -1,7 +1,10 @@
 """What the positions say about a chunk. These run in the main graph, once for all layers."""
 
+import numpy as np
+import onnx_ir as ir
 from onnx_ir import Value
 
+from stages.lib.ir.interface import NUM_LOGITS
 from stages.lib.ir.scope import MainScope, Scope
 
 
@@ -44,3 +47,20 @@ def slots(main: MainScope) -> Value:
 def last_token(op: Scope, hidden: Value) -> Value:
     """Return the hidden state of each row's last real token, as [batch, 1, width]."""
     return op.GatherND(hidden, op.Max(op.Sub(op.shared(real_count), 1), 0), batch_dims=1)
+
+
+def last_tokens(op: Scope, hidden: Value) -> Value:
+    """Return the hidden states of each row's last `num_logits` real tokens, as [batch, num_logits, width].
+
+    A target whose shapes are free uses this in place of `last_token`. A shorter row repeats its first token.
+    """
+    return op.GatherND(hidden, op.shared(_last_columns), batch_dims=1)
+
+
+def _last_columns(main: MainScope) -> Value:
+    # An input that is also an initializer has a default, so whoever drives the graph need not feed it.
+    default = ir.tensor(np.array(1, np.int64), name=NUM_LOGITS)
+    count = ir.val(NUM_LOGITS, ir.DataType.INT64, [], const_value=default)
+    main.inputs[NUM_LOGITS] = main.initializers[NUM_LOGITS] = count
+    back = main.Unsqueeze(main.Range(count, 0, -1), [1])
+    return main.Max(main.Sub(main.once(real_count), back), 0)

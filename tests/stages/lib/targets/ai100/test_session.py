@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import pipeline
+from stages.lib.runtime.spans import Span
 
 SHAPES = ("hw=ai100", "prefill_seq_len=16", "ctx_len=256", "image_sizes=[[64,96],[128,64]]", "until=compile")
 HYBRID = ("model=qwen3_5_moe", "model.vision=false")
@@ -85,6 +86,19 @@ def test_three_programs_share_one_device_to_answer_about_a_photo(load, sdk, tmp_
     sdk.plug_in()
     assert tokens(load(*overrides), ["What?", "Where is it?"], images=[photo]) == expected
     assert ["pixel_values" in names for _, names in transfers()].count(True) == 1
+
+
+@pytest.mark.parametrize("overrides", [[], ["full_batch_size=2", "hw.mxint8_kv_cache=true"]], ids=str)
+def test_a_sequence_outlives_another_program_s_turn_on_its_device(load, sdk, overrides):
+    sdk.plug_in()
+    with load(*HYBRID, *overrides) as program:
+        sequences = program._sequences
+        sequences.extend({0: Span(PROMPTS[0])})
+        snapshot = sequences.snapshot(0)
+        expected = sequences.extend({0: Span([7])})[0]
+        sequences.restore(0, snapshot)
+        tokens(load(*HYBRID, *overrides))
+        np.testing.assert_array_equal(sequences.extend({0: Span([7])})[0], expected)
 
 
 def test_a_program_for_more_devices_than_there_are_runs_on_the_host_and_says_so(load, sdk):

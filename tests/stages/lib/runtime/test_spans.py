@@ -5,7 +5,7 @@ import torch
 from stages.errors import InputError
 from stages.lib.models.config import instantiate, parse_config
 from stages.lib.models.miniatures.shrink import miniature_config
-from stages.lib.runtime.rows import image_row
+from stages.lib.runtime.spans import image_span
 
 GRIDS = [(4, 10), (6, 2)]
 
@@ -23,15 +23,17 @@ def test_positions_are_those_of_transformers(facts, family):
         mm_token_type_ids=(ids == facts.vision.image_token_id).int(),
         image_grid_thw=torch.tensor([(1, *grid) for grid in GRIDS]),
     )
-    np.testing.assert_array_equal(image_row(ids[0].numpy(), GRIDS, {}, facts.vision).rope, expected[:, 0])
+    np.testing.assert_array_equal(
+        image_span(ids[0].numpy(), GRIDS, {}, facts.vision).images.rope, expected[:, 0]
+    )
 
 
 def test_a_prefix_has_the_positions_that_it_has_in_the_whole(facts):
     ids = prompt(facts.vision)
-    whole = image_row(ids, GRIDS, {}, facts.vision).rope
-    for length in range(1, len(ids)):
+    whole = image_span(ids, GRIDS, {}, facts.vision).images.rope
+    for length in range(ids.index(facts.vision.image_token_id) + 1, len(ids)):
         np.testing.assert_array_equal(
-            image_row(ids[:length], GRIDS, {}, facts.vision).rope, whole[:, :length]
+            image_span(ids[:length], GRIDS, {}, facts.vision).images.rope, whole[:, :length]
         )
 
 
@@ -40,4 +42,4 @@ def test_a_prefix_has_the_positions_that_it_has_in_the_whole(facts):
 )
 def test_placeholders_that_do_not_fit_the_images_are_refused(facts, grids, message):
     with pytest.raises(InputError, match=message):
-        image_row(prompt(facts.vision), grids, {}, facts.vision)
+        image_span(prompt(facts.vision), grids, {}, facts.vision)

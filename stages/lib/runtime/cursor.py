@@ -1,0 +1,37 @@
+"""A cursor says where a sequence ends, and so which positions its next tokens get."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stages.lib.runtime.spans import Span
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """The end of a sequence. An image takes fewer rotary positions than tokens, so the two counts differ."""
+
+    length: int = 0
+    lags: tuple[int, ...] = ()
+    """How far the rotary position is behind the length after each token, up to the end of the last image."""
+
+    @property
+    def lag(self) -> int:
+        return self.lags[-1] if self.lags else 0
+
+    def rope(self, span: Span) -> np.ndarray:
+        """Return the rotary positions that the span gets here, in a shape that broadcasts to [3, tokens]."""
+        return self.length - self.lag + (span.images.rope if span.images else np.arange(len(span)))
+
+    def after(self, span: Span) -> "Cursor":
+        """Return the end of the sequence once the span has been added."""
+        if span.images is None:
+            return Cursor(self.length + len(span), self.lags)
+        used = np.maximum.accumulate(span.images.rope.max(axis=0, initial=-1)) + 1
+        over_text = (self.lag,) * (self.length - len(self.lags))
+        over_span = (self.lag + np.arange(1, len(span) + 1) - used).tolist()
+        return Cursor(self.length + len(span), (*self.lags, *over_text, *over_span))
+
+    def rewound(self, length: int) -> "Cursor":
+        """Return the end of the sequence's first `length` tokens."""
+        return Cursor(length, self.lags[:length])

@@ -1,0 +1,75 @@
+"""Builds the inputs of one run of a language program, in which each slot takes at most one chunk."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from stages.lib.ir.interface import FEATURES, NUM_LOGITS, PADDING
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.runtime.cursor import Cursor
+from stages.lib.runtime.spans import TOKEN_AXIS, Span, join_features
+
+_IMAGES_FROM_START, _NO_IMAGES = np.array([[0]], np.int64), np.array([[-1]], np.int64)
+
+
+class FeedBuilder:
+    """Knows which inputs a program has, and the shapes that it was compiled for."""
+
+    def __init__(self, spec: ProgramSpec) -> None:
+        assert spec.shapes is not None
+        inputs = {port.name: port for port in spec.interface.inputs}
+        self.has_num_logits = NUM_LOGITS in inputs
+        """Whether a run can give the logits of more than each row's last token."""
+        self._names_slots = spec.shapes.full_batch_size is not None
+        self._has_mrope = len(inputs["position_ids"].shape) == 3
+        self._feature_ports = [inputs[name] for name in FEATURES if name in inputs]
+        self._symbols, self._static = spec.specializations[0], spec.static_shapes
+        # Padding must not look like an image token, or it would take a row of features.
+        self._filler = int(spec.interface.vision is not None and spec.interface.vision.image_token_id == 0)
+
+    def tokens(
+        self,
+        batch: Sequence[int],
+        chunks: Mapping[int, Span],
+        cursors: Sequence[Cursor],
+        seq_len: int,
+        num_logits: int,
+    ) -> dict[str, np.ndarray]:
+        """Return the ids and positions. `batch` has the slot of each row; one without a chunk is padding."""
+        ids = np.full((len(batch), seq_len), self._filler, np.int64)
+        positions = np.full((4 if self._has_mrope else 1, *ids.shape), PADDING, np.int64)
+        for row, slot in enumerate(batch):
+            if (chunk := chunks.get(slot)) is not None:
+                count, cursor = len(chunk), cursors[slot]
+                ids[row, :count] = chunk.token_ids
+                positions[0, row, :count] = np.arange(cursor.length, cursor.length + count)
+                if self._has_mrope:
+                    positions[1:, row, :count] = cursor.rope(chunk)
+        feeds = {"input_ids": ids, "position_ids": positions if self._has_mrope else positions[0]}
+        if self._names_slots:
+            feeds["batch_index"] = np.array(batch, np.int64)[:, None]
+        if self.has_num_logits:
+            feeds[NUM_LOGITS] = np.array(num_logits, np.int64)
+        return feeds
+
+    def images(self, chunks: Mapping[int, Span], *, first_run: bool) -> dict[str, np.ndarray]:
+        """Return the features of just these chunks' image tokens, so that no offset is kept between runs.
+
+        A session retains the features that it was fed. A run without images reads none of them, so they are
+        left out unless this is the session's first run.
+        """
+        if not self._feature_ports:
+            return {}
+        pieces = [images.features for slot in sorted(chunks) if (images := chunks[slot].images)]
+        feeds = {"image_idx": _IMAGES_FROM_START if pieces else _NO_IMAGES}
+        if not pieces and not first_run:
+            return feeds
+        features = join_features(pieces) if pieces else {}
+        count = features[FEATURES[0]].shape[TOKEN_AXIS] if features else 1
+        symbols = self._symbols | ({} if self._static else {"vision_batch_size": 1, "vision_size": count})
+        for port in self._feature_ports:
+            shape = port.sized(symbols)
+            feeds[port.name] = np.zeros(shape, port.dtype)
+            if features:
+                feeds[port.name].reshape(*shape[:-3], -1, shape[-1])[..., :count, :] = features[port.name]
+        return feeds

@@ -1,0 +1,177 @@
+"""The sequences of tokens that a language program holds. Each can be extended, kept and restored."""
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from stages.errors import InputError
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.runtime.cursor import Cursor
+from stages.lib.runtime.feeds import FeedBuilder
+from stages.lib.runtime.session import Session
+from stages.lib.runtime.snapshots import Snapshot, Snapshots
+from stages.lib.runtime.spans import Span
+
+Logits = Literal["last", "all"]
+
+
+class _Run(NamedTuple):
+    session: Session
+    batch: Sequence[int]
+    """The slot of each row."""
+    chunks: Mapping[int, Span]
+    seq_len: int
+
+
+class Sequences:
+    """Holds one sequence in each of a program's slots. A call leaves the slots that it does not name alone.
+
+    `prefill` and `decode` are one session, or two between which the state travels through the host. One
+    thread at a time may call it. If a run fails, release or restore the slots that the call named.
+    """
+
+    def __init__(self, spec: ProgramSpec, prefill: Session, decode: Session) -> None:
+        assert spec.shapes is not None
+        self.slots = spec.shapes.slots
+        self.max_length = spec.shapes.ctx_len - 1
+        """The most tokens that a slot holds. The last position of the context takes the writes of padding."""
+        self.chunk_length = spec.shapes.prefill_seq_len
+        """The most tokens of a slot that one run takes."""
+        self.prefills_singly = spec.shapes.full_batch_size is not None
+        """Whether a prefill runs one slot at a time, and not all of them together."""
+        self.can_rewind = all(port.state == "full" for port in spec.interface.states)
+        """Whether a sequence can go back to any earlier length without a snapshot."""
+        self._spec, self._prefill, self._decode = spec, prefill, decode
+        self._feeds = FeedBuilder(spec)
+        self._snapshots = Snapshots(spec.interface.states, self.slots)
+        self._cursors = [Cursor()] * self.slots
+        self._holder = prefill
+        """The session that has the present state."""
+        self._has_run = False
+        """Whether the holder has run since it got the state."""
+
+    def length(self, slot: int) -> int:
+        """Return the number of tokens in the slot."""
+        return self._cursor(slot).length
+
+    def extend(self, spans: Mapping[int, Span], logits: Logits = "last") -> dict[int, np.ndarray]:
+        """Add a span to each named slot, and return each slot's logits as [tokens, vocabulary].
+
+        They are those after the span's last token, or after each of its tokens. Spans may have any lengths.
+        To interleave a long prompt with other slots' decoding, give it `chunk_length` tokens at a time.
+        """
+        for slot, span in spans.items():
+            self._check(slot, span)
+        for slot in spans:
+            self._snapshots.before_writing(self._holder, slot, self._cursors[slot].length)
+        if logits == "last" or self._feeds.has_num_logits:
+            runs = list(self._plan(spans, decodable=[slot for slot in spans if self.length(slot)]))
+        else:
+            # The graph gives only each row's last logits, so every token needs a run.
+            runs = [run for tokens in _cut(spans, 1) for run in self._plan(tokens, decodable=spans)]
+        results: dict[int, list[np.ndarray]] = {slot: [] for slot in spans}
+        for run, following in zip(runs, [*(run.session for run in runs[1:]), self._decode], strict=False):
+            for slot, rows in self._execute(run, logits, hand_over=following is not run.session).items():
+                if logits == "last":
+                    results[slot].clear()
+                results[slot].append(rows)
+        return {slot: np.concatenate(rows) if len(rows) > 1 else rows[0] for slot, rows in results.items()}
+
+    def snapshot(self, slot: int) -> Snapshot:
+        """Return the slot's sequence as it is now. The snapshot stays valid whatever happens to the slot."""
+        return self._snapshots.take(self._holder, slot, self._cursor(slot))
+
+    def restore(self, slot: int, snapshot: Snapshot) -> None:
+        """Replace the slot's sequence with a snapshot, which may come from any slot."""
+        self._cursor(slot)
+        self._snapshots.restore(self._holder, slot, snapshot)
+        self._cursors[slot] = snapshot.cursor
+
+    def rewind(self, slot: int, length: int) -> None:
+        """Keep only the slot's first `length` tokens. Unless `can_rewind`, that is all of them or none."""
+        cursor = self._cursor(slot)
+        if not 0 <= length <= cursor.length:
+            raise InputError(f"Slot {slot} has {cursor.length} tokens, so it cannot be rewound to {length}.")
+        if not self.can_rewind and 0 < length < cursor.length:
+            raise InputError("This model has state that cannot be rewound. Restore a snapshot instead.")
+        self._cursors[slot] = cursor.rewound(length)
+        if not self._needs_state():
+            self._holder.forget_state()
+
+    def release(self, slot: int) -> None:
+        """Empty the slot, so that its next span starts a new sequence. This runs nothing."""
+        self.rewind(slot, 0)
+
+    def release_all(self) -> None:
+        """Empty every slot."""
+        for slot in range(self.slots):
+            self.release(slot)
+
+    def _cursor(self, slot: int) -> Cursor:
+        if not 0 <= slot < self.slots:
+            raise InputError(f"The program has {self.slots} slots, so there is no slot {slot}.")
+        return self._cursors[slot]
+
+    def _check(self, slot: int, span: Span) -> None:
+        length = self._cursor(slot).length + len(span)
+        if not len(span):
+            raise InputError(f"The span for slot {slot} is empty. Give at least one token.")
+        if length > self.max_length:
+            raise InputError(
+                f"The sequence would have {length} tokens, and a slot holds at most {self.max_length}. "
+                f"Build with ctx_len={length + 1} or more."
+            )
+        if span.images and self._spec.interface.vision is None:
+            raise InputError("The span has images, but this build is text only.")
+
+    def _needs_state(self) -> bool:
+        return any(cursor.length for cursor in self._cursors) or self._snapshots.any_resident
+
+    def _plan(self, spans: Mapping[int, Span], decodable: Container[int]) -> Iterator[_Run]:
+        """Yield the prefill runs, then one decode run for those `decodable` slots that get one text token."""
+        steps = {
+            s: span for s, span in spans.items() if s in decodable and len(span) == 1 and not span.images
+        }
+        if len(steps) < len(spans):
+            prompts = {slot: span for slot, span in spans.items() if slot not in steps}
+            for group in [{slot: prompts[slot]} for slot in prompts] if self.prefills_singly else [prompts]:
+                batch = list(group) if self.prefills_singly else range(self.slots)
+                for together in _cut(group, self.chunk_length):
+                    for chunks in self._separate_images(together):
+                        longest = max(map(len, chunks.values()))
+                        seq_len = self.chunk_length if self._spec.static_shapes else longest
+                        yield _Run(self._prefill, batch, chunks, seq_len)
+        if steps:
+            yield _Run(self._decode, range(self.slots), steps, 1)
+
+    def _separate_images(self, chunks: dict[int, Span]) -> list[dict[int, Span]]:
+        """Give text that contains the image token a run of its own, or it would take an image's features."""
+        if (vision := self._spec.interface.vision) is None or not any(c.images for c in chunks.values()):
+            return [chunks]
+        text = {s: c for s, c in chunks.items() if not c.images and vision.image_token_id in c.token_ids}
+        return [{s: c for s, c in chunks.items() if s not in text}, text] if text else [chunks]
+
+    def _execute(self, run: _Run, logits: Logits, *, hand_over: bool) -> dict[int, np.ndarray]:
+        if run.session is not self._holder:
+            self._move_state(run.session)
+        num_logits = run.seq_len if logits == "all" else 1
+        feeds = self._feeds.tokens(run.batch, run.chunks, self._cursors, run.seq_len, num_logits)
+        feeds |= self._feeds.images(run.chunks, first_run=not self._has_run)
+        rows = run.session.run(feeds, fetch_state=hand_over)["logits"]
+        self._has_run = True
+        for slot, chunk in run.chunks.items():
+            self._cursors[slot] = self._cursors[slot].after(chunk)
+        return {slot: rows[run.batch.index(slot), -len(chunk) :] for slot, chunk in run.chunks.items()}
+
+    def _move_state(self, session: Session) -> None:
+        if self._needs_state():
+            session.write_state(self._holder.read_state([port.name for port in self._spec.interface.states]))
+        self._holder.forget_state()
+        self._holder, self._has_run = session, False
+
+
+def _cut(spans: Mapping[int, Span], length: int) -> Iterator[dict[int, Span]]:
+    """Yield the first `length` tokens of every span, then the next `length`, until all have ended."""
+    for start in range(0, max(map(len, spans.values()), default=0), length):
+        yield {slot: span[start : start + length] for slot, span in spans.items() if start < len(span)}

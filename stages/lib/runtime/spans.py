@@ -1,0 +1,85 @@
+"""A span is a run of consecutive tokens, with the rotary positions and features of any images in it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stages.errors import InputError
+from stages.lib.models.facts import VisionFacts
+
+Grid = tuple[int, int]
+"""The number of an image's patches, down and across."""
+Features = Mapping[str, np.ndarray]
+"""These are `vision_embeds` [tokens, hidden] and `deepstack_features` [layers, tokens, hidden]."""
+TOKEN_AXIS = -2
+
+
+@dataclass(frozen=True)
+class SpanImages:
+    """What the images in a span add to its token ids."""
+
+    is_image: np.ndarray
+    """Whether each token of the span stands for a piece of an image."""
+    rope: np.ndarray
+    """The time, height and width of each token, as [3, tokens].
+
+    They count from the rotary position that a text token would get at the start of the span, so a span can
+    continue any sequence. They are negative where the span starts in the middle of an image.
+    """
+    features: Features
+    """One row for each image token, in order."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """Tokens that continue a sequence. `span[start:stop]` is a span too, wherever it cuts an image."""
+
+    token_ids: Sequence[int] | np.ndarray
+    images: SpanImages | None = None
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def __getitem__(self, part: slice) -> "Span":
+        if (images := self.images) is None:
+            return Span(self.token_ids[part])
+        start = part.indices(len(self))[0]
+        is_image, first = images.is_image[part], images.is_image[:start].sum()
+        rope = images.rope[:, part] - (images.rope[:, :start].max(initial=-1) + 1)
+        rows = slice(first, first + is_image.sum())
+        features = {name: value[..., rows, :] for name, value in images.features.items()}
+        return Span(self.token_ids[part], SpanImages(is_image, rope, features) if is_image.any() else None)
+
+
+def join_features(images: Sequence[Features]) -> Features:
+    """Return the features of several images, one after another."""
+    return {name: np.concatenate([image[name] for image in images], TOKEN_AXIS) for name in images[0]}
+
+
+def image_span(
+    token_ids: Sequence[int] | np.ndarray, grids: Sequence[Grid], features: Features, vision: VisionFacts
+) -> Span:
+    """Return a span whose image tokens have their M-RoPE positions. It may end in the middle of an image."""
+    ids = np.asarray(token_ids, np.int64)
+    is_image = ids == vision.image_token_id
+    unassigned = np.flatnonzero(is_image)
+    rope = np.empty((3, len(ids)), np.int64)
+    done = position = 0
+    for grid in grids:
+        own, unassigned = np.split(unassigned, [vision.tokens(grid)])
+        if not len(own):
+            break
+        start, stop = own[0], min(own[0] + vision.tokens(grid), len(ids))
+        if not np.array_equal(own, np.arange(start, stop)):
+            raise InputError(f"The image at token {start} needs {vision.tokens(grid)} image tokens in a row.")
+        rope[:, done:start] = position + np.arange(start - done)
+        position += start - done
+        down, across = np.divmod(np.arange(len(own)), grid[1] // vision.merge_size)
+        rope[:, start:stop] = position + np.stack([np.zeros_like(down), down, across])
+        done, position = stop, rope[:, start:stop].max() + 1
+    if len(unassigned):
+        raise InputError(f"Token {unassigned[0]} is an image token, but no image is left for it.")
+    rope[:, done:] = position + np.arange(len(ids) - done)
+    # Slicing drops the features that the span ends too early for.
+    return Span(ids, SpanImages(is_image, rope, features))[:]

@@ -1,0 +1,22 @@
+"""Runs the vision tower, which turns an image's pixels into features for the language half."""
+
+import numpy as np
+
+from stages.errors import InputError
+from stages.lib.ir.interface import FEATURES
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.runtime.session import Session
+from stages.lib.runtime.spans import TOKEN_AXIS, Features, Grid
+
+
+def encode_image(session: Session, spec: ProgramSpec, pixel_values: np.ndarray, grid: Grid) -> Features:
+    """Run the vision program on one image."""
+    if grid not in compiled_grids(spec):
+        raise InputError(f"The vision program has no variant for {grid[0]} x {grid[1]} patches.")
+    outputs = session.run({"pixel_values": pixel_values, "image_grid_thw": np.zeros((1, 1, *grid), np.int64)})
+    return {name: np.take(outputs[name], 0, TOKEN_AXIS - 1) for name in FEATURES if name in outputs}
+
+
+def compiled_grids(spec: ProgramSpec) -> list[Grid]:
+    """Return the sizes of image that a vision program takes."""
+    return [(symbols["grid_h"], symbols["grid_w"]) for symbols in spec.specializations]

@@ -1,0 +1,89 @@
+"""However a sequence is split, kept and restored, it gets the logits of one uncached pass of transformers."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+import pipeline
+from stages.lib.runtime.spans import Span
+from stages.validate.measures import TOLERANCE, relative_error
+from tests.checkpoints import miniature
+from tests.stages.lib.runtime.histories import play
+
+CHUNK, CTX_LEN = 8, 72
+MODELS = {
+    "dense": "llama",
+    "windowed": "gemma2",
+    "hybrid": "qwen3_5_moe",
+    "hybrid without experts": "qwen3_5",
+}
+SINGLE, BATCH, SLOTS = "batch_size=1", "batch_size=3", "full_batch_size=2"
+SPLIT = f"{SLOTS} mode=disaggregated"
+CASES = [("dense", SLOTS), ("windowed", BATCH), ("hybrid", SINGLE), ("hybrid", BATCH), ("hybrid", SPLIT)]
+CARD_TOLERANCE = 2e-2
+"""The stand-in card rounds every state to fp16 after each run."""
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    @cache
+    def write(kind):
+        folder = miniature(MODELS[kind], tmp_path_factory.mktemp("checkpoint"))
+        loader = AutoModelForImageTextToText if "hybrid" in kind else AutoModelForCausalLM
+        model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        assert kind != "windowed" or CHUNK < model.config.sliding_window < CTX_LEN / 2
+        return folder, model
+
+    return write
+
+
+def compiled(build, folder, *overrides):
+    shapes = (f"prefill_seq_len={CHUNK}", f"ctx_len={CTX_LEN}")
+    built = build(f"model={folder}", "model.vision=false", *shapes, "until=compile", *overrides)
+    return built.step("compile").path
+
+
+def assert_histories_match(program, model, tolerance, examples):
+    def check(pieces, logits):
+        ids = np.concatenate([piece.token_ids for piece in pieces])
+        with torch.no_grad():
+            expected = model(torch.tensor(ids)[None], use_cache=False).logits[0, -len(logits) :].numpy()
+        np.testing.assert_array_less(relative_error(logits, expected), tolerance)
+
+    @settings(max_examples=examples, phases=[Phase.generate])
+    @given(st.data())
+    def history(data):
+        random = np.random.default_rng(data.draw(st.integers(0, 2**16), "seed"))
+
+        def draw_span(pieces, room):
+            length = data.draw(st.just(1) | st.integers(2, 3 * CHUNK + 1), "tokens")
+            return Span(random.integers(20, 400, min(length, room)))
+
+        play(data, program._sequences, draw_span, check)
+
+    history()
+
+
+@pytest.mark.parametrize("hw", ["cpu", "ai100"])
+@pytest.mark.parametrize(("kind", "layout"), CASES)
+def test_any_history_gives_the_logits_of_one_pass(build, checkpoint, kind, hw, layout):
+    folder, model = checkpoint(kind)
+    path = compiled(build, folder, f"hw={hw}", *layout.split())
+    with pipeline.load_program(path, threads=1) as program:
+        assert_histories_match(program, model, TOLERANCE, examples=4)
+
+
+@pytest.mark.parametrize("layout", [BATCH, SPLIT])
+def test_any_history_gives_them_on_the_stand_in_card(build, checkpoint, sdk, layout):
+    """The model has no experts, whose choice a rounded state could flip."""
+    folder, model = checkpoint("hybrid without experts")
+    path = compiled(build, folder, "hw=ai100", f"hw.sdk_root={sdk.root}", *layout.split())
+    sdk.plug_in()
+    with pipeline.load_program(path, sdk_root=str(sdk.root)) as program:
+        assert program.runner == "Cloud AI 100 (device 0)"
+        assert_histories_match(program, model, CARD_TOLERANCE, examples=3)
