@@ -12,6 +12,7 @@ from stages.errors import UnsupportedError
 from stages.lib.ir.builder import OPSET
 from stages.lib.ir.weight_spec import KERNEL_GRAPH_FILE, KERNELS, WeightSpec, WeightSpecs
 from stages.lib.models.architecture import decoder_layers, empty_model, read_config
+from stages.lib.models.portable_math import PortableMath
 from stages.progress import Progress
 from stages.transform import patches, wrappers
 from stages.transform.layers import DecoderLayer, LayerStack, survey
@@ -30,7 +31,7 @@ def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path
     with progress.task(f"Tracing {config.model_type}", 2) as advance:
         try:
             # Outside inference mode, torch decomposes `linear` and the like before the tracer sees them.
-            with torch.inference_mode():
+            with torch.inference_mode(), PortableMath():
                 graph = _checked_trace(empty_model(config), options, advance)
         except UnsupportedError:
             raise

@@ -7,6 +7,8 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from stages.lib.models.portable_math import PortableMath
+
 _SCORING = ("q_proj", "k_proj", "q_norm", "k_norm")
 _SCORE_DEVIATION = 2.0
 """With less, a long prompt averages its positions away. With much more, attention amplifies rounding."""
@@ -72,7 +74,8 @@ def _fresh_value(model: PreTrainedModel, path: str, leaf: str) -> float:
     setattr(
         module, leaf, torch.nn.Parameter(probe, False) if isinstance(empty, torch.nn.Parameter) else probe
     )
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), PortableMath():
+        torch.default_generator.manual_seed(0)
         owner._init_weights(module)
     values = getattr(module, leaf).unique()
     setattr(module, leaf, empty)
