@@ -31,6 +31,7 @@ from stages.load.tokenizer import (
     write_tokenizer,
 )
 from stages.progress import Progress
+from stages.records import RecordError
 
 
 @dataclass(frozen=True)
@@ -115,9 +116,13 @@ def _facts(
 
 
 def _miniature_notes(checkpoint: Checkpoint, progress: Progress) -> list[str]:
-    if not (marker := optional_document(checkpoint, files.MINIATURE, progress)):
+    try:
+        marker = files.MiniatureMarker.parse(
+            json.dumps(optional_document(checkpoint, files.MINIATURE, progress))
+        )
+    except RecordError:  # There is no such file, or it is not ours.
         return []
-    real = f"model={marker['real_preset']}" if marker.get("real_preset") else "model=<Hub id or folder>"
+    real = f"model={marker.real_preset or '<Hub id or folder>'}"
     return [f"This is a miniature with random weights, so its text means nothing. The real model is {real}."]
 
 

@@ -2,14 +2,17 @@
 
 import hashlib
 import json
+import pickle
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import constants, snapshot_download
 
 from stages.errors import InputError, StageError
+from stages.lib.models.checkpoints import verification
 from stages.lib.models.checkpoints.opening import open_checkpoint
 from stages.progress import Progress
 from tests.checkpoints import Memo, assert_same_tensors, edit_config
@@ -36,7 +39,7 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def send_file(self, data):
-        headers = {"X-Repo-Commit": self.server.commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        headers = {"X-Repo-Commit": self.server.commit, "ETag": f'"{self.server.digest(data)}"'}
         if self.headers["Range"] and not self.server.mirror:
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
             self.answer(206, data[first : last + 1], headers)
@@ -55,17 +58,21 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
-    """As a `mirror`, it lists no digests and ignores ranges."""
+    """As a `mirror`, it lists no digests and ignores ranges. If it `masks`, the weights' digest is stars."""
 
-    commit, refusal, mirror, damages = COMMIT, None, False, False
+    commit, refusal, mirror, damages, masks = COMMIT, None, False, False, False
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.requests = folder, []
 
+    def digest(self, data):
+        masked = self.masks and data == (self.folder / WEIGHTS).read_bytes()
+        return "*" * 64 if masked else hashlib.sha256(data).hexdigest()
+
     def listing(self):
         data = (self.folder / WEIGHTS).read_bytes()
-        large = {"lfs": {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 1}}
+        large = {"lfs": {"sha256": self.digest(data), "size": len(data), "pointerSize": 1}}
         names = [path.name for path in self.folder.iterdir()]
         return [
             {"rfilename": name, **(large if name == WEIGHTS and not self.mirror else {})} for name in names
@@ -182,3 +189,84 @@ def test_the_hub_s_refusals_come_with_a_remedy(refusal, message, hub):
     hub.refusal = refusal
     with pytest.raises(InputError, match=message):
         opened()
+
+
+def zero_a_stretch(path):
+    """Keep the file's size, and return its healthy bytes."""
+    healthy = path.read_bytes()
+    with path.open("r+b") as file:
+        file.seek(len(healthy) // 2)
+        file.write(bytes(1 << 16))
+    return healthy
+
+
+@pytest.fixture
+def hashed(monkeypatch):
+    """The names of the files that are hashed to verify them, in order."""
+    names, sha256 = [], verification._sha256
+    monkeypatch.setattr(verification, "_sha256", lambda path, p: names.append(path.name) or sha256(path, p))
+    return names
+
+
+def test_damaged_weights_are_never_built_under_the_healthy_digest(hub, cli, tmp_path, hashed):
+    def run(*more):
+        ran = cli(
+            f"model={NAME}", f"model.revision={COMMIT}", f"cache.dir={tmp_path / 'cache'}", *more, "--json"
+        )
+        (build,) = ran.json["builds"]
+        return build["error"] or {step["stage"]: step["status"] for step in build["stages"]}
+
+    weights = Path(snapshot_download(NAME, endpoint=hub.url, cache_dir=tmp_path / "hub")) / WEIGHTS
+    healthy = zero_a_stretch(weights)
+    assert "its SHA-256 differs. Delete it" in run("ctx_len=64")
+    assert not list((tmp_path / "cache").glob("*/*Wrapper-*"))
+
+    weights.resolve().unlink()
+    hashed.clear()
+    assert run("ctx_len=64")["validate"] == "built"
+    hub.requests.clear()
+    assert set(run("ctx_len=64").values()) == {"cached"}
+    assert (hashed, hub.requests) == ([WEIGHTS], [])
+
+    zero_a_stretch(weights)
+    assert set(run("ctx_len=64").values()) == {"cached"}
+    assert "its SHA-256 differs" in run("ctx_len=64", "--force", "export")
+
+    weights.write_bytes(healthy)
+    assert run("ctx_len=64", "--force", "export")["export"] == "built"
+    assert run("ctx_len=96")["validate"] == "built"
+
+
+def test_a_file_is_verified_once_for_all_runs_and_workers_until_it_changes(hub, hashed):
+    memo = Memo()
+    path = opened(COMMIT, memo).path(WEIGHTS, Progress())
+    checkpoint = opened(COMMIT, memo)
+    in_a_worker = pickle.loads(pickle.dumps(checkpoint))
+    assert in_a_worker.path(WEIGHTS, Progress()) == checkpoint.path(WEIGHTS, Progress()) == path
+    assert hashed == [WEIGHTS]
+    zero_a_stretch(path)
+    for use in (
+        lambda: in_a_worker.peek(WEIGHTS, 0, 8, Progress()),
+        lambda: in_a_worker.folder(Progress()),
+        checkpoint.check_unchanged,
+    ):
+        with pytest.raises(InputError, match="its SHA-256 differs"):
+            use()
+
+
+@pytest.mark.parametrize("from_cached_listing", [False, True])
+def test_a_malformed_digest_counts_as_none(hub, tmp_path, from_cached_listing):
+    memo, found = Memo(), set()
+    for name in (NAME, "Owner/Other"):
+        hub.masks = False
+        snapshot = Path(snapshot_download(name, endpoint=hub.url, cache_dir=tmp_path / "hub"))
+        hub.masks, data = True, (hub.folder / WEIGHTS).read_bytes()
+        if from_cached_listing:
+            files = {path.name: {"size": len(data), "lfs_sha256": "*" * 64} for path in snapshot.iterdir()}
+            (trees := snapshot.parents[1] / "trees").mkdir(exist_ok=True)
+            (trees / f"{COMMIT}.json").write_text(json.dumps({"files": files}))
+        weights = open_checkpoint(name, COMMIT if from_cached_listing else None, memo, Progress()).weights
+        assert weights == {WEIGHTS: hashlib.sha256(data).hexdigest()}
+        found.add(weights[WEIGHTS])
+        zero_a_stretch(hub.folder / WEIGHTS)
+    assert len(found) == 2

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 
 from stages.errors import InputError, UnsupportedError
 from stages.lib.models.checkpoints.documents import MAX_TABLE_BYTES, read_document
+from stages.records import Record
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -55,6 +57,17 @@ _WEIGHT_SUFFIXES = (
 )
 _SHARD_NAME = re.compile(r"\w[\w.+ -]{0,200}\.(safetensors|bin)")
 _LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class MiniatureMarker(Record):
+    """The file that marks a checkpoint as a miniature."""
+
+    FILE = MINIATURE
+
+    seed: int
+    real_preset: str | None
+    """The preset of the real model that the miniature stands in for."""
 
 
 def select_files(

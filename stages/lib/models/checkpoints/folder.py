@@ -11,6 +11,7 @@ from stages.lib.models.checkpoints.files import refuse_lfs_pointer, select_files
 from stages.progress import Progress
 
 Stamp = tuple[int, int, int, int]
+"""A file's size, inode and times of change. A write to the file changes its stamp."""
 
 
 class Memo(Protocol):
@@ -25,7 +26,7 @@ class Memo(Protocol):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Files known by their SHA-256, and a way to reach them."""
+    """A model's files, each known by its SHA-256, and the way to reach them."""
 
     label: str
     revision: str | None
@@ -34,28 +35,30 @@ class Checkpoint:
     root: Path
     sizes: dict[str, int]
     stamps: dict[str, Stamp]
-    """Of the files that were local when the checkpoint was opened."""
+    """The stamps of the files that were hashed when the checkpoint was opened."""
 
     def download_bytes(self) -> int:
-        """What reading all the weights would still download."""
+        """Return the bytes that reading all the weights would still download."""
         return sum(self.sizes[name] for name in self.weights if not (self.root / name).exists())
 
     def path(self, name: str, progress: Progress) -> Path:
+        """Return the path of a local file that has the digest in `files` or `weights`."""
         return self.root / name
 
     def folder(self, progress: Progress) -> Path:
-        """A folder in which every file is local."""
+        """Return a folder in which every file is local."""
         for name in (*self.files, *self.weights):
             self.path(name, progress)
         return self.root
 
-    def peek(self, name: str, offset: int, size: int) -> bytes:
-        """A few bytes of a file, without fetching the rest."""
-        with (self.root / name).open("rb") as file:
+    def peek(self, name: str, offset: int, size: int, progress: Progress) -> bytes:
+        """Return a few bytes of a file, without fetching the rest."""
+        with self.path(name, progress).open("rb") as file:
             file.seek(offset)
             return file.read(size)
 
     def check_unchanged(self) -> None:
+        """Raise if a file may no longer have its digest, so that nothing made from it is stored."""
         now = stamps_of(self.root, self.stamps)
         for name, stamp in self.stamps.items():
             if now.get(name) != stamp:
@@ -65,12 +68,17 @@ class Checkpoint:
 
 
 def stamps_of(root: Path, names: Iterable[str]) -> dict[str, Stamp]:
-    """Those of the files that exist, each with its size first."""
-    found = {name: (root / name).stat() for name in names if (root / name).is_file()}
-    return {name: (at.st_size, at.st_ino, at.st_mtime_ns, at.st_ctime_ns) for name, at in found.items()}
+    """Return the stamps of those of the named files that exist."""
+    return {name: stamp_of(root / name) for name in names if (root / name).is_file()}
+
+
+def stamp_of(path: Path) -> Stamp:
+    status = path.stat()
+    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
 def open_folder(root: Path, label: str, memo: Memo, progress: Progress) -> Checkpoint:
+    """Open the checkpoint in a folder, and identify each of its files by content."""
     try:
         present = {path.name for path in root.iterdir() if path.is_file()}
         small, weights = select_files(str(root), present, root.joinpath)

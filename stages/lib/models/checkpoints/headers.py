@@ -16,7 +16,7 @@ def stored_tensors(checkpoint: Checkpoint, progress: Progress) -> dict[str, Piec
     def read(file: str) -> dict[str, Piece]:
         if file.endswith(".bin"):
             return read_archive(checkpoint.path(file, progress))
-        return _read_safetensors(checkpoint, file)
+        return _read_safetensors(checkpoint, file, progress)
 
     files = sorted(checkpoint.weights)
     tensors: dict[str, Piece] = {}
@@ -32,15 +32,15 @@ def stored_tensors(checkpoint: Checkpoint, progress: Progress) -> dict[str, Piec
     return tensors
 
 
-def _read_safetensors(checkpoint: Checkpoint, file: str) -> dict[str, Piece]:
+def _read_safetensors(checkpoint: Checkpoint, file: str, progress: Progress) -> dict[str, Piece]:
     where, size = f"{file} of {checkpoint.label}", checkpoint.sizes[file]
-    length = int.from_bytes(checkpoint.peek(file, 0, 8), "little")
+    length = int.from_bytes(checkpoint.peek(file, 0, 8, progress), "little")
     if not 0 < length <= min(size - 8, MAX_TABLE_BYTES):
         raise InputError(
             f"{where} is not a safetensors file: it has {size:,} bytes and claims a header of {length:,} "
             f"(the limit is {MAX_TABLE_BYTES >> 20} MiB). Download it again."
         )
-    header = parse_document(checkpoint.peek(file, 8, length), f"The header of {where}")
+    header = parse_document(checkpoint.peek(file, 8, length, progress), f"The header of {where}")
     header.pop("__metadata__", None)
     tensors: dict[str, Piece] = {}
     reached = 0

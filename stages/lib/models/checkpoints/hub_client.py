@@ -1,6 +1,5 @@
 """Requests to the Hub. Only these import huggingface_hub, and its errors become ours here."""
 
-import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -16,8 +15,24 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _TIMEOUT_SECONDS = 15
 
-Listing = dict[str, tuple[str, int] | None]
-"""A commit's files, each with its SHA-256 and size where the Hub tells them."""
+
+@dataclass(frozen=True)
+class FileIdentity:
+    """What a file is known by."""
+
+    sha256: str
+    size: int
+
+
+Listing = dict[str, FileIdentity | None]
+"""A commit's files, each with its identity where the Hub tells it."""
+
+
+def listed_identity(sha256: object, size: object) -> FileIdentity | None:
+    """Return the identity that a server lists. A malformed one, such as a masked digest, counts as none."""
+    if isinstance(sha256, str) and _SHA256.fullmatch(sha256) and isinstance(size, int) and size > 0:
+        return FileIdentity(sha256, size)
+    return None
 
 
 class UnreachableError(InputError):
@@ -26,6 +41,8 @@ class UnreachableError(InputError):
 
 @dataclass(frozen=True)
 class Repository:
+    """A model's repository on the Hub, and its folder in the Hub cache."""
+
     name: str
     cache: Path
     endpoint: str | None
@@ -38,6 +55,7 @@ class Repository:
         return self.folder / "snapshots" / commit
 
     def list_files(self, revision: str) -> tuple[str, Listing]:
+        """Return the commit that a revision means, and its files."""
         with self._client(f"revision {revision}") as hub:
             info = hub.HfApi(self.endpoint).model_info(
                 self.name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
@@ -45,14 +63,16 @@ class Repository:
         if not COMMIT.fullmatch(info.sha or ""):
             raise StageError(f"The Hub named no commit for {self.name} at {revision}. Check HF_ENDPOINT.")
         files = info.siblings or []
-        return info.sha, {file.rfilename: file.lfs and (file.lfs.sha256, file.lfs.size) for file in files}
+        return info.sha, {
+            file.rfilename: file.lfs and listed_identity(file.lfs.sha256, file.lfs.size) for file in files
+        }
 
-    def identify(self, commit: str, name: str) -> tuple[str, int] | None:
-        """A large file's SHA-256, which is its ETag, and its size."""
+    def identify(self, commit: str, name: str) -> FileIdentity | None:
+        """Ask for a file's identity without fetching it. The ETag of a large file is its SHA-256."""
         with self._client(name) as hub:
             url = hub.hf_hub_url(self.name, name, revision=commit, endpoint=self.endpoint)
             file = hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS, endpoint=self.endpoint)
-        return (file.etag, file.size) if _SHA256.fullmatch(file.etag or "") and file.size else None
+        return listed_identity(file.etag, file.size)
 
     def read_range(self, commit: str, name: str, offset: int, size: int) -> bytes:
         with self._client(name) as hub:
@@ -72,9 +92,10 @@ class Repository:
                         break
         return bytes(data[start : start + size])
 
-    def download(self, commit: str, name: str, progress: Progress, digest: str | None = None) -> None:
+    def download(self, commit: str, name: str, progress: Progress) -> None:
+        """Fetch a file into the Hub cache. The client checks only its size."""
         with self._client(name) as hub, ExitStack() as tasks:
-            path = hub.hf_hub_download(
+            hub.hf_hub_download(
                 self.name,
                 name,
                 revision=commit,
@@ -82,11 +103,6 @@ class Repository:
                 endpoint=self.endpoint,
                 tqdm_class=_bar(hub.utils.tqdm, f"Downloading {name}", progress, tasks),
             )
-        # The client checks only the size, and keys already name this digest.
-        if digest and _digest(Path(path), progress) != digest:
-            Path(path).resolve().unlink()
-            Path(path).unlink(missing_ok=True)
-            raise StageError(f"{name} of {self.name} arrived damaged, and was deleted. Build again.")
 
     @contextmanager
     def _client(self, wanted: str) -> Iterator[Any]:
@@ -124,7 +140,7 @@ class Repository:
 
 
 def _bar(base: Any, label: str, progress: Progress, tasks: ExitStack) -> type:
-    """The client reports progress only to a tqdm class."""
+    """Return a tqdm class that reports to `progress`, since the client reports to nothing else."""
 
     class Bar(base):
         def __init__(self, *, total: int | None = None, initial: int = 0, **_: Any) -> None:
@@ -136,15 +152,3 @@ def _bar(base: Any, label: str, progress: Progress, tasks: ExitStack) -> type:
             self.advance(int(n))
 
     return Bar
-
-
-def _digest(path: Path, progress: Progress) -> str:
-    digest = hashlib.sha256()
-    with (
-        path.open("rb") as file,
-        progress.task(f"Checking {path.name}", path.stat().st_size, "bytes") as advance,
-    ):
-        while block := file.read(4 << 20):
-            digest.update(block)
-            advance(len(block))
-    return digest.hexdigest()

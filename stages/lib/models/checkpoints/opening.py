@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import shutil
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,17 +12,26 @@ from stages.errors import InputError, StageError
 from stages.lib.models.checkpoints.folder import Checkpoint, Memo, open_folder
 from stages.lib.models.checkpoints.hub import REPOSITORY_ID, open_hub
 from stages.progress import Progress
+from stages.records import Record
 
 __all__ = ["MINIATURE_GENERATOR", "Checkpoint", "Memo", "open_checkpoint", "open_miniature"]
 
 MINIATURE_GENERATOR = ("stages.lib.models.miniatures", "stages.lib.models.families.*")
 """The modules that write a miniature. Whatever they import counts as the generator too."""
 _GENERATOR_TOOLS = ("transformers", "tokenizers", "numpy")
-_SIZES = "sizes.json"
+
+
+@dataclass(frozen=True)
+class _WrittenFiles(Record):
+    """The size of each file of a miniature, by which a missing or truncated one is noticed."""
+
+    FILE = "sizes.json"
+
+    sizes: dict[str, int]
 
 
 def open_checkpoint(source: str, revision: str | None, memo: Memo, progress: Progress) -> Checkpoint:
-    """`source` is a folder or a Hub id. A revision applies only to the Hub."""
+    """Open the folder or Hub id that `source` names. A revision applies only to the Hub."""
     try:
         path = Path(source).expanduser()
         is_folder, is_file = path.is_dir(), path.is_file()
@@ -67,13 +77,13 @@ def _generator_hash(*arguments: object) -> str:
 
 
 def _sizes(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in sorted(folder.iterdir()) if path.name != _SIZES}
+    return {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
 
 
 def _is_whole(folder: Path) -> bool:
     try:
-        return json.loads((folder / _SIZES).read_bytes()).items() <= _sizes(folder).items()
-    except (OSError, ValueError, AttributeError):
+        return _WrittenFiles.read(folder).sizes.items() <= _sizes(folder).items()
+    except (OSError, InputError):
         return False
 
 
@@ -93,7 +103,7 @@ def _write_once(
             shutil.rmtree(leftover, ignore_errors=True)
         try:
             write_miniature(model_type, draft, seed, real_preset)
-            (draft / _SIZES).write_text(json.dumps(_sizes(draft)))
+            _WrittenFiles(_sizes(draft)).write(draft)
             draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)

@@ -4,11 +4,10 @@ import json
 from pathlib import Path
 
 from stages.errors import InputError
-from stages.lib.models.checkpoints.files import GENERATION_CONFIG, MINIATURE
+from stages.lib.models.checkpoints.files import GENERATION_CONFIG, MiniatureMarker
 from stages.lib.models.miniatures.shrink import miniature_config
 from stages.lib.models.miniatures.tokenizer import STOP_TOKEN_IDS, write_tokenizer
 from stages.lib.models.miniatures.writer import checkpoint_bytes, write_checkpoint
-from stages.records import FORMAT
 
 __all__ = ["checkpoint_bytes", "write_checkpoint", "write_miniature", "write_tokenizer"]
 
@@ -23,4 +22,4 @@ def write_miniature(model_type: str, folder: Path, seed: int = 0, real_preset: s
     write_checkpoint(config, folder, seed, shard_bytes=_SHARD_BYTES)
     write_tokenizer(folder, config)
     (folder / GENERATION_CONFIG).write_text(json.dumps({"eos_token_id": STOP_TOKEN_IDS}))
-    (folder / MINIATURE).write_text(json.dumps({"format": FORMAT, "seed": seed, "real_preset": real_preset}))
+    MiniatureMarker(seed, real_preset).write(folder)
