@@ -1,4 +1,4 @@
-"""A build's time from load to compile, and its memory: python -m benchmarks.builds [NAME ...]"""
+"""Measures a build's time from load to compile, and its memory: python -m benchmarks.builds [NAME ...]"""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ MEMORY_GIB = 1.5
 
 
 def cold(build: Callable[[Path], Run], start: Path | None = None) -> Callable[[], Run]:
-    """Into an empty folder each time, or into a copy of the cache `start`."""
+    """Return a measurement that builds into an empty folder each time, or into a copy of `start`."""
 
     def measure() -> Run:
         with scratch() as folder:

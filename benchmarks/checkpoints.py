@@ -1,4 +1,4 @@
-"""Seeded checkpoints at a real model's size, in its published layout, from its config.json alone.
+"""Writes a seeded checkpoint at a real model's size, in its published layout, from its config.json alone.
 
 python -m benchmarks.checkpoints CONFIG FOLDER [--layers N] [--sparse-experts] [--seed N]
 """
@@ -58,7 +58,7 @@ def _set_layers(fields: dict[str, Any], layers: int) -> None:
 def seeded(
     config: Path, *, layers: int | None = None, sparse_experts: bool = False, seed: int = 0
 ) -> Iterator[Path]:
-    """The same in a temporary folder, which is deleted afterwards."""
+    """Write a seeded checkpoint into a temporary folder, which is deleted afterwards."""
     with TemporaryDirectory(prefix="seeded-") as scratch:
         folder = Path(scratch, "checkpoint")
         yield write_seeded(config, folder, layers=layers, sparse_experts=sparse_experts, seed=seed)

@@ -1,4 +1,4 @@
-"""Our build and the peers', each as a whole process, and the checkpoints that they are given.
+"""Runs our build and the peers', each as a whole process, and supplies their checkpoints.
 
 Nothing heavy is imported here: a child's peak memory starts from its parent's.
 """
@@ -19,7 +19,7 @@ from omegaconf import OmegaConf
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = Path(os.environ.get("BENCHMARK_CONFIGS", ROOT.parent / "shared" / "configs"))
-"""Holds `<Owner>--<Name>/config.json` for the models whose weights are seeded."""
+"""This folder holds `<Owner>--<Name>/config.json` for the models whose weights are seeded."""
 THREADS = 2
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -31,7 +31,7 @@ if hasattr(os, "sched_setaffinity"):
 class Run:
     seconds: float
     gib: float
-    """Peak resident memory."""
+    """The process's peak resident memory."""
     stdout: str
 
     @property

@@ -1,4 +1,4 @@
-"""A measured figure beside its peer's and its target, and how figures are taken and kept."""
+"""Takes and keeps measured figures, each beside its peer's and its target."""
 
 import json
 import sys
@@ -55,7 +55,7 @@ def _short(value: float) -> str:
 
 
 def interleave(contenders: Mapping[str, Callable[[], T]], repeats: int) -> dict[str, list[T]]:
-    """Take turns, so that a machine that drifts is unfair to none."""
+    """Measure the contenders in turns, so that a machine whose speed drifts is unfair to none."""
     samples: dict[str, list[T]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, measure in contenders.items():
@@ -64,7 +64,7 @@ def interleave(contenders: Mapping[str, Callable[[], T]], repeats: int) -> dict[
 
 
 def run_suite(*benchmarks: Callable[[], Iterable[Figure]]) -> None:
-    """Run those named on the command line, or all, and keep each one's figures for the page."""
+    """Run the benchmarks named on the command line, or all, and keep each one's figures for the page."""
     RESULTS.mkdir(exist_ok=True)
     for benchmark in benchmarks:
         if benchmark.__name__ in (sys.argv[1:] or [benchmark.__name__]):

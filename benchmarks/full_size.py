@@ -1,4 +1,4 @@
-"""Qwen3.5-35B-A3B at its real size, with seeded weights: python -m benchmarks.full_size
+"""Builds and runs Qwen3.5-35B-A3B at its real size, with seeded weights: python -m benchmarks.full_size
 
 The routed experts are zeros in sparse files. They cost as much to read, quantise and run as any others, but
 validation then says nothing of them.
@@ -15,7 +15,7 @@ from benchmarks.figures import Figure, run_suite
 
 WORK = "Qwen3.5-35B-A3B's shape (72 GB), int4"
 LAYER_BYTES, OTHER_BYTES = 0.62e9, 5e9
-"""What ONNX Runtime holds for a layer once it is repacked, and what the rest and the system need."""
+"""ONNX Runtime holds the first for each repacked layer. The rest and the system need the second."""
 
 
 def full_size() -> Iterator[Figure]:

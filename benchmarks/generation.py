@@ -1,4 +1,4 @@
-"""How fast programs run, and what their precision costs: python -m benchmarks.generation [NAME ...]"""
+"""Measures how fast programs run, and what precision costs: python -m benchmarks.generation [NAME ...]"""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,7 +30,7 @@ def load(checkpoint: Path, cache: Path, *overrides: str) -> Ours:
 def race(
     runners: Mapping[str, Ours | Genai | Transformers], ids: Sequence[int], repeats: int
 ) -> dict[str, list[Speed]]:
-    """The first round warms up."""
+    """Return each runner's speeds, without those of the first round, which warms up."""
     contenders = {name: partial(runner.speed, ids[:PROMPT_TOKENS]) for name, runner in runners.items()}
     return {name: speeds[1:] for name, speeds in interleave(contenders, 1 + repeats).items()}
 
@@ -93,7 +93,7 @@ def experts() -> Iterator[Figure]:
 
 
 def active_bytes(graph: str, share_of_experts: float) -> float:
-    """What one token reads. The embedding is tied to the output, so all of it counts, and once."""
+    """Return the bytes that one token reads. The embedding is tied to the output, so it all counts once."""
     tensors = {
         value.const_value.offset: value.const_value for value in ir.load(graph).graph.initializers.values()
     }

@@ -27,7 +27,7 @@ import pipeline
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 MARKER = "<!-- `make models` writes everything below this line. -->\n"
 TARGETS = ("cpu", "ai100")
-# Chunks shorter than a miniature's sliding window, and a context that is several times it.
+# Chunks are shorter than a miniature's sliding window, and the context is several times as long.
 SHAPES = ("batch_size=2", "prefill_seq_len=16", "ctx_len=256")
 
 
@@ -35,7 +35,7 @@ SHAPES = ("batch_size=2", "prefill_seq_len=16", "ctx_len=256")
 class Outcome:
     verdict: Literal["validated", "refused", "failed"]
     detail: str
-    """The largest error of a logit, or the cause."""
+    """The largest error of a logit if the type validated, and otherwise the cause."""
 
 
 Row = Mapping[str, Outcome]

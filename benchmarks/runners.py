@@ -1,4 +1,4 @@
-"""Our programs, genai's and transformers' models, asked the same things: how fast, and what logits."""
+"""Runs our programs, genai's and transformers' models in one way, for their speed and their logits."""
 
 import json
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _SETTLE_S = 0.3
 class Speed:
     ttft_ms: float
     decode: float
-    """Tokens a second."""
+    """The tokens that are decoded in a second."""
 
 
 def _speed(started: float, first: float) -> Speed:
@@ -100,7 +100,7 @@ class Transformers:
 
 
 def memory_bandwidth() -> float:
-    """Bytes a second that the cores can read, at best."""
+    """Return the most bytes that the cores can read in a second."""
     values, best = torch.ones(1 << 29), 0.0
     for _ in range(5):
         started = perf_counter()

@@ -1,1 +1,1 @@
-"""Export: a graph is lowered to a target's dialect and its weights are streamed beside it."""
+"""The export stage lowers a graph to a target's dialect, and streams its weights into a file beside it."""

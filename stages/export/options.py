@@ -1,3 +1,5 @@
+"""What the export stage is told about a build."""
+
 from dataclasses import dataclass
 
 from stages.lib.models.facts import VisionFacts
@@ -9,6 +11,6 @@ class ExportOptions:
     target: str
     precision: Precision
     slots: bool = False
-    """Whether rows name their state slot through `batch_index`: continuous batching with static shapes."""
+    """Whether rows name their slot through `batch_index`, as continuous batching at static shapes needs."""
     vision: VisionFacts | None = None
-    """Set for a tower, and for a language half that takes its outputs."""
+    """This is set for a tower, and for a language half that takes its outputs."""

@@ -1,1 +1,1 @@
-"""Load: a checkpoint becomes a normalised config, tokenizer files and an index of its tensors."""
+"""The load stage turns a checkpoint into a normalised config, tokenizer files and an index of tensors."""

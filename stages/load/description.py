@@ -21,6 +21,7 @@ def model_facts(
     vision: bool,
     notes: tuple[str, ...],
 ) -> ModelFacts:
+    """Gather the facts about a model. `architectures` is that field of its published config."""
     config, text = model.config, model.config.get_text_config()
     layers = _layer_configs(text)
     max_context, reason = _context_limit(text)
@@ -42,7 +43,7 @@ def model_facts(
 
 
 def tower_names(model: PreTrainedModel) -> set[str]:
-    """The stored tensors that text alone never reaches: towers and their projectors."""
+    """Return the names of the tensors that text alone never reaches: towers and their projectors."""
     text = model.config.get_text_config()
     if text is model.config:
         return set()
@@ -55,7 +56,7 @@ def tower_names(model: PreTrainedModel) -> set[str]:
 
 
 def rope_settings(text: PreTrainedConfig) -> Iterator[dict[str, Any]]:
-    """The model's RoPE parameters, or each set of them where kinds of layer have their own."""
+    """Yield the model's RoPE parameters, or each set of them where kinds of layer have their own."""
     parameters = getattr(text, "rope_parameters", None) or {}
     for settings in (parameters, *parameters.values()):
         if isinstance(settings, dict) and "rope_type" in settings:
@@ -63,7 +64,7 @@ def rope_settings(text: PreTrainedConfig) -> Iterator[dict[str, Any]]:
 
 
 def _architecture(architectures: Any, default: str) -> str:
-    """It becomes a folder's name, so only a plain class name is taken from the checkpoint."""
+    """Return the checkpoint's name for its class if that is a plain one, since it will name a folder."""
     match architectures:
         case [str(name), *_] if re.fullmatch(r"[A-Z]\w{0,99}", name, re.ASCII):
             return name
@@ -77,12 +78,13 @@ def _layer_configs(text: PreTrainedConfig) -> list[PreTrainedConfig]:
 
 
 def _first(config: Any, keys: tuple[str, ...]) -> int:
-    """The first of these settings that is a positive count, else 0."""
+    """Return the first of these settings that is a positive count, or 0 if none is."""
     values = (getattr(config, key, None) for key in keys)
     return next((value for value in values if isinstance(value, int) and value > 0), 0)
 
 
 def _context_limit(text: PreTrainedConfig) -> tuple[int | None, str]:
+    """Return the longest context that the model supports, and a phrase that says why."""
     limit = _first(text, _CONTEXT_KEYS) or None
     reason = "the context length in its config"
     for settings in rope_settings(text):

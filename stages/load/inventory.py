@@ -12,13 +12,13 @@ from stages.lib.models.checkpoints.pieces import Piece, ReadInto
 from stages.load.names import bare
 
 _DRAFT_HEAD = "mtp."
-# Masks and tables that older releases of transformers saved, and that models now compute.
+# These are masks and tables that older releases of transformers saved, and that models now compute.
 _COMPUTED = r"(rotary_emb\.inv_freq|position_ids|\.(attn|attention)\.(masked_bias|bias|causal_mask))$"
 _COMPARED_ELEMENTS = 1 << 22
 
 
 def breaks_ties(model: PreTrainedModel, pieces: Mapping[str, Piece], read_into: ReadInto) -> bool:
-    """Whether the checkpoint stores different values for parameters that the config ties."""
+    """Return whether the checkpoint stores different values for parameters that the config ties."""
     stored = ([pieces[name] for name in names if name in pieces] for names in tied_groups(model))
     return any(not _equal(group[0], other, read_into) for group in stored for other in group[1:])
 
@@ -26,7 +26,7 @@ def breaks_ties(model: PreTrainedModel, pieces: Mapping[str, Piece], read_into: 
 def complete(
     model: PreTrainedModel, pieces: Mapping[str, Piece], optional: Collection[str]
 ) -> dict[str, Piece]:
-    """A piece of the right shape for every parameter, but for those of `optional` that are absent."""
+    """Return a piece of the right shape for every parameter. Only those in `optional` may be absent."""
     whole = dict(pieces)
     for names in tied_groups(model):
         if stored := [pieces[name] for name in names if name in pieces]:
@@ -47,7 +47,7 @@ def complete(
 
 
 def leftover_notes(model: PreTrainedModel, unused: Iterable[str], layers: int | None) -> list[str]:
-    """What to say of stored tensors that no parameter took. `layers` is set when the model was cut."""
+    """Return notes on the stored tensors that no parameter took. `layers` is set if the model was cut."""
     computed = re.compile("|".join([_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]))
     draft, left = [], []
     for name in unused:

@@ -16,22 +16,24 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from stages.errors import InputError, UnsupportedError
 from stages.lib.models.checkpoints.pieces import Piece, Rows, Shape, Transposed
-from stages.load.layouts import joined, orient_experts, respell, stack_experts
+from stages.load.layouts import from_other_layout, joined, orient_experts, stack_experts
 
-# What training wrappers and re-saves put before a name.
+# Training wrappers and re-saves put these before a name.
 _WRAPPERS = ("model", "language_model", "module", "_orig_mod", "base_model", "transformer")
 
 
 @dataclass(frozen=True)
 class Assignment:
+    """What became of a checkpoint's tensors."""
+
     pieces: dict[str, Piece]
-    """By parameter name."""
+    """The piece that fills each parameter, by the parameter's name."""
     unused: list[str]
-    """Stored names that no parameter takes."""
+    """The stored names that no parameter takes."""
 
 
 def bare(name: str) -> str:
-    """A name without its prefix."""
+    """Return a name without the prefixes of wrappers."""
     head, dot, rest = name.partition(".")
     while dot and head in _WRAPPERS:
         name = rest
@@ -40,6 +42,7 @@ def bare(name: str) -> str:
 
 
 def assign_tensors(model: PreTrainedModel, tensors: Mapping[str, Piece]) -> Assignment:
+    """Give each of the model's parameters the stored tensors that make it up."""
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     renamer = _Renamer(model, shapes)
     groups: dict[str, dict[str | None, dict[str, Piece]]] = defaultdict(lambda: defaultdict(dict))
@@ -62,7 +65,7 @@ def assign_tensors(model: PreTrainedModel, tensors: Mapping[str, Piece]) -> Assi
     others = {short: tensors[name] for name, short in spare.items()}
     used: set[str] = set()
     for name in shapes.keys() - pieces.keys():
-        if piece := respell(bare(name), shapes[name], model.config.get_text_config(), others, used):
+        if piece := from_other_layout(bare(name), shapes[name], model.config.get_text_config(), others, used):
             pieces[name] = piece
     return Assignment(orient_experts(pieces, shapes), [name for name in spare if spare[name] not in used])
 
@@ -77,7 +80,7 @@ class _Renamer:
         self._prefixes = sorted({name.removesuffix(bare(name)) for name in shapes})
 
     def find(self, name: str) -> tuple[str, str | None] | None:
-        """The parameter that a stored tensor goes into, and the converter's pattern if it takes one."""
+        """Return the parameter that a stored tensor goes into, and its converter's pattern if it has one."""
         for spelling in dict.fromkeys([name, *(prefix + bare(name) for prefix in self._prefixes)]):
             target, pattern = rules.rename_source_key(
                 spelling, self._renamings, self._converters, self._base, self._shapes

@@ -1,9 +1,11 @@
+"""What the load stage is told about a build."""
+
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class LoadOptions:
     layers: int | None = None
-    """Keep only the first so many layers."""
+    """If set, only this many layers are kept, from the first on."""
     vision: bool | None = None
-    """None builds the tower where the checkpoint has one, and an image processor."""
+    """Whether to build the vision tower. None builds it if the checkpoint has one and an image processor."""

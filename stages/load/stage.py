@@ -47,6 +47,7 @@ class _Model:
 
 
 def run(out: Path, options: LoadOptions, progress: Progress, *, checkpoint: Checkpoint) -> None:
+    """Write the model's facts, its normalised config, the index of its parameters and its tokenizer."""
     model = _from_config(checkpoint, options, progress)
     pieces: dict[str, Piece] = {}
     if checkpoint.weights:
@@ -59,7 +60,7 @@ def run(out: Path, options: LoadOptions, progress: Progress, *, checkpoint: Chec
 
 
 def describe(checkpoint: Checkpoint, options: LoadOptions) -> ModelFacts:
-    """The facts that the small files give, without touching the weights."""
+    """Return the facts that the small files give, without touching the weights."""
     progress = Progress()
     return _facts(_from_config(checkpoint, options, progress), checkpoint, options, True, progress)
 

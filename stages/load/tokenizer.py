@@ -16,11 +16,12 @@ _TEMPLATE = "chat_template.jinja"
 
 
 def optional_document(checkpoint: Checkpoint, name: str, progress: Progress) -> dict[str, Any]:
+    """Return the JSON object in one of the checkpoint's files, or an empty one if it has no such file."""
     return read_document(checkpoint.path(name, progress), MAX_TABLE_BYTES) if name in checkpoint.files else {}
 
 
 def image_settings(checkpoint: Checkpoint, progress: Progress) -> dict[str, Any]:
-    """transformers 5 saves them in the processor's config, and earlier releases in a file of their own."""
+    """Return the image processor's settings, which only transformers 5 nests in the processor's config."""
     nested = optional_document(checkpoint, "processor_config.json", progress).get("image_processor")
     return nested if isinstance(nested, dict) else optional_document(checkpoint, _IMAGE_SETTINGS, progress)
 
@@ -42,7 +43,7 @@ def write_tokenizer(folder: Path, checkpoint: Checkpoint, progress: Progress) ->
 
 
 def stop_token_ids(checkpoint: Checkpoint, default: Any, progress: Progress) -> tuple[int, ...]:
-    """Those of every source, because a chat model's config often names only the end of a document."""
+    """Return every file's stop tokens, since a chat model's config often names only the end of a document."""
     documents = (optional_document(checkpoint, name, progress) for name in (CONFIG, GENERATION_CONFIG))
     named = [section.get("eos_token_id") for document in documents for section in sections(document)]
     ids = {*_integers(named), *_tokenizer_stop(checkpoint, progress)}
@@ -71,7 +72,7 @@ def _tokenizer_stop(checkpoint: Checkpoint, progress: Progress) -> Iterator[int]
 def _added_tokens(
     settings: dict[str, Any], checkpoint: Checkpoint, progress: Progress
 ) -> list[tuple[Any, Any]]:
-    """Each with its id. Saves by transformers 5 list them only in tokenizer.json, which is slow to parse."""
+    """Return the added tokens with their ids. transformers 5 lists them only in the large tokenizer.json."""
     if isinstance(decoder := settings.get("added_tokens_decoder"), dict):
         return list(decoder.items())
     added = optional_document(checkpoint, "tokenizer.json", progress).get("added_tokens")

@@ -1,1 +1,1 @@
-"""Reference: unmodified transformers' outputs on the probes."""
+"""The reference stage records unmodified transformers' outputs on the probes."""

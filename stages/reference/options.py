@@ -1,3 +1,5 @@
+"""What the reference stage is told about a build."""
+
 from dataclasses import dataclass
 
 from stages.lib.quantize.precision import Precision
@@ -7,6 +9,6 @@ from stages.lib.quantize.precision import Precision
 class ReferenceOptions:
     precision: Precision
     image_sizes: tuple[tuple[int, int], ...] = ()
-    """Empty for a text-only build."""
+    """The heights and widths of the images to probe with. A text-only build has none."""
     layerwise: bool = False
-    """Hold one layer in memory at a time, and record what passes between layers."""
+    """Whether to hold one layer in memory at a time, and record what passes between layers."""

@@ -20,7 +20,7 @@ from stages.reference.reference_model import ReferenceModel
 
 
 class Pass:
-    """Gives `keep` the inner arrays that validation needs, each as soon as it is whole."""
+    """Runs the probes, and gives `keep` each inner array that validation needs as soon as it is whole."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Pass:
         self._towers: dict[str, Any] = {}
 
     def run(self, advance: Advance) -> ByProbe:
-        """The logits at each probe's kept positions.
+        """Return the logits at each probe's kept positions.
 
         Layer by layer, the model's own forward is called once for each layer. The layers before the one whose
         turn it is replay what they gave, and the call is abandoned after it.
@@ -116,11 +116,11 @@ class Pass:
 
 
 class _TurnIsOver(Exception):
-    pass
+    """The layer whose turn it was has run, so the rest of the forward pass is not needed."""
 
 
 class _TopKs(TorchFunctionMode):
-    """Watches routers choose."""
+    """Records what each top-k chooses, and the scores that it chooses from."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,6 +1,5 @@
-"""transformers' model with its weights: all in memory, or with one layer there at a time."""
+"""Loads transformers' model with all its weights in memory, or with one layer there at a time."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from transformers.utils.logging import set_tqdm_hook
 
 from stages.lib.models.architecture import CONFIG_FILE, decoder_layers, empty_model, model_class, read_config
+from stages.lib.models.checkpoints.documents import read_document
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.parameters import Parameters
 from stages.progress import Progress
@@ -17,6 +17,8 @@ from stages.reference.rounding import Rounding
 
 
 class ReferenceModel:
+    """Unmodified transformers' model, whose weights can be replaced by rounded ones."""
+
     def __init__(self, model: Path, checkpoint: Checkpoint, progress: Progress, *, layerwise: bool) -> None:
         self.parameters = Parameters(model, checkpoint, progress)
         self._roundings: list[Rounding] = []
@@ -31,14 +33,14 @@ class ReferenceModel:
         self._fill([t for t in _tensors(self.network) if t.is_meta and id(t) not in paged])
 
     def round(self, rounding: Rounding) -> None:
-        """From now on, on top of any earlier rounding."""
+        """Round the weights, on top of any earlier rounding. A layer is rounded when it is next loaded."""
         self._roundings.append(rounding)
         for tensor in _tensors(self.network):
             if not tensor.is_meta:
                 rounding(self._names[id(tensor)], tensor.detach().numpy())
 
     def untie_tables(self) -> set[str]:
-        """Give the output matrix values of its own, and name the tensors that are then only looked up."""
+        """Give the output matrix values of its own, and return the names of the pure look-up tables."""
         head = self.network.get_output_embeddings().weight
         tables = set()
         for name, module in self.network.named_modules():
@@ -51,6 +53,7 @@ class ReferenceModel:
 
     @contextmanager
     def resident(self, layer: torch.nn.Module) -> Iterator[None]:
+        """Keep a layer's weights in memory for as long as the context lasts."""
         absent = [tensor for tensor in _tensors(layer) if tensor.is_meta]
         self._fill(absent)
         yield
@@ -71,7 +74,7 @@ def _tensors(module: torch.nn.Module) -> list[torch.Tensor]:
 
 
 def _swap(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """In place, so that tied parameters stay one."""
+    """Replace a tensor's values in place, so that tied parameters stay one."""
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     torch.utils.swap_tensors(
         tensor, torch.nn.Parameter(values, requires_grad=False) if is_parameter else values
@@ -79,7 +82,7 @@ def _swap(tensor: torch.Tensor, values: torch.Tensor) -> None:
 
 
 def _eager(network: Any) -> Any:
-    """The plainest of transformers' implementations: the faster ones ignore soft-capping and sinks."""
+    """Choose transformers' plainest implementations, since the faster ones ignore soft-capping and sinks."""
     for module in network.modules():
         if hasattr(module, "config") and hasattr(module.config, "_experts_implementation"):
             module.config._experts_implementation = "eager"
@@ -87,9 +90,11 @@ def _eager(network: Any) -> Any:
 
 
 def _from_pretrained(model: Path, checkpoint: Checkpoint, progress: Progress) -> Any:
-    """transformers' own reading of the checkpoint, which also checks ours. None where it cannot read all of
-    it, would dequantise on a GPU, or would unpickle."""
-    published = json.loads(checkpoint.path(CONFIG_FILE, progress).read_bytes())
+    """Return transformers' own reading of the checkpoint, which also checks ours.
+
+    The result is None where transformers cannot read all of it, would dequantise on a GPU, or would unpickle.
+    """
+    published = read_document(checkpoint.path(CONFIG_FILE, progress))
     if "quantization_config" in published or not all(n.endswith(".safetensors") for n in checkpoint.weights):
         return None
     config, folder = read_config(model), checkpoint.folder(progress)

@@ -1,4 +1,4 @@
-"""transformers' own model for a config, built without weights."""
+"""Builds transformers' own model for a config, without weights."""
 
 import json
 from collections import defaultdict
@@ -15,13 +15,13 @@ CONFIG_FILE = "config.json"
 
 
 def read_config(model: Path) -> PreTrainedConfig:
-    """The normalised config in a load artifact."""
+    """Return the normalised config from the load stage's output."""
     fields = json.loads((model / CONFIG_FILE).read_bytes())
     return CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
 
 
 def model_class(config: PreTrainedConfig) -> Any:
-    """The class whose parameter names every stage uses."""
+    """Return the class whose parameter names every stage uses."""
     mappings = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING]
     if getattr(config, "vision_config", None) is not None:
         mappings.insert(0, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
@@ -35,7 +35,7 @@ def model_class(config: PreTrainedConfig) -> Any:
 
 
 def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
-    """The model in fp32 with its parameters on the meta device.
+    """Return the model in fp32 with its parameters on the meta device.
 
     Buffers that no checkpoint stores, such as rotary frequencies, are computed for real.
     """
@@ -60,9 +60,9 @@ def _compute_buffers(owner: PreTrainedModel, module: torch.nn.Module) -> None:
 
 
 def decoder_layers(model: torch.nn.Module) -> torch.nn.ModuleList:
-    """The stack of repeated layers: of the outermost lists of modules, the one with the most parameters.
+    """Return the stack of repeated layers, which in a model with towers is the language half's.
 
-    In a model with towers, it is the language half's.
+    Of the outermost lists of modules, it is the one with the most parameters.
     """
     decoder = model.get_decoder() if isinstance(model, PreTrainedModel) else model
     for owner in (decoder, model):
@@ -77,7 +77,7 @@ def decoder_layers(model: torch.nn.Module) -> torch.nn.ModuleList:
 
 
 def tied_groups(model: PreTrainedModel) -> list[list[str]]:
-    """The names that share a tensor."""
+    """Return each group of parameter names that share one tensor."""
     groups = defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
         groups[id(tensor)].append(name)

@@ -1,4 +1,4 @@
-"""One spelling for every config that gives the same graph, worked out by transformers' own classes."""
+"""Checks a config with transformers' own classes, and gives configs of the same graph one spelling."""
 
 import copy
 import dataclasses
@@ -25,7 +25,7 @@ MAX_COUNTS = {
     re.compile(r"(num|n)_\w*experts|\w*head_dim"): 65536,
 }
 
-# Bookkeeping, which is dropped before transformers sees it: some of it names code or kernels to fetch.
+# These keys are bookkeeping. They are dropped before transformers sees them, since some name code to fetch.
 _BOOKKEEPING = re.compile(
     r"_?name_or_path|transformers_version|architectures|auto_map|(torch_)?dtype|quantization(_config)?"
     r"|id2label|label2id|_?num_labels|problem_type|return_dict|use_cache|_?(attn|experts)_implementation\w*"
@@ -41,7 +41,7 @@ _SHARED_MODEL_CODE = ("modeling_rope_utils.py", "masking_utils.py")
 
 
 def parse_config(fields: Mapping[str, Any]) -> PreTrainedConfig:
-    """transformers' config for a config.json, if it describes a model that can be tried."""
+    """Return transformers' config for a config.json, or refuse a model that cannot be tried."""
     model_type = _model_type(fields)
     _check_numbers(fields)
     for section in sections(fields):
@@ -66,6 +66,7 @@ def parse_config(fields: Mapping[str, Any]) -> PreTrainedConfig:
 
 
 def instantiate(config: PreTrainedConfig) -> PreTrainedModel:
+    """Return the model without weights, or say what is wrong with its config."""
     try:
         return empty_model(config)
     except Exception as error:  # Model classes raise whatever a bad value happens to cause.
@@ -81,7 +82,7 @@ def instantiate(config: PreTrainedConfig) -> PreTrainedModel:
 
 
 def normalise(config: PreTrainedConfig) -> dict[str, Any]:
-    """The config's fields, less those that cannot change what the model computes."""
+    """Return the config's fields, less those that cannot change what the model computes."""
     fields = _essential(config, config.to_dict(), _words_in_model_code(config))
     if family_of(config.model_type).tower:
         fields["text_config"]["tie_word_embeddings"] = fields["tie_word_embeddings"]
@@ -89,6 +90,7 @@ def normalise(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def cut_layers(config: PreTrainedConfig, layers: int) -> PreTrainedConfig:
+    """Return the config of the model's first layers."""
     text, fields = config.get_text_config(), config.to_dict()
     total = text.num_hidden_layers
     if not 1 <= layers <= total:
@@ -103,7 +105,7 @@ def cut_layers(config: PreTrainedConfig, layers: int) -> PreTrainedConfig:
 
 
 def sections(fields: Mapping[str, Any]) -> Iterator[Any]:
-    """A config's fields, then those of each config nested in it."""
+    """Yield a config's fields, then those of each config nested in it."""
     yield fields
     for key, value in fields.items():
         if isinstance(value, dict) and key.endswith("_config"):
@@ -111,6 +113,7 @@ def sections(fields: Mapping[str, Any]) -> Iterator[Any]:
 
 
 def one_line(error: Exception) -> str:
+    """Return an error's message, shortened to fit inside one of ours."""
     return " ".join(str(error).split())[:400] or type(error).__name__
 
 
@@ -151,7 +154,7 @@ def _settings(fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _check_numbers(fields: Mapping[str, Any]) -> None:
-    """transformers takes these unchecked, and a bad one shows only as a crash or as NaN logits."""
+    """Check numbers that transformers takes unchecked, where a bad one shows as a crash or NaN logits."""
     for key, value in _settings(fields):
         numbers = value if isinstance(value, list) else [] if value is None else [value]
         if key in _UNSIGNED and not all(type(n) in (int, float) and 0 <= n < math.inf for n in numbers):
@@ -203,7 +206,7 @@ def _canonical_rope(value: Any) -> Any:
 
 
 def _words_in_model_code(config: PreTrainedConfig) -> frozenset[str]:
-    """Model code may read keys that its config class does not declare, but none that it never mentions."""
+    """Return the words in a model's code. It may read undeclared keys, but none that it never mentions."""
     rotary = bool(getattr(config.get_text_config(), "rope_parameters", None))
     words = _words(Path(inspect.getfile(type(config))).parent, rotary)
     nested = (value for value in vars(config).values() if isinstance(value, PreTrainedConfig))

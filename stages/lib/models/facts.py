@@ -11,6 +11,8 @@ MIN_IMAGE_TOKENS, MAX_IMAGE_TOKENS = 4, 16384
 
 @dataclass(frozen=True)
 class VisionFacts:
+    """How a vision tower cuts an image into patches, and the tokens that stand for it in a prompt."""
+
     patch_size: int
     temporal_patch_size: int
     merge_size: int
@@ -20,7 +22,7 @@ class VisionFacts:
     end_token_id: int
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
-        """Patches down and across, once each side is rounded to a whole number of tokens."""
+        """Return the patches down and across, once each side is rounded to a whole number of tokens."""
         token = self.patch_size * self.merge_size
         rows, columns = (max(1, round(side / token)) * self.merge_size for side in (height, width))
         return rows, columns
@@ -30,7 +32,7 @@ class VisionFacts:
 
 
 def image_grids(image_sizes: tuple[tuple[int, int], ...], vision: VisionFacts) -> list[tuple[int, int]]:
-    """The distinct patch grids of the listed resolutions."""
+    """Return the distinct patch grids of the listed resolutions."""
     if not image_sizes:
         raise InputError("image_sizes is empty. List at least one [height,width], or set model.vision=false.")
     for height, width in image_sizes:
@@ -49,25 +51,27 @@ class Sizes:
     """Element counts, from which memory and disk are estimated."""
 
     parameters: int
-    """The language half's, a tied matrix counted once."""
+    """The parameters of the language half. A tied matrix is counted once."""
     embedding: int
     tied: bool
     largest_layer: int
     vision_parameters: int
     kv_per_token: int
-    """Keys and values of all layers, for one position of one row."""
+    """The keys and values of all layers, for one position of one row."""
     recurrent_state: int
-    """Convolution and recurrent state of all layers, for one row."""
+    """The convolution and recurrent state of all layers, for one row."""
 
 
 @dataclass(frozen=True)
 class ModelFacts(Record):
+    """What estimates, probes and the runtime need to know of a model."""
+
     FILE = "model.json"
 
     architecture: str
-    """As the checkpoint names it: `Qwen3_5MoeForConditionalGeneration`."""
+    """The model's class as the checkpoint names it, such as `Qwen3_5MoeForConditionalGeneration`."""
     family: str
-    """The prefix of the wrappers' names: `Qwen3_5Moe`."""
+    """The prefix of the export folders' names, such as `Qwen3_5Moe`."""
     model_type: str
     layers: int
     vocab_size: int
@@ -79,6 +83,6 @@ class ModelFacts(Record):
     stop_token_ids: tuple[int, ...]
     sizes: Sizes
     vision: VisionFacts | None
-    """None unless the vision tower is built."""
+    """This is None unless the vision tower is built."""
     notes: tuple[str, ...] = ()
-    """Shown with every output: random weights, cut layers, tensors left over."""
+    """These are shown with every output. They tell of random weights, cut layers or unused tensors."""

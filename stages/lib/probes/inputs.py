@@ -12,7 +12,7 @@ from stages.lib.probes import prose
 Grid = tuple[int, int]
 
 LONG_PROMPT = 277
-"""More than two chunks of 128, and a prime, so that the last chunk is padded whatever its length."""
+"""This is more than two chunks of 128, and a prime, so that the last chunk is padded whatever its length."""
 MAX_WINDOW = 1024
 MAX_IMAGE_TOKENS = 1600
 """Past these two, the reference's attention would cost more time and memory than the build."""
@@ -23,17 +23,20 @@ _STEPS_AFTER_PREFIX = 3
 
 @dataclass(frozen=True)
 class Probe:
+    """One sequence of tokens on which a program is compared with transformers."""
+
     name: str
     token_ids: tuple[int, ...]
     kept: tuple[int, ...]
     """The positions whose logits are stored. Each run of them is a prompt's end and the steps after it."""
     grids: tuple[Grid, ...] = ()
-    """Its images' patches, down and across."""
+    """The number of patches down and across each of its images."""
 
 
 def make_probes(
     facts: ModelFacts, encode: Callable[[str], Sequence[int]], image_sizes: Sequence[tuple[int, int]]
 ) -> tuple[Probe, ...]:
+    """Return the probes for a model: four of text and, if it has a tower, some with images."""
     vision = facts.vision
     reserved = {vision.image_token_id, vision.start_token_id, vision.end_token_id} if vision else set()
 
@@ -58,7 +61,7 @@ def make_probes(
 
 
 def _probe(name: str, ids: list[int], steps: int, grids: tuple[Grid, ...] = ()) -> Probe:
-    """A program with a short context takes a prefix, so a few logits are kept below each power of two."""
+    """Make a probe that also keeps a few logits below each power of two, for programs of short context."""
     prompt = len(ids) - steps
     ends = [] if grids else [2**power - 1 for power in range(3, 16) if 2**power < prompt]
     prefixes = [at for end in ends for at in range(end - _STEPS_AFTER_PREFIX - 1, end)]
@@ -83,7 +86,7 @@ def _image_probes(
 
 
 def probe_pixels(probe: Probe, vision: VisionFacts) -> list[np.ndarray]:
-    """Seeded noise for each image: unlike a photo's, no two of its patches are alike."""
+    """Return seeded noise for each image. Unlike in a photo, no two of its patches are alike."""
     width = 3 * vision.temporal_patch_size * vision.patch_size**2
     return [
         np.random.RandomState([index, *grid]).uniform(-1, 1, (grid[0] * grid[1], width)).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Whether a model can be validated whole on this machine."""
+"""Decides whether a model can be validated whole on this machine."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +14,10 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def needs_layerwise(facts: ModelFacts) -> bool:
-    """Goes by the machine's memory, not by what is free, so that the answer and its key stay the same."""
+    """Return whether the model is too large to hold at once.
+
+    This goes by the machine's memory, not by what is free, so that the answer and its key stay the same.
+    """
     memory = psutil.virtual_memory().total
     with suppress(OSError, ValueError):
         memory = min(memory, int(_CONTAINER_LIMIT.read_text()))

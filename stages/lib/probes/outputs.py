@@ -12,32 +12,37 @@ from stages.records import Record
 ByProbe = dict[str, np.ndarray]
 
 ORIGINAL = "logits.original"
-"""Logits [kept positions, vocabulary] with the checkpoint's weights."""
+"""The logits [kept positions, vocabulary] that the checkpoint's weights give."""
 ROUNDED = "logits.rounded"
-"""With the weights as they are exported. All the arrays below come from this pass."""
+"""The logits that the exported weights give. All the arrays below come from this pass."""
 ESTIMATED = "logits.estimated"
-"""With the weights as a compiler will round them further."""
+"""The logits that the weights give once a compiler has rounded them further."""
 
 
 def hidden_name(layer: int) -> str:
-    """A layer's input, [tokens, hidden]. Stored only when the reference ran layer by layer."""
+    """Return the name of a layer's input [tokens, hidden], which only a layerwise reference stores."""
     return f"hidden.{layer}"
 
 
 def route_names(layer: int, number: int) -> tuple[str, str]:
-    """What a layer's n-th top-k chose, [tokens, groups, k], and its scores, [tokens, groups, candidates]."""
+    """Return the names of what a layer's n-th top-k chose, and of the scores that it chose from.
+
+    Their shapes are [tokens, groups, k] and [tokens, groups, candidates].
+    """
     return f"chosen.{layer}.{number}", f"scores.{layer}.{number}"
 
 
 @dataclass(frozen=True)
 class ReferenceIndex(Record):
+    """Says which probes the reference ran, how it ran them, and what it found in the exported weights."""
+
     FILE = "reference.json"
 
     probes: tuple[Probe, ...]
     layerwise: bool
     has_tokenizer: bool
     loaded_by_transformers: bool
-    """False where the weights were read through the load stage's index, as the export's are."""
+    """This is false where the weights were read through the load stage's index, as the export's are."""
     weight_faults: tuple[str, ...] = ()
     """A sentence for each exported weight that lies further from the checkpoint's than rounding explains."""
 
@@ -47,7 +52,7 @@ def save_arrays(folder: Path, name: str, arrays: Mapping[str, np.ndarray]) -> No
 
 
 def load_arrays(folder: Path, name: str) -> ByProbe:
-    """Empty if there is no such file."""
+    """Return the arrays of that name by probe, or none if the reference stored no such file."""
     if not (path := folder / f"{name}.npz").exists():
         return {}
     with np.load(path, allow_pickle=False) as arrays:

@@ -1,4 +1,4 @@
-"""JSON from a checkpoint: read as editors save it, within stated limits."""
+"""Reads a checkpoint's JSON and text as editors save them, within stated limits."""
 
 import json
 from pathlib import Path
@@ -8,11 +8,12 @@ from stages.errors import InputError
 
 MAX_CONFIG_BYTES = 16 << 20
 MAX_TABLE_BYTES = 100 << 20
-"""For a shard index, a weight file's header or a tokenizer. It is also the safetensors format's own limit."""
+"""This limits a shard index, a weight file's header or a tokenizer. safetensors has the same limit."""
 MAX_DEPTH = 32
 
 
 def read_document(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+    """Return the JSON object in a file of at most `limit` bytes."""
     return parse_document(_read_bytes(path, limit), str(path))
 
 
@@ -21,6 +22,7 @@ def read_text(path: Path) -> str:
 
 
 def parse_document(data: bytes, where: str) -> dict[str, Any]:
+    """Return the JSON object in `data`. Errors say that it came from `where`."""
     too_deep = InputError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels. Check the file.")
     try:
         document = json.loads(_decode(data, where), object_pairs_hook=_unambiguous)

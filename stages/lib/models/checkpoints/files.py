@@ -36,7 +36,7 @@ _SMALL_FILES = (
     "processor_config.json",
     *TOKENIZER_FILES,
 )
-# In transformers' order of preference.
+# These are in transformers' order of preference.
 _ENTRY_POINTS = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -73,7 +73,7 @@ class MiniatureMarker(Record):
 def select_files(
     where: str, present: Collection[str], fetch: Callable[[str], Path]
 ) -> tuple[list[str], list[str]]:
-    """The small files and the weight files among those `present`."""
+    """Return the names of the small files, and of the weight files, among those `present`."""
     small = sorted(name for name in _SMALL_FILES if name in present)
     entry = next((name for name in _ENTRY_POINTS if name in present), None)
     if entry is None:
@@ -88,6 +88,7 @@ def select_files(
 
 
 def refuse_lfs_pointer(path: Path) -> None:
+    """Raise if the file is the placeholder that Git leaves when LFS has not fetched it."""
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise InputError(

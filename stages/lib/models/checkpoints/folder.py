@@ -15,7 +15,7 @@ Stamp = tuple[int, int, int, int]
 
 
 class Memo(Protocol):
-    """Remembers what can be worked out again."""
+    """A store for what is slow to work out again. Its values are JSON, and it may forget any of them."""
 
     def file_digest(self, path: Path, progress: Progress) -> str: ...
 

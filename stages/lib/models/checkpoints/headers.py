@@ -1,4 +1,4 @@
-"""Every tensor that a checkpoint stores, found from its files' headers alone."""
+"""Finds every tensor that a checkpoint stores, from its files' headers alone."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +13,8 @@ from stages.progress import Progress
 
 
 def stored_tensors(checkpoint: Checkpoint, progress: Progress) -> dict[str, Piece]:
+    """Return where each tensor lies, by the name under which it is stored."""
+
     def read(file: str) -> dict[str, Piece]:
         if file.endswith(".bin"):
             return read_archive(checkpoint.path(file, progress))

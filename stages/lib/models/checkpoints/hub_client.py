@@ -1,4 +1,4 @@
-"""Requests to the Hub. Only these import huggingface_hub, and its errors become ours here."""
+"""Makes the requests to the Hub. Only this module imports huggingface_hub, whose errors become ours."""
 
 import os
 import re

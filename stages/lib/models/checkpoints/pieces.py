@@ -15,7 +15,7 @@ import numpy as np
 from stages.lib.quantize.blocks import Blocks, Parts, Shape
 
 ReadInto = Callable[[str, int, np.ndarray], None]
-"""Fills a contiguous array with the bytes at an offset of the named file."""
+"""Such a function fills a contiguous array with the bytes at an offset of the named file."""
 
 DTYPES: dict[str, np.dtype] = {
     name: np.dtype(kind)

@@ -17,7 +17,7 @@ _PACKED_SUFFIXES = {
 
 
 def fp8_block(config: Mapping[str, Any], modelopt: Mapping[str, Any]) -> tuple[int, int]:
-    """The size of the blocks that share a scale, if the checkpoint turns out to have any."""
+    """Return the size of the blocks that share a scale, if the checkpoint turns out to have any."""
     text = config.get("text_config")
     settings = config.get("quantization_config") or config.get("quantization")
     settings = settings or (isinstance(text, dict) and text.get("quantization_config"))
@@ -37,7 +37,7 @@ def fp8_block(config: Mapping[str, Any], modelopt: Mapping[str, Any]) -> tuple[i
 
 
 def apply_scales(tensors: Mapping[str, Piece], block: tuple[int, int]) -> dict[str, Piece]:
-    """The tensors with each FP8 weight and its scales made one."""
+    """Return the tensors, with each FP8 weight and its scales made into one piece."""
     joined = dict(tensors)
     for name, piece in tensors.items():
         if method := _PACKED_SUFFIXES.get(name[name.rfind(".") :]):

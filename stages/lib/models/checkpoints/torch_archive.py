@@ -1,4 +1,4 @@
-"""Where the tensors lie in a file from `torch.save`.
+"""Finds where the tensors lie in a file from `torch.save`.
 
 The file's pickle is never given to an unpickler. Its opcodes are read as data by `pickletools`, and the
 few that a state dict needs are interpreted here, so nothing that it names is imported or called.
@@ -49,6 +49,7 @@ class _Refused(Exception):
 
 
 def read_archive(path: Path) -> dict[str, Piece]:
+    """Return where each tensor of a saved state dict lies, by its name."""
     try:
         with path.open("rb") as file:
             zipped = file.read(4) == b"PK\x03\x04"
@@ -78,18 +79,18 @@ def read_archive(path: Path) -> dict[str, Piece]:
 
 def _read_zip(file: BinaryIO) -> tuple[dict[str, _Tensor], dict[str, tuple[int, int]]]:
     spans = {}
-    for member in zipfile.ZipFile(file).infolist():
-        if member.compress_type != zipfile.ZIP_STORED:
+    for zipped_file in zipfile.ZipFile(file).infolist():
+        if zipped_file.compress_type != zipfile.ZIP_STORED:
             raise ValueError("its contents are compressed")
-        file.seek(member.header_offset + 26)
-        start = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
-        spans[member.filename.partition("/")[2].removeprefix("data/")] = (start, member.file_size)
+        file.seek(zipped_file.header_offset + 26)
+        start = zipped_file.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+        spans[zipped_file.filename.partition("/")[2].removeprefix("data/")] = (start, zipped_file.file_size)
     file.seek(spans["data.pkl"][0])
     return _interpret(io.BytesIO(file.read(min(spans["data.pkl"][1], MAX_TABLE_BYTES)))), spans
 
 
 def _read_legacy(file: BinaryIO) -> tuple[dict[str, _Tensor], dict[str, tuple[int, int]]]:
-    """Before torch 1.6: five pickles, then each storage behind its length."""
+    """Read the form from before torch 1.6, which is five pickles and then each storage after its length."""
     head = io.BytesIO(file.read(MAX_TABLE_BYTES))
     if _interpret(head) != _LEGACY_MAGIC:
         raise ValueError("it has no PyTorch signature")
@@ -121,7 +122,7 @@ def _piece(file: str, tensor: _Tensor, start: int, size: int) -> Piece:
 
 
 def _interpret(stream: BinaryIO) -> Any:
-    """The value of one pickle, with a global standing as its name."""
+    """Return the value of one pickle, in which each global is replaced by its name."""
     stack: list[Any] = []
     outer: list[list[Any]] = []
     memo: dict[Any, Any] = {}

@@ -7,4 +7,5 @@ FAMILIES: dict[str, Family] = decoders.FAMILIES | others.FAMILIES | qwen.FAMILIE
 
 
 def family_of(model_type: str) -> Family:
+    """Return the family of a model type, or the defaults if it has no entry."""
     return FAMILIES.get(model_type, Family())

@@ -13,7 +13,7 @@ class Layout:
     """`converted` is whatever transformers' conversion rules save. The others keep the module's names."""
     dtype: str = "BF16"
     float32: tuple[str, ...] = ()
-    """Endings of the names that are stored in float32 all the same."""
+    """Tensors whose names have these endings are stored in float32, whatever `dtype` is."""
     draft_head: bool = False
     """Whether `mtp.*` tensors lie beside the model's."""
     shard_name: str = "model-{index:05}-of-{count:05}.safetensors"
@@ -21,8 +21,10 @@ class Layout:
 
 @dataclass(frozen=True)
 class Family:
+    """What is known of one model type beyond its code in transformers."""
+
     tower: bool = False
     """Whether its vision tower can be built."""
     layout: Layout = Layout()
     miniature: Mapping[str, Any] = field(default_factory=dict)
-    """Config fields, spelt as published, that replace the generic choices in its miniature."""
+    """These config fields, spelt as published, replace the generic choices in its miniature."""

@@ -1,7 +1,8 @@
 """The Qwen families.
 
-Sizes that a mistake could confuse all differ in their miniatures: hidden, expert and twice expert width,
-the count of experts, key and value heads and their widths, and a head's width from hidden over heads.
+In their miniatures, sizes that a mistake could confuse all differ. Those are the hidden width, an expert's
+width and its double, the number of experts, and the numbers and widths of key and value heads. A head's
+width also differs from the hidden width divided by the number of heads.
 """
 
 from typing import Any

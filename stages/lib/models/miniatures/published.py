@@ -17,6 +17,8 @@ _INTEGERS = {torch.int64: "I64", torch.int32: "I32", torch.bool: "BOOL"}
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor to be written, with the distribution that its values are drawn from."""
+
     shape: Shape
     dtype: str
     values: Normal
@@ -27,8 +29,9 @@ class Tensor:
 
 
 def published_tensors(model: PreTrainedModel, layout: Layout) -> dict[str, Tensor]:
+    """Return the tensors that a published checkpoint of the model holds, by their stored names."""
     state = model.state_dict()
-    spreads = {id(state[name]): spread for name, spread in distributions(model).items()}
+    by_tensor = {id(state[name]): normal for name, normal in distributions(model).items()}
     for names in tied_groups(model):
         for name in names[1:]:
             del state[name]
@@ -37,7 +40,7 @@ def published_tensors(model: PreTrainedModel, layout: Layout) -> dict[str, Tenso
     for name, tensor in stored.items():
         shape = tuple(tensor.shape)
         # Conversion makes new tensors only by splitting and joining matrices or their biases.
-        values = spreads.get(id(tensor)) or matrix(math.prod(shape[1:]) if len(shape) > 1 else 100)
+        values = by_tensor.get(id(tensor)) or matrix(math.prod(shape[1:]) if len(shape) > 1 else 100)
         if layout.experts == "transposed" and ".experts." in name:
             shape = (shape[0], shape[2], shape[1])
         dtype = _INTEGERS.get(tensor.dtype, "F32" if name.endswith(layout.float32) else layout.dtype)
@@ -46,7 +49,7 @@ def published_tensors(model: PreTrainedModel, layout: Layout) -> dict[str, Tenso
 
 
 def _draft_head(model: PreTrainedModel, tensors: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
-    """Qwen's `mtp.*`: one more layer like the last, with its experts one by one, and what feeds it."""
+    """Return Qwen's `mtp.*` tensors: a layer like the last, with separate experts, and what feeds it."""
     stack = decoder_layers(model)
     last = next(f"{name}." for name, module in model.named_modules() if module is stack[-1])
     hidden = model.config.get_text_config().hidden_size
@@ -55,11 +58,11 @@ def _draft_head(model: PreTrainedModel, tensors: dict[str, Tensor], layout: Layo
     head["mtp.fc.weight"] = Tensor((hidden, 2 * hidden), layout.dtype, matrix(2 * hidden))
     for name, tensor in tensors.items():
         if name.startswith(last):
-            head |= _one_by_one(f"mtp.layers.0.{name.removeprefix(last)}", tensor)
+            head |= _split_experts(f"mtp.layers.0.{name.removeprefix(last)}", tensor)
     return head
 
 
-def _one_by_one(name: str, tensor: Tensor) -> dict[str, Tensor]:
+def _split_experts(name: str, tensor: Tensor) -> dict[str, Tensor]:
     owner, _, leaf = name.rpartition(".")
     if not owner.endswith(".experts"):
         return {name: tensor}

@@ -1,4 +1,4 @@
-"""A tiny config for any model type: its defaults, with each size that has a known name made small."""
+"""Makes a tiny config for any model type from its defaults, by shrinking each size with a known name."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -35,7 +35,7 @@ _SIZES = {
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()} | dict.fromkeys(
     ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "depth"), _LAYERS
 )
-# Sizes that are set even where their default is None, which for the others turns a feature off.
+# These sizes are set even where their default is None. For the others, None turns a feature off.
 _ALWAYS = ("num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "moe_intermediate_size")
 _SETTINGS = {
     **{key: SPECIAL_IDS[name] for key, name in TOKEN_FIELDS.items()},
@@ -45,7 +45,7 @@ _SETTINGS = {
 
 
 def miniature_config(model_type: str) -> dict[str, Any]:
-    """The fields of a miniature's config.json."""
+    """Return the fields of a miniature's config.json."""
     if model_type not in CONFIG_MAPPING:
         parse_config({"model_type": model_type})
     try:
@@ -89,6 +89,6 @@ def _shrink(default: PreTrainedConfig, chosen: Mapping[str, Any]) -> dict[str, A
 
 
 def _each_kind(per_layer: list[Any]) -> list[Any]:
-    """A short list in which the kinds of layer take turns."""
+    """Return a short list in which the kinds of layer take turns."""
     kinds = [kind for index, kind in enumerate(per_layer) if kind not in per_layer[:index]]
     return (kinds * _LAYERS)[:_LAYERS]

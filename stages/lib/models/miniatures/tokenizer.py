@@ -15,7 +15,7 @@ _SPECIAL = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "im
 SPECIAL_IDS = {name: index for index, name in enumerate(_SPECIAL, VOCAB_SIZE - len(_SPECIAL))}
 STOP_TOKEN_IDS = [SPECIAL_IDS["im_end"], SPECIAL_IDS["endoftext"]]
 
-# The byte-level space, then English letters by frequency.
+# These are the byte-level space, then English letters by frequency.
 _COMMON = "\u0120etaoinshrdlcumw"
 _TEMPLATE = """\
 {%- for message in messages -%}
@@ -60,7 +60,7 @@ TOKEN_FIELDS = {
 
 
 def write_tokenizer(folder: Path, config: Mapping[str, Any]) -> None:
-    """Image tokens get the ids that the config gives them, so this serves a model of any size."""
+    """Write the tokenizer's files. Image tokens get the config's ids, so it serves a model of any size."""
     images = family_of(config["model_type"]).tower
     moved = {name: config[key] for key, name in TOKEN_FIELDS.items() if images and key in config}
     (folder / "tokenizer.json").write_bytes(_tokenizer(SPECIAL_IDS | moved).to_str().encode())

@@ -1,4 +1,4 @@
-"""The spread of each tensor's random values, chosen so that every part of a model shows in its logits."""
+"""Chooses the distribution of each tensor's values, so that every part of a model shows in its logits."""
 
 import math
 from dataclasses import dataclass
@@ -16,21 +16,23 @@ _SCORE_DEVIATION = 2.0
 
 @dataclass(frozen=True)
 class Normal:
+    """A normal distribution."""
+
     mean: float
     deviation: float
 
 
-# Slow decay, so that a recurrent state outlives a chunk.
+# These give a slow decay, so that a recurrent state outlives a chunk.
 _BY_NAME = {"A_log": Normal(-2.5, 1.0), "dt_bias": Normal(-1.0, 0.5), "sinks": Normal(2.0, 1.0)}
 
 
 def matrix(width: int, gain: float = 1.0) -> Normal:
-    """Keeps the size of an input of this width."""
+    """Return the distribution of a matrix that scales an input of this width by `gain`."""
     return Normal(0.0, gain / math.sqrt(max(width, 1)))
 
 
 def distributions(model: PreTrainedModel) -> dict[str, Normal]:
-    """One for each entry of the state dict."""
+    """Return a distribution for each entry of the state dict."""
     head = getattr(model.get_output_embeddings(), "weight", None)
     result = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -42,8 +44,8 @@ def distributions(model: PreTrainedModel) -> dict[str, Normal]:
         elif leaf.endswith("bias"):
             result[name] = Normal(0.0, 0.1)
         elif tensor.ndim < 2 or "Norm" in type(module).__name__:
-            fresh = _fresh_value(model, path, leaf)
-            result[name] = Normal(fresh + gain - 1, 0.2 * gain * (abs(fresh) or 1))
+            initial = _initial_value(model, path, leaf)
+            result[name] = Normal(initial + gain - 1, 0.2 * gain * (abs(initial) or 1))
         elif isinstance(module, torch.nn.Embedding) and tensor is not head:
             scale = float(getattr(module, "scalar_embed_scale", 1))
             result[name] = Normal(0.0, 1 / scale) if module is model.get_input_embeddings() else matrix(16)
@@ -53,7 +55,7 @@ def distributions(model: PreTrainedModel) -> dict[str, Normal]:
 
 
 def _score_gain(attention: torch.nn.Module) -> float:
-    """The size of queries and keys that spreads the scores as wanted, however the model scales them."""
+    """Return the size of queries and keys that spreads the scores as wanted, however they are scaled."""
     scaling, width = getattr(attention, "scaling", None), getattr(attention, "head_dim", None)
     return math.sqrt(_SCORE_DEVIATION / (scaling * math.sqrt(width) if scaling and width else 1))
 
@@ -64,15 +66,15 @@ def _input_width(module: torch.nn.Module, weight: torch.Tensor) -> int:
     return math.prod(weight.shape[1:]) if hasattr(module, "kernel_size") else weight.shape[-1]
 
 
-def _fresh_value(model: PreTrainedModel, path: str, leaf: str) -> float:
-    """What transformers starts a vector at: a norm scales by w in some models, and by 1 + w in others."""
+def _initial_value(model: PreTrainedModel, path: str, leaf: str) -> float:
+    """Return a vector's initial value. A norm scales by w in some models, and by 1 + w in others."""
     module = model.get_submodule(path)
     owners = (model.get_submodule(".".join(path.split(".")[:end])) for end in range(path.count("."), -1, -1))
     owner = next(parent for parent in owners if isinstance(parent, PreTrainedModel))
     empty = getattr(module, leaf)
-    probe = torch.ones(empty.shape, dtype=empty.dtype)
+    trial = torch.ones(empty.shape, dtype=empty.dtype)
     setattr(
-        module, leaf, torch.nn.Parameter(probe, False) if isinstance(empty, torch.nn.Parameter) else probe
+        module, leaf, torch.nn.Parameter(trial, False) if isinstance(empty, torch.nn.Parameter) else trial
     )
     with torch.random.fork_rng(devices=[]), PortableMath():
         torch.default_generator.manual_seed(0)

@@ -20,7 +20,7 @@ _BLOCK_ELEMENTS = 1 << 20
 
 
 def checkpoint_bytes(config: Mapping[str, Any], *, sparse_experts: bool = False) -> int:
-    """The disk space that the tensors of `write_checkpoint` take."""
+    """Return the disk space that the tensors of `write_checkpoint` take."""
     tensors = _tensors(config)
     return sum(tensor.nbytes for name, tensor in tensors.items() if not (sparse_experts and _is_expert(name)))
 
