@@ -1,4 +1,4 @@
-"""A graph's inputs and outputs, in the order and with the names of the AI 100 contract, on every target."""
+"""Gives a graph's inputs and outputs the order and the names of the AI 100 contract, on every target."""
 
 from collections.abc import Mapping, Sequence
 

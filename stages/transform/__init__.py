@@ -1,1 +1,1 @@
-"""Transform: a normalised config becomes a weight-free graph over kernel ops."""
+"""The transform stage turns a normalised config into a graph of kernel ops that has no weights."""

@@ -1,4 +1,4 @@
-"""Trace each kind of layer once, and leave a `Layer` node in the spine for every layer."""
+"""Traces each kind of layer once, and leaves a `Layer` node in the main graph for every layer."""
 
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, MutableMapping, Sequence
@@ -19,38 +19,45 @@ _INDEX_ATTRIBUTES = ("layer_idx", "layer_index", "layer_id", "layer_number", "la
 
 @dataclass(frozen=True)
 class DecoderLayer:
+    """One layer of the model's stack, with the prefix of its parameters' names."""
+
     module: torch.nn.Module
     prefix: str
     index: int
-    form: int
-    """Equal for layers whose structure and plain attributes agree."""
+    structure: int
+    """This number is equal for layers whose modules and plain attributes agree."""
 
 
-def survey(model: torch.nn.Module, stack: torch.nn.ModuleList) -> list[DecoderLayer]:
+def describe_layers(model: torch.nn.Module, stack: torch.nn.ModuleList) -> list[DecoderLayer]:
+    """Return the layers of the stack, numbered so that those of equal structure can be told."""
     prefix = next(name for name, module in model.named_modules() if module is stack)
-    forms: dict[Any, int] = {}
+    structures: dict[Any, int] = {}
     return [
-        DecoderLayer(module, f"{prefix}.{index}", index, forms.setdefault(_describe(module), len(forms)))
+        DecoderLayer(
+            module, f"{prefix}.{index}", index, structures.setdefault(_describe(module), len(structures))
+        )
         for index, module in enumerate(stack)
     ]
 
 
 @dataclass(frozen=True)
-class Kind:
+class LayerKind:
+    """The traced graph that all the layers of one kind share."""
+
     graph: ir.Graph
     results: Any
     """What the layer's forward returned, and what it left for later layers in a mapping that it was given."""
 
 
 class LayerStack:
-    """Two layers are one kind if their forms and their arguments agree.
+    """Intercepts the layers' calls. Two layers are one kind if their structures and arguments agree.
 
     A layer's own index is left out of that, and is hidden from its code to prove that it does not matter.
     """
 
     def __init__(self, tracer: Tracer, layers: Sequence[DecoderLayer]) -> None:
         self._tracer = tracer
-        self._kinds: dict[Any, Kind] = {}
+        self._kinds: dict[Any, LayerKind] = {}
         for layer in layers:
             layer.module.forward = partial(self._call, layer)
 
@@ -60,12 +67,12 @@ class LayerStack:
 
     def _call(self, layer: DecoderLayer, /, *args: Any, **kwargs: Any) -> Any:
         tracer = self._tracer
-        boards = {name: board for name, board in kwargs.items() if isinstance(board, MutableMapping)}
+        mappings = {name: mapping for name, mapping in kwargs.items() if isinstance(mapping, MutableMapping)}
         leaves, layout = pytree.tree_flatten(
-            (args, kwargs, {name: dict(kwargs.pop(name)) for name in boards})
+            (args, kwargs, {name: dict(kwargs.pop(name)) for name in mappings})
         )
         with tracer.paused():
-            signature: Any = (layer.form, str(layout), tuple(map(self._describe_argument, leaves)))
+            signature: Any = (layer.structure, str(layout), tuple(map(self._describe_argument, leaves)))
         if signature not in self._kinds:
             try:
                 with _without_index(layer.module):
@@ -83,15 +90,15 @@ class LayerStack:
             outputs=len(kind.graph.outputs),
         )
         given = iter(values)
-        results, posted = pytree.tree_map_only(
+        results, written = pytree.tree_map_only(
             torch.Tensor, lambda t: tracer.tensor(next(given), t.shape, t.dtype), kind.results
         )
-        for name, entries in posted.items():
-            boards[name].update(entries)
+        for name, entries in written.items():
+            mappings[name].update(entries)
         return results
 
-    def _trace(self, layer: DecoderLayer, leaves: list[Any], layout: Any) -> Kind:
-        tracer, spine, prefix = self._tracer, self._tracer.graph, layer.prefix
+    def _trace(self, layer: DecoderLayer, leaves: list[Any], layout: Any) -> LayerKind:
+        tracer, main, prefix = self._tracer, self._tracer.graph, layer.prefix
         traced = [self._is_traced(leaf) for leaf in leaves]
         names = {
             key: name.removeprefix(prefix) if name.startswith(f"{prefix}.") else name
@@ -104,16 +111,16 @@ class LayerStack:
                 for index, leaf in enumerate(leaves)
             ]
             args, kwargs, read = pytree.tree_unflatten(inner, layout)
-            boards = {name: ChainMap({}, entries) for name, entries in read.items()}
+            mappings = {name: ChainMap({}, entries) for name, entries in read.items()}
             results = (
-                type(layer.module).forward(layer.module, *args, **kwargs, **boards),
-                {name: board.maps[0] for name, board in boards.items()},
+                type(layer.module).forward(layer.module, *args, **kwargs, **mappings),
+                {name: mapping.maps[0] for name, mapping in mappings.items()},
             )
             with tracer.paused():
                 outputs = [graph.get(x) for x in pytree.tree_leaves(results) if isinstance(x, torch.Tensor)]
         finally:
-            tracer.graph = spine
-        return Kind(graph.op.graph(graph.inputs, outputs, f"Layer{len(self._kinds)}"), results)
+            tracer.graph = main
+        return LayerKind(graph.op.graph(graph.inputs, outputs, f"Layer{len(self._kinds)}"), results)
 
     def _is_traced(self, leaf: Any) -> bool:
         return isinstance(leaf, torch.Tensor) and self._tracer.graph.is_traced(leaf)
@@ -142,6 +149,7 @@ def _is_setting(attribute: str) -> bool:
 
 
 def _plain(item: Any) -> Any:
+    """Return a hashable value that is equal for equal settings."""
     if isinstance(item, torch.Tensor):
         return item.shape if item.is_meta else (item.shape, item.numpy().tobytes())
     if isinstance(item, list | tuple):
@@ -155,6 +163,7 @@ def _plain(item: Any) -> Any:
 
 @contextmanager
 def _without_index(layer: torch.nn.Module) -> Iterator[None]:
+    """Hide the layer's index from its own code, which then raises AttributeError if it needs it."""
     hidden = [
         (module, name, vars(module).pop(name))
         for module in layer.modules()

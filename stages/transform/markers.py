@@ -1,4 +1,7 @@
-"""The sizes at which a model is traced: primes that divide none of its own, so that each stays known."""
+"""Chooses the markers, which are the sizes that stand for batch and length while a model is traced.
+
+Each is a prime that divides none of the model's own sizes, so it can be recognised in any shape.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -11,7 +14,7 @@ _LONGEST = 40000
 
 
 def choose_markers(model: torch.nn.Module, context: int) -> list[tuple[int, int]]:
-    """Two pairs of batch size and length. The second is long, to reach code that only long inputs do."""
+    """Return two pairs of batch size and length. The second is long, to reach code for long inputs."""
     sizes = {size for tensor in (*model.parameters(), *model.buffers()) for size in tensor.shape if size}
 
     def free_primes(candidates: Iterable[int]) -> Iterator[int]:

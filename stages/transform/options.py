@@ -1,9 +1,13 @@
+"""The options of the transform stage."""
+
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class TransformOptions:
+    """These say which part of a model is traced."""
+
     part: str
-    """`lang` or `vision`."""
+    """This is `lang` for the language half, or `vision` for the tower."""
     vision: bool
     """Whether the language half takes the tower's outputs."""

@@ -1,4 +1,4 @@
-"""How much rounding each linear layer's weight can bear, by its name."""
+"""Tells from a linear layer's name how much rounding its weight can bear."""
 
 import re
 
@@ -14,4 +14,5 @@ _ROLES: dict[Role, str] = {
 
 
 def linear_role(parameter: str) -> Role:
+    """Return the role of the weight with this name."""
     return next((role for role, name in _ROLES.items() if re.search(rf"(^|\.){name}$", parameter)), "matrix")

@@ -1,4 +1,4 @@
-"""Trace a model on the meta device into a graph over kernel ops."""
+"""Traces a model on the meta device into a graph of kernel ops."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from stages.lib.models.architecture import decoder_layers, empty_model, read_con
 from stages.lib.models.portable_math import PortableMath
 from stages.progress import Progress
 from stages.transform import patches, wrappers
-from stages.transform.layers import DecoderLayer, LayerStack, survey
+from stages.transform.layers import DecoderLayer, LayerStack, describe_layers
 from stages.transform.markers import choose_markers
 from stages.transform.options import TransformOptions
 from stages.transform.passes import simplify
@@ -27,6 +27,7 @@ _OPSETS = {"": OPSET, KERNELS: 1}
 
 
 def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path) -> None:
+    """Write the kernel graph, and the list of the weights that it needs."""
     config = read_config(model)
     with progress.task(f"Tracing {config.model_type}", 2) as advance:
         try:
@@ -41,14 +42,14 @@ def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path
                 "See docs/models.md for the types that build."
             ) from error
     (out / KERNEL_GRAPH_FILE).write_bytes(_serialise(graph))
-    WeightSpecs(tuple(dict.fromkeys(_recipes(graph)))).write(out)
+    WeightSpecs(tuple(dict.fromkeys(_weight_specs(graph)))).write(out)
 
 
 def _checked_trace(network: Any, options: TransformOptions, advance: Callable[[int], None]) -> ir.Model:
     """Trace at two sets of markers: a length that was frozen into a constant shows as a difference."""
     patches.install(network)
     stack = network.base_model.visual.blocks if options.part == "vision" else decoder_layers(network)
-    layers = survey(network, stack)
+    layers = describe_layers(network, stack)
     context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 0
     graphs = []
     for batch, length in choose_markers(network, context):
@@ -91,19 +92,20 @@ def _serialise(graph: ir.Model) -> bytes:
     return ir.to_proto(graph).SerializeToString(deterministic=True)
 
 
-def _recipes(model: ir.Model) -> Iterator[WeightSpec]:
+def _weight_specs(model: ir.Model) -> Iterator[WeightSpec]:
     def weights(graph: Any) -> list[WeightSpec]:
-        return [recipe for node in graph if (recipe := weight_spec_of(node.outputs[0]))]
+        return [spec for node in graph if (spec := weight_spec_of(node.outputs[0]))]
 
     kinds = {function.name: weights(function) for function in model.functions.values()}
     yield from weights(model.graph)
     for node in model.graph:
         if node.op_type == "Layer":
             prefix = node.attributes["prefix"].as_string()
-            yield from (recipe.within(prefix) for recipe in kinds[node.attributes["kind"].as_string()])
+            yield from (spec.within(prefix) for spec in kinds[node.attributes["kind"].as_string()])
 
 
 def _cause(error: Exception) -> str:
+    """Return why tracing failed, as a clause that names the function of transformers' code where it can."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "modeling_" in frame.filename]
     where = f" (in {Path(frames[-1].filename).name}, {frames[-1].name})" if frames else ""
     if isinstance(error, UntraceableError):

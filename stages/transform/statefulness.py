@@ -1,4 +1,4 @@
-"""What a graph must satisfy to be right when its input comes a chunk at a time."""
+"""Checks that a graph is still right when its input comes a chunk at a time."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ from stages.transform.trace_graph import UntraceableError
 _STATEFUL = ("Attention", "CausalConv", "DeltaRule")
 
 
-def check_state(spine: ir.Graph, kinds: Sequence[ir.Graph]) -> None:
-    """State is kept by layer and kernel, and a token's place is known only from `position_ids`."""
-    in_spine, *in_kinds = counts = [Counter(node.op_type for node in graph) for graph in (spine, *kinds)]
-    calls = Counter(node.attributes["index"].as_int() for node in spine if node.op_type == "Layer")
+def check_state(main: ir.Graph, kinds: Sequence[ir.Graph]) -> None:
+    """Refuse a graph unless state can be kept by layer and kernel, and positions come from `position_ids`."""
+    in_main, *in_kinds = counts = [Counter(node.op_type for node in graph) for graph in (main, *kinds)]
+    calls = Counter(node.attributes["index"].as_int() for node in main if node.op_type == "Layer")
     if any(count["Range"] for count in counts):
         raise UntraceableError("it counts positions itself, and ignores position_ids")
-    if any(in_spine[kernel] for kernel in _STATEFUL) or any(times > 1 for times in calls.values()):
+    if any(in_main[kernel] for kernel in _STATEFUL) or any(times > 1 for times in calls.values()):
         raise UntraceableError("its layers are not one stack that is run once")
     if any(count[kernel] > 1 for count in in_kinds for kernel in _STATEFUL):
         raise UntraceableError("one of its layers attends more than once")

@@ -1,4 +1,4 @@
-"""One graph under construction: the spine, or one kind of layer."""
+"""A trace graph is a graph under construction: the main graph, or that of one kind of layer."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -48,6 +48,7 @@ class TraceGraph:
         self._examples: dict[tuple[int, ...], ir.Value] = {}
 
     def bind(self, tensor: torch.Tensor, value: ir.Value) -> None:
+        """Record that the tensor stands for the value."""
         self._bound[id(tensor)] = (tensor, value, self._writes[_storage(tensor)])
         if tensor.is_complex():
             return
@@ -83,17 +84,18 @@ class TraceGraph:
             self.bind(*pair)
 
     def is_traced(self, tensor: torch.Tensor) -> bool:
-        """False for a tensor whose contents are known now."""
+        """Return whether the tensor's contents are unknown until the graph runs."""
         return tensor.is_meta or id(tensor) in self._bound
 
     def is_parameter(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._parameters
 
     def is_dynamic(self, size: int) -> bool:
+        """Return whether the size depends on the batch or the length."""
         return bool(self._factorise(size)[1])
 
     def get(self, item: Any, dtype: torch.dtype | None = None) -> ir.Value:
-        """The value of a tensor or number, as `dtype` if one is given."""
+        """Return the graph value of a tensor or number, as `dtype` if one is given."""
         if not isinstance(item, torch.Tensor):
             return self.op.value(np.asarray(item, onnx_type(dtype or torch.float32).numpy()))
         if not self.is_traced(item):
@@ -104,7 +106,7 @@ class TraceGraph:
         return value if dtype is None or dtype == item.dtype else self.op.Cast(value, to=onnx_type(dtype))
 
     def stored(self, tensor: torch.Tensor) -> ir.Value:
-        """The value that was bound to a tensor."""
+        """Return the value that was bound to a tensor."""
         if id(tensor) not in self._bound:
             raise UntraceableError("a layer uses a tensor that is neither its argument nor its parameter")
         _, value, writes = self._bound[id(tensor)]
@@ -120,6 +122,7 @@ class TraceGraph:
         transposed: bool = False,
         shape: Sequence[int] = (),
     ) -> ir.Value:
+        """Add a `Weight` node for a parameter, and return its value."""
         if not parameter.is_floating_point():
             raise UntraceableError(f"{self.name(parameter)} is a stored table of integers")
         shape = tuple(shape or parameter.shape)
@@ -131,7 +134,7 @@ class TraceGraph:
         return self._parameters[id(parameter)]
 
     def sizes(self, sizes: Sequence[int]) -> ir.Value:
-        """Sizes as a tensor, with the dynamic ones read from the shape of an earlier value."""
+        """Return the sizes as a tensor, with the dynamic ones read from the shape of an earlier value."""
         if not any(map(self.is_dynamic, sizes)):
             return self.op.value(np.asarray(sizes, np.int64))
         if (example := self._examples.get(tuple(sizes))) is not None:
@@ -139,6 +142,7 @@ class TraceGraph:
         return self.op.Concat(*map(self._size, sizes), axis=0)
 
     def reshape(self, x: torch.Tensor, shape: Sequence[int]) -> ir.Value:
+        """Return the value of `x` in a new shape, using a constant target where there is one."""
         if tuple(shape) == tuple(x.shape):
             return self.get(x)
         kept = [axis < x.ndim and size == x.shape[axis] for axis, size in enumerate(shape)]
@@ -165,6 +169,7 @@ class TraceGraph:
         return length if factor == 1 else self.op.Div(length, [factor])
 
     def _factorise(self, size: int) -> tuple[int, list[int]]:
+        """Return the size's constant factor, and the markers that multiply it."""
         found = []
         for marker in self._markers:
             # Far larger numbers are not sizes, but ways to say "to the end".
@@ -180,6 +185,7 @@ class TraceGraph:
 
 
 def onnx_type(dtype: torch.dtype) -> ir.DataType:
+    """Return the ONNX type of a torch type, or refuse one that the targets lack."""
     if dtype not in _DTYPES:
         raise UntraceableError(f"it computes in {dtype}")
     return _DTYPES[dtype]
@@ -189,13 +195,15 @@ def _storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def weight_node(op: GraphBuilder, recipe: WeightSpec) -> ir.Value:
-    value = op.Weight(domain=KERNELS, spec=recipe.encode().decode())
-    value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape(recipe.shape)
+def weight_node(op: GraphBuilder, spec: WeightSpec) -> ir.Value:
+    """Add a `Weight` node, which names a weight without holding it."""
+    value = op.Weight(domain=KERNELS, spec=spec.encode().decode())
+    value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape(spec.shape)
     return value
 
 
 def weight_spec_of(value: ir.Value | None) -> WeightSpec | None:
+    """Return the weight that a value is, or None if it is no weight."""
     node = value.producer() if value is not None else None
     if node is None or node.op_type != "Weight":
         return None

@@ -17,7 +17,7 @@ _READS_CONTENTS = {"item", "is_nonzero", "_local_scalar_dense", "nonzero", "equa
 
 
 class Tracer(TorchDispatchMode):
-    """Calls on known tensors alone are simply run, so constants fold as they are met."""
+    """Records the calls on traced tensors. Calls on known tensors alone are run, which folds constants."""
 
     def __init__(self, model: torch.nn.Module, markers: Mapping[int, str]) -> None:
         super().__init__()
@@ -30,6 +30,7 @@ class Tracer(TorchDispatchMode):
 
     @staticmethod
     def current() -> "Tracer":
+        """Return the tracer under which the calling code runs."""
         tracer = _get_current_dispatch_mode()
         assert isinstance(tracer, Tracer)
         return tracer
@@ -46,19 +47,20 @@ class Tracer(TorchDispatchMode):
     def tensor(
         self, value: ir.Value, shape: Sequence[int], dtype: torch.dtype = torch.float32
     ) -> torch.Tensor:
-        """A meta tensor that stands for `value`."""
+        """Return a meta tensor that stands for `value`."""
         with self.paused():
             tensor = torch.empty(tuple(shape), dtype=dtype, device="meta")
         self.graph.bind(tensor, value)
         return tensor
 
     def input(self, name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """Add an input to the graph, and return the meta tensor that stands for it."""
         value = ir.val(name)
         self.graph.inputs.append(value)
         return self.tensor(value, shape, dtype)
 
     def port(self, name: str, shape: Sequence[Any], dtype: torch.dtype = torch.float32) -> Any:
-        """An input with dims of its own, which only kernels read."""
+        """Add an input that has symbolic dimensions of its own, and that only kernels read."""
         self.graph.inputs.append(ir.val(name, onnx_type(dtype), shape))
         return self.graph.inputs[-1]
 
@@ -105,6 +107,7 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _why_not(self, func: Any, args: Sequence[Any]) -> str:
+        """Return why an operator cannot be traced, as a clause for the error."""
         name = func.overloadpacket.__name__
         dim = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)).get("dim")
         sizes = [

@@ -1,4 +1,4 @@
-"""The inputs and outputs of each program, around a call of transformers' own model."""
+"""A wrapper declares a program's inputs and outputs around a call of transformers' own model."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ Outputs = dict[str, Tensor]
 
 
 def text(tracer: Tracer, model: Any, batch: int, length: int) -> Outputs:
+    """Trace a language model that takes only tokens."""
     ids = tracer.input("input_ids", (batch, length), torch.int64)
     positions = tracer.input("position_ids", (batch, length), torch.int64)
     inputs = {"input_ids": ids, "position_ids": positions.clamp(min=0), **_unpadded(tracer, batch, length)}
@@ -22,6 +23,7 @@ def text(tracer: Tracer, model: Any, batch: int, length: int) -> Outputs:
 
 
 def text_with_images(tracer: Tracer, model: Any, batch: int, length: int) -> Outputs:
+    """Trace a language half in which a tower's features take the place of the image tokens."""
     decoder, tower = model.base_model.language_model, model.base_model.visual
     width = decoder.config.hidden_size
     depth = len(getattr(tower, "deepstack_visual_indexes", ()))
@@ -41,8 +43,8 @@ def text_with_images(tracer: Tracer, model: Any, batch: int, length: int) -> Out
     extra = {}
     if depth:
         decoder._deepstack_process = lambda hidden, mask, features: hidden + torch.where(mask, features, 0.0)
-        levels = [spread(tracer.graph.op.Gather(deep, level)) for level in range(depth)]
-        extra = {"visual_pos_masks": is_image, "deepstack_visual_embeds": levels}
+        by_layer = [spread(tracer.graph.op.Gather(deep, layer)) for layer in range(depth)]
+        extra = {"visual_pos_masks": is_image, "deepstack_visual_embeds": by_layer}
     hidden = decoder(
         inputs_embeds=torch.where(is_image, spread(images), decoder.embed_tokens(ids)),
         position_ids=positions.clamp(min=0),
@@ -56,20 +58,20 @@ def text_with_images(tracer: Tracer, model: Any, batch: int, length: int) -> Out
 
 
 def vision(tracer: Tracer, model: Any, batch: int, length: int) -> Outputs:
-    """One image, which becomes `length` tokens."""
+    """Trace the tower on one image, which becomes `length` tokens."""
     tower = model.base_model.visual
     patches = length * tower.spatial_merge_unit
     pixels = tracer.input("pixel_values", (patches, tower.patch_embed.proj.weight.shape[1:].numel()))
     grid = tracer.port("image_grid_thw", ("batch_size", "time", "grid_h", "grid_w"), torch.int64)
-    places, corners, shares = tracer.kernel(
+    positions, corners, corner_weights = tracer.kernel(
         "PatchGrid", grid, merge=tower.spatial_merge_size, side=tower.num_grid_per_side, outputs=3
     )
     result = tower(
         pixels,
         grid_thw=None,
-        position_ids=tracer.tensor(places, (patches, 2), torch.int64),
+        position_ids=tracer.tensor(positions, (patches, 2), torch.int64),
         interp_indices=tracer.tensor(corners, (patches, 4), torch.int64),
-        interp_weights=tracer.tensor(shares, (patches, 4)),
+        interp_weights=tracer.tensor(corner_weights, (patches, 4)),
         cu_seqlens=torch.tensor([0, 1]),
     )
     outputs = {"vision_embeds": result.pooler_output[None]}
@@ -79,7 +81,7 @@ def vision(tracer: Tracer, model: Any, batch: int, length: int) -> Outputs:
 
 
 def _unpadded(tracer: Tracer, batch: int, length: int) -> dict[str, Any]:
-    """Padding and the cache are the kernels' business, so the model's code is told that there is none."""
+    """Return arguments that tell the model that it has no padding and no cache, which the kernels handle."""
     with tracer.paused():
         return {"attention_mask": torch.ones((), dtype=torch.long).expand(batch, length), "use_cache": False}
 

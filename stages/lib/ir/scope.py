@@ -15,7 +15,7 @@ from stages.errors import UnsupportedError
 from stages.lib.ir.builder import OPSET, GraphBuilder
 from stages.lib.ir.data_file import DataFile
 from stages.lib.ir.interface import WEIGHTS_FILE
-from stages.lib.ir.states import POSITION_AXIS, State, StateKind, declared
+from stages.lib.ir.states import POSITION_AXIS, State, StateKind
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.ir.weights import Weight
 from stages.lib.quantize.blocks import Shape
@@ -129,16 +129,16 @@ class LayerScope(Scope):
             )
         return self.arguments[key][1]
 
-    def state(self, state: State | str, *shape: int | str) -> ir.Value:
+    def state(self, state: State, *shape: int | str) -> ir.Value:
         """Return this layer's memory of earlier tokens, which has the given shape in each slot."""
-        name, kind = declared(state).name, declared(state).kind
+        name, kind = state.name, state.kind
         if name in self.retained:
             raise UnsupportedError(f"This model cannot be built: one of its layers needs {name} twice.")
         return self.supplied(name, lambda main, layer: [main.state(f"{name}.{layer.index}", kind, shape)])[0]
 
-    def retain(self, state: State | str, value: ir.Value) -> None:
+    def retain(self, state: State, value: ir.Value) -> None:
         """Say what the state is after this chunk."""
-        self.retained[declared(state).name] = value
+        self.retained[state.name] = value
 
 
 class MainScope(Scope):

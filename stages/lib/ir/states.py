@@ -28,9 +28,3 @@ KEYS = State("past_key", "full")
 VALUES = State("past_value", "full")
 CONVOLUTION = State("conv_state", "recurrent")
 RECURRENT = State("recurrent_state", "recurrent")
-
-
-def declared(state: State | str) -> State:
-    """Return the declaration of a state that a kernel still asks for by its name."""
-    known = {each.name: each for each in (KEYS, VALUES, CONVOLUTION, RECURRENT)}
-    return known[state] if isinstance(state, str) else state

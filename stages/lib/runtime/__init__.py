@@ -1,1 +1,1 @@
-"""Running programs: prompts in, tokens out."""
+"""The runtime loads programs, and turns prompts into tokens with them."""

@@ -1,4 +1,4 @@
-"""A program's speed, at a short prompt and at one that fills its context."""
+"""Measures a program's speed, at a short prompt and at one that fills its context."""
 
 from dataclasses import fields
 from statistics import median
@@ -12,7 +12,7 @@ from stages.progress import Progress
 
 
 def measure(program: Program, options: BenchOptions, progress: Progress) -> list[Measurement]:
-    """Every slot gets seeded random tokens, and stop tokens are ignored, so all runs do the same work."""
+    """Time each length of prompt. Tokens are seeded and stop tokens ignored, so all runs do equal work."""
     new_tokens, lengths = options.lengths(program.ctx_len)
     measurements = []
     for name, length in lengths.items():

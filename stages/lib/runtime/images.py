@@ -1,4 +1,4 @@
-"""From photos as people have them to the pixel values of a compiled size."""
+"""Turns photos, as people have them, into the pixel values of a compiled size."""
 
 import math
 import struct
@@ -22,13 +22,16 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 @dataclass(frozen=True)
 class Picture:
+    """An image that has been read, with the compiled size at which the tower will see it."""
+
     image: Image.Image
     grid: Grid
     note: str | None
-    """Set where the image is not of a compiled size."""
+    """This tells the user that the image was resized. It is None for an image of a compiled size."""
 
 
 def open_picture(path: Path, grids: Sequence[Grid], vision: VisionFacts) -> Picture:
+    """Read an image, and choose the compiled size that is nearest to its own."""
     image = read_image(path)
     if (own := vision.grid(image.height, image.width)) in grids:
         return Picture(image, own, None)
@@ -42,7 +45,7 @@ def open_picture(path: Path, grids: Sequence[Grid], vision: VisionFacts) -> Pict
 
 
 def _distance(image: Image.Image, grid: Grid, patch_size: int) -> float:
-    """A stretch loses more than a change of scale, so it counts double."""
+    """Return how far a size is from the image's. A stretch loses more than scaling, so it counts double."""
     down, across = (
         math.log(own / side / patch_size) for own, side in zip(image.size[::-1], grid, strict=True)
     )
@@ -50,7 +53,7 @@ def _distance(image: Image.Image, grid: Grid, patch_size: int) -> float:
 
 
 def read_image(path: Path) -> Image.Image:
-    """The image upright and in RGB, with white behind whatever is transparent."""
+    """Return the image upright and in RGB, with white behind whatever is transparent."""
     too_large = f"{path} has more than {MAX_PIXELS:,} pixels. Scale it down first."
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
@@ -82,7 +85,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def load_processor(model: Path) -> Any:
-    """The checkpoint's image processor, in its Pillow form."""
+    """Return the checkpoint's image processor, in its Pillow form."""
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
     try:
@@ -92,7 +95,7 @@ def load_processor(model: Path) -> Any:
 
 
 def pixel_values(processor: Any, image: Image.Image, grid: Grid) -> np.ndarray:
-    """An RGB image as the vision program's input for `grid`: [patches, values of a patch]."""
+    """Return an RGB image as the vision program's input for `grid`, as [patches, values of a patch]."""
     height, width = (side * processor.patch_size for side in grid)
     resized = image.resize((width, height), Image.Resampling(processor.resample))
     return np.asarray(processor(resized, do_resize=False, return_tensors="np")["pixel_values"], np.float32)

@@ -1,4 +1,4 @@
-"""Prompts and images, checked against what a program was built for."""
+"""Checks prompts and images against what a program was built for, and tokenizes them."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -37,6 +37,7 @@ def check_prompts(
 
 
 def listed(prompts: str | Sequence[Prompt]) -> list[Prompt]:
+    """Return the prompts as a list. A single text counts as one prompt."""
     if isinstance(prompts, str):
         return [prompts]
     if not len(prompts) or any(isinstance(prompt, Integral) for prompt in prompts):
@@ -47,6 +48,7 @@ def listed(prompts: str | Sequence[Prompt]) -> list[Prompt]:
 
 
 def open_pictures(images: Sequence[Path], grids: Sequence[Grid], vision: VisionFacts | None) -> list[Picture]:
+    """Read the images, or refuse them if the build is text only."""
     if not images:
         return []
     if vision is None:
@@ -60,7 +62,7 @@ def open_pictures(images: Sequence[Path], grids: Sequence[Grid], vision: VisionF
 def tokenize(
     prompt: Prompt, codec: TextCodec, facts: ModelFacts, grids: Sequence[Grid], *, chat: bool
 ) -> np.ndarray:
-    """A prompt's token ids, with a placeholder for every token of every image."""
+    """Return a prompt's token ids, with a placeholder for every token of every image."""
     ids = _encode(prompt, codec, facts.vision, len(grids), chat=chat) if isinstance(prompt, str) else prompt
     if not len(ids):
         raise InputError("The prompt is empty. Give at least one token.")
@@ -88,18 +90,18 @@ def _expand_images(ids: np.ndarray, grids: Sequence[Grid], vision: VisionFacts) 
         repeats = np.ones_like(ids)
         repeats[is_image] = counts
         return ids.repeat(repeats)
-    places = np.flatnonzero(is_image)
-    runs = np.split(places, np.cumsum(counts)[:-1])
-    if len(places) != sum(counts) or any(run[-1] - run[0] >= len(run) for run in runs):
+    positions = np.flatnonzero(is_image)
+    runs = np.split(positions, np.cumsum(counts)[:-1])
+    if len(positions) != sum(counts) or any(run[-1] - run[0] >= len(run) for run in runs):
         raise InputError(
-            f"The prompt has {len(places)} image tokens (id {vision.image_token_id}), but its images take "
+            f"The prompt has {len(positions)} image tokens (id {vision.image_token_id}), but its images take "
             f"runs of {', '.join(map(str, counts))}. Give each image its run, or a single one."
         )
     return ids
 
 
 def new_token_budget(prompt_tokens: int, ctx_len: int, max_new_tokens: int | None) -> int:
-    """How many tokens to generate at most. The default shrinks to the room left; a given number must fit."""
+    """Return the most tokens to generate. The default shrinks to the room left; a given number must fit."""
     if max_new_tokens is not None and max_new_tokens < 1:
         raise InputError(f"max-new-tokens is {max_new_tokens}. Give 1 or more.")
     wanted = max_new_tokens or 1

@@ -1,30 +1,34 @@
-"""What generation gives back. Imports nothing heavy."""
+"""These records are what generation and benchmarks return. The module imports nothing heavy."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Output:
+    """The answer to one prompt."""
+
     token_ids: list[int]
     """The new tokens, a stop token included."""
     text: str
-    """Empty where the model came without a tokenizer."""
+    """This is empty where the model came without a tokenizer."""
 
 
 @dataclass(frozen=True)
 class Metrics:
-    """Timed from before tokenizing; loading is left out. A prompt's first token counts in neither rate."""
+    """Times count from before tokenizing, without loading. A prompt's first token is in neither rate."""
 
     ttft_s: float
-    """Tokenizing, vision and prefill. With more than one prefill, their mean."""
+    """The time for tokenizing, vision and prefill. With more than one prefill, it is their mean."""
     decode_tokens_per_s: float
-    """Summed over the prompts, and divided by the time spent in decode steps."""
+    """The tokens of all the prompts, divided by the time spent in decode steps."""
     total_tokens_per_s: float
     e2e_s: float
 
 
 @dataclass(frozen=True)
 class Generation:
+    """The result of one call of `generate`, with an output for each prompt."""
+
     outputs: list[Output]
     metrics: Metrics
     notes: tuple[str, ...] = ()
@@ -33,6 +37,8 @@ class Generation:
 
 @dataclass(frozen=True)
 class Spread:
+    """The median and the extremes of one metric over repeated runs."""
+
     median: float
     min: float
     max: float
@@ -40,14 +46,14 @@ class Spread:
 
 @dataclass(frozen=True)
 class Measurement:
-    """Repeated runs at one length of prompt."""
+    """The metrics of repeated runs at one length of prompt."""
 
     prompt: str
-    """`short`, or `full`: with its answer, it fills the context."""
+    """This is `short`, or `full` for a prompt that fills the context together with its answer."""
     prompt_tokens: int
     new_tokens: int
     rows: int
-    """Prompts served at once."""
+    """The number of prompts that were served at once."""
     repeats: int
     metrics: dict[str, Spread]
-    """By the names of the fields of `Metrics`."""
+    """The keys are the names of the fields of `Metrics`."""

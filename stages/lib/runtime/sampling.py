@@ -1,4 +1,4 @@
-"""Choosing the next token from logits."""
+"""Chooses the next token from logits."""
 
 import math
 from dataclasses import dataclass
@@ -10,8 +10,10 @@ from stages.errors import InputError, StageError
 
 @dataclass(frozen=True)
 class Sampling:
+    """The settings that decide how tokens are drawn."""
+
     temperature: float = 0.0
-    """0 is greedy."""
+    """A temperature of 0 always takes the likeliest token."""
     top_p: float = 1.0
     seed: int = 0
 
@@ -32,6 +34,7 @@ class Sampler:
         self._random = np.random.default_rng([sampling.seed, prompt])
 
     def choose(self, logits: np.ndarray) -> int:
+        """Return the next token, given the logits of the whole vocabulary."""
         best = int(logits.argmax())
         # argmax stops at a NaN, so one element tells whether any overflowed.
         if not math.isfinite(logits[best]):
@@ -49,7 +52,7 @@ class Sampler:
 
 
 def _nucleus(weights: np.ndarray, top_p: float) -> np.ndarray:
-    """The fewest tokens that together hold `top_p` of the weight."""
+    """Return the fewest tokens that together hold `top_p` of the weight."""
     if top_p == 1:
         return np.arange(len(weights))
     total = weights.sum()

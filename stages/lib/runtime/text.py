@@ -1,4 +1,4 @@
-"""Text to tokens and back, with the checkpoint's own tokenizer and chat template."""
+"""Turns text into tokens and back, with the checkpoint's own tokenizer and chat template."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -14,7 +14,7 @@ INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 class TextCodec:
-    """Only encoding needs transformers, which takes seconds to import, so token ids never pay for it."""
+    """Encodes and decodes text. Only encoding imports transformers, which takes seconds."""
 
     def __init__(self, model: Path) -> None:
         self._model = model
@@ -22,6 +22,7 @@ class TextCodec:
         self._encoder: Any = None
 
     def load_encoder(self) -> Any:
+        """Return transformers' tokenizer, which is loaded on the first call."""
         if self._encoder is None:
             self._encoder = self._read_encoder()
         return self._encoder
@@ -42,10 +43,11 @@ class TextCodec:
             ) from error
 
     def encode(self, text: str) -> list[int]:
+        """Return the tokens of plain text, with the special tokens that the tokenizer adds."""
         return list(self.load_encoder()(_valid(text), verbose=False)["input_ids"])
 
     def encode_chat(self, text: str, images: int) -> list[int] | None:
-        """One user turn that awaits its answer, with a token for each image. None without a template."""
+        """Return a user's turn with a token for each image, or None without a template."""
         encoder = self.load_encoder()
         if not encoder.chat_template:
             return None
@@ -68,7 +70,7 @@ class TextCodec:
             return None
 
     def decoder(self) -> Callable[[Sequence[int]], str]:
-        """From ids to text. Without a tokenizer, the text is empty."""
+        """Return a function from token ids to text. Without a tokenizer, the text is empty."""
         vocabulary = self._encoder or self._vocabulary
         if vocabulary is None:
             return lambda ids: ""
@@ -93,12 +95,14 @@ class TextStream:
         self._held: list[int] = []
 
     def push(self, token: int) -> None:
+        """Take the next token, and pass on whatever text it completes."""
         self._held.append(token)
         if (text := self._unshown()) and not text.endswith(INCOMPLETE):
             self._context, self._held = self._held, []
             self._emit(text)
 
     def flush(self) -> None:
+        """Pass on the text that is still held back."""
         if text := self._unshown():
             self._emit(text)
 

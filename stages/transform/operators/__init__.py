@@ -1,4 +1,4 @@
-"""ATen operators as ONNX, using only what every target supports.
+"""Translates ATen operators into ONNX, using only what every target supports.
 
 A translation takes the operator's own arguments. One that is missing here is decomposed by torch.
 """

@@ -1,4 +1,4 @@
-"""What a translation is given, and the table in which it is entered."""
+"""Defines what a translation is given, and the table in which it is entered."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from stages.transform.trace_graph import MIXES_TOKENS, TraceGraph, UntraceableEr
 
 @dataclass(frozen=True)
 class OperatorCall:
+    """One call of an ATen operator: the graph to add to, and the meta tensors that torch returned."""
+
     graph: TraceGraph
     outputs: Sequence[Tensor]
 
@@ -25,11 +27,11 @@ class OperatorCall:
         return self.outputs[0]
 
     def get(self, item: Any) -> ir.Value:
-        """An operand, promoted to the result's type."""
+        """Return an operand, promoted to the result's type."""
         return self.graph.get(item, self.out.dtype)
 
     def axis(self, x: Tensor, dim: int) -> int:
-        """An axis along which an operator moves or combines elements, counted from the first.
+        """Return an axis along which an operator moves or combines elements, counted from the first.
 
         Tokens may meet only in kernels, since nothing else remembers the earlier chunks.
         """
@@ -52,10 +54,12 @@ SIZED = {
     "new_full",
     "repeat",
 }
-"""Operators that make a dynamic result from known tensors, given a dynamic size."""
+"""These operators make a dynamic result from known tensors, given a dynamic size."""
 
 
 def translates(names: str) -> Callable[[Translation], Translation]:
+    """Register a function as the translation of the operators named, which spaces separate."""
+
     def register(translation: Translation) -> Translation:
         OPERATORS.update(dict.fromkeys(names.split(), translation))
         return translation

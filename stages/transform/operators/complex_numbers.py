@@ -1,4 +1,4 @@
-"""Complex tensors, as some rotary embeddings use them. The graph holds each number as a pair of reals."""
+"""Translates the complex tensors of some rotary embeddings. The graph holds a number as a pair of reals."""
 
 import onnx_ir as ir
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons and casts."""
+"""Translates arithmetic, comparisons and casts."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Look-ups and choices."""
+"""Translates the operators that look up or choose elements."""
 
 from collections.abc import Sequence
 from typing import Any

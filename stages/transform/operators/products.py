@@ -1,4 +1,4 @@
-"""Matrix products. One with a parameter becomes the Linear kernel."""
+"""Translates matrix products. One with a parameter becomes the Linear kernel."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Sums, extremes and norms."""
+"""Translates sums, extremes and norms."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def _mean(
 
 @translates("std")
 def _std(c: OperatorCall, x: Tensor, dims: Sequence[int], *flags: bool, **named: Any) -> ir.Value:
-    """Its overloads take `unbiased` or `correction`, and `keepdim` shows in the result."""
+    """Translate any overload. They take `unbiased` or `correction`, and `keepdim` shows in the result."""
     axes = _axes(c, x, dims)
     count = math.prod(x.shape[axis] for axis in axes)
     correction = flags[0] if flags else 1 if named.get("correction") is None else named["correction"]

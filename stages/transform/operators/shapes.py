@@ -1,4 +1,4 @@
-"""Views, joins and new tensors."""
+"""Translates views, joins and the operators that make new tensors."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Passes that find kernels in traced arithmetic, whatever the family calls its modules."""
+"""These passes find kernels in traced arithmetic, whatever the family calls its modules."""
 
 import onnx_ir as ir
 
@@ -10,6 +10,7 @@ from stages.transform.passes.rotate import find_partial_rotation, find_rotation
 
 
 def simplify(graph: ir.Graph) -> None:
+    """Run every pass on the graph, in place."""
     prune(graph)
     for rule in (find_rms_norm, find_partial_rotation, find_rotation, cancel_layout, cancel_cut):
         rewrite(graph, rule)

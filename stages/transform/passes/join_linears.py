@@ -1,4 +1,4 @@
-"""Linear layers of one role that read the same tensor become one, and a Split: Q and K; gate and up."""
+"""Joins linear layers that read the same tensor, such as Q and K, or gate and up."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from stages.transform.trace_graph import weight_node, weight_spec_of
 
 
 def join_linears(graph: ir.Graph) -> None:
+    """Replace the linear layers of one role that share an input with one layer and a Split."""
     groups: dict[Any, list[Any]] = defaultdict(list)
     for node in graph:
         if node.op_type == "Linear" and (matrix := weight_spec_of(node.inputs[1])) and not matrix.transposed:
@@ -33,7 +34,7 @@ def join_linears(graph: ir.Graph) -> None:
 
 
 def _join(op: GraphBuilder, weights: Sequence[ir.Value]) -> ir.Value:
-    recipes = [recipe for weight in weights if (recipe := weight_spec_of(weight))]
-    parameters = tuple(name for recipe in recipes for name in recipe.parameters)
-    shape = (sum(recipe.shape[0] for recipe in recipes), *recipes[0].shape[1:])
-    return weight_node(op, with_fields(recipes[0], parameters=parameters, shape=shape))
+    specs = [spec for weight in weights if (spec := weight_spec_of(weight))]
+    parameters = tuple(name for spec in specs for name in spec.parameters)
+    shape = (sum(spec.shape[0] for spec in specs), *specs[0].shape[1:])
+    return weight_node(op, with_fields(specs[0], parameters=parameters, shape=shape))

@@ -8,6 +8,7 @@ from stages.lib.ir.builder import GraphBuilder, attributes, constant
 
 
 def cancel_layout(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
+    """Return the source of two reshapes or two transposes that undo each other, or None."""
     inner: Any = node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
     if inner is None or inner.op_type != node.op_type:
         return None
@@ -21,7 +22,7 @@ def cancel_layout(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
 
 
 def cancel_cut(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
-    """A Slice that takes back the first part of a Concat, as is left by filling a tensor run by run."""
+    """Return the first part of a Concat where a Slice takes it back, as filling a tensor in parts does."""
     joined: Any = node.inputs[0].producer() if node.op_type == "Slice" and node.inputs[0] else None
     if joined is None or joined.op_type != "Concat" or joined.inputs[0].shape is None:
         return None

@@ -1,4 +1,4 @@
-"""x / sqrt(mean(x^2) + eps), times w or 1 + w if there is one, becomes the RmsNorm kernel."""
+"""Replaces x / sqrt(mean(x^2) + eps), times w or 1 + w if there is one, with the RmsNorm kernel."""
 
 from dataclasses import replace
 from typing import Any
@@ -21,6 +21,7 @@ _EXPECTED = {"one": 1, "two": 2, "minus_half": -0.5}
 
 
 def find_rms_norm(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
+    """Return the kernel that computes the node's output, or None if the node ends no RMS norm."""
     return _unscaled(op, node.outputs[0]) or _scaled(op, node.outputs[0])
 
 
@@ -41,18 +42,18 @@ def _unscaled(op: GraphBuilder, value: ir.Value) -> ir.Value | None:
 def _scaled(op: GraphBuilder, value: ir.Value) -> ir.Value | None:
     for scale in ("weight", ("Add", "weight", "offset")):
         for bound in matches(("Mul", "norm", scale), value):
-            norm, recipe = bound["norm"].producer(), weight_spec_of(bound["weight"])
+            norm, spec = bound["norm"].producer(), weight_spec_of(bound["weight"])
             offset = constant(bound["offset"]) if "offset" in bound else np.zeros(())
             if (
                 norm is None
                 or norm.op_type != "RmsNorm"
-                or recipe is None
+                or spec is None
                 or offset is None
                 or offset.size != 1
             ):
                 continue
             ones = constant(norm.inputs[1])
-            if ones is not None and ones.shape == recipe.shape and (ones == 1).all():
-                weight = weight_node(op, replace(recipe, offset=offset.item()))
+            if ones is not None and ones.shape == spec.shape and (ones == 1).all():
+                weight = weight_node(op, replace(spec, offset=offset.item()))
                 return op.RmsNorm(norm.inputs[0], weight, domain=KERNELS, **attributes(norm))
     return None

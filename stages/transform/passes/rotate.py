@@ -10,7 +10,7 @@ from stages.lib.ir.patterns import Bindings, matches
 from stages.lib.ir.weight_spec import KERNELS
 
 _COS, _SIN = ("Reshape", "cos", "cos_shape"), ("Reshape", "sin", "sin_shape")
-# Waves as wide as the head, with each column twice; or half as wide.
+# cos and sin are either as wide as the head, with each column twice, or half as wide.
 _WHOLE = ("Add", ("Mul", "x", _COS), ("Mul", ("Concat", ("Neg", "high"), "low"), _SIN))
 _BY_HALVES = (
     "Concat",
@@ -20,13 +20,14 @@ _BY_HALVES = (
 
 
 def find_rotation(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
+    """Return the kernel that computes the node's output, or None if the node ends no rotation."""
     for x, bound in _rotations(node.outputs[0]):
         return _rotate(op, x, bound)
     return None
 
 
 def find_partial_rotation(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
-    """The first columns of each head are turned, and the rest are joined on again."""
+    """Find a rotation of each head's first columns, to which the rest are joined on again."""
     for parts in matches(("Concat", "turned", "rest"), node.outputs[0]):
         for front, bound in _rotations(parts["turned"]):
             if attributes(node)["axis"] == 3 and (x := _cut_in_two(front, parts["rest"])):
@@ -35,20 +36,20 @@ def find_partial_rotation(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
 
 
 def _rotations(value: Any) -> Iterator[tuple[Any, Bindings]]:
-    for pattern, waves_per_head in ((_WHOLE, 2), (_BY_HALVES, 1)):
+    for pattern, repeats in ((_WHOLE, 2), (_BY_HALVES, 1)):
         for bound in matches(pattern, value):
             x: Any = _cut_in_two(bound["low"], bound["high"])
             if x is None or bound.get("x", x) is not x or value.shape != x.shape:
                 continue
             batch, heads, length, width = x.shape
-            waves = ir.Shape([batch, length, waves_per_head * width // 2])
+            angles = ir.Shape([batch, length, repeats * width // 2])
             halves = bound["low"].shape == bound["high"].shape
-            if halves and isinstance(heads, int) and bound["cos"].shape == bound["sin"].shape == waves:
+            if halves and isinstance(heads, int) and bound["cos"].shape == bound["sin"].shape == angles:
                 yield x, bound
 
 
 def _cut_in_two(front: Any, back: Any) -> Any:
-    """The tensor of four axes whose columns these are, if there is one."""
+    """Return the tensor of four axes whose columns these are, or None if there is none."""
     (x, start), (other, middle) = _columns(front), _columns(back)
     if x is None or x is not other or len(x.shape) != 4 or front.shape[:3] != x.shape[:3]:
         return None
@@ -56,7 +57,7 @@ def _cut_in_two(front: Any, back: Any) -> Any:
 
 
 def _columns(part: Any) -> tuple[Any, int]:
-    """The tensor from which a run of columns was taken, and the first of them."""
+    """Return the tensor from which a run of columns was taken, and the index of the first of them."""
     node = part.producer()
     if node and node.op_type == "Split" and attributes(node)["axis"] in (3, -1):
         return node.inputs[0], sum(earlier.shape[-1] for earlier in node.outputs[: part.index()])

@@ -1,4 +1,4 @@
-"""Where kernel ops take the place of transformers' code: its own interfaces, and a few module swaps."""
+"""Patches put kernel ops in place of transformers' code, through its interfaces or by swapping a forward."""
 
 from collections.abc import Callable
 from functools import partial

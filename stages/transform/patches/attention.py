@@ -1,4 +1,4 @@
-"""transformers' attention and mask interfaces, answered with the Attention kernels."""
+"""Implements transformers' attention and mask interfaces with the Attention kernels."""
 
 import sys
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class Causal:
     """Takes a mask's place. A token sees itself and the `window` - 1 before it; with 0, all before it."""
 
     window: int | None
-    """None for a mask of another kind, which is refused only if a layer uses it."""
+    """This is None for a mask of another kind, which is refused only if a layer uses it."""
 
     def __getitem__(self, index: tuple[Any, ...]) -> "Causal":
         if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in index):
@@ -28,7 +28,7 @@ class Causal:
 
 
 def mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Causal:
-    """The window is measured, at two neighbouring places so that fixed blocks do not pass for one."""
+    """Measure the mask's window, at two neighbouring positions so that fixed blocks do not pass for one."""
     with Tracer.current().paused():
         far = max(local_size or 0, _FAR) + 2
         zero, queries, keys = torch.tensor(0), torch.tensor([[far], [far + 1]]), torch.arange(far + 4)
@@ -52,6 +52,7 @@ def attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    """Emit the Attention kernel, which keeps the keys and values itself."""
     if not isinstance(attention_mask, Causal) or attention_mask.window is None:
         raise UntraceableError("its attention mask is neither causal nor a sliding window")
     for name, argument in others.items():
@@ -75,7 +76,7 @@ def attention(
 
 
 def vision_attention(module: Any, hidden_states: Tensor, position_embeddings: Any, **_: Any) -> Tensor:
-    """One image at a time, so that every patch sees every other and no lengths are read."""
+    """Attend within one image, so that every patch sees every other and no lengths are read."""
     rotate = sys.modules[type(module).__module__].apply_rotary_pos_emb_vision
     query, key, value = (
         x.unflatten(1, (module.num_heads, -1)) for x in module.qkv(hidden_states).chunk(3, 1)

@@ -1,4 +1,4 @@
-"""The gated delta net of Qwen3.5, Qwen3-Next and OLMo Hybrid, over the convolution and delta rule kernels."""
+"""Traces the gated delta net of Qwen3.5, Qwen3-Next and OLMo Hybrid as CausalConv and DeltaRule kernels."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from stages.transform.tracer import Tracer
 
 
 def delta_net(module: Any, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+    """Stand in for the module's forward, using its own projections and norm."""
     tracer = Tracer.current()
     mixed, gate, write, decay = _project(module, hidden_states)
     if module.activation not in ("silu", "swish") or module.conv1d.bias is not None:
@@ -33,7 +34,7 @@ def delta_net(module: Any, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 def _project(module: Any, x: Tensor) -> tuple[Tensor, ...]:
-    """Queries, keys and values side by side; the output gate; the write strength; the decay's input."""
+    """Return queries, keys and values joined, the output gate, the write strength and the decay's input."""
     if hasattr(module, "in_proj_qkv"):
         return module.in_proj_qkv(x), module.in_proj_z(x), module.in_proj_b(x), module.in_proj_a(x)
     if hasattr(module, "g_proj"):

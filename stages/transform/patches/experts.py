@@ -1,4 +1,4 @@
-"""transformers' experts interface, answered with the Experts kernel."""
+"""Implements transformers' experts interface with the Experts kernel."""
 
 from typing import Any
 
@@ -9,7 +9,8 @@ from stages.transform.trace_graph import UntraceableError
 from stages.transform.tracer import Tracer
 
 
-def experts(module: Any, hidden_states: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+def experts(module: Any, hidden_states: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:
+    """Emit the Experts kernel for the experts that the model's own router chose."""
     tracer = Tracer.current()
     if not module.has_gate or module.has_post_expert_norm:
         raise UntraceableError("its experts are not gated MLPs")
@@ -24,7 +25,7 @@ def experts(module: Any, hidden_states: Tensor, chosen: Tensor, shares: Tensor) 
         "Experts",
         hidden_states,
         chosen,
-        shares,
+        routing_weights,
         *matrices,
         *biases,
         k=chosen.shape[-1],
@@ -35,7 +36,7 @@ def experts(module: Any, hidden_states: Tensor, chosen: Tensor, shares: Tensor) 
 
 
 def _activation(module: Any) -> dict[str, float]:
-    """The member of the SwiGLU family that the module computes, found by trying it."""
+    """Return the settings of the SwiGLU variant that the module computes, found by trying it."""
     gate, up = torch.linspace(-20, 20, 64)[None], torch.linspace(15, -25, 64)[None]
     packed = torch.cat([gate, up], -1) if module.is_concatenated else torch.stack([gate, up], -1).flatten(1)
     actual = module._apply_gate(packed)

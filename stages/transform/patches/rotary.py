@@ -1,4 +1,4 @@
-"""Rotary embeddings as the Angles kernel, whose settings are measured from the module itself.
+"""Traces rotary embeddings as the Angles kernel, whose settings are measured from the module itself.
 
 Tracing them would not do: the scaled kinds branch on the positions, and a product of position and
 frequency cannot be held in fp16.
@@ -42,8 +42,9 @@ pytree.register_dataclass(Phase)
 
 
 def rotary(module: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for the module's forward, and return cos and sin in the form that it does."""
     if not any(name.endswith("inv_freq") for name, _ in module.named_buffers()):
-        # It looks its waves up in a table, which traces as it is.
+        # It looks cos and sin up in a table, which traces as it is.
         return type(module).forward(module, x, position_ids, *args, **kwargs)
     tracer = Tracer.current()
     # Text has positions [batch, seq] or [axes, batch, seq]; a vision tower has [patches, axes].
@@ -78,14 +79,14 @@ def rotary(module: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: A
     )
     shape = (*positions.shape[1:], len(axes))
     cos, sin = tracer.tensor(cos, shape), tracer.tensor(sin, shape)
-    waves = (cos[0], sin[0]) if patches else (cos, sin)
-    return Phase(*waves) if is_complex else waves
+    cos_and_sin = (cos[0], sin[0]) if patches else (cos, sin)
+    return Phase(*cos_and_sin) if is_complex else cos_and_sin
 
 
 def _measure(
     module: torch.nn.Module, evaluate: Callable[[Tensor], tuple[Tensor, Tensor]], count: int
 ) -> tuple[Tensor, Tensor, float]:
-    """Each column's frequency and the axis of position that turns it, and the amplitude of them all."""
+    """Return each column's frequency, the axis of position that turns it, and the amplitude of them all."""
     scale = float(evaluate(torch.zeros(count, 1, dtype=torch.long))[0][0, 0])
     cos, sin = evaluate(torch.eye(count, dtype=torch.long))
     angles, axes = torch.atan2(sin, cos).max(0)
@@ -95,7 +96,7 @@ def _measure(
     frequencies = torch.where(torch.isclose(nearest, angles, rtol=1e-5, atol=0), nearest, angles)
     trial = torch.arange(count * 4).view(count, 4) * 3 + 2
     turned = trial[axes].t() * frequencies
-    for actual, wave in zip(evaluate(trial), (turned.cos(), turned.sin()), strict=True):
-        if not torch.allclose(actual, wave * scale, atol=1e-4):
+    for actual, expected in zip(evaluate(trial), (turned.cos(), turned.sin()), strict=True):
+        if not torch.allclose(actual, expected * scale, atol=1e-4):
             raise UntraceableError("its rotary embedding is not a fixed frequency for each column")
     return frequencies, axes, scale

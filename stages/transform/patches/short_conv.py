@@ -1,4 +1,4 @@
-"""LFM2's gated short convolution, over the convolution kernel."""
+"""Traces LFM2's gated short convolution as the CausalConv kernel."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from stages.transform.tracer import Tracer
 
 
 def short_conv(module: Any, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+    """Stand in for the module's forward, using its own projections."""
     tracer = Tracer.current()
     before, after, x = module.in_proj(hidden_states).chunk(3, -1)
     mixed = tracer.tensor(

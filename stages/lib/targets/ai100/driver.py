@@ -1,4 +1,4 @@
-"""One QPC loaded through the SDK's `qaicrt`: buffers in, buffers out."""
+"""Loads one QPC through the SDK's `qaicrt`, and runs it on buffers."""
 
 import importlib
 import platform
@@ -33,6 +33,8 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Binding:
+    """One input or output buffer of a QPC."""
+
     name: str
     is_input: bool
     dtype: np.dtype
@@ -41,6 +43,8 @@ class Binding:
 
 
 class LoadedProgram:
+    """A QPC that has been loaded onto its devices. It can run only while it is active."""
+
     def __init__(self, qpc: Path, device_ids: Sequence[int], sdk_root: str) -> None:
         self._qaicrt = qaicrt = _import("qaicrt", Path(sdk_root) / "dev" / "lib" / platform.machine())
         api = _import("QAicApi_pb2", Path(sdk_root) / "dev" / "python")
@@ -71,6 +75,7 @@ class LoadedProgram:
         return self._execution is not None
 
     def activate(self) -> None:
+        """Take the devices' cores. The retained state starts as whatever was in their memory."""
         self._require(self._program.activate(), "activate")
         self._execution = self._qaicrt.ExecObj(self._context, self._program)
 
@@ -127,7 +132,7 @@ def _import(name: str, folder: Path) -> ModuleType:
 
 
 def _describe(api: ModuleType, data: bytes) -> tuple[list[Binding], list[dict[str, Shape]]]:
-    """The bindings in their order, and their shapes in each specialization."""
+    """Return the bindings in their order, and their shapes in each specialization."""
     description = api.IoDesc()
     description.ParseFromString(data)
     dtypes = {getattr(api, name): np.dtype(dtype) for name, dtype in DTYPES.items() if hasattr(api, name)}

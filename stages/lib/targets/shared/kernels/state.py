@@ -9,7 +9,7 @@ from stages.lib.ir.states import State
 from stages.lib.targets.shared.kernels import tokens
 
 
-def recall(op: LayerScope, state: State | str, *shape: int) -> tuple[Value, Callable[[Value], None]]:
+def recall(op: LayerScope, state: State, *shape: int) -> tuple[Value, Callable[[Value], None]]:
     """Return the state of this chunk's rows, and a function that takes their new state."""
     stored = op.state(state, *shape)
     slots = op.shared(tokens.slots) if op.options.slots else None
