@@ -17,8 +17,6 @@ NUM_LOGITS = "num_logits"
 """An optional input, with the default 1, that asks for the logits of each row's last so many tokens."""
 PADDING = -1
 """The position of a token that only fills up a chunk."""
-KV_STATES = ("past_key.", "past_value.")
-STATES = (*KV_STATES, "conv_state.", "recurrent_state.")
 
 _FORMAT_1_STATES: dict[str, StateKind] = {
     "past_key": "full",

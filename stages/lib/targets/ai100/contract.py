@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 
 from stages.errors import InputError, StageError
-from stages.lib.ir.interface import RETAINED, STATES
+from stages.lib.ir.interface import RETAINED
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.targets.ai100 import operators
 from stages.lib.targets.ai100.dataflow import Walk
@@ -17,7 +17,7 @@ from stages.lib.targets.ai100.options import Hardware
 OPSETS = (17, 18)
 MAX_GRAPH_BYTES = 2**31 - 1
 FAULTS_SHOWN = 8
-STATE = re.compile(f"({'|'.join(map(re.escape, STATES))})[0-9]+")
+STATE = re.compile(r"(past_key|past_value|conv_state|recurrent_state)\.[0-9]+")
 FEATURES = ("vision_embeds", "deepstack_features")
 LANGUAGE_PORTS = {
     "required": ("input_ids", "position_ids", "logits"),

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from stages.lib.ir.interface import KV_STATES, RETAINED, Interface
+from stages.lib.ir.interface import RETAINED, Interface
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.targets.ai100.options import Hardware
 
@@ -32,8 +32,10 @@ def _specializations(spec: ProgramSpec) -> str:
 
 
 def _custom_io(spec: ProgramSpec, hardware: Hardware) -> str:
+    caches = {port.name for port in spec.interface.states if port.holds_keys_or_values}
+
     def precision(name: str) -> str:
-        return "mxint8" if hardware.mxint8_kv_cache and name.startswith(KV_STATES) else "float16"
+        return "mxint8" if hardware.mxint8_kv_cache and name.removesuffix(RETAINED) in caches else "float16"
 
     names = _tower_ports(spec.interface) if spec.part == "vision" else _retained_ports(spec.interface)
     return "".join(f" - IOName: {name}\n   Precision: {precision(name)}\n\n" for name in names)

@@ -62,12 +62,21 @@ def compile_export(export, hw, part="lang", precision="fp16"):
     return out
 
 
+KINDS = {
+    "past_key.": "full",
+    "past_value.": "full",
+    "conv_state.": "recurrent",
+    "recurrent_state.": "recurrent",
+}
+
+
 def _ports(values):
     return tuple(
         Port(
             value.name,
             onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type).name,
             tuple(dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim),
+            KINDS.get(value.name.rstrip("0123456789")),
         )
         for value in values
     )
