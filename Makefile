@@ -10,7 +10,7 @@ run: $(RUNS)
 	@$(BIN)/python -m pipeline $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(TESTS)
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """A no-op build in a cache of 10,000 artifacts, beside the same in a cache of that build alone."""
 
+import hashlib
 import shutil
 import sys
 from collections.abc import Iterator
@@ -10,11 +11,9 @@ from pathlib import Path
 
 from benchmarks.contenders import Run, run, scratch
 from benchmarks.figures import Figure, interleave, run_suite
-from pipeline.cache.catalogue import read_catalogue
-from pipeline.cache.manifest import MANIFEST
-from pipeline.cache.origins import mark_used, write_origin
-from pipeline.cache.store import Store
-from pipeline.graph.keys import key_of
+from pipeline.engine.cache.manifest import File
+from pipeline.engine.cache.store import Store
+from pipeline.engine.keys import hash_of
 from stages.progress import Progress
 
 ARTIFACTS = 10_000
@@ -47,23 +46,20 @@ def _no_op(cache: Path) -> float:
 def _crowd(root: Path) -> None:
     """Put whole entries beside each of the build's own, with the state that their builds would leave."""
     with closing(Store(root, Progress())) as store:
-        models = read_catalogue(store).entries
-        for number in range(ARTIFACTS - len(models)):
-            model = models[number % len(models)]
-            assert model.manifest and model.origin
-            recipe = {**model.manifest.recipe, "options": {"number": number}}
-            key = key_of(recipe)
-            place = model.place.with_name(model.place.name.replace(model.key, key))
-            (folder := root / place).mkdir()
+        originals = list(store.recipes.latest())
+        for number in range(ARTIFACTS - len(originals)):
+            original = originals[number % len(originals)]
+            recipe = {**original.recipe, "options": {"number": number}}
+            key = hash_of(recipe)
+            payload = File(len(key), hashlib.sha256(key.encode()).hexdigest())
+            manifest = replace(original.manifest, files={"payload": payload}, logs=())
+            (folder := root / manifest.path).mkdir()
             (folder / "payload").write_text(key)
-            manifest = store.describe(folder, recipe, {})
-            (folder / MANIFEST).write_bytes(manifest.to_bytes())
-            store.index.remember_digest((folder / "payload").stat(), manifest.files["payload"].sha256)
-            for lock in (store.lock(key, "use"), store.lock(key, "build")):
-                with lock:
-                    lock.try_acquire(shared=True)
-            write_origin(store, key, replace(model.origin, place=str(place)))
-            mark_used(store, key)
+            manifest.write(folder)
+            store.recipes.write(replace(original, key=key, recipe=recipe, manifest=manifest))
+            store.index.remember_digest((folder / "payload").stat(), payload.sha256)
+            with store.turn(key, key), store.turn(manifest.digest, key):
+                store.mark_used(manifest.digest)
 
 
 if __name__ == "__main__":

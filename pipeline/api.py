@@ -1,4 +1,4 @@
-"""The Python API. Each function imports what it needs, so that `import pipeline` costs nothing."""
+"""This is the Python API. Each function imports what it needs, so that `import pipeline` costs nothing."""
 
 import os
 from collections.abc import Sequence
@@ -28,11 +28,11 @@ def build(
     `locked` is the path of a lock file. The other options are the flags of the same names.
 
     A config that cannot be read raises `InputError`. Any later failure is in the result, so that the
-    other members of a sweep are not lost: see `Result.ok` and `Result.raise_for_failure`.
+    other builds of a sweep are not lost: see `Result.ok` and `Result.raise_for_failure`.
     """
-    from pipeline.execution.executor import Executor, Policy
-    from pipeline.execution.outcomes import result_of
+    from pipeline.executor import Executor, Policy
     from pipeline.lockfile import Lockfile
+    from pipeline.outcomes import result_of
     from pipeline.workspace import Invocation, Workspace
 
     texts = tuple(text for given in overrides for text in _listed(given))

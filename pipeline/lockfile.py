@@ -1,21 +1,23 @@
-"""pipeline.lock: what was asked for, the commits that it meant, and each artifact's recipe and digests."""
+"""A lock file holds what was asked for, the commits that it meant, and each artifact's recipe and bytes."""
 
-import json
-import os
-from dataclasses import asdict, dataclass, replace
+import shlex
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from pipeline.cache.manifest import File, Manifest
-from pipeline.cache.reasons import differences
 from pipeline.config import files
-from pipeline.config.conversion import Converter
 from pipeline.config.overrides import is_for_machine
-from pipeline.graph.keys import FORMAT
-from pipeline.graph.nodes import Node
-from pipeline.workspace import Invocation, Member, Workspace
+from pipeline.config.stages import COMPILE
+from pipeline.engine.actions import Action
+from pipeline.engine.atomic import replace_file
+from pipeline.engine.cache.manifest import Manifest
+from pipeline.engine.keys import FORMAT, Recipe
+from pipeline.engine.nodes import Node
+from pipeline.engine.reasons import differences
+from pipeline.workspace import Invocation, SweepBuild, Workspace
 from stages.errors import InputError, StageError
 from stages.lib.settings import ModelConfig
+from stages.records import NewerFormatError, Record, RecordError
 
 DEFAULT_PATH = Path("pipeline.lock")
 MAX_BYTES = 64 * 2**20
@@ -25,13 +27,18 @@ AGAIN = "If the change is meant, run `python -m pipeline lock` again."
 @dataclass(frozen=True)
 class _Artifact:
     key: str
-    recipe: dict[str, Any]
-    files: dict[str, File] | None
-    """None where they are not reproducible, or were never here."""
+    recipe: Recipe
+    """The part of the recipe that does not depend on other artifacts."""
+    signature: str | None
+    """The node's signature. Format 1 has none, and so matches no node."""
+    manifest: Manifest | None
+    """It is None where the stage's bytes are not pinned."""
 
 
 @dataclass(frozen=True)
-class _Contents:
+class _Contents(Record):
+    FORMAT = FORMAT
+
     overrides: tuple[str, ...]
     multirun: bool
     config_dir: str | None
@@ -40,28 +47,40 @@ class _Contents:
     """The commit of each `Owner/Name@revision`."""
     artifacts: tuple[_Artifact, ...]
 
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], format: int) -> dict[str, Any]:
+        return fields | {
+            "artifacts": [
+                {"key": each["key"], "recipe": each["recipe"], "signature": None, "manifest": None}
+                for each in fields["artifacts"]
+            ]
+        }
+
 
 class Lockfile:
     def __init__(self, path: Path, contents: _Contents) -> None:
         self._path = path
         self._contents = contents
-        self._artifacts = {artifact.key: artifact for artifact in contents.artifacts}
+        self._signatures = {artifact.signature for artifact in contents.artifacts}
+        self.pins = {artifact.key: artifact.manifest for artifact in contents.artifacts if artifact.manifest}
+        """The bytes that each key must give."""
 
     @classmethod
     def of(cls, workspace: Workspace, path: Path) -> Self:
-        """For a workspace whose members have all been built."""
+        """Describe a workspace whose builds have all succeeded."""
         asked = workspace.invocation
-        loads = [member.nodes[0] for member in workspace.members]
-        nodes = dict.fromkeys(node for member in workspace.members for node in member.nodes)
+        nodes = dict.fromkeys(node for build in workspace.builds for node in build.nodes)
         contents = _Contents(
             overrides=tuple(override for override in asked.overrides if not is_for_machine(override)),
             multirun=asked.multirun,
             config_dir=str(asked.config_dir) if asked.config_dir else None,
             config_name=asked.config_name,
             revisions={
-                _name(load.request.config.model): at for load in loads if (at := load.checkpoint.revision)
+                _name(build.request.config.model): build.checkpoint.revision
+                for build in workspace.builds
+                if build.checkpoint and build.checkpoint.revision
             },
-            artifacts=tuple(_artifact(node, workspace.outcomes[node].manifest) for node in nodes),
+            artifacts=tuple(_artifact(workspace, node) for node in nodes),
         )
         return cls(path, contents)
 
@@ -69,27 +88,21 @@ class Lockfile:
     def read(cls, path: Path) -> Self:
         if not path.exists():
             raise InputError(f"There is no {path}. Write one with `python -m pipeline lock [overrides]`.")
-        text = files.read_text(path, MAX_BYTES)
         try:
-            fields = json.loads(text)
-            if (version := fields.pop("format")) <= FORMAT:
-                return cls(path, Converter().convert(_Contents, fields))
-        except (InputError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            return cls(path, _Contents.parse(files.read_text(path, MAX_BYTES)))
+        except NewerFormatError as error:
+            raise InputError(f"Cannot read {path}: {error}. Upgrade to use it.") from error
+        except RecordError as error:
             raise InputError(f"{path} is not a lock file ({error}). Write it again with `lock`.") from error
-        raise InputError(f"{path} has format {version}, and this version knows {FORMAT}. Upgrade to use it.")
 
     def write(self) -> None:
-        text = json.dumps({"format": FORMAT, **asdict(self._contents)}, indent=1)
-        draft = self._path.with_name(f".{self._path.name}.{os.getpid()}")
         try:
-            draft.write_text(f"{text}\n")
-            draft.replace(self._path)
+            replace_file(self._path, self._contents.encode())
         except OSError as error:
-            draft.unlink(missing_ok=True)
             raise StageError(f"Cannot write {self._path}: {error.strerror}.") from error
 
     def under(self, given: Invocation) -> Invocation:
-        """The locked invocation, with what is given now on top of it."""
+        """Return the locked invocation, with what is given now on top of it."""
         locked = self._contents
         return Invocation(
             (*locked.overrides, *given.overrides),
@@ -101,29 +114,82 @@ class Lockfile:
     def pin(self, model: ModelConfig) -> ModelConfig:
         return replace(model, revision=self._contents.revisions.get(_name(model), model.revision))
 
-    def admit(self, member: Member) -> None:
-        """Raise if the member has a node that the lock does not, and say how it differs."""
-        for node in member.nodes:
-            if node.key not in self._artifacts:
-                kind = node.stage.name, node.task.part
-                recipes = [artifact.recipe for artifact in self._artifacts.values()]
-                alike = [recipe for recipe in recipes if (recipe.get("stage"), recipe.get("part")) == kind]
-                found = min((differences(recipe, node.recipe) for recipe in alike), key=len, default=None)
-                cause = "it has no such stage" if found is None else ", ".join(found) or "its key was edited"
-                raise InputError(f"{node.label} does not match {self._path}: {cause}. {AGAIN}")
+    def admit(self, build: SweepBuild) -> None:
+        """Raise if the build has a node that the lock does not, and say how it differs."""
+        if None in self._signatures:
+            self._refuse_format_1(build)
+            return
+        for node in build.nodes:
+            if node.signature not in self._signatures:
+                found = self._differences(node, node.stage.name)
+                cause = ", ".join(found) or "no locked build has these settings together"
+                raise InputError(f"{node.shown_label} does not match {self._path}: {cause}. {AGAIN}")
 
-    def verify(self, node: Node, manifest: Manifest) -> None:
-        locked = self._artifacts[node.key].files
-        if locked is not None and (names := manifest.differing_files(locked)):
+    def verify(self, action: Action, manifest: Manifest) -> None:
+        pinned = self.pins.get(action.key)
+        if pinned and (names := manifest.differing_files(pinned.files)):
             raise StageError(
-                f"{node.label} has the key in {self._path}, but other bytes in {', '.join(names)}. "
-                f"`--force {node.stage.name}` builds it again. {AGAIN}"
+                f"{action.node.shown_label} has the key in {self._path}, but other bytes in "
+                f"{', '.join(names)}. `--force {action.node.stage.shown_as}` builds it again. {AGAIN}"
             )
+
+    def _differences(self, node: Node, stage: str) -> list[str]:
+        """Compare the node with the nearest of the locked recipes of that stage."""
+        found = []
+        for artifact in self._contents.artifacts:
+            old, new = artifact.recipe, node.own_recipe
+            if (old.get("stage"), old.get("part")) == (stage, node.task.part):
+                found.append(differences(*((old, new) if artifact.signature else _comparable(old, new)), {}))
+        return min(found, key=len, default=["it has no such stage"])
+
+    def _refuse_format_1(self, build: SweepBuild) -> None:
+        """Our source is in every key, so no stage can match. Load runs, so that all can be compared."""
+        if build.request.known_facts is None and len(build.stages) > 1:
+            return
+        lines = [
+            f"  {node.shown_label}: {', '.join(self._differences(node, node.stage.shown_as))}"
+            for node in build.nodes
+            if node.stage.name not in (COMPILE, f"{COMPILE}_vendor")
+        ]
+        raise InputError(
+            "\n".join(
+                [
+                    f"The build does not match {self._path}, which an earlier release wrote:",
+                    *lines,
+                    f"If that is all meant, lock it again with `{self._relock_command()}`.",
+                ]
+            )
+        )
+
+    def _relock_command(self) -> str:
+        locked = self._contents
+        commits = list(locked.revisions.values())
+        words = ["python", "-m", "pipeline", "lock", *["-m"] * locked.multirun, *locked.overrides]
+        words += [f"model.revision={commits[0]}"] if len(commits) == 1 else []
+        for flag, value in {"--config-dir": locked.config_dir, "--config-name": locked.config_name}.items():
+            words += [flag, value] if value else []
+        return shlex.join(words + ([] if self._path == DEFAULT_PATH else ["--lock-file", str(self._path)]))
+
+
+def _comparable(old: Recipe, new: Recipe) -> tuple[Recipe, Recipe]:
+    """Leave out of a recipe of format 1, and of one of today, whatever only one of them can have."""
+    sections = ("options", "files", "weights", "tools", "sources")
+    one, other = ({name: recipe.get(name) or {} for name in sections} for recipe in (old, new))
+    for name in ("options", "tools"):
+        one[name], other[name] = _in_both(one[name], other[name]), _in_both(other[name], one[name])
+    return one, other
+
+
+def _in_both(tree: Any, other: Any) -> Any:
+    if not (isinstance(tree, dict) and isinstance(other, dict)):
+        return None if isinstance(tree, dict) or isinstance(other, dict) else tree
+    return {name: _in_both(tree[name], other[name]) for name in tree if name in other}
 
 
 def _name(model: ModelConfig) -> str:
     return f"{model.source}@{model.revision or 'main'}"
 
 
-def _artifact(node: Node, manifest: Manifest | None) -> _Artifact:
-    return _Artifact(node.key, node.recipe, manifest.files if manifest and node.stage.reproducible else None)
+def _artifact(workspace: Workspace, node: Node) -> _Artifact:
+    manifest = workspace.outcome(node).manifest if node.stage.is_pinned else None
+    return _Artifact(workspace.actions[node].key, node.own_recipe, node.signature, manifest)

@@ -1,6 +1,6 @@
-"""A standalone copy of a validated build, to ship.
+"""A pack is a standalone copy of a validated build, to ship.
 
-pack.json, SHA256SUMS, validation.json
+pack.json, SHA256SUMS, validation.json, provenance.json
 model/                     facts, config and tokenizer
 language/, vision/         an export's graph and weights
     <part>/                a program
@@ -12,22 +12,30 @@ import os
 import shlex
 import shutil
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
+from pipeline.engine.cache.index import Index, backdate
+from pipeline.engine.cache.manifest import MANIFEST, is_inside
+from pipeline.engine.cache.store import STATE
+from pipeline.engine.keys import FORMAT
+from pipeline.provenance import Provenance
 from stages.errors import InputError, StageError, ValidationError
 from stages.lib.ir.interface import WEIGHTS_FILE
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
-from stages.lib.runtime.bundle import Bundle, Part
+from stages.lib.runtime.bundle import BINARY_FOLDER, Bundle, Part, Parts
 from stages.progress import Advance, Progress
 from stages.records import Record
+from stages.user_cache import cache_root
 
 MODEL = PurePosixPath("model")
 CHECKSUMS = "SHA256SUMS"
 SCRIPT = "compile.sh"
-COMPILED = "qpc"
+VALIDATION = "validation.json"
+COPY_AGAIN = "Copy the pack again."
 BLOCK_BYTES = 8 * 2**20
 
 Files = dict[PurePosixPath, Path | bytes]
@@ -39,14 +47,17 @@ def check_destination(out: Path) -> None:
         raise InputError(f"{out} exists and is not an empty folder. Remove it, or give another --out.")
 
 
-def write_pack(bundle: Bundle, report: Path, out: Path, progress: Progress) -> None:
-    """Write the pack whole, or not at all. `report` is the programs' validation report."""
-    if not json.loads(report.read_bytes())["ok"]:
-        raise ValidationError(f"The program failed validation, so it is not packed. See {report}.")
+def write_pack(bundle: Bundle, provenance: Provenance, out: Path, progress: Progress) -> None:
+    """Write the pack whole, or not at all."""
+    if (verdict := provenance.verdict) is None or not verdict.ok:
+        raise ValidationError("The program has not passed validation, so it is not packed.")
     check_destination(out)
-    files = _contents(bundle) | {PurePosixPath("validation.json"): report}
+    files = _contents(bundle) | {
+        PurePosixPath(VALIDATION): f"{json.dumps(verdict.report, indent=1)}\n".encode(),
+        PurePosixPath(Provenance.FILE): provenance.for_shipping().encode(),
+    }
     sizes = {str(name): _size(source) for name, source in sorted(files.items())}
-    programs = {part: str(_place(part)) for part in bundle.programs}
+    programs = {part: str(_folder_of(part)) for part in bundle.programs}
     try:
         out = out.resolve()
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -60,6 +71,9 @@ def write_pack(bundle: Bundle, report: Path, out: Path, progress: Progress) -> N
             lines = sorted((digests | {PurePosixPath(PackIndex.FILE): index}).items())
             (draft / CHECKSUMS).write_bytes("".join(f"{digest}  {name}\n" for name, digest in lines).encode())
             _publish(draft, out)
+        with closing(_open_index(progress)) as memory:
+            for name, digest in digests.items():
+                memory.remember_digest((out / name).stat(), digest)
     except OSError as error:
         raise StageError(f"Cannot write the pack to {out}: {error}.") from error
 
@@ -80,7 +94,7 @@ def _check_space(out: Path, needed: int) -> None:
         )
 
 
-def _place(part: str) -> PurePosixPath:
+def _folder_of(part: str) -> PurePosixPath:
     return PurePosixPath("vision" if part == "vision" else "language", part)
 
 
@@ -92,7 +106,7 @@ def _contents(bundle: Bundle) -> Files:
     ]
     files: Files = {MODEL / path.relative_to(bundle.model).as_posix(): path for path in model}
     for part, own in bundle.programs.items():
-        files |= _program(own.folder, _place(part))
+        files |= _program(own.folder, _folder_of(part))
     if scripts := sorted(name for name in files if name.name == SCRIPT):
         calls = "".join(f'sh "$here"/{shlex.quote(str(name))} "$@"\n' for name in scripts)
         heading = (
@@ -102,23 +116,24 @@ def _contents(bundle: Bundle) -> Files:
     return files
 
 
-def _program(folder: Path, place: PurePosixPath) -> Files:
-    own = [path for path in folder.iterdir() if _is_shipped(path)] + list(_tree(folder / COMPILED))
-    files: Files = {place / path.relative_to(folder).as_posix(): path for path in own}
+def _program(folder: Path, packed: PurePosixPath) -> Files:
+    own = [path for path in folder.iterdir() if _is_shipped(path)] + list(_tree(folder / BINARY_FOLDER))
+    files: Files = {packed / path.relative_to(folder).as_posix(): path for path in own}
     spec = ProgramSpec.read(folder)
     graph, weights = Path(os.path.normpath(folder / spec.graph)), folder.parent / WEIGHTS_FILE
     if weights.is_file() and graph.is_file():
         # ONNX looks for weights only beside the graph or below it.
-        name = f"{spec.part}.onnx" if files.pop(place / spec.graph, None) else graph.name
-        files[place / ProgramSpec.FILE] = replace(spec, graph=f"../{name}").encode()
-        return files | {place.parent / name: graph, place.parent / WEIGHTS_FILE: weights}
-    if graph in own or not (folder / COMPILED).is_dir():
+        name = f"{spec.part}.onnx" if files.pop(packed / spec.graph, None) else graph.name
+        files[packed / ProgramSpec.FILE] = replace(spec, graph=f"../{name}").encode()
+        return files | {packed.parent / name: graph, packed.parent / WEIGHTS_FILE: weights}
+    if graph in own or not (folder / BINARY_FOLDER).is_dir():
         raise StageError(f"{folder} cannot run without {weights}, which is missing. Build it again.")
     return {name: source for name, source in files.items() if name.name != SCRIPT}
 
 
 def _is_shipped(path: Path) -> bool:
-    return path.is_file() and path.name != "manifest.json" and path.suffix != ".log" and path.name[0] != "."
+    is_the_caches = path.name in (MANIFEST, Parts.FILE) or path.name[0] == "."
+    return path.is_file() and not is_the_caches and path.suffix != ".log"
 
 
 def _tree(folder: Path) -> Iterator[Path]:
@@ -139,7 +154,7 @@ def _blocks(source: Path | bytes) -> Iterator[bytes]:
 
 
 def _write(path: Path, source: Path | bytes, advance: Advance) -> str:
-    """A real copy, never a link: onnx refuses weights that have a second name."""
+    """Make a real copy and return its digest. onnx refuses weights that have a second name."""
     path.parent.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
     with path.open("wb") as stream:
@@ -149,40 +164,56 @@ def _write(path: Path, source: Path | bytes, advance: Advance) -> str:
             advance(len(block))
     if path.name == SCRIPT:
         path.chmod(0o755)
+    backdate(path)
     return digest.hexdigest()
 
 
 @dataclass(frozen=True)
 class PackIndex(Record):
-    """Where a pack keeps things. Paths are relative to its root."""
+    """Says where a pack keeps things. Paths are relative to its root."""
 
     FILE = "pack.json"
+    FORMAT = FORMAT
 
     model: str
     programs: dict[str, str]
     sizes: dict[str, int]
-    """Of every packed file. Their digests are in SHA256SUMS."""
+    """The size of every packed file. Their digests are in SHA256SUMS."""
 
 
-def read_pack(folder: Path) -> Bundle:
-    """Open a pack, and refuse one that was not copied whole."""
-    if not (folder / PackIndex.FILE).is_file():
-        raise InputError(
-            f"{folder} is not a pack: it has no {PackIndex.FILE}. Make one with `pack --out DIR`."
-        )
+def read_pack(folder: Path, progress: Progress) -> Bundle:
+    """Open a pack of either format, and refuse one whose bytes are not those that were packed."""
     index = PackIndex.read(folder)
+    programs = {part: Part.at(_inside(folder, name)) for part, name in index.programs.items()}
+    bundle = Bundle(_inside(folder, index.model), programs)
     for name, size in index.sizes.items():
         path = _inside(folder, name)
         if not path.is_file() or path.stat().st_size != size:
-            raise InputError(
-                f"{path} is missing, or not the {size} bytes that were packed. Copy the pack again."
-            )
-    programs = {part: Part.at(_inside(folder, name)) for part, name in index.programs.items()}
-    return Bundle(_inside(folder, index.model), programs)
+            raise InputError(f"{path} is missing, or not the {size} bytes that were packed. {COPY_AGAIN}")
+    digests = read_checksums(folder)
+    with closing(_open_index(progress)) as memory:
+        for name in (*index.sizes, PackIndex.FILE):
+            if memory.file_digest(folder / name, progress) != digests.get(name):
+                raise InputError(f"{folder / name} does not match its digest in {CHECKSUMS}. {COPY_AGAIN}")
+    return bundle
+
+
+def read_checksums(folder: Path) -> dict[str, str]:
+    """Return each packed file's SHA-256 by its name."""
+    try:
+        lines = (folder / CHECKSUMS).read_text("utf-8", errors="replace").splitlines()
+    except OSError as error:
+        raise InputError(f"Cannot read {folder / CHECKSUMS}: {error.strerror}. {COPY_AGAIN}") from error
+    return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+
+
+def _open_index(progress: Progress) -> Index:
+    """The default cache's index remembers a pack's digests, so that each file is hashed only once."""
+    return Index(cache_root() / STATE / "index", progress)
 
 
 def _inside(folder: Path, name: str) -> Path:
-    if Path(name).is_absolute() or ".." in Path(name).parts:
+    if not is_inside(name):
         raise InputError(
             f"{folder / PackIndex.FILE} names {name!r}, which is outside the pack. Pack it again."
         )

@@ -1,25 +1,30 @@
-"""What a build would do, and at what cost. No artifact is written and no weights are downloaded."""
+"""A plan says what a build would do, and at what cost. It writes no artifact and downloads no weights."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-from pipeline.cache.manifest import Manifest
-from pipeline.cache.reasons import why_missing
-from pipeline.execution.calls import call_for
-from pipeline.execution.checkpoints import Checkpoints
-from pipeline.execution.preflight import disk_shortfall, memory_shortfall
-from pipeline.execution.sharing import dispensable
-from pipeline.graph.declaration import LOAD, Stage, function
-from pipeline.graph.nodes import Node, later_nodes, later_tasks, load_node
-from pipeline.workspace import Member, Outcome, Workspace
+from pipeline import preflight
+from pipeline.checkpoints import Checkpoints
+from pipeline.config.stages import LOAD
+from pipeline.engine.actions import Action
+from pipeline.engine.declaration import function
+from pipeline.engine.execution.calls import call_for
+from pipeline.engine.execution.producer import describe
+from pipeline.engine.execution.survey import Finding, Forecast, Survey
+from pipeline.engine.nodes import Node, with_inner_steps
+from pipeline.engine.reasons import why_missing
+from pipeline.nodes import add_later, add_load
+from pipeline.workspace import SweepBuild, Workspace
 from stages.lib.estimates import device_bytes
 from stages.lib.models.checkpoints.opening import Checkpoint
 from stages.lib.models.facts import ModelFacts
-from stages.tasks import Task
+
+PRECEDENCE = ("miss", "unknown", "remote", "hit")
+"""A stage is shown with the first of these that it or one of its inner steps has."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class PlannedStep:
 
 @dataclass
 class Plan:
-    """For one member. What it shares with an earlier member costs it nothing."""
+    """The plan of one build. What it shares with an earlier build of the sweep costs it nothing."""
 
     stages: list[PlannedStep] = field(default_factory=list)
     download_bytes: int = 0
@@ -56,111 +61,91 @@ class Planner:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._checkpoints = Checkpoints(workspace)
-        self._loaded = cache(self._load)
-        self._reasons: dict[Node, str] = {}
-        self._offered: dict[Node, Manifest] = {}
-        self._counted: set[object] = set()
+        self._survey = Survey(workspace.store, workspace.remote)
+        self._facts: dict[Node, ModelFacts] = {}
+        self._why_missing = cache(lambda action: why_missing(action, workspace.store.recipes))
+        self._counted: set[Action | Node] = set()
         self._downloads: dict[Path, int] = {}
 
     def plan(self) -> tuple[list[Plan], list[str]]:
-        """A plan for each member, and warnings of what this machine lacks for them."""
+        """Return a plan for each build, and warnings of what this machine lacks for them."""
         workspace = self._workspace
-        plans = {member: Plan() for member in workspace.members}
-        for member in workspace.alive:
-            with workspace.failing(member):
-                self._fill(plans[member], member)
+        plans = {build: Plan() for build in workspace.builds}
+        for build in workspace.alive:
+            with workspace.failing(build):
+                self._fill(plans[build], build)
         stored = sum(plan.disk_bytes for plan in plans.values())
         memory = max(plan.memory_bytes for plan in plans.values())
-        disk = disk_shortfall([(workspace.store.root, stored), *self._downloads.items()])
-        return list(plans.values()), list(filter(None, [disk, memory_shortfall("The build", memory)]))
+        disk = preflight.disk_shortfall([(workspace.store.root, stored), *self._downloads.items()])
+        return list(plans.values()), list(
+            filter(None, [disk, preflight.memory_shortfall("The build", memory)])
+        )
 
-    def _fill(self, plan: Plan, member: Member) -> None:
-        checkpoint = self._checkpoints.open(member.request.config.model)
-        load = load_node(member.stages[LOAD], member.request, checkpoint, self._workspace.code)
-        member.nodes = [load]
-        plan.stages.append(self._step(load))
-        facts, manifest = self._loaded(load)
-        member.request = request = replace(member.request, known_facts=facts)
-        request.check()
-        if manifest:
-            member.nodes += later_nodes(member.stages, request, load, manifest, self._workspace.code)
-        tasks = list(later_tasks(member.stages, request))
-        plan.stages += self._later_steps(member, tasks)
-        plan.device_weights_bytes, plan.device_state_bytes = device_bytes(request)
+    def _fill(self, plan: Plan, build: SweepBuild) -> None:
+        checkpoint = self._checkpoints.open(build.request.config.model)
+        add_load(self._workspace, build, checkpoint)
+        (load,) = self._survey.forecast(build)
+        plan.stages = [self._step([load])]
+        if load.node not in self._facts:
+            self._facts[load.node] = self._read_facts(load, checkpoint)
+        add_later(self._workspace, build, facts := self._facts[load.node])
+        readers = list(filter(preflight.reads_weights, build.nodes))
+        unknowable = [] if checkpoint.weights else readers
+        forecasts = {each.node: each for each in self._survey.forecast(build, unknowable)}
+        for nodes in with_inner_steps(build.nodes[1:]):
+            step = self._step([forecasts[node] for node in nodes])
+            plan.stages.append(
+                replace(step, reason="the weights are not there") if nodes[0] in unknowable else step
+            )
+        plan.device_weights_bytes, plan.device_state_bytes = device_bytes(build.request)
         plan.notes = list(facts.notes)
-        pending = [
-            pair
-            for pair, step in zip(tasks, plan.stages[1:], strict=True)
-            if step.status in ("miss", "unknown")
-        ]
-        if (
-            any(stage.checkpoint == "weights" for stage, _ in pending)
-            and checkpoint.root not in self._downloads
-        ):
+        if any(forecasts[node].must_run for node in readers) and checkpoint.root not in self._downloads:
             plan.download_bytes = self._downloads[checkpoint.root] = checkpoint.download_bytes()
-        for _, task in pending:
-            if task.check:
-                task.check()
+        preflight.check_tasks(forecasts.values())
 
-    def _load(self, node: Node) -> tuple[ModelFacts, Manifest | None]:
-        """The facts, and load's manifest if it can be had without the weights being downloaded."""
-        workspace = self._workspace
-        if outcome := workspace.outcomes.get(node):
-            return ModelFacts.read(workspace.folder(node)), outcome.manifest
+    def _read_facts(self, load: Forecast, checkpoint: Checkpoint) -> ModelFacts:
+        """Also tell the survey what load would write, if that can be found without the weights."""
+        workspace, action, finding = self._workspace, load.action, load.finding
+        assert action is not None
+        if finding.state == "hit" and finding.manifest:
+            return ModelFacts.read(workspace.store.root / finding.manifest.path)
         with TemporaryDirectory() as scratch:
-            out, offered = Path(scratch), self._offered.get(node)
-            if workspace.remote and offered and workspace.remote.download(offered, out, node.label):
-                return ModelFacts.read(out), offered
+            out, remote = Path(scratch), workspace.remote if finding.state == "remote" else None
+            if remote and finding.manifest and remote.download(action.key, finding.manifest, out, LOAD):
+                return ModelFacts.read(out)
         with workspace.progress.task("Reading the model"), TemporaryDirectory() as scratch:
-            if node.stage.describe and node.checkpoint.download_bytes():
-                return function(node.stage.describe)(node.checkpoint, node.task.options), None
+            if (without_writing := workspace.stages[LOAD].describe) and checkpoint.download_bytes():
+                facts: ModelFacts = function(without_writing)(checkpoint, load.node.task.options)
+                return facts
             out = Path(scratch)
-            digests = call_for(node, workspace.store.root, out)(workspace.progress)
-            return ModelFacts.read(out), workspace.store.describe(out, node.recipe, digests)
+            digests = call_for(action, workspace.store.root, out)(workspace.progress)
+            manifest = describe(action, out, digests, workspace.progress)
+            self._survey.revise(action, Finding("miss", manifest, finding.reason))
+            return ModelFacts.read(out)
 
-    def _later_steps(self, member: Member, tasks: list[tuple[Stage, Task]]) -> Iterator[PlannedStep]:
-        load, *later = member.nodes
-        if not later:
-            yield from (self._unknown(*pair, load.checkpoint, "known once load has run") for pair in tasks)
-            return
-        unknown: set[Node] = set()
-        steps = {}
-        for node in later:
-            if (node.stage.checkpoint == "weights" and not load.checkpoint.weights) or unknown & {
-                *node.needs
-            }:
-                unknown.add(node)
-                steps[node] = self._unknown(
-                    node.stage, node.task, load.checkpoint, "the weights are not there"
-                )
-            else:
-                steps[node] = self._step(node)
-        missing = [node for node in later if node not in self._workspace.outcomes]
-        for node in dispensable(self._workspace, missing, self._offered, runs_programs=False) & {*missing}:
-            steps[node] = replace(steps[node], reason="not needed", disk_bytes=0, memory_bytes=0)
-        yield from steps.values()
-
-    def _step(self, node: Node) -> PlannedStep:
-        workspace = self._workspace
-        step = PlannedStep(node.stage.name, node.task.part, node.key, "hit")
-        found = workspace.store.look(node.place)
-        if found.state == "hit":
-            workspace.outcomes[node] = Outcome("cached", found.manifest)
+    def _step(self, forecasts: Sequence[Forecast]) -> PlannedStep:
+        """`forecasts` are those of a stage's inner steps, and then its own."""
+        own = forecasts[-1]
+        first = min(forecasts, key=lambda each: PRECEDENCE.index(each.finding.state))
+        key = own.action.key if own.action else None
+        step = PlannedStep(own.node.stage.name, own.node.task.part, key, first.finding.state)
+        if step.status == "hit":
             return step
-        if workspace.remote and (offered := workspace.remote.manifest(node.recipe)):
-            self._offered[node] = offered
-            return self._once(node, replace(step, status="remote", disk_bytes=offered.size))
-        damage = found.problem and f"{found.state}: {found.problem}"
-        reason = self._reasons[node] = damage or why_missing(node, workspace.store, self._reasons)
-        costs = replace(step, disk_bytes=node.task.disk, memory_bytes=node.task.memory)
-        return self._once(node, replace(costs, status="miss", reason=reason))
+        if own.is_spared:
+            return replace(step, reason="not needed")
+        if (own.action or own.node) in self._counted:
+            return replace(step, reason="shared with an earlier build")
+        self._counted.add(own.action or own.node)
+        return replace(
+            step,
+            reason=self._reason(first),
+            disk_bytes=sum(map(preflight.disk_bytes, forecasts)),
+            memory_bytes=max((each.node.task.memory for each in forecasts if each.must_run), default=0),
+        )
 
-    def _unknown(self, stage: Stage, task: Task, checkpoint: Checkpoint, reason: str) -> PlannedStep:
-        step = PlannedStep(stage.name, task.part, None, "unknown", reason, task.disk, task.memory)
-        return self._once((stage.name, task.part, repr(task.options), checkpoint.root), step)
-
-    def _once(self, work: object, step: PlannedStep) -> PlannedStep:
-        if work in self._counted:
-            return replace(step, reason="shared with an earlier member", disk_bytes=0, memory_bytes=0)
-        self._counted.add(work)
-        return step
+    def _reason(self, forecast: Forecast) -> str | None:
+        if forecast.action is None:
+            return "follows a miss, and may be reused"
+        if forecast.finding.state == "remote":
+            return None
+        return forecast.finding.reason or self._why_missing(forecast.action)

@@ -1,20 +1,27 @@
-"""Open a program from the path that a build or `pack` printed."""
+"""A program is opened from the path that a build or `pack` printed, once its bytes have been checked."""
 
+import os
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from pipeline.cache.manifest import ENTRY_NAME
-from pipeline.cache.origins import mark_used, read_origin
-from pipeline.cache.store import STATE, Store
+from pipeline.engine.cache.format1 import KeyedManifest, read_manifest, read_origin
+from pipeline.engine.cache.manifest import ENTRY_NAME, MANIFEST, Manifest
+from pipeline.engine.cache.store import STATE, Store
 from pipeline.packs import PackIndex, read_pack
+from pipeline.provenance import Provenance
 from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.runtime.bundle import Bundle, Part
+from stages.lib.runtime.bundle import BINARY_FOLDER, Bundle, Part, Parts
 from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.program import Program
 from stages.lib.targets import open_session
 from stages.progress import Progress
+from stages.records import RecordError
+
+BUILD_AGAIN = "Run its build again."
 
 
 class _CachedProgram(Program):
@@ -31,37 +38,66 @@ def open_bundle(bundle: Bundle, options: RunOptions, progress: Progress) -> Prog
 
 def open_program(path: Path, options: RunOptions, progress: Progress) -> Program:
     if (path / PackIndex.FILE).is_file():
-        return open_bundle(read_pack(path), options, progress)
+        return open_bundle(read_pack(path, progress), options, progress)
     with ExitStack() as locks:
-        program = _CachedProgram(
-            _hold_bundle(path, locks, progress), partial(open_session, options=options), progress
-        )
+        bundle = _hold_bundle(path.parent if path.name == BINARY_FOLDER else path, locks, progress)
+        program = _CachedProgram(bundle, partial(open_session, options=options), progress)
         program.locks = locks.pop_all()
     return program
 
 
-def _hold_bundle(path: Path, locks: ExitStack, progress: Progress) -> Bundle:
-    folder = path.parent if path.name == "qpc" else path
-    root = next((at for at in folder.parents if (at / STATE).is_dir()), None)
-    named = ENTRY_NAME.fullmatch(folder.name)
-    if root is None or named is None or not (folder / ProgramSpec.FILE).is_file():
-        raise InputError(
-            f"{path} is not a program. Give a qpc folder that a build printed, where it lies in its "
-            "cache, or a folder that `pack --out DIR` wrote."
-        )
-    with closing(Store(root, progress)) as store:
-        origin = read_origin(store, named["key"])
-        if origin is None or origin.model is None:
-            raise InputError(f"The cache has lost which tokenizer goes with {folder}. Run its build again.")
-        exports = [PurePosixPath(place).parent for place in origin.programs.values()]
-        for place in dict.fromkeys([*origin.needs, *exports]):
-            key = place.name.rpartition("-")[2]
-            locks.enter_context(store.lock(key, "use").acquire(progress, place.name, shared=True))
-            found = store.look(place)
-            # A QPC that was fetched runs on a card without its export.
-            if found.state != "hit" and not (found.state == "absent" and place in exports):
-                raise InputError(f"{root / place}: {found.problem or 'it is gone'}. Run its build again.")
-            mark_used(store, key)
-    return Bundle(
-        root / origin.model, {part: Part.at(root / place) for part, place in origin.programs.items()}
+def _hold_bundle(folder: Path, locks: ExitStack, progress: Progress) -> Bundle:
+    not_a_program = InputError(
+        f"{folder} is not a program. Give a qpc folder that a build printed, where it lies in its "
+        "cache, or a folder that `pack --out DIR` wrote."
     )
+    if not ENTRY_NAME.fullmatch(folder.name) or not (folder / ProgramSpec.FILE).is_file():
+        raise not_a_program
+    try:
+        manifest = read_manifest(folder / MANIFEST)
+    except (OSError, RecordError) as error:
+        raise InputError(f"{folder}: its manifest cannot be read ({error}). {BUILD_AGAIN}") from error
+    if isinstance(manifest, KeyedManifest):
+        if (root := next((at for at in folder.parents if (at / STATE).is_dir()), None)) is None:
+            raise not_a_program
+        return _hold_format_1(locks.enter_context(closing(Store(root, progress))), folder, manifest, locks)
+    if Parts.FILE not in manifest.files or not folder.as_posix().endswith(f"/{manifest.path}"):
+        raise not_a_program
+    root = folder.parents[manifest.path.count("/")]
+    return _hold_parts(locks.enter_context(closing(Store(root, progress))), manifest, locks)
+
+
+def _hold_parts(store: Store, manifest: Manifest, locks: ExitStack) -> Bundle:
+    _hold(store, [manifest.path, *manifest.needs], locks)
+    folder = store.root / manifest.path
+    bundle = Parts.read(folder).bundle(folder)
+    provenance = Provenance.of_artifact(store, manifest.digest)
+    if provenance is None or provenance.verdict is None or provenance.verdict.ok:
+        return bundle
+    note = f"This program failed validation. {provenance.verdict.summary}"
+    store.progress.note(f"Warning: {note}")
+    return replace(bundle, notes=(note,))
+
+
+def _hold_format_1(store: Store, folder: Path, manifest: KeyedManifest, locks: ExitStack) -> Bundle:
+    origin = read_origin(store.state, manifest.key)
+    if origin is None or origin.model is None:
+        raise InputError(f"The cache has lost which tokenizer goes with {folder}. {BUILD_AGAIN}")
+    _hold(store, origin.needs, locks)
+    programs = {part: Part.at(store.root / path) for part, path in origin.programs.items()}
+    return Bundle(store.root / origin.model, programs)
+
+
+def _hold(store: Store, paths: Iterable[str], locks: ExitStack) -> None:
+    """Check these artifacts and the exports that hold them, and keep gc from them."""
+    wanted = dict.fromkeys(paths)
+    exports = [os.fspath(PurePosixPath(path).parent) for path in wanted if path.count("/") > 1]
+    for path in wanted | dict.fromkeys(exports):
+        digest = path.rpartition("-")[2]
+        store.hold(digest)
+        locks.enter_context(store.opened(path))
+        condition = store.examine(path)
+        # A QPC that was fetched runs on a card without its export.
+        if condition.state != "whole" and not (condition.state == "absent" and path in exports):
+            raise InputError(f"{store.root / path}: {condition.problem or 'it is gone'}. {BUILD_AGAIN}")
+        store.mark_used(digest)

@@ -1,4 +1,4 @@
-"""What a build gives back: the typed form of the document that `--json` prints."""
+"""A build gives back the typed form of the document that `--json` prints."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,18 +13,20 @@ Status = Literal["built", "cached", "fetched", "failed", "skipped"]
 
 @dataclass(frozen=True)
 class Step:
-    """What became of one run of a stage."""
+    """Says what became of one run of a stage."""
 
     stage: str
     part: str | None
     key: str | None
-    """None if the build failed before the key could be known."""
+    """The hash of its recipe. It is None if the build failed before that could be known."""
     status: Status
     path: Path | None
     seconds: float = 0.0
     size: int = 0
     reason: str | None = None
     """Why it was not a hit."""
+    digest: str | None = None
+    """The hash of its artifact's content, with which the folder's name ends."""
 
     @property
     def label(self) -> str:
@@ -36,17 +38,21 @@ class Step:
 
 @dataclass(frozen=True)
 class Build:
-    """One member of a sweep, or the only build."""
+    """The result of one build of a sweep, or of the only one."""
 
     overrides: list[str]
     model: str | None = None
     stages: list[Step] = field(default_factory=list)
     onnx_path: Path | None = None
     programs: dict[str, Path | None] = field(default_factory=dict)
-    """By names such as `lang_qpc_path`. None where no program was compiled."""
+    """The keys are names such as `lang_qpc_path`. A value is None where no program was compiled."""
     validation: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
     failure: BuildError | None = None
+    reports: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What stages other than validate add to the result, by the name that each declares."""
+    provenance: dict[str, Any] | None = None
+    """The programs' checkpoint, settings, tools and verdict."""
 
     @property
     def ok(self) -> bool:
@@ -57,7 +63,7 @@ class Build:
         return _text(self.failure)
 
     def step(self, stage: str, part: str | None = None) -> Step:
-        """The stage's run for that part, or else its first."""
+        """Return the stage's run for that part, or else its first."""
         for step in self.stages:
             if step.stage == stage and part in (None, step.part):
                 return step
@@ -65,6 +71,7 @@ class Build:
 
     def to_json(self) -> dict[str, Any]:
         return {
+            **self.reports,
             "overrides": self.overrides,
             "ok": self.ok,
             "error": self.error,
@@ -74,6 +81,7 @@ class Build:
             "programs": {name: _text(path) for name, path in self.programs.items()},
             "validation": self.validation,
             "notes": self.notes,
+            "provenance": self.provenance,
         }
 
 
@@ -96,7 +104,7 @@ class Result:
 
 
 def exit_status(failures: Iterable[BuildError | None]) -> int:
-    """0 without failures, 2 if bad input caused them all, and else 1."""
+    """Return 0 without failures, 2 if bad input caused them all, and else 1."""
     return min((2 if isinstance(failure, InputError) else 1 for failure in failures if failure), default=0)
 
 

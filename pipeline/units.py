@@ -1,4 +1,4 @@
-"""Sizes and durations, as people read and type them."""
+"""Sizes and durations are written as people read and type them."""
 
 import re
 
@@ -24,7 +24,7 @@ def format_age(seconds: float) -> str:
 
 
 def parse_size(text: str) -> int:
-    """As `du` reads them: G and GiB are powers of 1024, and GB is one of 1000."""
+    """Read a size as `du` does: G and GiB are powers of 1024, and GB is one of 1000."""
     if not (match := re.fullmatch(_NUMBER + r"(?:([kmgt])(i?b?)|b?)\s*", text.lower(), re.ASCII)):
         raise InputError(f"Cannot read the size {text!r}. Write it like 50G, 500MB or 1.5TiB.")
     number, prefix, suffix = match.groups()

@@ -1,29 +1,33 @@
-"""Everything that one invocation works with: its members, the stage graph, the caches and its locks."""
+"""A workspace is all that one invocation works with: its builds, the stage graph and the caches."""
 
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from pipeline.cache.manifest import Manifest
-from pipeline.cache.remote import Remote, redact
-from pipeline.cache.store import Store
 from pipeline.config.composition import Composer
 from pipeline.config.overrides import Setting
-from pipeline.graph.code import Code
-from pipeline.graph.declaration import Stage, read_stages, up_to
-from pipeline.graph.nodes import Node
-from pipeline.results import Status
+from pipeline.config.stages import COMPILE, DeclaredStage
+from pipeline.engine.actions import Action, Outcome
+from pipeline.engine.cache.remote import Remote, RemoteSettings
+from pipeline.engine.cache.remote_files import redact
+from pipeline.engine.cache.store import Store
+from pipeline.engine.code import CodeReader
+from pipeline.engine.declaration import up_to
+from pipeline.engine.nodes import Goal, Node
 from stages.errors import BuildError, InputError
+from stages.lib.models.checkpoints.opening import Checkpoint
 from stages.lib.request import Request
 from stages.lib.runtime.bundle import Bundle, Part
+from stages.lib.settings import CacheConfig
 from stages.progress import Progress
 
 
 @dataclass(frozen=True)
 class Invocation:
-    """What the user asked for."""
+    """Holds what the user asked for."""
 
     overrides: tuple[str, ...] = ()
     multirun: bool = False
@@ -31,112 +35,113 @@ class Invocation:
     config_name: str | None = None
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """What became of a node."""
-
-    status: Status
-    manifest: Manifest | None = None
-    seconds: float = 0.0
-    reason: str | None = None
-    failure: BuildError | None = None
-
-
 @dataclass(eq=False)
-class Member:
-    """One build of a sweep, filled in as it becomes known."""
+class SweepBuild(Goal):
+    """One build of a sweep, or the only one. It has load's node, and once that has run, all the others."""
 
     settings: tuple[Setting, ...]
     request: Request = field(init=False)
-    """Unset if the config could not be composed."""
-    stages: dict[str, Stage] = field(default_factory=dict)
-    nodes: list[Node] = field(default_factory=list)
-    """Load's, and once that has run, those that follow it."""
-    failure: BuildError | None = None
+    """It is unset if the config could not be composed."""
+    stages: dict[str, DeclaredStage] = field(default_factory=dict)
+    checkpoint: Checkpoint | None = None
+    """It is None until the checkpoint has been opened."""
 
     @property
     def overrides(self) -> list[str]:
         return [redact(str(setting)) for setting in self.settings]
 
+    def nodes_of(self, stage: str) -> list[Node]:
+        return [node for node in self.nodes if node.stage.name == stage]
+
 
 class Workspace:
-    """Nothing that a member uses can be collected until the `with` block ends."""
+    """Nothing that a build uses can be collected until the `with` block ends."""
 
     def __init__(self, invocation: Invocation, progress: Progress) -> None:
         self.invocation = invocation
         self.progress = progress
         self._composer = Composer(invocation.config_dir, invocation.config_name)
-        self.stages = read_stages(self._composer.folders)
-        sweep = self._composer.members(invocation.overrides, multirun=invocation.multirun)
-        self.members = [Member(settings) for settings in sweep]
+        self.stages = self._composer.stages
+        sweep = self._composer.sweep(invocation.overrides, multirun=invocation.multirun)
+        self.builds = [SweepBuild(settings) for settings in sweep]
         self._compose()
-        self.machine = next(member for member in self.members if member.stages).request.config
-        """A config to read the keys from that all members share: `cache`, `executor` and the like."""
+        self.machine = next(build for build in self.builds if build.stages).request.config
+        """A config to read the keys from that all builds share: `cache`, `executor` and the like."""
         self.store = Store(self.machine.cache.root, progress)
-        self.remote = Remote(self.machine.cache, progress) if self.machine.cache.remote else None
-        self.code = Code(self.store.index)
-        self.outcomes: dict[Node, Outcome] = {}
-        self.locks = ExitStack()
+        self.remote = _open_remote(self.machine.cache, progress)
+        self.code = CodeReader(self.store.index)
+        self.actions: dict[Node, Action] = {}
+        self.outcomes: dict[Action, Outcome] = {}
 
     def _compose(self) -> None:
-        for member in self.members:
+        for build in self.builds:
             try:
-                composed = self._composer.compose(member.settings)
-                member.request = Request(composed.config, composed.defaulted)
-                member.request.check()
-                member.stages = up_to(self.stages, composed.config.until)
+                composed = self._composer.compose(build.settings)
+                build.request = Request(composed.config, composed.defaulted)
+                build.request.check()
+                build.stages = up_to(self.stages, composed.config.until)
             except InputError as error:
-                member.failure = error
+                build.failure = error
         if not self.alive:
-            raise InputError("\n".join(dict.fromkeys(str(member.failure) for member in self.members)))
-        for member in self.members:
-            if member.failure:
-                self._announce(member)
+            raise InputError("\n".join(dict.fromkeys(str(build.failure) for build in self.builds)))
+        for build in self.builds:
+            if build.failure:
+                self._announce(build)
 
     @property
-    def alive(self) -> list[Member]:
-        """The members that have not failed."""
-        return [member for member in self.members if member.failure is None]
+    def alive(self) -> list[SweepBuild]:
+        """The builds that have not failed."""
+        return [build for build in self.builds if build.failure is None]
 
-    def is_wanted(self, node: Node) -> bool:
-        return any(node in member.nodes for member in self.alive)
-
-    def swept(self, member: Member) -> str:
-        """The overrides that tell a member from the others."""
-        first, last = self.members[0].settings, self.members[-1].settings
-        axes = zip(member.overrides, first, last, strict=True)
+    def swept(self, build: SweepBuild) -> str:
+        """Return the overrides that tell a build from the others."""
+        first, last = self.builds[0].settings, self.builds[-1].settings
+        axes = zip(build.overrides, first, last, strict=True)
         return " ".join(override for override, one, other in axes if one != other)
 
-    def fail(self, member: Member, error: BuildError) -> None:
-        if member.failure is None:
-            member.failure = error
-            self._announce(member)
+    def fail(self, build: Goal, error: BuildError) -> None:
+        assert isinstance(build, SweepBuild)
+        if build.failure is None:
+            build.failure = error
+            self._announce(build)
 
     @contextmanager
-    def failing(self, member: Member) -> Iterator[None]:
-        """An error in the block fails this member alone."""
+    def failing(self, build: SweepBuild) -> Iterator[None]:
+        """An error in the block fails this build alone."""
         try:
             yield
         except BuildError as error:
-            self.fail(member, error)
+            self.fail(build, error)
 
-    def _announce(self, member: Member) -> None:
-        if len(self.members) > 1:
-            self.progress.note(f"{self.swept(member)} failed: {member.failure}")
+    def _announce(self, build: SweepBuild) -> None:
+        if len(self.builds) > 1:
+            self.progress.note(f"{self.swept(build)} failed: {build.failure}")
+
+    def outcome(self, node: Node) -> Outcome:
+        action = self.actions.get(node)
+        return self.outcomes[action] if action in self.outcomes else Outcome("skipped")
 
     def folder(self, node: Node) -> Path:
-        return self.store.root / node.place
+        """Return the folder of a node that has been built, fetched or found."""
+        artifact = self.outcome(node).artifact
+        assert artifact is not None, f"{node.label} is not in the cache"
+        return self.store.root / artifact.path
 
-    def bundle(self, member: Member) -> Bundle:
-        """The folders that a built member generates from."""
-        programs = {
-            str(node.task.part): Part.at(self.folder(node)) for node in member.nodes if node.is_program
-        }
-        return Bundle(self.folder(member.nodes[0]), programs)
+    def bundle(self, build: SweepBuild) -> Bundle:
+        """Return the folders that a finished build generates from."""
+        programs = {str(node.task.part): Part.at(self.folder(node)) for node in build.nodes_of(COMPILE)}
+        return Bundle(self.folder(build.nodes[0]), programs)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.locks.close()
         self.store.close()
+
+
+def _open_remote(config: CacheConfig, progress: Progress) -> Remote | None:
+    if not (url := config.remote):
+        return None
+    if "://" not in url:
+        url = str(Path(os.path.expanduser(url)).absolute())  # noqa: PTH111 (never raises)
+    return Remote(RemoteSettings(url, config.push, config.timeout_s), progress)

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 import pipeline
 from pipeline.cli.main import main
+from tests.stages.lib.targets.ai100.standin.sdk import StandInSdk
 
 SHARED = Path(__file__).parents[2] / "shared"
 
@@ -73,3 +75,12 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip(f"{SHARED} is absent; it holds outside files that are not part of the project")
     return SHARED
+
+
+@pytest.fixture
+def sdk(tmp_path, monkeypatch):
+    """A stand-in SDK with a compiler and, until `plug_in`, no card."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    yield StandInSdk(tmp_path / "qti aic")
+    for name in ("qaicrt", "QAicApi_pb2"):
+        sys.modules.pop(name, None)

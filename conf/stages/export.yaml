@@ -7,5 +7,4 @@ checkpoint: weights
 folder:
   lang: "{architecture}/{family}DecoderWrapper"
   vision: "{architecture}/{family}EncoderWrapper"
-imports: ["stages.lib.targets.{target}.dialect", "stages.lib.targets.{target}.options"]
 tools: [onnx, onnx-ir, numpy, ml-dtypes]

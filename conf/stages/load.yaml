@@ -1,4 +1,4 @@
-# The keys of these files are explained in pipeline/graph/declaration.py.
+# docs/extending.md explains the fields of these files.
 run: stages.load.stage:run
 describe: stages.load.stage:describe
 tasks: stages.load.tasks:tasks

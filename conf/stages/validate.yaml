@@ -1,5 +1,7 @@
 run: stages.validate.stage:run
 tasks: stages.validate.tasks:tasks
+settings: stages.validate.settings:ValidateSettings
+report: validation
 inputs:
   model: {stage: load, files: [model.json]}
   reference: {stage: reference}
@@ -7,5 +9,4 @@ inputs:
 inside: programs
 folder: validation
 reproducible: false
-imports: ["stages.lib.targets.{target}.session", "stages.lib.targets.{target}.options"]
-tools: [onnxruntime, onnx, onnx-ir, numpy]
+tools: [numpy]

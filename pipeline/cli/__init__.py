@@ -1,1 +1,1 @@
-"""What the commands in `pipeline.commands` share: parsing, the terminal, and exit statuses."""
+"""The commands in `pipeline.commands` share this parsing, terminal output and exit status."""

@@ -1,4 +1,4 @@
-"""The flags that commands share, and the choice of command."""
+"""This module chooses the command, and parses the flags that commands share."""
 
 import argparse
 import importlib
@@ -11,7 +11,7 @@ from typing import NoReturn
 import pipeline.commands
 from pipeline.cli.console import Console
 from pipeline.cli.information import show_config, show_help, show_version
-from pipeline.execution.executor import Policy
+from pipeline.executor import Policy
 from pipeline.lockfile import DEFAULT_PATH, Lockfile
 from pipeline.workspace import Invocation
 from stages.errors import InputError
@@ -26,7 +26,7 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
     def flags(self) -> dict[str, bool]:
-        """Each flag, and whether a value follows it."""
+        """Return each flag, and whether a value follows it."""
         return {flag: action.nargs != 0 for action in self._actions for flag in action.option_strings}
 
 
@@ -59,13 +59,13 @@ def invocation(arguments: argparse.Namespace) -> Invocation:
 
 
 def add_build_arguments(group: argparse._ActionsContainer) -> None:
-    """For every command that builds."""
+    """Add the flags of every command that builds."""
     group.add_argument(
         "--force",
         metavar="STAGE",
         action="append",
         default=[],
-        help="build a stage again in place; repeatable",
+        help="run a stage again, though it is cached; repeatable",
     )
     group.add_argument("--check", action="store_true", help="build a second time, and name files that differ")
     group.add_argument("--locked", action="store_true", help="build what the lock file has, or fail")

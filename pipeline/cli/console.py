@@ -17,27 +17,34 @@ class Console:
         self.progress = LiveProgress(stderr) if live else PlainProgress(stderr)
 
     def say(self, text: str = "", end: str = "\n") -> None:
-        """The result, for people."""
-        print(text, end=end, file=self._stderr if self.json else self._stdout, flush=True)
+        """Print the result for people."""
+        _print(text + end, self._stderr if self.json else self._stdout)
 
     def aside(self, text: str) -> None:
-        """What accompanies the result."""
-        print(text, file=self._stderr, flush=True)
+        """Print what accompanies the result."""
+        _print(f"{text}\n", self._stderr)
 
     def error(self, message: str) -> None:
         self.aside(f"Error: {message}")
 
     def document(self, fields: Mapping[str, Any]) -> None:
-        """The result, for programs. Printed only with --json, and a command prints one."""
+        """With --json, print the result for programs. A command prints one such document."""
         if self.json:
             text = json.dumps({"format": FORMAT, **fields}, default=os.fspath)
             # JSON has no NaN, which a report of an overflow may hold.
             strict = json.loads(text, parse_constant=lambda _: None)
-            print(json.dumps(strict, indent=1), file=self._stdout, flush=True)
+            _print(f"{json.dumps(strict, indent=1)}\n", self._stdout)
+
+
+def _print(text: str, stream: TextIO) -> None:
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError as error:  # Such an error names no file, though the shell may have opened one for us.
+        raise OSError(error.errno, error.strerror, os.path.realpath(f"/dev/fd/{stream.fileno()}")) from error
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = (), indent: str = "  ") -> str:
-    """Aligned columns; those numbered in `right` end flush."""
+    """Return the rows in aligned columns. Those numbered in `right` end flush."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
         "  ".join(

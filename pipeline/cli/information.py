@@ -1,4 +1,4 @@
-"""--help, --cfg and --version."""
+"""These functions answer --help, --cfg and --version."""
 
 import argparse
 import dataclasses
@@ -8,14 +8,14 @@ from typing import Any
 
 import yaml
 
-from pipeline.cache.remote import redact
 from pipeline.cli.console import Console
 from pipeline.config.composition import GROUPS, Composer
-from pipeline.graph.code import tool_version
+from pipeline.engine.cache.remote_files import redact
+from pipeline.engine.code import tool_version
+from pipeline.provenance import DISTRIBUTION
 from stages.errors import InputError
 from stages.spelling import hint
 
-DISTRIBUTION = "qpc-pipeline"
 WIDTH = 100
 INTRODUCTION = """\
 Build a Hugging Face checkpoint into a validated program, for this CPU or for Qualcomm Cloud AI 100.
@@ -67,7 +67,7 @@ def show_config(arguments: argparse.Namespace, console: Console) -> int:
         )
     composer = Composer(arguments.config_dir, arguments.config_name)
     trees = []
-    for settings in composer.members(arguments.overrides, multirun=arguments.multirun):
+    for settings in composer.sweep(arguments.overrides, multirun=arguments.multirun):
         tree = json.loads(json.dumps(dataclasses.asdict(composer.compose(settings).config)))
         tree["cache"]["remote"] = tree["cache"]["remote"] and redact(tree["cache"]["remote"])
         trees.append(_select(tree, arguments.package))

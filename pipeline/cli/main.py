@@ -1,11 +1,12 @@
 """Find the command, run it, and turn whatever ends it into a message and an exit status."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TextIO
 
-from pipeline.cache.remote import redact
 from pipeline.cli.arguments import parse
 from pipeline.cli.console import Console
+from pipeline.engine.cache.remote_files import redact
 from pipeline.results import exit_status
 from stages.errors import BuildError
 
@@ -25,6 +26,8 @@ def main(argv: Sequence[str], stdout: TextIO, stderr: TextIO) -> int:
         return 1
     except OSError as error:
         message, status = f"{error.filename or 'The system'}: {error.strerror or error}.", 1
-    console.error(redact(message))
-    console.document({"ok": False, "error": redact(message), "builds": []})
+    with suppress(OSError):  # The terminal may be gone, or the output may be what failed.
+        console.error(redact(message))
+    with suppress(OSError):
+        console.document({"ok": False, "error": redact(message), "builds": []})
     return status

@@ -1,4 +1,4 @@
-"""What only the command line may do, because it owns the process."""
+"""The command line owns its process, so it may do here what the API must not."""
 
 import gc
 import os
@@ -23,6 +23,8 @@ def run_and_exit() -> NoReturn:
     gc.enable()
     stdout = _take_over()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     status = main(sys.argv[1:], stdout, sys.stderr)
     for stream in (stdout, sys.stdout, sys.stderr):
         with suppress(OSError):

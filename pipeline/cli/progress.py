@@ -1,4 +1,4 @@
-"""Progress on stderr: bars that come and go on a terminal, and plain lines anywhere else."""
+"""Progress goes to stderr, as bars that come and go on a terminal, and plain lines anywhere else."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""The --report flag."""
+"""The --report flag writes a build's result as a page or a table."""
 
 import argparse
 import importlib
@@ -9,12 +9,13 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from pipeline.cache.index import nearest_existing
-from pipeline.cache.remote import redact
 from pipeline.cli.console import Console
-from pipeline.report.content import Bench, Entry, Report
+from pipeline.engine.atomic import replace_file
+from pipeline.engine.cache.index import nearest_existing
+from pipeline.engine.cache.remote_files import redact
+from pipeline.report.content import Bench, ReportedBuild, SweepReport
 from pipeline.results import Build, Result
-from pipeline.workspace import Member, Workspace
+from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import InputError
 from stages.lib.estimates import device_bytes
 
@@ -32,24 +33,23 @@ def write_reports(
     console: Console,
     workspace: Workspace,
     result: Result,
-    benches: Mapping[Member, Bench] | None = None,
+    benches: Mapping[SweepBuild, Bench] | None = None,
 ) -> None:
     """`benches` is None unless the command is `bench`."""
     if not arguments.report:
         return
-    members = workspace.members
+    builds = workspace.builds
     entries = [
-        _entry(workspace.swept(member), member, build, (benches or {}).get(member))
-        for member, build in zip(members, result.builds, strict=True)
+        _entry(workspace.swept(build), build, done, (benches or {}).get(build))
+        for build, done in zip(builds, result.builds, strict=True)
     ]
     swept = [
-        one.key for one, other in zip(members[0].settings, members[-1].settings, strict=True) if one != other
+        one.key for one, other in zip(builds[0].settings, builds[-1].settings, strict=True) if one != other
     ]
-    report = Report(_command(workspace, bench=benches is not None), swept, entries)
+    report = SweepReport(_command(workspace, bench=benches is not None), swept, entries)
     for path in arguments.report:
         text = importlib.import_module(f"pipeline.report.{FORMATS[path.suffix.lower()]}").render(report)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(text.encode(errors="backslashreplace"))
+        replace_file(path, text.encode(errors="backslashreplace"))
         console.aside(f"Wrote {path}")
 
 
@@ -64,17 +64,17 @@ def _destination(text: str) -> Path:
     return path
 
 
-def _entry(name: str, member: Member, build: Build, bench: Bench | None) -> Entry:
+def _entry(name: str, build: SweepBuild, done: Build, bench: Bench | None) -> ReportedBuild:
     settings: dict[str, str | int | None] = {}
     memory = None
-    # A member may have failed at any of these, and the report gives that error.
+    # A build may have failed at any of these, and the report gives that error.
     with suppress(InputError):
-        if member.stages:
-            request = member.request
+        if build.stages:
+            request = build.request
             settings |= {"target": request.target_name, "precision": request.precision}
             settings |= asdict(request.shapes)
             memory = device_bytes(request) if request.known_facts else None
-    return Entry(name or build.model or "The build", settings, build, memory, bench)
+    return ReportedBuild(name or done.model or "The build", settings, done, memory, bench)
 
 
 def _command(workspace: Workspace, *, bench: bool) -> str:

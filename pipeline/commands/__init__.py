@@ -1,4 +1,4 @@
-"""One module per command, found by its name. Its docstring is its help.
+"""Each command is a module, which is found by its name. Its docstring is its help.
 
 Each has `add_arguments(group)` for its own flags, and `run(arguments, console)`, which returns the exit
 status. `--help` imports them all, so they import anything heavy inside `run`.

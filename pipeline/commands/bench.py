@@ -8,11 +8,11 @@ from pipeline.cli.arguments import add_build_arguments
 from pipeline.cli.building import building, heading, report_failures, summarise
 from pipeline.cli.console import Console, table
 from pipeline.cli.reporting import add_report_argument, write_reports
-from pipeline.execution.outcomes import result_of
-from pipeline.graph.nodes import Node
+from pipeline.engine.nodes import Node
+from pipeline.outcomes import result_of
 from pipeline.report.content import Bench
 from pipeline.report.tables import SPEED_COLUMNS, speed_row
-from pipeline.workspace import Member, Workspace
+from pipeline.workspace import SweepBuild, Workspace
 from stages.lib.runtime.options import BenchOptions
 
 
@@ -28,31 +28,31 @@ def add_arguments(group: argparse._ActionsContainer) -> None:
 def run(arguments: argparse.Namespace, console: Console) -> int:
     options = BenchOptions(arguments.warmup, arguments.repeats, arguments.max_new_tokens)
 
-    def admit(member: Member, missing: list[Node]) -> None:
-        options.lengths(member.request.shapes.ctx_len)
+    def admit(workspace: Workspace, build: SweepBuild, missing: list[Node]) -> None:
+        options.lengths(build.request.shapes.ctx_len)
 
     with building(arguments, console, needs="compile", runs_programs=True, admit=admit) as (workspace, built):
         summarise(workspace, built, console.aside)
         benches = {}
-        for member in workspace.alive:
-            with workspace.failing(member):
-                benches[member] = _bench(workspace, member, options, console)
+        for build in workspace.alive:
+            with workspace.failing(build):
+                benches[build] = _bench(workspace, build, options, console)
         result = result_of(workspace)
         write_reports(arguments, console, workspace, result, benches)
         document = result.to_json()
-        for member, build in zip(workspace.members, document["builds"], strict=True):
-            build["bench"] = asdict(benches[member]) if member in benches else None
+        for build, done in zip(workspace.builds, document["builds"], strict=True):
+            done["bench"] = asdict(benches[build]) if build in benches else None
         console.document(document)
         return report_failures(workspace, console)
 
 
-def _bench(workspace: Workspace, member: Member, options: BenchOptions, console: Console) -> Bench:
+def _bench(workspace: Workspace, build: SweepBuild, options: BenchOptions, console: Console) -> Bench:
     from pipeline.programs import open_bundle
     from stages.lib.runtime.benchmark import measure
 
-    with open_bundle(workspace.bundle(member), member.request.run_options, console.progress) as program:
+    with open_bundle(workspace.bundle(build), build.request.run_options, console.progress) as program:
         bench = Bench(program.runner, measure(program, options, console.progress))
-    console.say(heading(workspace, member))
+    console.say(heading(workspace, build))
     console.say(table([SPEED_COLUMNS, *map(speed_row, bench.measurements)]))
     console.say(f"  The median of {options.repeats} runs (least to most), on {bench.runner}")
     return bench

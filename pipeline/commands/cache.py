@@ -1,25 +1,28 @@
 """Look after the cache: ls, show ID, verify, or gc.
 
-ls prints a tree of the entries. show prints all that went into one, named by its key or folder.
-verify reads every byte. gc removes what interrupted builds left, and with a limit also the entries
-that were used least recently.
+ls prints a tree of the entries. show prints all that went into one, named by its key or folder, and
+where a program or a pack came from. verify reads every byte. gc removes what interrupted builds
+left, and with a limit also the entries that were used least recently.
 """
 
 import argparse
 import json
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from pipeline.cache.catalogue import Entry, read_catalogue
-from pipeline.cache.collection import collect
-from pipeline.cache.store import Store
 from pipeline.cli.console import Console, table
 from pipeline.config.composition import Composer
+from pipeline.engine.cache.catalogue import Catalogue, Entry, read_catalogue
+from pipeline.engine.cache.collection import collect
+from pipeline.engine.cache.store import Store
+from pipeline.provenance import Provenance
 from pipeline.units import format_age, format_size, parse_duration, parse_size
 from stages.errors import InputError
 from stages.spelling import hint
@@ -43,7 +46,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     if action != "gc" and (arguments.dry_run or (arguments.max_size, arguments.max_age) != (None, None)):
         raise InputError("--max-size, --max-age and --dry-run belong to `cache gc`.")
     composer = Composer(arguments.config_dir, arguments.config_name)
-    (settings,) = composer.members(list(filter(_is_override, arguments.overrides)), multirun=False)
+    (settings,) = composer.sweep(list(filter(_is_override, arguments.overrides)), multirun=False)
     arguments.names = names
     with closing(Store(composer.compose(settings).config.cache.root, console.progress)) as store:
         return ACTIONS[action](store, arguments, console)
@@ -55,17 +58,17 @@ def _is_override(word: str) -> bool:
 
 
 def _ls(store: Store, arguments: argparse.Namespace, console: Console) -> int:
-    entries = read_catalogue(store).entries
-    rows, section = [], None
+    catalogue = read_catalogue(store)
+    entries, rows, section = list(catalogue.entries.values()), [], None
     for entry in entries:
-        if section != entry.place.parts[0]:
-            section = entry.place.parts[0]
+        if section != entry.path.parts[0]:
+            section = entry.path.parts[0]
             rows.append([f"{section}/", "", "", ""])
-        name = "  " * (len(entry.place.parts) - 1) + entry.place.name
+        name = "  " * (len(entry.path.parts) - 1) + entry.path.name
         rows.append([name, format_size(entry.size), format_age(time.time() - entry.last_use), _about(entry)])
     if rows:
         console.say(table(rows, right=(1,), indent=""))
-    console.say(f"{_count(entries)} in {store.root}")
+    console.say(f"{_count(catalogue, entries)} in {store.root}")
     console.document(
         {"ok": True, "root": store.root, "entries": [_fields(store, entry) for entry in entries]}
     )
@@ -73,24 +76,45 @@ def _ls(store: Store, arguments: argparse.Namespace, console: Console) -> int:
 
 
 def _show(store: Store, arguments: argparse.Namespace, console: Console) -> int:
-    entry = read_catalogue(store).find(arguments.names[0])
-    fields = _fields(store, entry)
-    if entry.manifest:
-        fields |= {name: asdict(entry.manifest)[name] for name in ("files", "recipe")}
+    from pipeline.packs import PackIndex
+
+    (name,) = arguments.names
+    if os.path.isfile(index := Path(os.path.expanduser(name), PackIndex.FILE)):  # noqa: PTH111, PTH113 (never raise)
+        fields = _pack_fields(index.parent.absolute())
+    else:
+        entry = read_catalogue(store).find(name)
+        provenance = Provenance.of_artifact(store, entry.digest)
+        fields = _fields(store, entry) | {"provenance": provenance and asdict(provenance)}
+        if entry.manifest:
+            fields |= {"needs": entry.needs, "files": asdict(entry.manifest)["files"], "recipe": entry.recipe}
     console.say(yaml.safe_dump(json.loads(json.dumps(fields)), sort_keys=False, allow_unicode=True).rstrip())
     console.document({"ok": True, **fields})
     return 0
 
 
+def _pack_fields(folder: Path) -> dict[str, Any]:
+    """A pack of format 1 has no provenance."""
+    from pipeline.packs import PackIndex, read_checksums
+
+    sizes, digests = PackIndex.read(folder).sizes, read_checksums(folder)
+    return {
+        "path": str(folder),
+        "size": sum(sizes.values()),
+        "provenance": asdict(Provenance.read(folder)) if Provenance.FILE in sizes else None,
+        "files": {name: {"size": size, "sha256": digests.get(name)} for name, size in sizes.items()},
+    }
+
+
 def _verify(store: Store, arguments: argparse.Namespace, console: Console) -> int:
-    entries, damaged = read_catalogue(store).entries, []
+    catalogue = read_catalogue(store)
+    entries, damaged = list(catalogue.entries.values()), []
     with console.progress.task("Verifying", sum(entry.size for entry in entries), "bytes") as advance:
         for entry in entries:
-            with store.lock(entry.key, "use").acquire(console.progress, entry.place.name, shared=True):
-                found = store.look(entry.place, thorough=True)
+            with store.lock(entry.digest, "use").acquire(console.progress, entry.path.name, shared=True):
+                found = store.examine(str(entry.path), thorough=True)
             advance(entry.size)
             if found.state == "newer":
-                console.progress.note(f"{entry.place} is left alone: {found.problem}.")
+                console.progress.note(f"{entry.path} is left alone: {found.problem}.")
             elif found.state == "damaged":
                 damaged.append({**_fields(store, entry), "problem": found.problem})
     for fields in damaged:
@@ -98,7 +122,7 @@ def _verify(store: Store, arguments: argparse.Namespace, console: Console) -> in
     verdict = (
         f"{len(damaged)} damaged. The next build that needs one rebuilds it" if damaged else "all is whole"
     )
-    console.say(f"Read {_count(entries)}: {verdict}.")
+    console.say(f"Read {_count(catalogue, entries)}: {verdict}.")
     console.document({"ok": not damaged, "checked": len(entries), "damaged": damaged})
     return 1 if damaged else 0
 
@@ -106,11 +130,13 @@ def _verify(store: Store, arguments: argparse.Namespace, console: Console) -> in
 def _gc(store: Store, arguments: argparse.Namespace, console: Console) -> int:
     done = collect(store, max_size=arguments.max_size, max_age_s=arguments.max_age, dry_run=arguments.dry_run)
     verb = "Would remove" if arguments.dry_run else "Removed"
-    for place in (*done.debris, *(entry.place for entry in done.removed)):
-        console.say(f"{verb} {place}")
+    for path in (*done.debris, *(entry.path for entry in done.removed)):
+        console.say(f"{verb} {path}")
     busy = f", of which builds are using {len(done.in_use)}" if done.in_use else ""
-    console.say(f"{verb} {_count(done.removed)}, and {len(done.debris)} left by interrupted builds.")
-    console.say(f"Kept {_count(done.kept)}{busy}.")
+    console.say(
+        f"{verb} {_count(done.catalogue, done.removed)}, and {len(done.debris)} left by interrupted builds."
+    )
+    console.say(f"Kept {_count(done.catalogue, done.kept)}{busy}.")
     if arguments.max_size is arguments.max_age is None and done.kept:
         console.aside("To remove entries too, give --max-size 50G or --max-age 30d.")
     console.document(
@@ -118,8 +144,8 @@ def _gc(store: Store, arguments: argparse.Namespace, console: Console) -> int:
             "ok": True,
             "dry_run": arguments.dry_run,
             "removed": [_fields(store, entry) for entry in done.removed],
-            "debris": [store.root / place for place in done.debris],
-            "kept_bytes": sum(entry.size for entry in done.kept),
+            "debris": [store.root / path for path in done.debris],
+            "kept_bytes": sum(map(done.catalogue.own_size, done.kept)),
         }
     )
     return 0
@@ -134,30 +160,31 @@ ACTIONS: dict[str, Callable[[Store, argparse.Namespace, Console], int]] = {
 
 
 def _about(entry: Entry) -> str:
-    """Of an outermost entry its model, and of any its part, target, precision and shapes."""
+    """Return an entry's part, target, precision and shapes, and for an outermost one its model too."""
     if entry.manifest is None:
-        return f"{'left alone' if entry.newer else 'damaged'}: {entry.problem}"
-    options = entry.manifest.recipe.get("options") or {}
-    words: list[Any] = [entry.origin.label] if entry.origin and len(entry.place.parts) == 2 else []
+        return f"{'left alone' if entry.is_newer else 'damaged'}: {entry.problem}"
+    options = entry.recipe.get("options")
+    options = options if isinstance(options, dict) else {}
+    words: list[Any] = [entry.subject] if len(entry.path.parts) == 2 else []
     words += [options.get(name) for name in ("part", "target", "precision")]
     words += [f"{name} {value}" for name, value in (options.get("shapes") or {}).items() if value]
     return ", ".join(str(word) for word in words if word)
 
 
 def _fields(store: Store, entry: Entry) -> dict[str, Any]:
-    recipe = entry.manifest.recipe if entry.manifest else {}
     return {
-        "key": entry.key,
-        "stage": recipe.get("stage"),
-        "part": recipe.get("part"),
-        "model": entry.origin and entry.origin.label,
-        "path": str(store.root / entry.place),
+        "key": entry.keys[0] if entry.keys else entry.digest,
+        "digest": entry.digest,
+        "stage": entry.recipe.get("stage"),
+        "part": entry.recipe.get("part"),
+        "model": entry.subject,
+        "path": str(store.root / entry.path),
         "size": entry.size,
         "last_use": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.last_use)),
         "problem": entry.problem or None,
     }
 
 
-def _count(entries: Sequence[Entry]) -> str:
-    size = format_size(sum(entry.size for entry in entries))
+def _count(catalogue: Catalogue, entries: Sequence[Entry]) -> str:
+    size = format_size(sum(map(catalogue.own_size, entries)))
     return f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'} ({size})"

@@ -9,8 +9,8 @@ from pathlib import Path
 from pipeline.cli.arguments import add_build_arguments
 from pipeline.cli.building import building, report_failures, summarise
 from pipeline.cli.console import Console
-from pipeline.graph.nodes import Node
-from pipeline.workspace import Member
+from pipeline.engine.nodes import Node
+from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import InputError
 from stages.lib.runtime.results import Generation, Metrics
 
@@ -52,9 +52,9 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
             return report_failures(workspace, console)
         if any(step.status != "cached" for step in result.builds[0].stages):
             summarise(workspace, result, console.aside)
-        (member,) = workspace.members
+        (build,) = workspace.builds
         streamed = len(arguments.prompts) == 1 and not console.json
-        with open_bundle(workspace.bundle(member), member.request.run_options, console.progress) as program:
+        with open_bundle(workspace.bundle(build), build.request.run_options, console.progress) as program:
             generation = program.generate(
                 arguments.prompts,
                 images=arguments.image,
@@ -73,18 +73,20 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     return 0
 
 
-def _check_prompts(arguments: argparse.Namespace, member: Member, missing: list[Node]) -> None:
+def _check_prompts(
+    arguments: argparse.Namespace, workspace: Workspace, build: SweepBuild, missing: list[Node]
+) -> None:
     """Refuse a prompt now, if the program that would refuse it has yet to be built."""
     from stages.lib.runtime.prompts import check_prompts, new_token_budget
 
-    request = member.request
+    request = build.request
     if request.known_facts is None:
         for prompt in arguments.prompts:
             length = 1 if isinstance(prompt, str) else len(prompt)
             new_token_budget(length, request.config.ctx_len, arguments.max_new_tokens)
     elif missing:
         check_prompts(
-            request.config.cache.root / member.nodes[0].place,
+            workspace.folder(build.nodes[0]),
             arguments.prompts,
             images=arguments.image,
             image_sizes=request.image_sizes,

@@ -6,7 +6,7 @@ from pathlib import Path
 from pipeline.cli.arguments import add_build_arguments
 from pipeline.cli.building import building, report_failures, summarise
 from pipeline.cli.console import Console
-from pipeline.execution.outcomes import REPORT
+from pipeline.provenance import provenance_of
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
@@ -22,9 +22,10 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     with building(arguments, console, needs="validate", single=True) as (workspace, result):
         summarise(workspace, result, console.aside)
         if result.ok:
-            validation = result.builds[0].step("validate").path
-            assert validation is not None
-            write_pack(workspace.bundle(workspace.members[0]), validation / REPORT, out, console.progress)
+            (build,) = workspace.builds
+            provenance = provenance_of(workspace, build)
+            assert provenance is not None
+            write_pack(workspace.bundle(build), provenance, out, console.progress)
             console.say(f"Packed into {out}")
         console.document({**result.to_json(), "path": out if result.ok else None})
         return report_failures(workspace, console)

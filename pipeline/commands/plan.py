@@ -9,7 +9,7 @@ from pipeline.cli.building import heading, report_failures
 from pipeline.cli.console import Console, table
 from pipeline.planning import Plan, PlannedStep, Planner
 from pipeline.units import format_size
-from pipeline.workspace import Member, Workspace
+from pipeline.workspace import SweepBuild, Workspace
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
@@ -19,11 +19,11 @@ def add_arguments(group: argparse._ActionsContainer) -> None:
 def run(arguments: argparse.Namespace, console: Console) -> int:
     with Workspace(invocation(arguments), console.progress) as workspace:
         plans, warnings = Planner(workspace).plan()
-    pairs = list(zip(workspace.members, plans, strict=True))
-    for member, plan in pairs:
-        if len(plan.stages) > 1 or not member.failure:
+    pairs = list(zip(workspace.builds, plans, strict=True))
+    for build, plan in pairs:
+        if len(plan.stages) > 1 or not build.failure:
             header = ["stage", "status", "key", "disk", "memory", ""]
-            console.say(heading(workspace, member))
+            console.say(heading(workspace, build))
             console.say(table([header, *map(_row, plan.stages)], right=(3, 4)))
             console.say(_estimates(plan))
     for note in dict.fromkeys(note for plan in plans for note in plan.notes):
@@ -49,11 +49,11 @@ def _estimates(plan: Plan) -> str:
     )
 
 
-def _entry(member: Member, plan: Plan) -> dict[str, Any]:
+def _entry(build: SweepBuild, plan: Plan) -> dict[str, Any]:
     return {
-        "overrides": member.overrides,
-        "ok": member.failure is None,
-        "error": member.failure and str(member.failure),
+        "overrides": build.overrides,
+        "ok": build.failure is None,
+        "error": build.failure and str(build.failure),
         **asdict(plan),
         "disk_bytes": plan.disk_bytes,
         "memory_bytes": plan.memory_bytes,

@@ -5,9 +5,10 @@ import dataclasses
 import os
 import re
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from pipeline.config import files
 from pipeline.config.conversion import Converter, leaves
 from pipeline.config.overrides import Setting, expand
 from pipeline.config.source import search_path
+from pipeline.config.stages import DeclaredStage, read_stages
 from stages.errors import InputError
 from stages.lib.settings import Config
 from stages.lib.targets import find_target, target_names
@@ -54,13 +56,15 @@ class Composed:
 
 
 class Composer:
-    """The built-in conf/, under the user's own folder and primary file if there are any."""
+    """Composes configs from the built-in conf/, under the user's own folder and primary file if any."""
 
     def __init__(self, config_dir: Path | None = None, config_name: str | None = None) -> None:
         own = [Path(os.path.expanduser(config_dir)).absolute()] if config_dir else []  # noqa: PTH111
         if own and not own[0].is_dir():
             raise InputError(f"--config-dir {own[0]} is not a folder. Check the path.")
         self.folders = [*own, files.BUILT_IN]
+        self.stages = read_stages(self.folders)
+        self.schema = _with_sections(self.stages.values())
         self._primary = _read_primary(own, config_name)
         self._choices = _take_choices(self._primary)
         self._trees: dict[tuple[str, ...], dict[str, Any]] = {}
@@ -68,7 +72,7 @@ class Composer:
     def presets(self, group: str) -> list[str]:
         return files.names_in(self.folders, group)
 
-    def members(self, overrides: Sequence[str], *, multirun: bool) -> list[tuple[Setting, ...]]:
+    def sweep(self, overrides: Sequence[str], *, multirun: bool) -> list[tuple[Setting, ...]]:
         return expand(overrides, multirun=multirun, presets=self.presets)
 
     def compose(self, settings: Sequence[Setting]) -> Composed:
@@ -85,7 +89,7 @@ class Composer:
             _apply(setting, tree)
         if isinstance(tree["model"], dict):
             self._forget_other_model(tree["model"], runtime["model"], chosen)
-        config = _check(_resolve(tree), {setting.key: setting.text for setting in values})
+        config = _check(self.schema, _resolve(tree), {setting.key: setting.text for setting in values})
         defaults = files.read(files.BUILT_IN / "seq/default.yaml").items()
         untouched = {key for key, value in defaults if getattr(config, key) == value}
         return Composed(config, frozenset(untouched - chosen.keys() - self._primary.keys()))
@@ -211,15 +215,36 @@ def _resolve(tree: dict[str, Any]) -> Any:
         raise InputError(f"Cannot resolve {getattr(error, 'full_key', 'the config')}: {cause}") from error
 
 
-def _check(tree: dict[str, Any], texts: dict[str, str]) -> Config:
+def _with_sections(stages: Iterable[DeclaredStage]) -> type[Config]:
+    """Return the config's schema, with a section for each stage that has settings of its own."""
+    taken = {field.name for field in dataclasses.fields(Config)}
+    sections: list[tuple[str, Any]] = []
+    for stage in (stage for stage in stages if stage.settings):
+        if stage.name in taken or not stage.name.isidentifier():
+            raise InputError(
+                f"stages/{stage.name} cannot have a config section of that name. Rename the file."
+            )
+        if not dataclasses.is_dataclass(settings := stage.resolve("settings")):
+            raise InputError(f"stages/{stage.name}.settings must name a dataclass, as `module:Class`.")
+        sections.append((stage.name, settings))
+    return _schema(tuple(sections))
+
+
+@cache
+def _schema(sections: tuple[tuple[str, Any], ...]) -> type[Config]:
+    return dataclasses.make_dataclass("Config", sections, bases=(Config,), frozen=True, kw_only=True)
+
+
+def _check(schema: type[Config], tree: dict[str, Any], texts: dict[str, str]) -> Config:
     target = tree["hw"].get("target") if isinstance(tree.get("hw"), dict) else None
     settings = find_target(str(target)).settings
-    keys = [*GROUPS, *dict(leaves(Config)), *dict(leaves(settings, "hw."))]
+    keys = [*GROUPS, *dict(leaves(schema)), *dict(leaves(settings, "hw."))]
     for name in tree["hw"].keys() - {field.name for field in dataclasses.fields(settings)}:
         _refuse_key_of_other_target(f"hw.{name}", str(target), keys)
     converter = Converter(keys, texts)
     tree["hw"] = dataclasses.asdict(converter.convert(settings, tree["hw"], "hw"))
-    config: Config = converter.convert(Config, tree)
+    sections = {field.name: None for field in dataclasses.fields(schema) if field.kw_only}
+    config: Config = converter.convert(schema, sections | tree)
     return config
 
 

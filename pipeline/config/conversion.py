@@ -1,4 +1,4 @@
-"""Plain values checked against dataclasses, with errors that name the key and the remedy."""
+"""Plain values are checked against dataclasses, with errors that name the key and the remedy."""
 
 import dataclasses
 import math
@@ -17,7 +17,7 @@ _hints = cache(get_type_hints)
 
 
 def leaves(schema: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every dotted key of a schema, with its type."""
+    """Yield every dotted key of a schema, with its type."""
     for name, kind in _hints(schema).items():
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             yield from leaves(kind, f"{prefix}{name}.")

@@ -1,4 +1,4 @@
-"""YAML files as editors save them, within limits, and the folders that Hydra finds them in."""
+"""YAML files are read as editors save them, within limits, from the folders that Hydra searches."""
 
 import codecs
 import re
@@ -45,7 +45,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_st
 
 
 def find(folders: Sequence[Path], name: str) -> Path | None:
-    """The first file of that name, whose suffix may be left out."""
+    """Return the first file of that name, whose suffix may be left out."""
     names = [name] if name.lower().endswith(SUFFIXES) else [name + suffix for suffix in SUFFIXES]
     try:
         return next((path for folder in folders for n in names if (path := folder / n).is_file()), None)

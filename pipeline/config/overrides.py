@@ -1,4 +1,4 @@
-"""Overrides in Hydra's grammar, and also as people type paths and URLs in a shell."""
+"""Overrides are read in Hydra's grammar, and also as people type paths and URLs in a shell."""
 
 import itertools
 import math
@@ -17,7 +17,7 @@ from pipeline.config.files import MAX_DEPTH
 from stages.errors import InputError
 from stages.lib.settings import MACHINE_KEYS
 
-MAX_MEMBERS = 1024
+MAX_BUILDS = 1024
 MAX_LENGTH = 65536
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)\s*(?:=(?P<text>.*))?", re.DOTALL)
 _PLAIN = re.compile(r"(?!(?:null|true|false|inf|nan)$)[a-z][\w./]*", re.IGNORECASE | re.ASCII)
@@ -40,10 +40,10 @@ class Setting:
 def expand(
     overrides: Sequence[str], *, multirun: bool, presets: Callable[[str], list[str]]
 ) -> list[tuple[Setting, ...]]:
-    """The settings of each member of the sweep. Of two for one key, the later counts."""
+    """Return the settings of each build of the sweep. Of two for one key, the later counts."""
     axes = {axis[0].key: axis for axis in (_axis(text, multirun, presets) for text in overrides)}
-    if math.prod(map(len, axes.values())) > MAX_MEMBERS:
-        raise InputError(f"The sweep has more than {MAX_MEMBERS} members, which is the limit. Split it.")
+    if math.prod(map(len, axes.values())) > MAX_BUILDS:
+        raise InputError(f"The sweep has more than {MAX_BUILDS} builds, which is the limit. Split it.")
     return list(itertools.product(*axes.values()))
 
 
@@ -82,9 +82,9 @@ def _axis(override: str, multirun: bool, presets: Callable[[str], list[str]]) ->
 
 
 def _values(key: str, text: str, presets: Callable[[str], list[str]]) -> list[tuple[Any, str]]:
-    """Each value that the text stands for, with its own text."""
+    """Return each value that the text stands for, with its own text."""
     if len(pieces := _split(text)) > 1:
-        if len(pieces) > MAX_MEMBERS:
+        if len(pieces) > MAX_BUILDS:
             return [(None, piece) for piece in pieces]  # too many to be worth parsing
         return [value for piece in pieces if piece for value in _values(key, piece, presets)]
     if re.fullmatch(r"0|[1-9][0-9]{0,17}", text):  # the commonest value, and Hydra's parser is slow to start
@@ -102,7 +102,7 @@ def _values(key: str, text: str, presets: Callable[[str], list[str]]) -> list[tu
         return [(name, name) for name in glob.filter(presets(key))]
     if not parsed.is_discrete_sweep():
         raise InputError(f"{key}={text} has no end of values. List them, or use range(start,stop,step).")
-    values = itertools.islice(parsed.sweep_iterator(Transformer.encode), MAX_MEMBERS + 1)
+    values = itertools.islice(parsed.sweep_iterator(Transformer.encode), MAX_BUILDS + 1)
     return [_values(key, str(value), presets)[0] for value in values]
 
 
@@ -114,7 +114,7 @@ def _parse(text: str) -> Override | None:
 
 
 def _depths(text: str) -> list[int]:
-    """How deep in brackets each character is; a quoted one counts as one level more."""
+    """Give how deep in brackets each character is. A quoted one counts as one level more."""
     depth, quote, depths = 0, "", []
     for before, character in itertools.pairwise("," + text):
         if quote:
@@ -134,7 +134,7 @@ def _split(text: str) -> list[str]:
 
 
 def _is_path(text: str) -> bool:
-    """Whether it names something on disk, and is not a plain value that a file happens to be called."""
+    """Return whether it names something on disk, and is no plain value that a file is also called."""
     return not re.fullmatch(r"[\w.+-]*", text) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
 
 

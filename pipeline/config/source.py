@@ -1,4 +1,4 @@
-"""A Hydra config source that reads through `files`, so that presets get its limits and its errors."""
+"""This Hydra config source reads through `files`, so that presets get its limits and its errors."""
 
 from collections.abc import Sequence
 from pathlib import Path

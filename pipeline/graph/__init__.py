@@ -1,1 +1,1 @@
-"""From a config to the nodes that a build needs, each with its key and its place."""
+"""This package keeps an import path that users' own stages rely on."""

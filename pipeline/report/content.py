@@ -1,4 +1,4 @@
-"""What a report says, whatever its format."""
+"""These classes hold what a report says, whatever its format."""
 
 from dataclasses import dataclass
 
@@ -13,8 +13,8 @@ class Bench:
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One member of a sweep, or the only build."""
+class ReportedBuild:
+    """One build of a sweep, or the only build."""
 
     name: str
     """What tells it from the others."""
@@ -27,11 +27,11 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Report:
+class SweepReport:
     command: str
     swept: list[str]
     """The keys that differ between the entries."""
-    entries: list[Entry]
+    entries: list[ReportedBuild]
 
     @property
     def ok(self) -> bool:
@@ -52,7 +52,7 @@ class Report:
         return f"{count} builds that differ in {' and '.join(self.swept) or 'nothing'}. {ending}."
 
     @property
-    def timed(self) -> list[tuple[Entry, Measurement]]:
+    def timed(self) -> list[tuple[ReportedBuild, Measurement]]:
         benches = ((entry, entry.bench) for entry in self.entries if entry.bench)
         return [(entry, measurement) for entry, bench in benches for measurement in bench.measurements]
 

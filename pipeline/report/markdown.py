@@ -1,17 +1,17 @@
-"""Markdown, for a CI job's summary."""
+"""The Markdown report suits a CI job's summary."""
 
 import html
 import re
 import textwrap
 
-from pipeline.report.content import Report
+from pipeline.report.content import SweepReport
 from pipeline.report.tables import Table, tables
 
 MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 """An underscore inside a word is not markup, so names such as ctx_len stay readable."""
 
 
-def render(report: Report) -> str:
+def render(report: SweepReport) -> str:
     blocks = [f"## {_text(report.title)}", _text(report.verdict), _code(report.command)]
     if report.notes:
         blocks.append("\n".join(f"- {_text(note)}" for note in report.notes))
@@ -32,5 +32,5 @@ def _text(text: str) -> str:
 
 
 def _code(text: str) -> str:
-    """Indented, because text cannot end such a block as it can a fenced one."""
+    """The block is indented, because text cannot end such a block as it can a fenced one."""
     return textwrap.indent(text, "    ")

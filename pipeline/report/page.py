@@ -1,15 +1,15 @@
-"""One HTML page that loads nothing and runs nothing."""
+"""The HTML report is one page that loads nothing and runs nothing."""
 
 from importlib import resources
 
 import jinja2
 
-from pipeline.report.content import Report
+from pipeline.report.content import SweepReport
 from pipeline.report.plots import plots, shortened
 from pipeline.report.tables import figure, tables
 
 
-def render(report: Report) -> str:
+def render(report: SweepReport) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

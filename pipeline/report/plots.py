@@ -1,10 +1,10 @@
-"""A report's plots: a group of bars for each value of the swept key, which need not be a number."""
+"""A report's plots have a group of bars for each value of the swept key, which need not be a number."""
 
 import math
 import re
 from dataclasses import dataclass
 
-from pipeline.report.content import Report
+from pipeline.report.content import SweepReport
 from pipeline.report.tables import figure
 from stages.lib.runtime.results import Spread
 
@@ -23,7 +23,7 @@ class Plot:
 
     @property
     def ticks(self) -> list[float]:
-        """Round numbers from 0 to the largest value or just past it."""
+        """These are round numbers from 0 to the largest value or just past it."""
         largest = max(value.max for _, values in self.groups for value in values) or 1
         power = 10 ** math.floor(math.log10(largest / MOST_TICKS))
         step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * MOST_TICKS >= largest)
@@ -31,14 +31,14 @@ class Plot:
 
     @property
     def summary(self) -> str:
-        """For those who cannot see it."""
+        """This describes the plot for those who cannot see it."""
         medians = (
             f"{name}: {' and '.join(figure(v.median) for v in values)}" for name, values in self.groups
         )
         return f"{self.title}, for {' and '.join(self.series)}. {'; '.join(medians)}."
 
 
-def plots(report: Report) -> list[Plot]:
+def plots(report: SweepReport) -> list[Plot]:
     every = (
         _memory(report),
         _speed(report, "ttft_s", "Time to first token, s", "The wait for an answer. Lower is better."),
@@ -50,11 +50,11 @@ def plots(report: Report) -> list[Plot]:
 
 
 def shortened(name: str) -> str:
-    """Of a long value, such as a path, the end tells most."""
+    """Keep the end of a long value, such as a path, since that tells most."""
     return re.sub(r"=\S{2,}(\S{24})", "=\N{HORIZONTAL ELLIPSIS}\\1", name)
 
 
-def _memory(report: Report) -> Plot:
+def _memory(report: SweepReport) -> Plot:
     sized = [(entry.name, entry.memory) for entry in report.entries if entry.memory]
     large = any(sum(memory) >= 2**31 for _, memory in sized)
     unit, scale = ("GiB", 2**30) if large else ("MiB", 2**20)
@@ -66,7 +66,7 @@ def _memory(report: Report) -> Plot:
     return Plot(f"Memory, {unit}", explanation, ["weights", "weights and a full context"], groups, "memory")
 
 
-def _speed(report: Report, metric: str, title: str, explanation: str) -> Plot:
+def _speed(report: SweepReport, metric: str, title: str, explanation: str) -> Plot:
     groups = [
         (entry.name, [measurement.metrics[metric] for measurement in entry.bench.measurements])
         for entry in report.entries

@@ -1,4 +1,4 @@
-"""CSV with bare numbers: a row for each build, or for each of its measurements."""
+"""The CSV report has bare numbers, and a row for each build, or for each of its measurements."""
 
 import csv
 import io
@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from pipeline.report.content import Entry, Report
+from pipeline.report.content import ReportedBuild, SweepReport
 
 VALIDATION = ("ok", "max_error", "tolerance", "kl", "kl_is_estimate", "max_kl", "top1")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def render(report: Report) -> str:
+def render(report: SweepReport) -> str:
     rows = [row for entry in report.entries for row in _rows(entry)]
     columns = dict.fromkeys(column for row in sorted(rows, key=len, reverse=True) for column in row)
     writer = csv.DictWriter(stream := io.StringIO(), list(columns))
@@ -22,7 +22,7 @@ def render(report: Report) -> str:
     return text if (text := stream.getvalue()).isascii() else f"\N{ZERO WIDTH NO-BREAK SPACE}{text}"
 
 
-def _rows(entry: Entry) -> Iterator[dict[str, Any]]:
+def _rows(entry: ReportedBuild) -> Iterator[dict[str, Any]]:
     build = entry.build
     row: dict[str, Any] = {"build": entry.name, "model": build.model, **entry.settings}
     row |= {"ok": build.ok, "error": build.error}

@@ -1,10 +1,10 @@
-"""A report's tables, in plain text that each format escapes in its own way."""
+"""A report's tables are plain text, which each format escapes in its own way."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.report.content import Entry, Report
+from pipeline.report.content import ReportedBuild, SweepReport
 from pipeline.results import Step
 from pipeline.units import format_size
 from stages.lib.runtime.results import Measurement, Spread
@@ -26,13 +26,20 @@ class Table:
     rows: list[list[str]]
 
 
-def tables(report: Report) -> list[Table]:
-    every = (_speed(report), _stages(report), _validation(report), _gaps(report), _memory(report))
+def tables(report: SweepReport) -> list[Table]:
+    every = (
+        _speed(report),
+        _stages(report),
+        _validation(report),
+        _gaps(report),
+        _others(report),
+        _memory(report),
+    )
     return [table for table in every if table.rows]
 
 
 def figure(value: float) -> str:
-    """Three significant digits, or all the whole ones."""
+    """Give three significant digits, or all the whole ones."""
     digits = 2 - math.floor(math.log10(value)) if value > 0 else 0
     return f"{value:,.{max(digits, 0)}f}"
 
@@ -48,7 +55,7 @@ def _spread(spread: Spread) -> str:
     return figure(spread.median) + extremes
 
 
-def _speed(report: Report) -> Table:
+def _speed(report: SweepReport) -> Table:
     repeats = max((measurement.repeats for _, measurement in report.timed), default=0)
     return Table(
         "Speed",
@@ -59,7 +66,7 @@ def _speed(report: Report) -> Table:
     )
 
 
-def _stages(report: Report) -> Table:
+def _stages(report: SweepReport) -> Table:
     steps = [{step.label: step for step in entry.build.stages} for entry in report.entries]
     labels = list(dict.fromkeys(label for own in sorted(steps, key=len, reverse=True) for label in own))
     return Table(
@@ -78,7 +85,7 @@ def _step(step: Step) -> str:
     return step.status if step.status in ("cached", "skipped") else f"{step.status} ({step.seconds:.1f} s)"
 
 
-def _validation(report: Report) -> Table:
+def _validation(report: SweepReport) -> Table:
     return Table(
         "Validation",
         "The logit error tells whether the program computes what transformers does with the same weights. "
@@ -88,7 +95,7 @@ def _validation(report: Report) -> Table:
     )
 
 
-def _verdict(entry: Entry, found: dict[str, Any]) -> list[str]:
+def _verdict(entry: ReportedBuild, found: dict[str, Any]) -> list[str]:
     def limited(name: str, limit: str) -> str:
         return "" if found.get(name) is None else f"{found[name]:.2g} (limit {found[limit]:.2g})"
 
@@ -102,7 +109,7 @@ def _verdict(entry: Entry, found: dict[str, Any]) -> list[str]:
     ]
 
 
-def _gaps(report: Report) -> Table:
+def _gaps(report: SweepReport) -> Table:
     gaps: dict[str, list[str]] = {}
     for entry in report.entries:
         for gap in (entry.build.validation or {}).get("not_covered", ()):
@@ -118,7 +125,21 @@ def _gaps(report: Report) -> Table:
     )
 
 
-def _memory(report: Report) -> Table:
+def _others(report: SweepReport) -> Table:
+    return Table(
+        "Other stages",
+        "What further stages report of these builds.",
+        ["Build", "Report", "Summary"],
+        [
+            [entry.name, name, str(found["summary"])]
+            for entry in report.entries
+            for name, found in entry.build.reports.items()
+            if "summary" in found
+        ],
+    )
+
+
+def _memory(report: SweepReport) -> Table:
     return Table(
         "Memory",
         "Calculated from the model's sizes, without activations. State is what the program keeps of earlier "

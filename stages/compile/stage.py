@@ -1,22 +1,32 @@
-"""The compile stage prepares a program, and calls the vendor's compiler if there is one."""
+"""The last step of compiling makes a program, by naming all that a compiled part is run with."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stages.compile import prepare, vendor
-from stages.lib.targets.compile_options import CompileOptions, VendorOptions
+from stages.lib.runtime.bundle import BINARY_FOLDER, PartPaths, Parts
+from stages.lib.targets.compile_options import CompileOptions
 from stages.progress import Progress
 
 
-@dataclass(frozen=True)
-class StageOptions(CompileOptions[Any]):
-    vendor: VendorOptions | None = None
-    files: Mapping[str, Path] = field(default_factory=dict, compare=False)
+def run(
+    out: Path,
+    options: CompileOptions[Any],
+    progress: Progress,
+    *,
+    model: Path,
+    export: Path,
+    prepared: Mapping[str, Path],
+    binaries: Mapping[str, Path],
+) -> None:
+    """`out` already holds what the two earlier steps wrote for this part."""
 
+    def from_here(path: Path) -> str:
+        return Path(os.path.relpath(path, out)).as_posix()
 
-def run(out: Path, options: StageOptions, progress: Progress, *, export: Path) -> None:
-    prepare.run(out, options, progress, export=export)
-    if options.vendor:
-        vendor.run(out, options.vendor, progress, export=export, prepared=out, files=options.files)
+    companions = {
+        part: PartPaths(from_here(folder), from_here(binaries.get(part, folder) / BINARY_FOLDER))
+        for part, folder in prepared.items()
+    }
+    Parts(from_here(model), companions | {options.part: PartPaths(".", BINARY_FOLDER)}).write(out)

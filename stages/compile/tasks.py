@@ -1,22 +1,37 @@
-"""What the compile stage is asked to do for a request, and roughly what that costs."""
+"""These functions say what the three steps of compiling must do for a request, and what that costs."""
 
 from functools import partial
 
-from stages.compile.stage import StageOptions
 from stages.lib.estimates import weight_bytes
 from stages.lib.request import Request
 from stages.tasks import MIB, Task
 
+LIGHT_MEMORY = 200 * MIB
 
-def tasks(request: Request) -> list[Task]:
+
+def prepare_tasks(request: Request) -> list[Task]:
     tasks = []
     for part in request.program_parts:
-        prepared, call = request.compile_options(part), request.vendor_call(part)
-        options = StageOptions(
-            **vars(prepared), vendor=call.options if call else None, files=call.files if call else {}
+        options = request.compile_options(part)
+        check = partial(request.target.check_fit, request.facts, options)
+        tasks.append(
+            Task(options, part, memory=LIGHT_MEMORY, check=check, code=request.target_code("prepare"))
         )
-        binary = weight_bytes(request, part, options.precision) if call else 0
-        resource = call.resource if call else None
-        check = partial(request.target.check_fit, request.facts, prepared)
-        tasks.append(Task(options, part, binary + MIB, 2 * binary + 200 * MIB, resource, check=check))
     return tasks
+
+
+def vendor_tasks(request: Request) -> list[Task]:
+    tasks = []
+    for part in request.program_parts:
+        if call := request.vendor_call(part):
+            binary = weight_bytes(request, part, request.precision.of_part(part))
+            reads = {"export": call.export_files, "prepared": call.prepared_files}
+            memory = 2 * binary + LIGHT_MEMORY
+            tasks.append(
+                Task(call.options, part, binary, memory, call.resource, files=call.files, reads=reads)
+            )
+    return tasks
+
+
+def tasks(request: Request) -> list[Task]:
+    return [Task(request.compile_options(part), part, 0, LIGHT_MEMORY) for part in request.program_parts]

@@ -17,5 +17,6 @@ def tasks(request: Request) -> list[Task]:
             target=request.target_name, precision=precision, slots=slots, vision=request.facts.vision
         )
         disk = weight_bytes(request, part, precision)
-        tasks.append(Task(options, part, disk=disk, memory=min(disk, STREAMING_MEMORY) + 200 * MIB))
+        memory = min(disk, STREAMING_MEMORY) + 200 * MIB
+        tasks.append(Task(options, part, disk, memory, code=request.target_code("export")))
     return tasks

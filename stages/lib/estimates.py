@@ -29,19 +29,3 @@ def weight_bytes(request: Request, part: str, precision: Precision) -> int:
     sizes = request.facts.sizes
     count = sizes.vision_parameters if part == "vision" else sizes.parameters
     return round(count * precision.bytes_per_weight)
-
-
-def is_layerwise(request: Request) -> bool:
-    """Say whether the reference and validation hold one layer at a time."""
-    if (asked := request.config.validate.layerwise) is not None:
-        return asked
-    from stages.lib.probes.memory import needs_layerwise
-
-    return needs_layerwise(request.facts)
-
-
-def resident_weights(request: Request) -> int:
-    """Return the number of weights that the reference and validation hold at once."""
-    sizes = request.facts.sizes
-    language = max(sizes.largest_layer, sizes.embedding) if is_layerwise(request) else sizes.parameters
-    return language + sizes.vision_parameters

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from stages.errors import InputError
 from stages.lib.ir.program_spec import Shapes
@@ -13,9 +13,12 @@ from stages.lib.runtime.options import RunOptions
 from stages.lib.settings import Config
 from stages.lib.targets import find_target
 from stages.lib.targets.compile_options import CompileOptions, VendorCall
-from stages.lib.targets.protocol import Target
+from stages.lib.targets.protocol import Step, Target
 from stages.records import decode
 from stages.spelling import nearest
+from stages.tasks import Code
+
+Section = TypeVar("Section")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,16 @@ class Request:
     def facts(self) -> ModelFacts:
         assert self.known_facts is not None, "load has not run"
         return self.known_facts
+
+    def section(self, stage: str, kind: type[Section]) -> Section:
+        """Return the section of the config that a stage owns."""
+        settings = getattr(self.config, stage)
+        assert isinstance(settings, kind), f"stages/{stage} declares other settings"
+        return settings
+
+    def target_code(self, step: Step) -> Code:
+        """Return the target's code that one step runs."""
+        return self.target.code[step] | Code(dispatchers=(type(self.target).__module__,))
 
     @property
     def target_name(self) -> str:

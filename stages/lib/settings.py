@@ -1,11 +1,11 @@
-"""Every key that a config may have. conf/config.yaml holds the values and explains them."""
+"""These are the keys that all stages share. conf/config.yaml holds their values and explains them."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from stages.errors import InputError
+from stages.user_cache import cache_root
 
 MAX_COUNT = 2**24
 MAX_IMAGE_SIDE = 16384
@@ -35,16 +35,6 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
-class ValidateConfig:
-    max_kl: float | None = None
-    layerwise: bool | None = None
-
-    def __post_init__(self) -> None:
-        if self.max_kl is not None and self.max_kl < 0:
-            raise InputError(f"validate.max_kl is {self.max_kl}. Give 0 or more.")
-
-
-@dataclass(frozen=True)
 class CacheConfig:
     dir: str | None = None
     remote: str | None = None
@@ -56,15 +46,16 @@ class CacheConfig:
 
     @property
     def root(self) -> Path:
-        folder = self.dir or os.environ.get("PIPELINE_CACHE")
-        return Path(os.path.expanduser(folder or user_cache())).resolve()  # noqa: PTH111 (never raises)
+        return cache_root(self.dir)
 
 
 @dataclass(frozen=True)
 class Config:
+    """A composed config also has a section for each stage that declares `settings`."""
+
     model: ModelConfig
     hw: dict[str, Any]
-    """Checked against the `Settings` of the target that it names."""
+    """It is checked against the `Settings` of the target that it names."""
     batch_size: int
     prefill_seq_len: int
     ctx_len: int
@@ -73,7 +64,6 @@ class Config:
     mode: Literal["combined", "disaggregated"] = "combined"
     image_sizes: tuple[tuple[int, int], ...] = ()
     until: str | None = None
-    validate: ValidateConfig = field(default_factory=ValidateConfig)
     cache: CacheConfig = field(default_factory=CacheConfig)
     executor: Literal["local", "ray"] = "local"
     jobs: int = 1
@@ -100,12 +90,6 @@ class Config:
             raise InputError("executor=ray passes artifacts through the remote cache. Add cache.remote=URL.")
         if self.executor == "ray" and not self.cache.push:
             raise InputError("executor=ray writes to the remote cache. Remove cache.push=false.")
-
-
-def user_cache() -> Path:
-    import platformdirs
-
-    return platformdirs.user_cache_path("qpc-pipeline")
 
 
 def _check_count(key: str, value: int | None) -> None:

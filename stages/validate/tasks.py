@@ -1,13 +1,14 @@
 """What the validate stage is asked to do for a request, and roughly what that costs."""
 
-from stages.lib.estimates import FP32, resident_weights, state_bytes
+from stages.lib.estimates import FP32, state_bytes
 from stages.lib.request import Request
 from stages.tasks import MIB, Task
 from stages.validate.options import ValidateOptions
+from stages.validate.settings import ValidateSettings, resident_weights
 
 
 def tasks(request: Request) -> list[Task]:
-    budget = request.config.validate.max_kl
+    budget = request.section("validate", ValidateSettings).max_kl
     options = ValidateOptions(
         target=request.target_name,
         max_kl=request.precision.kl_budget if budget is None else budget,
@@ -19,4 +20,8 @@ def tasks(request: Request) -> list[Task]:
     )
     memory = 200 * MIB + resident_weights(request) * FP32 + state_bytes(request)
     card = request.target.card_resource if request.card else None
-    return [Task(options, memory=memory, resource=card, exclusive=bool(card))]
+    return [
+        Task(
+            options, memory=memory, resource=card, exclusive=bool(card), code=request.target_code("validate")
+        )
+    ]

@@ -18,12 +18,13 @@ from contextlib import closing
 from io import StringIO
 from pathlib import Path
 
-from pipeline.cache.collection import collect
-from pipeline.cache.store import Store
 from pipeline.cli.main import main
 from pipeline.cli.process import QUIET
 from pipeline.config.files import BUILT_IN
-from pipeline.graph.declaration import function, read_stages
+from pipeline.config.stages import read_stages
+from pipeline.engine.cache.collection import collect
+from pipeline.engine.cache.store import Store
+from pipeline.engine.declaration import function
 from stages.progress import Progress
 from tests.pipeline.toy import Toy, artifacts
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pipeline.graph import code
+from pipeline.engine import code
 from tests.pipeline.toy import STAGES, having, write_snapshot
 
 
@@ -22,7 +22,8 @@ def test_locked_builds_the_same_on_a_second_cache(toy, locked):
     text = (toy.folder / "pipeline.lock").read_text()
     assert ran.status == 0
     built = {step["key"] for step in ran.json["builds"][0]["stages"] if step["status"] == "built"}
-    assert built == {artifact["key"] for artifact in json.loads(text)["artifacts"]}
+    assert len(built) == len(STAGES)
+    assert built <= {artifact["key"] for artifact in json.loads(text)["artifacts"]}
     assert "secret" not in text
     assert str(toy.cache) not in text
 

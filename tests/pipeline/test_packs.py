@@ -1,6 +1,7 @@
 import json
 import shutil
 import subprocess
+from dataclasses import replace
 
 import onnx
 import onnxruntime
@@ -9,8 +10,10 @@ from PIL import Image
 
 import pipeline
 from pipeline import packs as pack
+from pipeline.provenance import Provenance, Verdict
 from stages.lib.runtime.bundle import Bundle, Part
 from stages.progress import Progress
+from stages.records import decode
 
 SMALL = ("prefill_seq_len=16", "ctx_len=256")
 MODEL = ("model=qwen3_vl_moe", "mode=disaggregated", "image_sizes=[[64,96]]", *SMALL)
@@ -39,8 +42,10 @@ def packed(cli, tmp_path):
 def write(build, tmp_path):
     built = build("model=llama", *SMALL)
     bundle = Bundle(built.step("load").path, {"lang": Part.at(built.step("compile").path)})
-    passed = built.step("validate").path / "report.json"
-    return lambda report=passed: pack.write_pack(bundle, report, tmp_path / "pack", Progress())
+    passed = decode(Provenance, json.loads(json.dumps(built.provenance)))
+    return lambda **changes: pack.write_pack(
+        bundle, replace(passed, **changes), tmp_path / "pack", Progress()
+    )
 
 
 @pytest.mark.parametrize("target", ["cpu", "ai100"])
@@ -84,7 +89,7 @@ def test_a_pack_that_was_not_copied_whole_is_refused(packed):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"model": "../model"}, "outside"), ({"format": 2}, "Upgrade")]
+    ("change", "message"), [({"model": "../model"}, "outside"), ({"format": 3}, "Upgrade")]
 )
 def test_an_index_that_cannot_be_followed_is_refused(packed, change, message):
     index = packed / "pack.json"
@@ -112,9 +117,8 @@ def test_a_program_that_failed_validation_is_not_packed(cli, write, tmp_path):
         "pack", "model=llama", "precision=int4", "validate.max_kl=1e-9", *SMALL, "--out", tmp_path / "pack"
     )
     assert ran.status == 1
-    (report := tmp_path / "report.json").write_text('{"ok": false}')
     with pytest.raises(pipeline.ValidationError, match="not packed"):
-        write(report)
+        write(verdict=Verdict(False, "It is wrong.", {"ok": False}))
     assert not (tmp_path / "pack").exists()
 
 

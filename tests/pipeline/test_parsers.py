@@ -8,15 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import InputError
-from pipeline.cache.remote import redact
 from pipeline.commands.generate import token_ids
 from pipeline.config import files
 from pipeline.config.composition import Composer
 from pipeline.config.conversion import leaves
 from pipeline.config.overrides import expand
+from pipeline.engine.cache.remote_files import redact
 from pipeline.lockfile import Lockfile
 from pipeline.units import parse_duration, parse_size
-from stages.lib.settings import Config
 from tests.pipeline.strategies import documents
 
 PIECES = [*"[]{}(),:='\"\\$ ~+-./", "a", "1", "1e9", "null", "nan", "${", "range(", "glob(", "int(", "é"]
@@ -26,11 +25,13 @@ composer = Composer()
 
 @settings(max_examples=400)
 @given(
-    st.sampled_from(["", "+", "~"]), st.sampled_from([*dict(leaves(Config)), "cache", "hw.threads"]), values
+    st.sampled_from(["", "+", "~"]),
+    st.sampled_from([*dict(leaves(composer.schema)), "cache", "hw.threads"]),
+    values,
 )
 def test_any_override_composes_or_is_refused(prefix, key, value):
     with suppress(InputError):
-        for member in composer.members([f"{prefix}{key}={value}"], multirun=True):
+        for member in composer.sweep([f"{prefix}{key}={value}"], multirun=True):
             assert isinstance(composer.compose(member).config.ctx_len, int)
 
 

@@ -1,5 +1,6 @@
 """generate, pack and load_program, with the real stages."""
 
+import json
 import shutil
 
 import pytest
@@ -21,9 +22,9 @@ def tokens(path):
 def own_cache(build, cache_root, tmp_path):
     """A copy of the llama build in another place, and the path of its program there."""
     built = build(*MODEL)
-    shutil.copytree(cache_root / "_state/origins", tmp_path / "cache/_state/origins")
-    for step in built.stages:
-        shutil.copytree(step.path, tmp_path / "cache" / step.path.relative_to(cache_root), dirs_exist_ok=True)
+    needs = json.loads((built.step("compile").path / "manifest.json").read_text())["needs"]
+    for path in (*(step.path.relative_to(cache_root) for step in built.stages), *needs):
+        shutil.copytree(cache_root / path, tmp_path / "cache" / path, dirs_exist_ok=True)
     return tmp_path / "cache", tmp_path / "cache" / built.programs["lang_qpc_path"].relative_to(cache_root)
 
 
@@ -81,10 +82,8 @@ def test_a_damaged_program_and_other_folders_are_refused(own_cache, tmp_path):
 def test_a_machine_without_the_sdk_packs_a_fetched_qpc_and_no_weights(cli, build, tmp_path):
     sdk, shared = StandInSdk(tmp_path / "sdk"), (*MODEL, "hw=ai100", f"cache.remote={tmp_path / 'remote'}")
     compiled = build(*shared, f"hw.sdk_root={sdk.root}")
-    version = cli("cache", "show", compiled.step("compile").key, "--json").json["recipe"]["options"][
-        "hardware"
-    ]
-    other = *shared, f"hw.sdk_version={version['sdk_version']}", f"cache.dir={tmp_path / 'b'}"
+    version = compiled.provenance["tools"]["sdk"]
+    other = *shared, f"hw.sdk_version={version}", f"cache.dir={tmp_path / 'b'}"
     assert having("skipped", build(*other)) == {"export"}
     assert cli("pack", *other, "--out", tmp_path / "pack").status == 0
     assert list(tmp_path.glob("pack/**/programqpc.bin"))

@@ -10,11 +10,13 @@ from pathlib import Path
 import yaml
 
 import pipeline
-from pipeline.cache.manifest import MANIFEST
 from pipeline.config.files import BUILT_IN, read
+from pipeline.engine.cache.manifest import MANIFEST
 
 REPOSITORY = Path(__file__).parents[2]
 STAGES = {"load", "transform", "export", "compile", "reference", "validate"}
+ARTIFACTS = len(STAGES) + 1
+"""Without a vendor's compiler, compile stores what it prepared and the program."""
 
 
 class Toy:
@@ -26,7 +28,7 @@ class Toy:
         self.checkpoint = write_checkpoint(folder / "checkpoint")
         self.weights = self.checkpoint / "model.safetensors"
         (self.conf / "stages").mkdir(parents=True)
-        for name in STAGES:
+        for name in {*STAGES, "compile_prepare", "compile_vendor"} - {"compile"}:
             declared = read(BUILT_IN / f"stages/{name}.yaml")
             declared |= {"run": f"tests.pipeline.toy_stages:{name}", "imports": []}
             if "describe" in declared:
@@ -95,9 +97,9 @@ def having(status, build):
 
 
 def artifacts(root, *, reproducible_only=False):
-    """The bytes of every file outside the cache's own state, logs aside."""
+    """The bytes of every file outside the cache's own state and records, logs aside."""
     paths = [path for path in root.rglob("*") if path.is_file() and path.suffix != ".log"]
-    left_out = ("_state", "reference-", "validation-") if reproducible_only else ("_state",)
+    left_out = ("_state", "_records", *(("reference-", "validation-") if reproducible_only else ()))
     names = [path.relative_to(root) for path in paths]
     return {
         str(name): (root / name).read_bytes()

@@ -9,7 +9,6 @@ import os
 import signal
 import time
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 
 from stages.errors import StageError, ValidationError
@@ -59,22 +58,29 @@ def export(out, options, progress, *, graph, model, checkpoint):
             (out / "model.onnx").write_text(os.urandom(8).hex())
 
 
-def compile(out, options, progress, *, export):
+def compile_prepare(out, options, progress, *, export):
     with _scripted("compile", options):
-        settings = {
-            name: value for name, value in asdict(options).items() if name not in ("hardware", "vendor")
-        }
-        digest = _digest(settings, export / "model.onnx", export / "model.onnx.data")
+        digest = _digest(options, export / "model.onnx", export / "model.onnx.data")
         (out / "program.json").write_text(digest)
+        (out / "specializations.json").write_text(repr((options.shapes, options.image_sizes)))
         (out / "compile.log").write_text(f"{time.time()}\n")
-        if options.target == "cpu" or options.vendor:
+        if options.target == "cpu":
             (out / "qpc").mkdir()
-            (out / "qpc" / ("model.onnx" if options.target == "cpu" else "programqpc.bin")).write_text(digest)
+            (out / "qpc/model.onnx").write_text(digest)
 
 
-def reference(out, options, progress, *, model, graphs, checkpoint):
+def compile_vendor(out, options, progress, *, export, prepared, files):
+    with _scripted("vendor", options):
+        (out / "qpc").mkdir()
+        digest = _digest(options.argv, export / "model.onnx.data", prepared / "specializations.json")
+        unsteady = _orders("vendor", options).get("unsteady")
+        (out / "qpc/programqpc.bin").write_text(os.urandom(32).hex() if unsteady else digest)
+
+
+def reference(out, options, progress, *, model, checkpoint, exports=None):
     with _scripted("reference", options):
         (out / "logits.bin").write_bytes(hashlib.sha256(_weights(checkpoint, progress)).digest())
+        (out / "index.json").write_text(_digest(options, model / "tokenizer/tokenizer.json"))
 
 
 def validate(out, options, progress, *, model, reference, programs):

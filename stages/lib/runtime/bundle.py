@@ -1,9 +1,12 @@
-"""The folders that make up something that can generate, in the cache or in a pack."""
+"""A bundle is the folders that a program generates from, in the cache or in a pack."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
+
+from stages.records import Record
 
 BINARY_FOLDER = "qpc"
 
@@ -30,3 +33,27 @@ class Bundle:
     programs: Mapping[str, Part]
     notes: tuple[str, ...] = ()
     """What whoever runs it should know, such as that it failed validation."""
+
+
+@dataclass(frozen=True)
+class PartPaths:
+    folder: str
+    binary: str
+
+
+@dataclass(frozen=True)
+class Parts(Record):
+    """Names all that a program in the cache is run with. Paths start at its folder, and hold digests."""
+
+    FILE = "parts.json"
+    FORMAT = 2
+
+    model: str
+    programs: dict[str, PartPaths]
+
+    def bundle(self, folder: Path) -> Bundle:
+        def at(path: str) -> Path:
+            return Path(os.path.normpath(folder / path))
+
+        programs = {part: Part(at(paths.folder), at(paths.binary)) for part, paths in self.programs.items()}
+        return Bundle(at(self.model), programs)

@@ -15,6 +15,7 @@ from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
 from stages.lib.targets.inspection import InspectedProgram, Inspection
 from stages.progress import Progress
+from stages.tasks import Code
 
 if TYPE_CHECKING:
     from stages.lib.ir.scope import Dialect
@@ -23,16 +24,6 @@ if TYPE_CHECKING:
 Settings = TypeVar("Settings")
 Hardware = TypeVar("Hardware")
 Step = Literal["export", "prepare", "validate"]
-
-
-@dataclass(frozen=True)
-class Code:
-    """Names the code of a target that one step runs, and that therefore counts in that step's key."""
-
-    modules: tuple[str, ...]
-    """Dotted names. Whatever these modules import counts too."""
-    tools: tuple[str, ...] = ()
-    """The distributions whose versions count."""
 
 
 @dataclass(frozen=True)

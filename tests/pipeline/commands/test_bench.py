@@ -40,7 +40,7 @@ def test_figures_from_the_cpu_are_not_passed_off_as_a_cards(cli, tmp_path):
     assert "Timed on" in (text := (tmp_path / "r.md").read_text()) and "not a card" in text
 
 
-def test_a_build_is_reported_also_where_members_fail_at_once(cli, tmp_path):
+def test_a_build_is_reported_also_where_builds_fail_at_once(cli, tmp_path):
     report = tmp_path / "report.md"
     ran = cli("-m", "model=llama,absent/", "precision=fp32,fp8", "until=load", "--report", report)
     assert ran.status == 2

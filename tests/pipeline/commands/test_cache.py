@@ -1,9 +1,10 @@
+import os
 import time
 from contextlib import closing
 
 import pytest
 
-from pipeline.cache.store import Store
+from pipeline.engine.cache.store import Store
 from stages.progress import Progress
 from tests.pipeline.toy import STAGES, artifacts, having, manifests
 
@@ -11,12 +12,11 @@ DAY = 86400
 
 
 @pytest.fixture
-def old_and_new(toy, monkeypatch):
+def old_and_new(toy):
     """Two programs of one export: one last used ten days ago, and one just now."""
-    with monkeypatch.context() as patch:
-        then = time.time() - 10 * DAY
-        patch.setattr(time, "time", lambda: then)
-        old = toy.build("ctx_len=512")
+    old, then = toy.build("ctx_len=512"), time.time() - 10 * DAY
+    for use in (toy.cache / "_state/used").iterdir():
+        os.utime(use, (then, then))
     return old, toy.build("ctx_len=1024")
 
 
@@ -24,19 +24,19 @@ def test_ls_is_a_tree_with_model_shapes_size_and_last_use(toy, toy_cli, old_and_
     old, _ = old_and_new
     lines = toy_cli("cache", "ls").stdout.splitlines()
     wrapper, program = (
-        next(line for line in lines if old.step(s).key in line) for s in ("export", "compile")
+        next(line for line in lines if old.step(s).digest in line) for s in ("export", "compile")
     )
     assert wrapper.startswith("  ToyDecoderWrapper-")
     assert all(word in wrapper for word in ("6.9 KiB", "just now", str(toy.checkpoint)))
     assert program.startswith("    qpc-")
     assert all(word in program for word in ("10 d ago", "cpu, fp32", "ctx_len 512"))
-    assert len(toy_cli("cache", "ls", "--json").json["entries"]) == 8
+    assert len(toy_cli("cache", "ls", "--json").json["entries"]) == 10
 
 
 def test_show_takes_a_key_a_folder_name_or_a_printed_path(toy, toy_cli):
     build = toy.build("ctx_len=512")
     step = build.step("compile")
-    for name in (step.key[:8], step.path.name, build.programs["lang_qpc_path"]):
+    for name in (step.key[:8], step.digest[:8], step.path.name, build.programs["lang_qpc_path"]):
         shown = toy_cli("cache", "show", name, "--json").json
         assert (shown["key"], shown["recipe"]["options"]["shapes"]["ctx_len"]) == (step.key, 512)
     assert "ctx_len: 512" in toy_cli("cache", "show", step.key).stdout
@@ -64,17 +64,23 @@ def test_gc_removes_the_least_recently_used_and_a_dry_run_nothing(toy, toy_cli, 
     planned = toy_cli("cache", "gc", limit, "--dry-run", "--json").json["removed"]
     assert artifacts(toy.cache) == before
     assert toy_cli("cache", "gc", limit, "--json").json["removed"] == planned
-    assert {entry["key"] for entry in planned} == {old.step("compile").key, old.step("validate").key}
+    assert [entry["stage"] for entry in planned] == ["validate", "compile", "compile_prepare"]
+    assert planned[1]["key"] == old.step("compile").key
     assert not old.step("compile").path.exists()
     assert having("cached", toy.build("ctx_len=1024")) == STAGES
 
 
 def test_gc_keeps_what_a_kept_program_needs(toy, toy_cli, old_and_new):
     _, new = old_and_new
-    with closing(Store(toy.cache, Progress())) as store, store.lock(new.step("compile").key, "use") as lock:
+    with (
+        closing(Store(toy.cache, Progress())) as store,
+        store.lock(new.step("compile").digest, "use") as lock,
+    ):
         assert lock.try_acquire(shared=True)
         toy_cli("cache", "gc", "--max-size=0")
-    assert manifests(toy.cache) == sorted(new.step(stage).path for stage in ("load", "export", "compile"))
+    kept = {path for path in manifests(toy.cache) if not path.name.startswith("prepared-")}
+    assert kept == {new.step(stage).path for stage in ("load", "export", "compile")}
+    assert len(manifests(toy.cache)) == 4
 
 
 def test_gc_removes_nothing_that_we_did_not_write(toy, toy_cli):

@@ -7,25 +7,25 @@ def steps(ran, member=0):
     return {step["stage"]: step for step in ran.json["builds"][member]["stages"]}
 
 
-def test_a_plan_writes_no_artifact_and_foretells_the_keys(toy, toy_cli):
+def test_a_plan_writes_no_artifact_and_foretells_the_keys_up_to_a_miss(toy, toy_cli):
     planned = steps(toy_cli("plan", "--json"))
     assert artifacts(toy.cache) == {}
-    assert {step["status"] for step in planned.values()} == {"miss"}
-    assert {name: step["key"] for name, step in planned.items()} == {
-        s.stage: s.key for s in toy.build().stages
-    }
+    missing = {name: step["key"] for name, step in planned.items() if step["status"] == "miss"}
+    built = toy.build()
+    assert missing == {name: built.step(name).key for name in ("load", "transform")}
+    assert {planned[name]["status"] for name in STAGES - missing.keys()} == {"unknown"}
 
 
 def test_a_plan_says_what_hits_and_why_the_rest_misses(toy, toy_cli):
     toy.build("ctx_len=2048")
     planned = steps(toy_cli("plan", "--json"))
-    assert {name for name, step in planned.items() if step["status"] == "miss"} == {"compile", "validate"}
-    assert (planned["compile"]["reason"], planned["validate"]["reason"]) == (
-        "ctx_len 2048 -> 4096",
-        "new compile",
-    )
+    assert {name: (step["status"], step["reason"]) for name, step in planned.items() if step["reason"]} == {
+        "compile": ("miss", "ctx_len 2048 -> 4096"),
+        "validate": ("unknown", "follows a miss, and may be reused"),
+    }
     assert "ctx_len 2048 -> 4096" in toy_cli("plan").stdout
     assert len(toy.runs()) == len(STAGES)
+    assert toy.build().step("validate").reason == "new compile"
 
 
 def test_a_sweep_counts_shared_work_once(toy, toy_cli):

@@ -9,7 +9,7 @@ from stages.lib.settings import ModelConfig
 
 def compose(*overrides, folder=None, name=None):
     composer = Composer(folder, name)
-    (settings,) = composer.members(overrides, multirun=False)
+    (settings,) = composer.sweep(overrides, multirun=False)
     return composer.compose(settings).config
 
 
@@ -42,7 +42,7 @@ def test_a_path_works_as_the_shell_passes_it(tmp_path, monkeypatch, name):
     for path in (str(tmp_path / name), f"./{name}/", name):
         config = compose(f"model={path}", f"cache.dir={tmp_path / name}")
         assert (config.model.source, config.cache.root) == (path, tmp_path / name)
-        assert len(Composer().members([f"model={path}"], multirun=True)) == 1
+        assert len(Composer().sweep([f"model={path}"], multirun=True)) == 1
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_values_as_people_type_them(override, key, value):
 
 
 def test_a_sweep_takes_hydras_grammar():
-    members = Composer().members(["hw=glob(ai100_*)", "ctx_len=range(512,1025,512)"], multirun=True)
+    members = Composer().sweep(["hw=glob(ai100_*)", "ctx_len=range(512,1025,512)"], multirun=True)
     assert [" ".join(map(str, member)) for member in members] == [
         f"hw=ai100_{card} ctx_len={length}" for card in ("standard", "ultra") for length in (512, 1024)
     ]
@@ -127,5 +127,5 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, text, message):
     "overrides", [["ctx_len=range(1,1000000000000)"], ["ctx_len=range(1,100)", "batch_size=range(1,100)"]]
 )
 def test_a_sweep_past_the_limit_is_refused(overrides):
-    with pytest.raises(InputError, match="more than 1024 members"):
-        Composer().members(overrides, multirun=True)
+    with pytest.raises(InputError, match="more than 1024 builds"):
+        Composer().sweep(overrides, multirun=True)

@@ -7,7 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from pipeline.report import markdown, page, spreadsheet
-from pipeline.report.content import Bench, Entry, Report
+from pipeline.report.content import Bench, ReportedBuild, SweepReport
 from pipeline.report.plots import Plot
 from pipeline.report.tables import METRICS, figure
 from pipeline.results import Build, Step
@@ -32,16 +32,18 @@ def entry(name, scale=1, model="tiny"):
         for prompt, size in (("short", 32), ("full", 480))
     ]
     build = Build([], model, steps, validation=PASSED, notes=[f"About {model}."])
-    return Entry(name, {"ctx_len": 512 * scale}, build, (2**20, scale * 2**20), Bench("a CPU", measurements))
+    return ReportedBuild(
+        name, {"ctx_len": 512 * scale}, build, (2**20, scale * 2**20), Bench("a CPU", measurements)
+    )
 
 
 def failed(name, error):
     validation = {"ok": False, "max_error": float("nan"), "tolerance": 1e-3, "kl": None}
-    return Entry(name, {}, Build([], validation=validation, failure=ValidationError(error)))
+    return ReportedBuild(name, {}, Build([], validation=validation, failure=ValidationError(error)))
 
 
 def report(*entries):
-    return Report("python -m pipeline", ["ctx_len"], list(entries))
+    return SweepReport("python -m pipeline", ["ctx_len"], list(entries))
 
 
 class Parsed(HTMLParser):

@@ -17,8 +17,9 @@ from stages.lib.targets.ai100.operators import FP16_MAX
 from stages.lib.targets.ai100.options import Hardware, Settings
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
 from stages.lib.targets.inspection import InspectedProgram, Inspection
-from stages.lib.targets.protocol import Code, NarrowFloats, Target
+from stages.lib.targets.protocol import NarrowFloats, Target
 from stages.progress import Progress
+from stages.tasks import Code
 
 if TYPE_CHECKING:
     from stages.lib.ir.scope import Dialect

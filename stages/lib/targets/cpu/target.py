@@ -12,8 +12,9 @@ from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.bundle import BINARY_FOLDER, Part
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.inspection import InspectedProgram, Inspection
-from stages.lib.targets.protocol import Code, Target
+from stages.lib.targets.protocol import Target
 from stages.progress import Progress
+from stages.tasks import Code
 
 if TYPE_CHECKING:
     from stages.lib.ir.scope import Dialect

@@ -1,0 +1,61 @@
+"""The files in conf/stages/ declare the stage graph. docs/extending.md explains their fields."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pipeline.config import files
+from pipeline.config.conversion import Converter
+from pipeline.engine.declaration import Stage, function, in_order
+from stages.errors import InputError
+
+LOAD = "load"
+"""The stage that every other follows. Their tasks are known once it has run."""
+COMPILE = "compile"
+"""The stage whose artifacts are programs."""
+REPORT = "report.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeclaredStage(Stage):
+    """A stage, with what turns a build's config into its nodes."""
+
+    tasks: str
+    """`module:function` from a `Request` to the stage's tasks, one per part. It imports nothing heavy."""
+    settings: str | None = None
+    """`module:Class` of the dataclass that checks the config's section with the stage's name."""
+    report: str | None = None
+    """The name under which the artifact's report.json joins each build's result."""
+    checkpoint: Literal["none", "weights", "all"] = "none"
+    """Which of the checkpoint's files count in the key. Unless none, `run` is also given `checkpoint`."""
+    imports: tuple[str, ...] = ()
+    """Modules that `run` imports by a computed name. `package.*` is all of a package."""
+    tools: tuple[str, ...] = ()
+    """The distributions whose versions count in the key."""
+    counts_source: bool = True
+    """It is false for a stage that only calls another program, whose version is among its options."""
+    describe: str | None = None
+    """For load only, `module:function` that gives the model's facts without writing anything."""
+
+    def resolve(self, field: Literal["tasks", "settings"]) -> Any:
+        """Import what one of the fields names."""
+        try:
+            return function(reference := getattr(self, field))
+        except (ImportError, AttributeError, ValueError) as error:
+            raise InputError(
+                f"stages/{self.name}.{field} is {reference}, which Python cannot find ({error}). "
+                "Check the name and PYTHONPATH."
+            ) from error
+
+
+def read_stages(folders: Sequence[Path]) -> dict[str, DeclaredStage]:
+    """Return every declared stage, each after those that it reads."""
+    stages = {}
+    for name in files.names_in(folders, "stages"):
+        path = files.find(folders, f"stages/{name}")
+        assert path is not None
+        stages[name] = Converter().convert(
+            DeclaredStage, {**files.read(path), "name": name}, f"stages/{name}"
+        )
+    return in_order(stages, first=LOAD)

@@ -1,1 +1,0 @@
-"""Getting nodes into the cache: found, fetched or built, each once."""

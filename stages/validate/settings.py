@@ -1,0 +1,32 @@
+"""The `validate` section of the config says how strictly and in how much memory a program is judged."""
+
+from dataclasses import dataclass
+
+from stages.errors import InputError
+from stages.lib.request import Request
+
+
+@dataclass(frozen=True)
+class ValidateSettings:
+    max_kl: float | None = None
+    layerwise: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_kl is not None and self.max_kl < 0:
+            raise InputError(f"validate.max_kl is {self.max_kl}. Give 0 or more.")
+
+
+def is_layerwise(request: Request) -> bool:
+    """Return whether the model is compared one layer at a time, as a model too large for memory must be."""
+    if (asked := request.section("validate", ValidateSettings).layerwise) is not None:
+        return asked
+    from stages.lib.probes.memory import needs_layerwise
+
+    return needs_layerwise(request.facts)
+
+
+def resident_weights(request: Request) -> int:
+    """Return how many weights the comparison holds in memory at once."""
+    sizes = request.facts.sizes
+    language = max(sizes.largest_layer, sizes.embedding) if is_layerwise(request) else sizes.parameters
+    return language + sizes.vision_parameters

@@ -1,0 +1,132 @@
+"""Change each field of the schema in turn: exactly the right stages run again."""
+
+import pytest
+import yaml
+
+from pipeline.config.composition import Composer
+from pipeline.config.conversion import leaves
+from pipeline.engine import code
+from stages.lib.targets import find_target, target_names
+from tests.pipeline.toy import STAGES, having, write_checkpoint, write_snapshot
+
+NONE = set()
+VALIDATE = {"validate"}
+COMPILE = {"compile"} | VALIDATE
+EXPORT = {"export"} | COMPILE
+WEIGHTS = STAGES - {"transform"}
+AI100 = ["hw=ai100", "mode=disaggregated"]
+MINIATURE = ["model=llama"]
+
+PER_PROGRAM = {
+    "num_cores": ("8", COMPILE),
+    "num_devices": ("2", COMPILE),
+    "mos": ("1", COMPILE),
+    "depth_first": ("true", COMPILE),
+    "sub_functions": ("true", COMPILE),
+    "fp32_nodes": ("[a]", COMPILE),
+    "extra_flags": ("['-ols=2']", COMPILE),
+    "device_ids": ("[1]", NONE),
+}
+CARD = {
+    **PER_PROGRAM,
+    **{f"{part}.{key}": row for part in ("prefill", "decode", "vision") for key, row in PER_PROGRAM.items()},
+    "mxint8_kv_cache": ("true", COMPILE),
+    "sdk_version": ("1.20", COMPILE),
+    "sdk_root": ("{folder}", NONE),
+    "cores_per_device": ("32", NONE),
+    "device_memory_gib": ("15", NONE),
+}
+CHANGES = {
+    # key: (the overrides of both builds, the new value, the stages that run again)
+    "model.source": ([], "{folder}/tuned", WEIGHTS),
+    "model.revision": (["model.source=Owner/Toy"], "a" * 40, WEIGHTS),
+    "model.miniature": (MINIATURE, "qwen2", STAGES),
+    "model.seed": (MINIATURE, "1", WEIGHTS),
+    "model.real_preset": (MINIATURE, "other", {"load"}),
+    "model.layers": ([], "1", STAGES),
+    "model.vision": ([], "false", STAGES),
+    "batch_size": ([], "2", COMPILE),
+    "prefill_seq_len": ([], "64", COMPILE),
+    "ctx_len": ([], "512", COMPILE),
+    "full_batch_size": (AI100, "2", EXPORT),
+    "precision": ([], "int8", EXPORT | {"reference"}),
+    "mode": ([], "disaggregated", COMPILE),
+    "image_sizes": ([], "[[64,64]]", COMPILE | {"reference"}),
+    "until": ([], "compile", NONE),
+    "validate.max_kl": ([], "0.3", VALIDATE),
+    "validate.layerwise": ([], "true", VALIDATE | {"reference"}),
+    "cache.dir": ([], "{folder}/another", STAGES),
+    "cache.remote": ([], "{folder}/remote", NONE),
+    "cache.push": ([], "false", NONE),
+    "cache.timeout_s": ([], "5", NONE),
+    "executor": (["cache.remote={folder}/remote"], "ray", NONE),
+    "jobs": ([], "2", NONE),
+    "memory_gib": ([], "2", NONE),
+    "hw.target": ([], "ai100", EXPORT | {"reference"}),
+    "hw.threads": ([], "1", NONE),
+    "hw.sdk": ([*AI100, "hw.sdk_version=1.19"], "required", NONE),
+    **{f"hw.{key}": (AI100, *row) for key, row in CARD.items()},
+}
+
+
+def schema_keys():
+    settings = [find_target(target).settings for target in target_names()]
+    keys = {*dict(leaves(Composer().schema)), *(key for each in settings for key, _ in leaves(each, "hw."))}
+    return sorted(keys - {"hw"})
+
+
+@pytest.mark.parametrize("key", schema_keys())
+def test_a_changed_field_reruns_exactly_its_stages(toy, hub, monkeypatch, key):
+    assert key in CHANGES, f"Say in CHANGES which stages {key} reruns."
+    write_checkpoint(toy.checkpoint, tower=True)
+    write_checkpoint(toy.folder / "tuned", b"tuned", tower=True)
+    write_snapshot(hub, "a" * 40, b"old")
+    write_snapshot(hub, "b" * 40, b"new")
+    both, value, expected = CHANGES[key]
+    change = f"hw={value}" if key == "hw.target" else f"{key}={value}"
+    *both, change = (override.format(folder=toy.folder) for override in (*both, change))
+    toy.build(*both)
+    build = toy.build(*both, change)
+    assert having("built", build) == expected
+    assert having("cached", build) | expected == {step.stage for step in build.stages}
+
+
+def test_an_upgraded_tool_reruns_the_stages_that_use_it(toy, monkeypatch):
+    toy.build()
+    version = code.tool_version
+    monkeypatch.setattr(code, "tool_version", lambda name: "9.9" if name == "onnxruntime" else version(name))
+    build = toy.build()
+    assert having("built", build) == VALIDATE
+    assert build.step("validate").reason == f"onnxruntime {version('onnxruntime')} -> 9.9"
+
+
+def test_a_miss_is_explained_by_the_nearest_earlier_artifact(toy):
+    toy.build("ctx_len=2048")
+    toy.build("ctx_len=1024", "batch_size=2")
+    assert toy.build().step("compile").reason == "ctx_len 2048 -> 4096"
+
+
+def test_an_edit_to_what_a_stage_imports_reruns_it(toy, monkeypatch):
+    package = toy.folder / "notice"
+    package.mkdir()
+    (package / "__init__.py").touch()
+    (package / "words.py").write_text("TEXT = 'one'")
+    (package / "unused.py").write_text("")
+    (package / "stage.py").write_text(
+        "from pipeline.graph.tasks import Task\n"
+        "def tasks(request): return [Task(None)]\n"
+        "def run(out, options, progress):\n"
+        "    from .words import TEXT\n"
+        "    (out / 'NOTICE').write_text(TEXT)\n"
+    )
+    declared = {"run": "notice.stage:run", "tasks": "notice.stage:tasks"}
+    (toy.conf / "stages/notice.yaml").write_text(yaml.safe_dump(declared))
+    monkeypatch.syspath_prepend(toy.folder)
+    toy.build()
+    (package / "unused.py").write_text("EDITED = True")
+    (package / "words.py").write_text('"""A docstring."""\n\nTEXT = "one"  # A comment.')
+    assert having("built", toy.build()) == NONE
+    (package / "words.py").write_text("TEXT = 'two'")
+    build = toy.build()
+    assert having("built", build) == {"notice"}
+    assert build.step("notice").reason == "notice/words.py changed"
