@@ -36,8 +36,10 @@ class FeedBuilder:
         num_logits: int,
     ) -> dict[str, np.ndarray]:
         """Return the ids and positions. `batch` has the slot of each row; one without a chunk is padding."""
-        ids = np.full((len(batch), seq_len), self._filler, np.int64)
-        positions = np.full((4 if self._has_mrope else 1, *ids.shape), PADDING, np.int64)
+        ids = np.empty((len(batch), seq_len), np.int64)
+        positions = np.empty((4 if self._has_mrope else 1, *ids.shape), np.int64)
+        ids.fill(self._filler)
+        positions.fill(PADDING)
         for row, slot in enumerate(batch):
             if (chunk := chunks.get(slot)) is not None:
                 count, cursor = len(chunk), cursors[slot]

@@ -66,7 +66,7 @@ class Sequences:
         for slot in spans:
             self._snapshots.before_writing(self._holder, slot, self._cursors[slot].length)
         if logits == "last" or self._feeds.has_num_logits:
-            runs = list(self._plan(spans, decodable=[slot for slot in spans if self.length(slot)]))
+            runs = list(self._plan(spans, decodable=[slot for slot in spans if self._cursors[slot].length]))
         else:
             # The graph gives only each row's last logits, so every token needs a run.
             runs = [run for tokens in _cut(spans, 1) for run in self._plan(tokens, decodable=spans)]

@@ -54,11 +54,8 @@ class HostSession:
     def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
         for name, value in feeds.items():
             if name in self._inputs:
-                self._fed[name] = np.asarray(value, order="C")
+                self._feed(name, value)
         binding = self._binding(self._only_slot(feeds))
-        for name, value in self._fed.items():
-            # Unlike `bind_cpu_input`, this also takes an input that has a default.
-            binding.bind_input(name, *_memory(value))
         for name in self._results:
             binding.bind_output(name)
         try:
@@ -83,6 +80,16 @@ class HostSession:
         self._bindings.clear()
         self._state, self._fed, self._session = {}, {}, None
 
+    def _feed(self, name: str, value: np.ndarray) -> None:
+        """Copy an input into its buffer. Binding costs more than that, so a buffer lasts while it fits."""
+        buffer = self._fed.get(name)
+        if buffer is not None and buffer.shape == value.shape and buffer.dtype == value.dtype:
+            buffer[...] = value
+            return
+        buffer = self._fed[name] = np.array(value, order="C")
+        for binding in self._bindings.values():
+            binding.bind_input(name, *_memory(buffer))
+
     def _only_slot(self, feeds: Tensors) -> int | None:
         """Return the one slot that a graph without `batch_index` is to run on, or None for all of them."""
         if "batch_index" in self._inputs or "batch_index" not in feeds or len(feeds["batch_index"]) > 1:
@@ -95,6 +102,8 @@ class HostSession:
             binding = self._bindings[slot] = self._session.io_binding()
             for name in self._results:
                 binding.bind_output(name)
+            for name, buffer in self._fed.items():
+                binding.bind_input(name, *_memory(buffer))
             for name, state in self._state.items():
                 view = state if slot is None else state[slot : slot + 1]
                 memory = _memory(view)
