@@ -20,7 +20,7 @@ from stages.lib.quantize.tolerance import is_within_rounding
 Rounding = Callable[[str, np.ndarray], None]
 """Overwrites the values of the named parameter, or leaves them alone."""
 
-_PIECE_ELEMENTS = 1 << 19
+_PIECE_ELEMENTS = 1 << 17
 
 
 @dataclass(frozen=True)

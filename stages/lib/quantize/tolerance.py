@@ -17,7 +17,7 @@ def is_within_rounding(scheme: Scheme, stored: np.ndarray, original: np.ndarray)
 
     Original values that are not finite have no nearest value, so they are not judged.
     """
-    with np.errstate(invalid="ignore", over="ignore"):
+    with np.errstate(all="ignore"):
         if isinstance(scheme, Floats):
             return _floats_agree(scheme, stored, original)
         return _blocks_agree(scheme, stored.reshape(-1, scheme.size), original.reshape(-1, scheme.size))
@@ -26,9 +26,14 @@ def is_within_rounding(scheme: Scheme, stored: np.ndarray, original: np.ndarray)
 def _floats_agree(scheme: Floats, stored: np.ndarray, original: np.ndarray) -> bool:
     """Each value may be off by half a unit in its last place."""
     limits = np.finfo(scheme.dtype)
-    nearest = original.clip(-float(limits.max), float(limits.max))
-    allowed = np.maximum(np.abs(nearest), float(limits.smallest_normal)) * (float(limits.eps) / 2)
-    return bool(np.isnan(original[~(np.abs(stored - nearest) <= allowed)]).all())
+    half_unit, largest = float(limits.eps) / 2, float(limits.max)
+    # This first test clears nearly every value, and leaves those at the ends of the type's range.
+    error = stored - original
+    error /= original
+    suspect = ~(np.abs(error, out=error) <= half_unit)
+    nearest = original[suspect].clip(-largest, largest)
+    allowed = np.maximum(np.abs(nearest), float(limits.smallest_normal)) * half_unit
+    return bool(((np.abs(stored[suspect] - nearest) <= allowed) | np.isnan(nearest)).all())
 
 
 def _blocks_agree(scheme: Blocks, stored: np.ndarray, original: np.ndarray) -> bool:
@@ -40,10 +45,12 @@ def _blocks_agree(scheme: Blocks, stored: np.ndarray, original: np.ndarray) -> b
         span = np.maximum(original.max(1), 0) - np.minimum(original.min(1), 0)
         top = count = 2 * scheme.middle - 1
     else:
-        span = np.abs(original).max(1)
+        # Magnitudes are ordered as their bits are, and NumPy finds the largest integer much faster.
+        span = np.abs(original).view(np.int32).max(1).view(np.float32)
         top, count = scheme.middle - 1, 8 if scheme.bits == 4 else 127
     step = np.maximum(span / count, SMALLEST_SCALE)[:, None]
-    error = (stored - original) / step
+    error = stored - original
+    error /= step
     squared = np.einsum("bi,bi->b", error, error)
     suspect = ~(squared <= scheme.size / 4) & np.isfinite(span)
     allowed = np.square(np.maximum(np.abs(original[suspect]) / step[suspect] - top, 0.5)).sum(1)
