@@ -79,3 +79,11 @@ def test_a_sweep_of_ctx_len_runs_the_reference_once(build):
     first, second = (build("model=gpt2", "precision=int4", f"ctx_len={length}") for length in (64, 96))
     assert second.step("reference").path == first.step("reference").path
     assert second.step("reference").status == "cached"
+
+
+def test_exports_that_differ_only_in_their_graphs_share_a_reference(build):
+    plain, slots = (
+        build("model=gpt2", "hw=ai100", "until=reference", *more) for more in ([], ["full_batch_size=2"])
+    )
+    assert slots.step("export", "lang").path != plain.step("export", "lang").path
+    assert slots.step("reference").key == plain.step("reference").key
