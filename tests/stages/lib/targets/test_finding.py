@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass, replace
 
+import onnx
 import pytest
 
 import pipeline
@@ -87,3 +88,21 @@ def test_its_own_run_options_reach_it_and_its_notes_are_reported_once(build_toy,
     monkeypatch.setattr(target, "open_inspected", open_inspected)
     report = build_toy("hw.cores=3", "mode=disaggregated").validation
     assert report["notes"].count("It ran on the second.") == 1
+
+
+def test_an_edit_of_its_kernel_is_exported_and_not_taken_from_the_cache(
+    build_toy, manual, tmp_path, monkeypatch
+):
+    source = (manual / "toy_target.py").read_text()
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def operators_of(text):
+        (tmp_path / "edited_target.py").write_text(text)
+        try:
+            graph = onnx.load(build_toy("hw.target=edited_target", "until=export").onnx_path)
+        finally:
+            sys.modules.pop("edited_target", None)
+        return {node.op_type for function in graph.functions for node in function.node}
+
+    assert "Reciprocal" in operators_of(source)
+    assert "Reciprocal" not in operators_of(source.replace("op.Reciprocal(", "op.Div(1.0, "))
