@@ -42,6 +42,8 @@ def _result(workspace: Workspace, build: SweepBuild, seen: set[Action]) -> Build
     }
     facts = build.request.known_facts if build.stages else None
     notes = list(facts.notes) if facts else []
+    if any(step.path for step in compiled):
+        notes += build.request.form_notes
     if any(step.path and not _file(step, BINARY_FOLDER) for step in compiled):
         notes += filter(None, [build.request.target.uncompiled_note])
     export = next((step for step in steps if step.stage == "export"), None)

@@ -126,9 +126,9 @@ def _program(folder: Path, packed: PurePosixPath) -> Files:
         name = f"{spec.part}.onnx" if files.pop(packed / spec.graph, None) else graph.name
         files[packed / ProgramSpec.FILE] = replace(spec, graph=f"../{name}").encode()
         return files | {packed.parent / name: graph, packed.parent / WEIGHTS_FILE: weights}
-    if graph in own or not (folder / BINARY_FOLDER).is_dir():
+    if graph.is_relative_to(folder / BINARY_FOLDER) or not (folder / BINARY_FOLDER).is_dir():
         raise StageError(f"{folder} cannot run without {weights}, which is missing. Build it again.")
-    return {name: source for name, source in files.items() if name.name != SCRIPT}
+    return {name: source for name, source in files.items() if name.name != SCRIPT and source != graph}
 
 
 def _is_shipped(path: Path) -> bool:

@@ -98,7 +98,7 @@ class Planner:
                 replace(step, reason="the weights are not there") if nodes[0] in unknowable else step
             )
         plan.device_weights_bytes, plan.device_state_bytes = device_bytes(build.request)
-        plan.notes = list(facts.notes)
+        plan.notes = [*facts.notes, *build.request.form_notes]
         if any(forecasts[node].must_run for node in readers) and checkpoint.root not in self._downloads:
             plan.download_bytes = self._downloads[checkpoint.root] = checkpoint.download_bytes()
         preflight.check_tasks(forecasts.values())

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from stages.compile.specializations import specializations
-from stages.lib.ir.interface import Interface
+from stages.lib.ir.interface import GRAPH_FILE, Interface
 from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.ir.relowering import lower_again
 from stages.lib.targets import find_target
 from stages.lib.targets.compile_options import CompileOptions
 from stages.progress import Progress
@@ -16,6 +17,13 @@ from stages.progress import Progress
 
 def run(out: Path, options: CompileOptions[Any], progress: Progress, *, export: Path) -> None:
     target, interface = find_target(options.target), Interface.read(export)
+    if options.forms is not None:
+        if (lowered := lower_again(export, target.dialect(), options.forms)) is None:
+            progress.note(
+                f"A stage has edited {export / GRAPH_FILE}, so it is compiled in the form that it has."
+            )
+        graph, interface = lowered or ((export / GRAPH_FILE).read_bytes(), interface)
+        (out / target.graph).write_bytes(graph)
     spec = ProgramSpec(
         target=options.target,
         part=options.part,

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from stages.export.lowering import lower
 from stages.export.options import ExportOptions
-from stages.export.ports import describe
 from stages.lib.ir.interface import GRAPH_FILE, WEIGHTS_FILE, Interface
+from stages.lib.ir.lowering import lower, serialised
+from stages.lib.ir.ports import describe
+from stages.lib.ir.relowering import keep_kernel_graph
+from stages.lib.ir.scope import GraphOptions
 from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_spec import KERNEL_GRAPH_FILE
 from stages.lib.models.checkpoints.folder import Checkpoint
@@ -35,8 +37,10 @@ def run(
     source = WeightSource(Parameters(model, checkpoint, progress), overrides)
     dialect = find_target(options.target).dialect()
     chooser = SchemeChooser(options.precision, source, dialect.holds)
-    lowered, data = lower(ir.load(graph / KERNEL_GRAPH_FILE), dialect, options, chooser.choose)
-    (out / GRAPH_FILE).write_bytes(ir.to_proto(lowered).SerializeToString(deterministic=True))
+    kernels = graph / KERNEL_GRAPH_FILE
+    lowered, data = lower(ir.load(kernels), dialect, GraphOptions(chooser.choose, options.slots))
+    (out / GRAPH_FILE).write_bytes(serialised(lowered))
+    keep_kernel_graph(out, ir.load(kernels))
     Interface(
         inputs=tuple(map(describe, lowered.graph.inputs)),
         outputs=tuple(map(describe, lowered.graph.outputs)),

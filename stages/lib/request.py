@@ -1,7 +1,7 @@
 """One build's config, with its defaults settled against the target and the model."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -122,7 +122,7 @@ class Request:
 
     def compile_options(self, part: str) -> CompileOptions[Any]:
         """Return the options for preparing one part."""
-        return CompileOptions(
+        options = CompileOptions(
             target=self.target_name,
             part=part,
             precision=self.precision.of_part(part),
@@ -130,6 +130,13 @@ class Request:
             shapes=None if part == "vision" else self.shapes,
             image_sizes=self.image_sizes,
         )
+        return replace(options, forms=self.target.forms(self.facts, options))
+
+    @property
+    def form_notes(self) -> list[str]:
+        """Sentences on the forms that were chosen for the programs."""
+        chosen = (self.compile_options(part).forms for part in self.program_parts)
+        return list(dict.fromkeys(note for forms in chosen if forms for note in forms.notes))
 
     def vendor_call(self, part: str) -> VendorCall | None:
         """Describe the call of the vendor's compiler for one part. None means that there is none to make."""

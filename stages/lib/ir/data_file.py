@@ -45,9 +45,11 @@ class Region:
 class DataFile:
     """Collects the weights that kernels ask for, and then writes them."""
 
-    def __init__(self) -> None:
+    def __init__(self, weights: Iterable[Weight] = ()) -> None:
         self.weights: dict[Weight, list[Region]] = {}
         self.size = 0
+        for weight in weights:
+            self.place(weight)
 
     def place(self, weight: Weight) -> list[Region]:
         """Return where the weight's tensors will lie. A weight that is asked for twice is stored once."""

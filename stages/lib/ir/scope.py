@@ -6,7 +6,7 @@ in a function, each becomes an argument that the main graph supplies at every ca
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -14,6 +14,7 @@ import onnx_ir as ir
 from stages.errors import UnsupportedError
 from stages.lib.ir.builder import OPSET, GraphBuilder
 from stages.lib.ir.data_file import DataFile
+from stages.lib.ir.forms import Forms
 from stages.lib.ir.interface import WEIGHTS_FILE
 from stages.lib.ir.states import POSITION_AXIS, State, StateKind
 from stages.lib.ir.weight_spec import WeightSpec
@@ -51,6 +52,7 @@ class GraphOptions:
     choose_scheme: ChooseScheme
     slots: bool
     """Whether rows name their state slot through `batch_index`."""
+    forms: Forms = field(default_factory=Forms)
 
 
 @dataclass(frozen=True)
@@ -144,13 +146,13 @@ class LayerScope(Scope):
 class MainScope(Scope):
     """The main graph, which owns the inputs, the states and the weights."""
 
-    def __init__(self, options: GraphOptions, inputs: Sequence[ir.Value]) -> None:
+    def __init__(self, options: GraphOptions, inputs: Sequence[ir.Value], data: DataFile) -> None:
         super().__init__(options)
         self.inputs = {str(value.name): ir.val(value.name, value.dtype, value.shape) for value in inputs}
         self.states: dict[str, ir.Value] = {}
         self.batch_index = ir.val("batch_index", ir.DataType.INT64, ["batch_size", 1])
         self.initializers: dict[Hashable, ir.Value] = {}
-        self.data = DataFile()
+        self.data = data
         self._names: set[str] = set()
         self._computed: dict[Hashable, ir.Value] = {}
 

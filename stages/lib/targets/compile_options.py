@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from stages.lib.ir.forms import Forms
 from stages.lib.ir.program_spec import Shapes
 from stages.lib.quantize.precision import Precision
 
@@ -25,6 +26,16 @@ class CompileOptions(Generic[Hardware]):
     """None for the vision tower, which takes one image at a time."""
     image_sizes: tuple[tuple[int, int], ...] = ()
     """Heights and widths in pixels. A text-only build has none."""
+    forms: Forms | None = None
+    """What `Target.forms` returned for all of the above."""
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        """The values that `seq_len` takes in the program, the longest first."""
+        if self.shapes is None:
+            return ()
+        chunk = self.shapes.prefill_seq_len
+        return tuple(dict.fromkeys({"lang": [chunk, 1], "prefill": [chunk], "decode": [1]}[self.part]))
 
 
 @dataclass(frozen=True)
@@ -33,15 +44,18 @@ class VendorOptions:
 
     target: str
     argv: tuple[str, ...]
-    """The arguments, as format strings over `{export}`, `{prepared}`, `{out}` and `{files[NAME]}`."""
+    """The arguments, as format strings over `{export}`, `{prepared}`, `{graph}`, `{out}` and `{files[NAME]}`.
+
+    `{graph}` is the program's own graph, which lies beside the export's weights while the call lasts.
+    """
     sdk_version: str
     sdk_root: str = field(default="", compare=False)
 
-    def arguments(self, *, out: Path, export: Path, prepared: Path, files: Mapping[str, Path]) -> list[str]:
+    def arguments(self, files: Mapping[str, Path], **paths: Path) -> list[str]:
         """Return the arguments with an absolute path in place of each placeholder."""
-        folders = {"out": out.absolute(), "export": export.absolute(), "prepared": prepared.absolute()}
+        ours = {name: path.absolute() for name, path in paths.items()}
         own = {name: path.absolute() for name, path in files.items()}
-        return [argument.format(**folders, files=own) for argument in self.argv]
+        return [argument.format(**ours, files=own) for argument in self.argv]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from stages.errors import StageError
+from stages.lib.ir.forms import Forms
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
 from stages.lib.quantize.precision import Precision
@@ -82,6 +83,13 @@ class Target(Protocol[Settings, Hardware]):
     @abstractmethod
     def dialect(self) -> "Dialect":
         """Return the operators that kernel ops become on this target."""
+
+    def forms(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> Forms | None:
+        """Choose how one program's kernels are written. None means that the export's graph is used.
+
+        With forms, the kernel graph is lowered again into `graph`, before `prepare` is called.
+        """
+        return None
 
     @abstractmethod
     def prepare(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from stages.lib.ir.interface import GRAPH_FILE, WEIGHTS_FILE
+from stages.lib.ir.interface import WEIGHTS_FILE
 from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100 import inputs
 from stages.lib.targets.ai100.options import Hardware, Settings, sdk_root, sdk_version
@@ -18,12 +18,12 @@ class PathFlag:
     """Holds a flag whose value is a path in one of the build's folders."""
 
     flag: str
-    folder: Literal["export", "prepared", "out"]
+    folder: Literal["prepared", "out"]
     name: str
 
 
 def arguments(part: str, precision: Precision, hardware: Hardware) -> list[str | PathFlag]:
-    """Return the arguments that follow those which choose the hardware."""
+    """Return the arguments that follow those which choose the hardware and name the graph."""
     switches = {
         "-retained-state": part != "vision",
         "-convert-to-fp16": True,
@@ -42,7 +42,6 @@ def arguments(part: str, precision: Precision, hardware: Hardware) -> list[str |
         "-custom-IO-list-file": inputs.CUSTOM_IO,
     }
     return [
-        PathFlag("-m", "export", GRAPH_FILE),
         *(flag for flag, wanted in switches.items() if wanted),
         *(PathFlag(flag, "prepared", name) for flag, name in prepared.items() if name),
         PathFlag("-aic-binary-dir", "out", inputs.QPC),
@@ -53,8 +52,7 @@ def vendor_call(settings: Settings, options: CompileOptions[Hardware]) -> Vendor
     """Describe the compiler's call, or return None where there is no SDK and none is named."""
     if (version := sdk_version(settings)) is None:
         return None
-    argv: list[str] = []
-    prepared: list[str] = []
+    argv, prepared = ["-m={graph}"], [inputs.GRAPH]
     files: dict[str, Path] = {}
     for argument in arguments(options.part, options.precision, options.hardware):
         if isinstance(argument, PathFlag):
@@ -72,7 +70,7 @@ def vendor_call(settings: Settings, options: CompileOptions[Hardware]) -> Vendor
             argv.append(_literal(argument))
     return VendorCall(
         VendorOptions(options.target, tuple(argv), version, sdk_root(settings)),
-        export_files=(GRAPH_FILE, WEIGHTS_FILE),
+        export_files=(WEIGHTS_FILE,),
         prepared_files=tuple(prepared),
         files=files,
         resource="ai100_sdk",

@@ -7,6 +7,7 @@ from stages.lib.ir.interface import RETAINED, Interface
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.targets.ai100.options import Hardware
 
+GRAPH = "program.onnx"
 SPECIALIZATIONS = "specializations.json"
 CUSTOM_IO = "custom_io.yaml"
 NODE_PRECISION = "node_precision.yaml"

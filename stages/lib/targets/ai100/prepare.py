@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from stages.lib.ir.interface import GRAPH_FILE
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.targets.ai100.contract import check_contract
 from stages.lib.targets.ai100.inputs import write_inputs
@@ -12,9 +11,9 @@ from stages.lib.targets.ai100.script import write_script
 from stages.progress import Progress
 
 
-def prepare(out: Path, export: Path, spec: ProgramSpec, hardware: Hardware, progress: Progress) -> None:
+def prepare(out: Path, spec: ProgramSpec, hardware: Hardware, progress: Progress) -> None:
     with progress.task("Checking the graph against the compiler's rules"):
-        check_contract(export / GRAPH_FILE, spec, hardware)
+        check_contract(out / spec.graph, spec, hardware)
     write_inputs(out, spec, hardware)
     write_script(out, spec, hardware)
     Placement(hardware.num_devices, hardware.num_cores).write(out)

@@ -6,7 +6,7 @@ from pathlib import Path
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.targets.ai100 import sdk
 from stages.lib.targets.ai100.arguments import PathFlag, arguments
-from stages.lib.targets.ai100.inputs import BINARY, QPC
+from stages.lib.targets.ai100.inputs import BINARY, GRAPH, QPC
 from stages.lib.targets.ai100.options import Hardware
 
 SCRIPT = "compile.sh"
@@ -24,12 +24,23 @@ else
   exit 2
 fi
 
+# The compiler looks for the weights beside the graph. In a pack, the graph is there already.
+graph="$here/../{part}.onnx"
+if [ -f "$here/{graph}" ]; then
+  graph=$(mktemp "$here/../.compiling-XXXXXX")
+  trap 'rm -f "${{graph%.onnx}}" "$graph"' EXIT
+  trap 'exit 130' HUP INT TERM
+  graph="$graph.onnx"
+  cp "$here/{graph}" "$graph"
+fi
+
 # The compiler refuses a folder that exists. An earlier program is kept until there is a new one.
 if [ -e "$here/{qpc}" ]; then
   rm -rf "$here/{qpc}.earlier"
   mv "$here/{qpc}" "$here/{qpc}.earlier"
 fi
 if "$@" \\
+  -m="$graph" \\
 {arguments}
   && [ -s "$here/{qpc}/{binary}" ]; then
   rm -rf "$here/{qpc}.earlier"
@@ -56,6 +67,7 @@ def write_script(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
         choice="\nel".join(choices),
         names=" or ".join(sdk.COMPILERS),
         arguments="\n".join(f"  {word} \\" for word in words),
+        graph=GRAPH,
         qpc=QPC,
         binary=BINARY,
     )
@@ -65,8 +77,7 @@ def write_script(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
 
 def _shell_word(argument: str | PathFlag) -> str:
     if isinstance(argument, PathFlag):
-        folder = "$here/.." if argument.folder == "export" else "$here"
-        return f'{argument.flag}="{folder}/{argument.name}"'
+        return f'{argument.flag}="$here/{argument.name}"'
     flag, _, value = argument.partition("=")
     if value.startswith("~/"):
         return f'{shlex.quote(flag)}="$HOME"{shlex.quote(value[1:])}'

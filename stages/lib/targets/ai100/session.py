@@ -7,7 +7,7 @@ from weakref import WeakSet
 import numpy as np
 
 from stages.errors import InputError, StageError
-from stages.lib.ir.interface import PADDING, RETAINED
+from stages.lib.ir.interface import PADDING, RETAINED, WEIGHTS_FILE
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
@@ -37,7 +37,7 @@ def open_session(part: Part, options: RunOptions) -> Session:
 
 
 def _on_host(folder: Path, spec: ProgramSpec, options: RunOptions, reason: str) -> Session:
-    if not (folder / spec.graph).is_file():
+    if not (folder.parent / WEIGHTS_FILE).is_file():
         raise InputError(
             f"Cannot run {folder}: {reason}, and it came without the weights that the CPU needs."
         )

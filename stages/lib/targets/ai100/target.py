@@ -6,13 +6,14 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from stages.lib.ir.interface import GRAPH_FILE
+from stages.lib.ir.forms import Forms
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
 from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
-from stages.lib.targets.ai100 import arguments, memory, options, sdk
+from stages.lib.targets.ai100 import arguments, inputs, memory, options, sdk
+from stages.lib.targets.ai100.forms import choose_forms
 from stages.lib.targets.ai100.operators import FP16_MAX
 from stages.lib.targets.ai100.options import Hardware, Settings
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
@@ -30,11 +31,13 @@ class Ai100(Target[Settings, Hardware]):
     settings = Settings
     precisions = (Precision.FP16, Precision.MXFP6)
     static_shapes = True
-    graph = f"../{GRAPH_FILE}"
+    graph = inputs.GRAPH
     code = MappingProxyType(
         {
             "export": Code((f"{__package__}.dialect",)),
-            "prepare": Code((f"{__package__}.prepare",), ("onnx",)),
+            "prepare": Code(
+                (f"{__package__}.prepare", f"{__package__}.dialect"), ("onnx", "onnx-ir", "numpy")
+            ),
             "validate": Code(
                 (f"{__package__}.session", f"{__package__}.inspecting"),
                 ("onnxruntime", "onnx", "onnx-ir"),
@@ -67,12 +70,15 @@ class Ai100(Target[Settings, Hardware]):
 
         return DIALECT
 
+    def forms(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> Forms:
+        return choose_forms(facts, options)
+
     def prepare(
         self, out: Path, export: Path, spec: ProgramSpec, hardware: Hardware, progress: Progress
     ) -> None:
         from stages.lib.targets.ai100.prepare import prepare
 
-        prepare(out, export, spec, hardware, progress)
+        prepare(out, spec, hardware, progress)
 
     def vendor_call(self, settings: Settings, options: CompileOptions[Hardware]) -> VendorCall | None:
         return arguments.vendor_call(settings, options)

@@ -7,10 +7,10 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import torch_recurrent_gated_delta_rule
 
-from stages.export.lowering import lower
-from stages.export.options import ExportOptions
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.layers import layer_calls
+from stages.lib.ir.lowering import lower
+from stages.lib.ir.scope import GraphOptions
 from stages.lib.ir.weight_spec import KERNELS
 from stages.lib.quantize.schemes import FP16
 from stages.lib.targets.ai100.dialect import DIALECT
@@ -32,7 +32,7 @@ def one_layer():
     ]
     kind = ir.Function(KERNELS, "Layer0", graph=body, attributes=())
     source = ir.Model(op.graph([*tokens, *inputs], [result]), ir_version=10, functions=[kind])
-    model, _ = lower(source, DIALECT, ExportOptions("ai100", "fp16"), lambda specs: FP16)
+    model, _ = lower(source, DIALECT, GraphOptions(lambda specs: FP16, slots=False))
     assert len(layer_calls(model.graph)) == 1
     return model
 

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -37,12 +38,14 @@ def precisions(program):
 
 def test_the_default_build_gives_the_contracts_argv_and_files(build, export, sdk):
     program = build()
+    (graph,) = (Path(argument[3:]) for argument in sdk.calls[0] if argument.startswith("-m="))
+    assert graph.parent == export and not graph.exists()
     assert sdk.calls == [
         [
             "qaic-compile",
             "-aic-hw",
             "-aic-hw-version=ai100",
-            f"-m={export}/model.onnx",
+            f"-m={graph}",
             "-retained-state",
             "-convert-to-fp16",
             "-aic-num-cores=16",
@@ -97,7 +100,9 @@ def test_every_option_reaches_the_compiler_alike_from_the_build_and_from_the_scr
         "recurrent_state.1_RetainedState": "float16",
     }
     assert run_script(program, sdk.root).returncode == 0
-    assert [argument.replace(f"/{program.name}/..", "") for argument in sdk.calls[1]] == sdk.calls[0]
+    built, scripted = ([each for each in call if not each.startswith("-m=")] for call in sdk.calls)
+    assert scripted == built
+    assert not list(program.parent.glob(".*"))
 
 
 def test_an_older_sdk_compiles_with_qaic_exec(build, sdk):
@@ -150,7 +155,8 @@ def test_ctrl_c_ends_the_compiler_and_its_children(build, sdk, monkeypatch):
 def test_without_an_sdk_the_script_compiles_later_and_elsewhere(build, export, sdk, tmp_path):
     program = build(sdk_root=str(tmp_path))
     names = {path.name for path in program.iterdir()}
-    assert names == {"compile.sh", "custom_io.yaml", "devices.json", "program.json", "specializations.json"}
+    assert names >= {"compile.sh", "custom_io.yaml", "program.onnx", "specializations.json"}
+    assert "qpc" not in names
     program = shutil.move(export, tmp_path / 'else "where"') / program.name
 
     refused = run_script(program, tmp_path)

@@ -3,6 +3,7 @@
 import onnx
 
 from stages.compile import prepare, vendor
+from stages.lib.ir.forms import Forms
 from stages.lib.ir.interface import Interface, Port
 from stages.lib.ir.program_spec import Shapes
 from stages.lib.quantize.precision import Precision
@@ -54,7 +55,12 @@ def compile_export(export, hw, part="lang", precision="fp16"):
     out.mkdir()
     chosen = settings(**hw)
     options = CompileOptions(
-        "ai100", part, Precision(precision), TARGET.hardware(chosen, part), Shapes(1, 128, 4096)
+        "ai100",
+        part,
+        Precision(precision),
+        TARGET.hardware(chosen, part),
+        Shapes(1, 128, 4096),
+        forms=Forms(),
     )
     prepare.run(out, options, Progress(), export=export)
     if call := TARGET.vendor_call(chosen, options):

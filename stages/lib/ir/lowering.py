@@ -8,13 +8,12 @@ import onnx
 import onnx_ir as ir
 
 from stages.errors import StageError
-from stages.export.options import ExportOptions
-from stages.export.ports import contract_ports
 from stages.lib.ir.builder import GraphBuilder, attributes, constant
 from stages.lib.ir.data_file import DataFile
 from stages.lib.ir.kernel_ops import dialect_faults, node_fault
 from stages.lib.ir.layers import LAYERS, name_call
-from stages.lib.ir.scope import ChooseScheme, Dialect, GraphOptions, LayerCall, LayerScope, MainScope, Scope
+from stages.lib.ir.ports import contract_ports
+from stages.lib.ir.scope import Dialect, GraphOptions, LayerCall, LayerScope, MainScope, Scope
 from stages.lib.ir.weight_spec import KERNELS, WeightSpec
 
 _AXES_AS_INPUT = 18
@@ -23,13 +22,22 @@ _STRUCTURE = ("Weight", "Layer")
 
 
 def lower(
-    source: ir.Model, dialect: Dialect, options: ExportOptions, choose_scheme: ChooseScheme
+    source: ir.Model, dialect: Dialect, options: GraphOptions, data: DataFile | None = None
 ) -> tuple[ir.Model, DataFile]:
-    """Return the target's graph, and the plan of the data file that holds its weights."""
+    """Return the target's graph, and the plan of the data file that holds its weights.
+
+    Weights that `data` has already placed stay where they are.
+    """
     if faults := list(dialect_faults(dialect.kernels, has_fusions=bool(dialect.fusions))):
-        raise StageError(f"The dialect of {options.target} breaks the kernel ops' schema. {' '.join(faults)}")
+        raise StageError(f"The target's dialect breaks the kernel ops' schema. {' '.join(faults)}")
     _check_nodes(source)
-    return _Lowering(source, dialect, GraphOptions(choose_scheme, options.slots)).run()
+    return _Lowering(source, dialect, MainScope(options, source.graph.inputs, data or DataFile())).run()
+
+
+def serialised(model: ir.Model) -> bytes:
+    """Return the bytes of the model's file, which are the same in every run."""
+    data: bytes = ir.to_proto(model).SerializeToString(deterministic=True)
+    return data
 
 
 def _check_nodes(source: ir.Model) -> None:
@@ -50,9 +58,8 @@ class _Kind:
 
 
 class _Lowering:
-    def __init__(self, source: ir.Model, dialect: Dialect, options: GraphOptions) -> None:
-        self._source, self._dialect = source, dialect
-        self._main = MainScope(options, source.graph.inputs)
+    def __init__(self, source: ir.Model, dialect: Dialect, main: MainScope) -> None:
+        self._source, self._dialect, self._main = source, dialect, main
         self._kinds: dict[str, list[_Kind]] = {}
         """Layers of one kind get a function for each set of schemes that their weights have."""
         self._retained: dict[str, ir.Value] = {}

@@ -1,0 +1,51 @@
+"""Lowers an export's kernel graph again, in the forms of one program, over the weights that it has stored."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from stages.errors import StageError
+from stages.lib.ir.data_file import DataFile
+from stages.lib.ir.forms import Forms
+from stages.lib.ir.interface import GRAPH_FILE, Interface
+from stages.lib.ir.lowering import lower, serialised
+from stages.lib.ir.ports import describe
+from stages.lib.ir.scope import Dialect, GraphOptions
+from stages.lib.ir.weight_table import WeightTable
+
+KERNELS_FILE = "kernels.onnx"
+_LOWERED_TO = "lowered_to"
+
+
+def keep_kernel_graph(export: Path, source: ir.Model) -> None:
+    """Store the kernel graph in the export, with the digest of the graph that was made from it."""
+    source.metadata_props[_LOWERED_TO] = _graph_digest(export)
+    (export / KERNELS_FILE).write_bytes(serialised(source))
+
+
+def lower_again(export: Path, dialect: Dialect, forms: Forms) -> tuple[bytes, Interface] | None:
+    """Return the program's graph and its ports.
+
+    Return None if a user's stage wrote or edited the export's graph, since lowering would undo that work.
+    """
+    source = ir.load(export / KERNELS_FILE) if (export / KERNELS_FILE).is_file() else None
+    if source is None or source.metadata_props[_LOWERED_TO] != _graph_digest(export):
+        return None
+    table, interface = WeightTable.read(export), Interface.read(export)
+    stored = [each.weight for each in table.weights]
+    schemes = {weight.spec: weight.scheme for weight in stored}
+    options = GraphOptions(lambda specs: schemes[specs[0]], "batch_index" in interface.names, forms)
+    model, data = lower(source, dialect, options, DataFile(stored))
+    if data.table() != table:
+        raise StageError(
+            f"This program's forms read weights that {export} does not hold. The dialect's kernels must "
+            "ask for the same weights, stored alike, in every form."
+        )
+    inputs, outputs = (tuple(map(describe, ports)) for ports in (model.graph.inputs, model.graph.outputs))
+    return serialised(model), replace(interface, inputs=inputs, outputs=outputs)
+
+
+def _graph_digest(export: Path) -> str:
+    return hashlib.sha256((export / GRAPH_FILE).read_bytes()).hexdigest()

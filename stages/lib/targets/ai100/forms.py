@@ -1,0 +1,13 @@
+"""Chooses how the kernels of one program are written, from its shapes and options."""
+
+from stages.lib.ir.forms import Forms
+from stages.lib.models.facts import ModelFacts
+from stages.lib.targets.ai100.options import Hardware
+from stages.lib.targets.compile_options import CompileOptions
+
+
+def choose_forms(facts: ModelFacts, options: CompileOptions[Hardware]) -> Forms:
+    if options.shapes is None:
+        return Forms()
+    forms = Forms(chunks=options.chunks)
+    return forms
