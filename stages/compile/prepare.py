@@ -19,9 +19,7 @@ def run(out: Path, options: CompileOptions[Any], progress: Progress, *, export: 
     target, interface = find_target(options.target), Interface.read(export)
     if options.forms is not None:
         if (lowered := lower_again(export, target.dialect(), options.forms)) is None:
-            progress.note(
-                f"A stage has edited {export / GRAPH_FILE}, so it is compiled in the form that it has."
-            )
+            progress.note(f"A stage has edited {export / GRAPH_FILE}, so it is compiled as it is.")
         graph, interface = lowered or ((export / GRAPH_FILE).read_bytes(), interface)
         (out / target.graph).write_bytes(graph)
     spec = ProgramSpec(

@@ -9,5 +9,4 @@ from stages.lib.targets.compile_options import CompileOptions
 def choose_forms(facts: ModelFacts, options: CompileOptions[Hardware]) -> Forms:
     if options.shapes is None:
         return Forms()
-    forms = Forms(chunks=options.chunks)
-    return forms
+    return Forms(chunks=options.chunks)
