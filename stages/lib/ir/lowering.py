@@ -128,7 +128,7 @@ class _Lowering:
         name = f"{kind}_variant{variant}" if variant else kind
         for fuse in () if variant else self._dialect.fusions:
             fuse(graph)
-        scope = LayerScope(self._main, layer)
+        scope = LayerScope(self._main, layer, name)
         inputs = [
             scope.input("input") if value.uses() or value.is_graph_output() else None
             for value in graph.inputs

@@ -70,8 +70,8 @@ NO_LAYER = LayerCall(-1, "")
 class Scope(GraphBuilder):
     """A graph builder in which a node's input may also be a `WeightSpec`, which becomes a float32 weight."""
 
-    def __init__(self, options: GraphOptions) -> None:
-        super().__init__()
+    def __init__(self, options: GraphOptions, prefix: str = "") -> None:
+        super().__init__(prefix)
         self.options = options
 
     def supplied(self, key: Hashable, supply: Supply) -> Sequence[ir.Value]:
@@ -105,8 +105,8 @@ class Scope(GraphBuilder):
 class LayerScope(Scope):
     """The body of a function. It is lowered for one example layer, and called for all that it suits."""
 
-    def __init__(self, main: "MainScope", example: LayerCall) -> None:
-        super().__init__(main.options)
+    def __init__(self, main: "MainScope", example: LayerCall, name: str) -> None:
+        super().__init__(main.options, f"{name}/")
         self._main, self._example = main, example
         self.arguments: dict[Hashable, tuple[Supply, list[ir.Value]]] = {}
         self.retained: dict[str, ir.Value] = {}

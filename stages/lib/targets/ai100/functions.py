@@ -19,7 +19,7 @@ from stages.lib.targets.shared.kernels.arithmetic import rms_norm
 def _function(
     domain: str, name: str, inputs: str, body: Callable[..., Value], attributes: Sequence[ir.Attr] = ()
 ) -> ir.Function:
-    op, values = GraphBuilder(), [ir.val(each) for each in inputs.split()]
+    op, values = GraphBuilder(f"{name}/"), [ir.val(each) for each in inputs.split()]
     return ir.Function(domain, name, graph=op.graph(values, [body(op, *values)], name), attributes=attributes)
 
 
