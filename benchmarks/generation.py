@@ -12,7 +12,7 @@ from benchmarks.contenders import genai, ours, published, scratch
 from benchmarks.figures import Figure, interleave, run_suite
 from benchmarks.runners import Genai, Ours, Speed, Transformers, memory_bandwidth
 from stages.lib.probes import prose
-from stages.validate.measures import divergence
+from stages.lib.probes.statistics import divergence
 
 PROMPT_TOKENS, KL_TOKENS = 128, 384
 REPEATS = 9

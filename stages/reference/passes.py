@@ -1,22 +1,24 @@
 """One uncached, unpadded pass of transformers over every probe."""
 
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from stages.lib.models.facts import VisionFacts
 from stages.lib.probes.inputs import Probe, probe_pixels
 from stages.lib.probes.outputs import ByProbe, hidden_name, route_names
+from stages.lib.probes.reference_model import ReferenceModel
 from stages.progress import Advance
-from stages.reference.reference_model import ReferenceModel
+
+_PROBE: ContextVar[Probe] = ContextVar("probe")
+"""The probe that is running. Each paused call of the model has its own."""
 
 
 class Pass:
@@ -34,89 +36,52 @@ class Pass:
         self._reference, self._probes, self._vision = reference, probes, vision
         self._keep, self._layerwise = keep, layerwise
         self._seen: dict[str, ByProbe] = defaultdict(dict)
-        self._probe = probes[0]
-        self._turn = len(reference.layers)
-        self._latest: dict[str, Any] = {}
-        self._towers: dict[str, Any] = {}
 
     def run(self, advance: Advance) -> ByProbe:
-        """Return the logits at each probe's kept positions.
-
-        Layer by layer, the model's own forward is called once for each layer. The layers before the one whose
-        turn it is replay what they gave, and the call is abandoned after it.
-        """
-        layers = self._reference.layers
+        """Return the logits at each probe's kept positions."""
         with ExitStack() as stack:
-            for index, layer in enumerate(layers):
+            for index, layer in enumerate(self._reference.layers):
                 stack.enter_context(_wrapped(layer, partial(self._layer, index)))
             if self._vision:
                 stack.enter_context(_wrapped(self._reference.network.base_model.visual, self._tower))
-            for index, layer in enumerate(layers if self._layerwise else ()):
-                self._turn = index
-                with self._reference.resident(layer):
-                    for probe in self._probes:
-                        with suppress(_TurnIsOver):
-                            self._forward(probe)
-                self._flush()
-                advance(len(self._probes))
-            self._turn, logits = len(layers), {}
-            for probe in self._probes:
-                logits[probe.name] = self._forward(probe)
-                advance(1)
-        self._flush()
-        return logits
-
-    def _flush(self) -> None:
+            logits = self._reference.run([partial(self._forward, probe) for probe in self._probes], advance)
         while self._seen:
             self._keep(*self._seen.popitem())
+        return {probe.name: rows for probe, rows in zip(self._probes, logits, strict=True)}
 
     def _forward(self, probe: Probe) -> np.ndarray:
-        self._probe, network = probe, self._reference.network
-        ids, kept = torch.tensor([probe.token_ids]), torch.tensor(probe.kept, dtype=torch.long)
-        inputs: dict[str, Any] = {
-            "input_ids": ids,
-            "attention_mask": torch.ones_like(ids),
-            "use_cache": False,
-        }
+        _PROBE.set(probe)
+        inputs: dict[str, Any] = {}
         if self._vision and probe.grids:
             inputs["pixel_values"] = torch.from_numpy(np.concatenate(probe_pixels(probe, self._vision)))
             inputs["image_grid_thw"] = torch.tensor([(1, *grid) for grid in probe.grids])
-            inputs["mm_token_type_ids"] = (ids == self._vision.image_token_id).int()
-        with torch.no_grad():
-            if "logits_to_keep" in inspect.signature(network.forward).parameters:
-                return network(**inputs, logits_to_keep=kept).logits[0].numpy()
-            return network(**inputs).logits[0, kept].numpy()
+            inputs["mm_token_type_ids"] = (
+                torch.tensor([probe.token_ids]) == self._vision.image_token_id
+            ).int()
+        return self._reference.logits([probe.token_ids], probe.kept, **inputs)[0]
 
     def _layer(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        name, tokens = self._probe.name, len(self._probe.token_ids)
-        if self._layerwise and index < self._turn:
-            return pytree.tree_map_only(torch.Tensor, torch.clone, self._latest[name])
+        probe = _PROBE.get()
         if self._layerwise:
-            self._seen[hidden_name(index)][name] = (
-                (args[0] if args else kwargs["hidden_states"])[0].numpy().copy()
-            )
+            self._see(hidden_name(index), (args[0] if args else kwargs["hidden_states"])[0].numpy().copy())
         with _TopKs() as routing:
             result = forward(*args, **kwargs)
         for number, arrays in enumerate(routing.calls):
             for key, array in zip(route_names(index, number), arrays, strict=True):
-                self._seen[key][name] = array.reshape(tokens, -1, array.shape[-1])
-        if self._layerwise:
-            self._latest[name] = result
-            raise _TurnIsOver
+                self._see(key, array.reshape(len(probe.token_ids), -1, array.shape[-1]))
         return result
 
     def _tower(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        name = self._probe.name
-        if name not in self._towers:
-            result = self._towers[name] = forward(*args, **kwargs)
-            self._seen["vision_embeds"][name] = result.pooler_output.numpy()
-            if features := getattr(result, "deepstack_features", None):
-                self._seen["deepstack_features"][name] = torch.stack(features).numpy()
-        return type(self._towers[name])(**self._towers[name])
+        result = forward(*args, **kwargs)
+        self._see("vision_embeds", result.pooler_output.numpy())
+        if features := getattr(result, "deepstack_features", None):
+            self._see("deepstack_features", torch.stack(features).numpy())
+        return result
 
-
-class _TurnIsOver(Exception):
-    """The layer whose turn it was has run, so the rest of the forward pass is not needed."""
+    def _see(self, name: str, array: np.ndarray) -> None:
+        self._seen[name][_PROBE.get().name] = array
+        if len(self._seen[name]) == len(self._probes):
+            self._keep(name, self._seen.pop(name))
 
 
 class _TopKs(TorchFunctionMode):

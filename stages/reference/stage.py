@@ -10,12 +10,12 @@ from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.inputs import make_probes
 from stages.lib.probes.outputs import ESTIMATED, ORIGINAL, ROUNDED, ReferenceIndex, save_arrays
+from stages.lib.probes.reference_model import ReferenceModel
 from stages.lib.quantize.microscaling import compiler_rounding
 from stages.lib.runtime.text import TextCodec
 from stages.progress import Progress
 from stages.reference.options import ReferenceOptions
 from stages.reference.passes import Pass
-from stages.reference.reference_model import ReferenceModel
 from stages.reference.rounding import ShippedWeights, estimated_rounding
 
 
@@ -40,7 +40,7 @@ def run(
 
     def evaluate(name: str, label: str, *, exported: bool) -> None:
         keep = partial(save_arrays, out) if exported else lambda name, arrays: None
-        turns = 1 + len(reference.layers) * options.layerwise
+        turns = len(reference.layers)
         with progress.task(f"Running transformers with {label} weights", len(probes) * turns) as advance:
             logits = Pass(reference, probes, facts.vision, keep, layerwise=options.layerwise).run(advance)
         save_arrays(out, name, logits)

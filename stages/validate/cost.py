@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from stages.lib.probes.outputs import ByProbe
+from stages.lib.probes.statistics import divergence
 from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, WHOLE, Inspection, Segment
 from stages.progress import Advance
 from stages.validate.harness import Harness
-from stages.validate.measures import divergence
 from stages.validate.recording import Recording
 from stages.validate.trials import Trial
 

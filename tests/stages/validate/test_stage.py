@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from stages.validate.measures import TOLERANCE, divergence, is_near_tie
+from stages.lib.probes.statistics import divergence
+from stages.validate.measures import TOLERANCE, is_near_tie
 
 HYBRID = ("model=qwen3_5_moe", "model.vision=false", "ctx_len=512")
 IMAGES = {

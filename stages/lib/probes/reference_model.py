@@ -1,19 +1,27 @@
-"""Loads transformers' model with all its weights in memory, or with one layer there at a time."""
+"""Runs transformers' model with all its weights in memory, or with one layer there at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from greenlet import getcurrent, greenlet
 from transformers.utils.logging import set_tqdm_hook
 
 from stages.lib.models.architecture import CONFIG_FILE, decoder_layers, empty_model, model_class, read_config
 from stages.lib.models.checkpoints.documents import read_document
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.parameters import Parameters
-from stages.progress import Progress
-from stages.reference.rounding import Rounding
+from stages.lib.probes.attention_blocks import attention_in_blocks
+from stages.progress import Advance, Progress
+
+Rounding = Callable[[str, np.ndarray], None]
+"""Overwrites the values of the named parameter, or leaves them alone."""
+Result = TypeVar("Result")
 
 
 class ReferenceModel:
@@ -21,6 +29,7 @@ class ReferenceModel:
 
     def __init__(self, model: Path, checkpoint: Checkpoint, progress: Progress, *, layerwise: bool) -> None:
         self.parameters = Parameters(model, checkpoint, progress)
+        self._layerwise = layerwise
         self._roundings: list[Rounding] = []
         loaded = None if layerwise else _from_pretrained(model, checkpoint, progress)
         self.loaded_by_transformers = loaded is not None
@@ -31,6 +40,42 @@ class ReferenceModel:
             self._names.setdefault(id(tensor), name)
         paged = {id(t) for t in self.layers.state_dict(keep_vars=True).values()} if layerwise else set()
         self._fill([t for t in _tensors(self.network) if t.is_meta and id(t) not in paged])
+
+    def logits(self, token_ids: Sequence[Sequence[int]], kept: Sequence[int], **inputs: Any) -> np.ndarray:
+        """Return the logits [rows, kept positions, vocabulary] of one uncached pass. `run` must call this."""
+        ids, positions = torch.tensor(token_ids), torch.tensor(kept, dtype=torch.long)
+        inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+        if "logits_to_keep" in inspect.signature(self.network.forward).parameters:
+            return self.network(**inputs, logits_to_keep=positions).logits.numpy()
+        return self.network(**inputs).logits[:, positions].numpy()
+
+    def run(self, calls: Iterable[Callable[[], Result]], advance: Advance) -> list[Result]:
+        """Return the results of calls that each run the network. `advance` counts each layer of each call.
+
+        Layer by layer, a call is paused when it comes to a layer. That layer is then loaded once, for all
+        of them in their order. So memory holds each call's hidden states, but only one call's logits.
+        """
+        with torch.no_grad(), attention_in_blocks(self.network), ExitStack() as stack:
+            for layer in self.layers:
+                stack.enter_context(layer.register_forward_hook(lambda *_: advance(1)))
+            return self._run_by_layer(calls) if self._layerwise else [call() for call in calls]
+
+    def _run_by_layer(self, calls: Iterable[Callable[[], Result]]) -> list[Result]:
+        scheduler = getcurrent()
+
+        def pause(index: int, *_: object) -> None:
+            scheduler.switch(index)
+
+        with ExitStack() as stack:
+            for index, layer in enumerate(self.layers):
+                stack.enter_context(layer.register_forward_pre_hook(partial(pause, index), prepend=True))
+            # A paused call gives the index of the layer that it waits for, and a finished one its result.
+            latest = {(running := greenlet(call)): running.switch() for call in calls}
+            while waiting := [running for running in latest if not running.dead]:
+                turn = min(latest[running] for running in waiting)
+                with self._resident(self.layers[turn]):
+                    latest |= {running: running.switch() for running in waiting if latest[running] == turn}
+        return list(latest.values())
 
     def round(self, rounding: Rounding) -> None:
         """Round the weights, on top of any earlier rounding. A layer is rounded when it is next loaded."""
@@ -52,7 +97,7 @@ class ReferenceModel:
         return tables
 
     @contextmanager
-    def resident(self, layer: torch.nn.Module) -> Iterator[None]:
+    def _resident(self, layer: torch.nn.Module) -> Iterator[None]:
         """Keep a layer's weights in memory for as long as the context lasts."""
         absent = [tensor for tensor in _tensors(layer) if tensor.is_meta]
         self._fill(absent)

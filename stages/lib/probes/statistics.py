@@ -1,0 +1,47 @@
+"""Measures how far two models' predictions are apart, and how well a mean over tokens is known."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    """Return the log-probabilities along the last axis, in float64."""
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def divergence(actual: np.ndarray, original: np.ndarray) -> np.ndarray:
+    """Return each token's KL divergence of the actual logits from the original, in nats. NaN is infinite."""
+    with np.errstate(all="ignore"):
+        before, after = log_softmax(original), log_softmax(actual)
+        return np.nan_to_num((np.exp(before) * (before - after)).sum(-1), nan=np.inf, posinf=np.inf).clip(0)
+
+
+@dataclass(frozen=True)
+class Mean:
+    """The mean of a figure over tokens."""
+
+    value: float
+    error: float | None
+    """The standard error. It is None for a single passage, and for a mean that is not finite."""
+    tokens: int
+
+    @classmethod
+    def over(cls, passages: Sequence[np.ndarray]) -> Self:
+        """Return the mean of each passage's per-token figures.
+
+        The tokens of a passage are alike, so the error takes passages, not tokens, as independent samples.
+        """
+        sums = np.array([passage.sum(dtype=np.float64) for passage in passages])
+        counts = np.array([len(passage) for passage in passages])
+        count, tokens = len(passages), int(counts.sum())
+        value = float(sums.sum() / tokens)
+        if count < 2 or not math.isfinite(value):
+            return cls(value, None, tokens)
+        return cls(
+            value, math.sqrt(np.square(sums - value * counts).sum() * count / (count - 1)) / tokens, tokens
+        )
