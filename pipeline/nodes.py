@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from pipeline.checkpoints import CheckpointInput
 from pipeline.config.stages import LOAD, DeclaredStage
-from pipeline.engine.code import locate
-from pipeline.engine.nodes import Node, Subject, connect
+from pipeline.engine.cache.recipes import Subject
+from pipeline.engine.code import CodeReader
+from pipeline.engine.nodes import Node, connect
 from pipeline.engine.outside import OutsideFiles, OutsideInput
 from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import InputError
@@ -46,12 +47,13 @@ def _node(
         )
     if task.files is not None:
         outside["files"] = OutsideFiles.open(task.files, store)
+    name = build.request.config.model.source or checkpoint.label
     is_generated = stage.name == LOAD and checkpoint.root.parent == store.generated
-    code = _code(stage, build.request) | task.code
+    code = _code(stage, build.request, workspace.code) | task.code
     return Node(
         stage,
         task,
-        Subject(checkpoint.label, checkpoint.root.name if is_generated else None),
+        Subject(name, checkpoint.label, checkpoint.root.name if is_generated else None),
         _folder(stage, task, build.request),
         code,
         workspace.code.recipe(code),
@@ -60,8 +62,8 @@ def _node(
     )
 
 
-def _code(stage: DeclaredStage, request: Request) -> Code:
-    if locate(module := stage.run.partition(":")[0]) is None:
+def _code(stage: DeclaredStage, request: Request, reader: CodeReader) -> Code:
+    if reader.locate(module := stage.run.partition(":")[0]) is None:
         raise InputError(f"stages/{stage.name} runs {module}, which Python cannot find. Check PYTHONPATH.")
     imports = (name.format(target=request.target_name) for name in stage.imports)
     return Code((module, *imports) if stage.counts_source else (), stage.tools)

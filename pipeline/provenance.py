@@ -75,9 +75,8 @@ def provenance_of(workspace: Workspace, build: SweepBuild) -> Provenance | None:
     else:
         earlier = Provenance.of_artifact(workspace.store, digests[0])
         verdict = earlier.verdict if earlier else None
-    identity = CheckpointIdentity(
-        checkpoint.label, checkpoint.revision, checkpoint.files | checkpoint.weights
-    )
+    files = checkpoint.files | checkpoint.weights
+    identity = CheckpointIdentity(build.nodes[0].subject.name, checkpoint.revision, files)
     return Provenance(identity, _settings(build), _tools(build), verdict)
 
 

@@ -60,8 +60,7 @@ class Action:
         return hash_of(self.recipe)
 
     def record(self, manifest: Manifest) -> RecipeRecord:
-        subject = self.node.subject
-        return RecipeRecord(self.key, self.recipe, manifest, subject.label, subject.generated)
+        return RecipeRecord(self.key, self.recipe, manifest, self.node.subject)
 
     def _counted(self, name: str, node: Node) -> str | dict[str, str]:
         """Return the input's digest, or the digests of just those files of it that are read."""

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import importlib.util
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,15 +27,42 @@ class CodeReader:
         self.sources = cache(self._sources)
         self._module = cache(self._read_module)
         self._version = cache(tool_version)
+        self._listing = cache(_listing)
+        self._top_level = cache(importlib.util.find_spec)
 
     def recipe(self, code: Code) -> dict[str, dict[str, str | None] | dict[str, str]]:
         """Return the sections of a recipe that describe the code."""
         return {"tools": {tool: self._version(tool) for tool in code.tools}, "sources": self.sources(code)}
 
+    def locate(self, name: str) -> Path | None:
+        """Return the source file of a module.
+
+        Folders are listed, since a file system that ignores case would find session.py for `Session`.
+        """
+        top, *rest = name.split(".")
+        if (spec := self._top_level(top)) is None:
+            return None
+        if not rest:
+            return Path(spec.origin) if spec.origin and spec.has_location else None
+        for root in spec.submodule_search_locations or ():
+            folder, last = "/".join([root, *rest[:-1]]), rest[-1]
+            if last in self._listing(folder) and "__init__.py" in self._listing(f"{folder}/{last}"):
+                return Path(folder, last, "__init__.py")
+            if f"{last}.py" in self._listing(folder):
+                return Path(folder, f"{last}.py")
+        return None
+
+    def _expand(self, pattern: str) -> list[str]:
+        package = pattern.removesuffix(".*")
+        if package == pattern or (init := self.locate(package)) is None:
+            return [package]
+        paths = [path.relative_to(init.parent).with_suffix("") for path in init.parent.rglob("*.py")]
+        return [".".join([package, *path.parts]).removesuffix(".__init__") for path in paths]
+
     def _sources(self, code: Code) -> dict[str, str]:
         """Return the digest of every file that the code can import, and of the data beside those files."""
         packages = {"stages", *(name.partition(".")[0] for name in (*code.modules, *code.dispatchers))}
-        pending = [*code.dispatchers, *(name for pattern in code.modules for name in _expand(pattern))]
+        pending = [*code.dispatchers, *(name for pattern in code.modules for name in self._expand(pattern))]
         shallow = set(code.dispatchers) - set(code.modules)
         seen: set[str] = set()
         digests: dict[str, str] = {}
@@ -49,15 +77,16 @@ class CodeReader:
         return dict(sorted(digests.items()))
 
     def _read_module(self, name: str) -> tuple[dict[str, str], Syntax]:
-        if (path := locate(name)) is None:
+        if (path := self.locate(name)) is None:
             return {}, Syntax("")
         is_package = path.name == "__init__.py"
         package = name if is_package else name.rpartition(".")[0]
         syntax = self._syntax(path.read_bytes(), package)
-        digests = {at: digest_of(at.read_bytes()) for at in _data_files(path.parent)} if is_package else {}
-        digests[path] = syntax.digest
-        folder = Path(*package.split("."))
-        return {(folder / at.relative_to(path.parent)).as_posix(): digests[at] for at in digests}, syntax
+        folder = package.replace(".", "/")
+        digests = {f"{folder}/{path.name}": syntax.digest}
+        for data in _data_files(path.parent) if is_package else ():
+            digests[f"{folder}/{data.relative_to(path.parent).as_posix()}"] = digest_of(data.read_bytes())
+        return digests, syntax
 
     def _syntax(self, source: bytes, package: str) -> Syntax:
         memo = f"syntax:{FORMAT}:{package}:{digest_of(source)}"
@@ -79,27 +108,11 @@ def tool_version(name: str) -> str | None:
     return re.sub(r"\+(cpu|cu\d+|rocm[\d.]+)$", "", line[1] if line else distribution.version)
 
 
-def locate(name: str) -> Path | None:
-    """Return the source file of a module."""
-    top, *rest = name.split(".")
-    if (spec := importlib.util.find_spec(top)) is None:
-        return None
-    if not rest:
-        return Path(spec.origin) if spec.origin and spec.has_location else None
-    for folder in spec.submodule_search_locations or ():
-        for path in (Path(folder, *rest, "__init__.py"), Path(folder, *rest[:-1], f"{rest[-1]}.py")):
-            # A file system that ignores case would take the class `Session` for session.py.
-            if path.is_file() and any(at.stem == rest[-1] for at in Path(folder, *rest[:-1]).iterdir()):
-                return path
-    return None
-
-
-def _expand(pattern: str) -> list[str]:
-    package = pattern.removesuffix(".*")
-    if package == pattern or (init := locate(package)) is None:
-        return [package]
-    paths = [path.relative_to(init.parent).with_suffix("") for path in init.parent.rglob("*.py")]
-    return [".".join([package, *path.parts]).removesuffix(".__init__") for path in paths]
+def _listing(folder: str) -> set[str]:
+    try:
+        return set(os.listdir(folder))  # noqa: PTH208 (paths would take much of a hit's time)
+    except OSError:
+        return set()
 
 
 def _data_files(folder: Path) -> Iterator[Path]:

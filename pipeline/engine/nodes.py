@@ -4,20 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from pipeline.engine.cache.recipes import Subject
 from pipeline.engine.declaration import Input, Stage
 from pipeline.engine.keys import Recipe, hash_of, plain
 from pipeline.engine.outside import OutsideInput
 from stages.errors import BuildError, InputError
 from stages.tasks import Code, Task
-
-
-@dataclass(frozen=True)
-class Subject:
-    """Says what a build is of. It is in no key."""
-
-    label: str
-    generated: str | None = None
-    """The name of its folder among the store's generated inputs, which gc keeps while its artifacts last."""
 
 
 @dataclass(frozen=True, eq=False)

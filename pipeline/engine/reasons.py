@@ -31,7 +31,8 @@ def _is_related(record: RecipeRecord, action: Action) -> bool:
     node, recipe = action.node, action.recipe
     read = ["inputs", *(section for given in node.outside.values() for section in given.digests)]
     same_contents = all(record.recipe.get(section) == recipe[section] for section in read)
-    return record.manifest.part == node.task.part and (record.subject == node.subject.label or same_contents)
+    same_subject = record.subject is not None and record.subject.name == node.subject.name
+    return record.manifest.part == node.task.part and (same_subject or same_contents)
 
 
 def differences(old: Recipe, new: Recipe, inputs: Mapping[str, Input]) -> list[str]:

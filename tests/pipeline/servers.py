@@ -23,7 +23,8 @@ from ray.cluster_utils import Cluster
 cluster = Cluster(enable_token_auth=True)
 for name, resources in {"head": {}, "sdk": {"ai100_sdk": 1}}.items():
     os.environ["PIPELINE_CACHE"] = os.path.abspath(name)
-    cluster.add_node(resources=resources, include_dashboard=False, no_monitor=True, include_log_monitor=False)
+    quiet = {"include_dashboard": False, "no_monitor": True, "include_log_monitor": False}
+    cluster.add_node(num_cpus=1, resources=resources, **quiet)
 pathlib.Path("address").write_text(cluster.address)
 signal.pause()
 """

@@ -7,11 +7,13 @@ import hashlib
 import json
 import os
 import signal
+import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 from stages.errors import StageError, ValidationError
+from stages.lib.cores import usable_cores
 from stages.lib.models.facts import ModelFacts, Sizes, VisionFacts
 
 
@@ -127,6 +129,10 @@ def _scripted(stage, options):
     if "append_to" in orders:
         with Path(orders["append_to"]).open("ab") as file:
             file.write(b"more")
+    if "count_threads" in orders:
+        reserved = sys.modules["ray"].get_runtime_context().get_assigned_resources()["CPU"]
+        counts = {"reserved": reserved, "ours": usable_cores(), "OpenMP": os.environ["OMP_NUM_THREADS"]}
+        Path(orders["count_threads"]).write_text(json.dumps(counts))
     if "print" in orders:
         os.write(1, orders["print"].encode())
     if "fail" in orders:

@@ -134,7 +134,7 @@ def _read_entry(
     else:
         keys, needs = [record.key for record in records], manifest.needs
         recipe = records[0].recipe if records else {"stage": manifest.stage, "part": manifest.part}
-        subject = records[0].subject if records else None
+        subject = records[0].subject.label if records and records[0].subject else None
     return Entry(path, digest, used, manifest, keys=tuple(keys), recipe=recipe, subject=subject, needs=needs)
 
 

@@ -127,7 +127,7 @@ def _tidy(store: Store) -> None:
                 record = read_record(path)
                 if record and (store.root / record.manifest.path).exists():
                     digests.add(record.manifest.digest)
-                    generated.add(record.generated)
+                    generated.add(record.subject.generated if record.subject else None)
                 elif free and (record or path.suffix != ".json"):  # One that is unreadable may be newer.
                     path.unlink(missing_ok=True)
     for key, path in _our_files(store.state / ORIGINS):

@@ -11,16 +11,24 @@ from stages.records import Record, RecordError
 
 
 @dataclass(frozen=True)
+class Subject:
+    """Says what a build is of. It is in no key, and since it may be a path it never goes to a remote."""
+
+    name: str
+    """It stays the same from one revision to the next."""
+    label: str
+    generated: str | None = None
+    """The name of its folder among the store's generated inputs, which gc keeps while its artifacts last."""
+
+
+@dataclass(frozen=True)
 class RecipeRecord(Record):
     FORMAT = FORMAT
 
     key: str
     recipe: Recipe
     manifest: Manifest
-    subject: str | None = None
-    """What the build was of, as the user named it. It may be a path, so it never goes to a remote."""
-    generated: str | None = None
-    """The generated input that the build read."""
+    subject: Subject | None = None
 
     def __post_init__(self) -> None:
         own = self.manifest

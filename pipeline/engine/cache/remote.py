@@ -151,9 +151,7 @@ class Remote:
             self._files.upload(path, blob, transfers.advance)
 
     def _write_record(self, record: RecipeRecord, _: Transfers) -> None:
-        self._files.write(
-            f"recipes/{record.key}.json", replace(record, subject=None, generated=None).encode()
-        )
+        self._files.write(f"recipes/{record.key}.json", replace(record, subject=None).encode())
 
     def _warn(self, what: str) -> None:
         self._progress.note(f"Warning: the remote cache {redact(self.settings.url)} {what}.")

@@ -159,6 +159,7 @@ def describe(action: Action, out: Path, digests: Digests, progress: Progress) ->
     node = action.node
     try:
         files, logs = list_files(out, action.label, {**linked, **digests}, progress)
+        logs = tuple(sorted(set(logs).union(*(each.logs for each in action.extended))))  # Fetched or not.
         return Manifest(files, logs, node.stage.name, node.task.part, action.folder, action.needs)
     except RecordError as error:
         raise StageError(f"What {action.label} wrote cannot be stored: {error}.") from error

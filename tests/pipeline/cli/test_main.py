@@ -1,3 +1,5 @@
+import errno
+import io
 import json
 import os
 import pty
@@ -8,6 +10,7 @@ import sys
 import pytest
 import yaml
 
+from pipeline.cli.main import main
 from tests.pipeline.toy import REPOSITORY, STAGES
 
 
@@ -126,3 +129,22 @@ def test_a_terminal_gets_live_progress(toy):
     assert build.wait() == 0
     assert b"Building export lang" in shown
     assert b"\x1b[2K" in shown
+
+
+def test_json_on_a_full_disk_gives_a_message_that_names_the_file(toy):
+    stderr = io.StringIO()
+    with open("/dev/full", "wb", buffering=0) as full:  # noqa: PTH123
+        status = main([*toy.arguments, "--json"], io.TextIOWrapper(full, write_through=True), stderr)
+    assert (status, stderr.getvalue().splitlines()[-1]) == (1, "Error: /dev/full: No space left on device.")
+
+
+def test_a_report_on_a_full_disk_keeps_the_old_file(toy, toy_cli, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    (report := toy.folder / "report.md").write_text("yesterday's")
+    toy.build()
+    monkeypatch.setattr(os, "fsync", full)
+    ran = toy_cli("--report", report)
+    assert (ran.status, ran.stderr) == (1, f"Error: {report}: No space left on device.\n")
+    assert (report.read_text(), list(toy.folder.glob(".*"))) == ("yesterday's", [])

@@ -135,7 +135,8 @@ def test_a_read_only_cache_serves_hits_and_explains_a_miss(toy, monkeypatch):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(toy.folder / "home"))
     monkeypatch.setattr(os, "mkdir", refusing(os.mkdir))
-    monkeypatch.setattr(os, "open", refusing(os.open, lambda flags, *_: flags & os.O_RDWR))
+    monkeypatch.setattr(os, "utime", refusing(os.utime))
+    monkeypatch.setattr(os, "open", refusing(os.open, lambda flags, *_: flags & (os.O_RDWR | os.O_WRONLY)))
     monkeypatch.setattr(os, "access", lambda path, mode: not str(path).startswith(str(toy.cache)))
     assert having("cached", toy.build()) == STAGES
     with pytest.raises(pipeline.StageError, match=r"Read-only file system.*another cache\.dir"):
@@ -154,3 +155,23 @@ def test_an_entry_of_a_newer_format_is_left_alone(toy, toy_cli):
     assert "left alone" in toy_cli("cache", "ls").stdout
     assert toy_cli("cache", "gc", "--max-size=0").status == 0
     assert artifacts(manifest.parent) == before
+
+
+def test_the_umask_holds_for_all_that_a_second_user_must_write(toy):
+    before = os.umask(0o002)
+    try:
+        toy.build("model=llama")
+    finally:
+        os.umask(before)
+    assert (toy.cache / "_state/index/cache.db").exists()
+    ours = [path for path in toy.cache.rglob("*") if "miniatures" not in path.parent.parent.parts]
+    assert [path for path in ours if not path.stat().st_mode & 0o020] == []
+
+
+def test_a_use_is_seen_by_those_who_have_another_index(toy, toy_cli):
+    toy.build()
+    for path in (*toy.cache.rglob("manifest.json"), *toy.cache.glob("_state/used/*")):
+        os.utime(path, (1, 1))
+    toy.build()
+    shutil.rmtree(toy.cache / "_state/index")
+    assert toy_cli("cache", "gc", "--max-age=1d", "--json").json["removed"] == []

@@ -1,10 +1,13 @@
 """`executor=ray` on a real cluster of two nodes, each with a cache of its own."""
 
+import json
 from collections import Counter
 
 import pytest
 
+import pipeline
 from pipeline.engine import code
+from pipeline.engine.execution import cluster
 from tests.pipeline.servers import ray_cluster
 from tests.pipeline.toy import STAGES, Toy, artifacts, having
 
@@ -65,3 +68,42 @@ def test_a_node_with_other_tools_writes_nothing(toy, on_ray, monkeypatch):
 def test_without_its_remote_the_build_runs_here(toy, on_ray, tmp_path):
     (tmp_path / "remote").write_text("a file, not a folder")
     assert having("built", toy.build(*on_ray)) == STAGES
+
+
+def test_a_task_uses_as_many_threads_as_it_reserved(toy, on_ray):
+    toy.order(load={"count_threads": toy.folder / "threads"})
+    toy.build(*on_ray, "until=load")
+    assert json.loads((toy.folder / "threads").read_text()) == {"reserved": 1, "ours": 1, "OpenMP": "1"}
+
+
+def test_a_task_that_is_killed_for_memory_fails_with_that_cause(toy, on_ray, monkeypatch):
+    """Ray's memory monitor acts when a whole machine is full, so its verdict is played here."""
+    import ray
+
+    def killed(task):
+        raise ray.exceptions.OutOfMemoryError("The node ran low on memory.")
+
+    asked, remote = [], ray.remote_function.RemoteFunction.options
+    monkeypatch.setattr(
+        ray.remote_function.RemoteFunction, "options", lambda self, **o: asked.append(o) or remote(self, **o)
+    )
+    monkeypatch.setattr(ray, "get", killed)
+    (build,) = toy.sweep(*on_ray).builds
+    assert "its node ran out of memory" in build.error
+    assert [options["max_retries"] for options in asked] == [0]
+
+
+def test_a_resource_that_never_comes_fails_with_its_name(toy, on_ray, monkeypatch):
+    monkeypatch.setattr(cluster, "SHARE", 2)  # This is more than the one node declares.
+    monkeypatch.setattr(cluster, "PATIENCE_S", 0)
+    (build,) = toy.sweep(*on_ray, "hw=ai100", "hw.sdk_version=1.20", "until=compile").builds
+    assert "needs a Ray node that has a CPU and declares ai100_sdk" in build.error
+
+
+def test_no_cluster_is_started_for_the_address_local(toy, on_ray, monkeypatch):
+    import ray
+
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("a cluster would have been started"))
+    with pytest.raises(pipeline.InputError, match="RAY_ADDRESS=local would start a cluster"):
+        toy.build(*on_ray)

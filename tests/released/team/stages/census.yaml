@@ -1,0 +1,7 @@
+run: census:run
+tasks: census:tasks
+inputs:
+  export: {stage: export}
+inside: export
+folder: census
+tools: [onnx]

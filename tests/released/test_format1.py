@@ -1,0 +1,95 @@
+"""What commit 90d41ee stored still opens. write_format1.py says what is in the archive."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import pipeline
+from tests.pipeline.toy import manifests, write_snapshot
+from tests.released.write_format1 import BUILD, COMMIT
+
+
+@pytest.fixture(autouse=True)
+def tokens(tmp_path, monkeypatch):
+    """Unpack the archive into the working folder, and give what each of its programs generated."""
+    with tarfile.open(Path(__file__).with_name("format1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    return json.loads(Path("tokens.json").read_text())
+
+
+def generated(path, **options):
+    with pipeline.load_program(path, **options) as program:
+        return program.generate("once upon a time", max_new_tokens=12, ignore_stop=True).outputs[0].token_ids
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_every_program_and_pack_gives_the_same_tokens(tokens):
+    assert len(tokens) == 5
+    assert {path: generated(path) for path in tokens} == tokens
+
+
+def test_a_cache_is_listed_shown_verified_and_collected(cli):
+    def cache(*words):
+        return cli("cache", *words, "cache.dir=cache", "--json")
+
+    entries = cache("ls").json["entries"]
+    assert [Path(entry["path"]) for entry in entries] == manifests(Path("cache").absolute())
+    assert {(entry["model"], entry["problem"]) for entry in entries} == {("Owner/Tiny@aaaaaaaa", None)}
+    program = next(entry for entry in entries if entry["stage"] == "compile")
+    shown = cache("show", program["key"]).json
+    assert (shown["recipe"]["options"]["shapes"]["ctx_len"], shown["provenance"]) == (64, None)
+    assert cache("verify").status == 0
+    with pipeline.load_program(program["path"]):
+        cache("gc", "--max-size=0")
+    assert generated(program["path"])
+    Path(program["path"], "program.json").write_text("{}")
+    assert [entry["key"] for entry in cache("verify").json["damaged"]] == [program["key"]]
+    cache("gc", "--max-size=0")
+    assert [path for path in contents("cache") if not {"index", "locks"} & {*path.parts}] == []
+
+
+def test_new_builds_share_the_cache_and_the_remote_and_change_nothing_old(cli, build, tokens):
+    old = contents("cache") | contents("remote")
+    built = build(*BUILD, "cache.remote=remote")
+    assert generated(built.programs["lang_qpc_path"]) == tokens["pack-cpu"]
+    assert cli("cache", "gc", "cache.dir=cache").status == 0
+    assert old.items() <= (contents("cache") | contents("remote")).items()
+    assert {path: generated(path) for path in tokens} == tokens
+    assert {step.status for step in build(*BUILD, "cache.remote=remote", "cache.dir=b").stages} == {"fetched"}
+
+
+def test_a_pack_compiles_through_its_script_and_is_checked(cli, sdk, tokens):
+    subprocess.run(["pack-ai100/compile.sh", sdk.root], check=True)
+    sdk.plug_in()
+    assert generated("pack-ai100", sdk_root=str(sdk.root)) == tokens["pack-ai100"]
+    assert cli("cache", "show", "pack-cpu", "--json").json["provenance"] is None
+    weights = Path("pack-cpu/language/model.onnx.data")
+    weights.write_bytes(bytes(4096) + weights.read_bytes()[4096:])
+    with pytest.raises(pipeline.BuildError, match="does not match its digest"):
+        pipeline.load_program("pack-cpu")
+
+
+def test_a_lock_file_applies_and_each_difference_is_named(cli, tmp_path):
+    write_snapshot(tmp_path / "other", "b" * 40, b"a later commit, which no stage could read")
+    repository = tmp_path / "hub/models--Owner--Tiny"
+    shutil.copytree(tmp_path / "other/models--Owner--Toy", repository, dirs_exist_ok=True)
+    ran = cli("--locked", "cache.dir=cache", "batch_size=2")
+    lines = dict(line.strip().split(": ", 1) for line in ran.stderr.splitlines() if line.startswith("  "))
+    assert (ran.status, len(lines)) == (2, 6)
+    assert lines["compile lang"].startswith("batch_size 1 -> 2, ")
+    assert all("source files changed" in line and "weight file" not in line for line in lines.values())
+    command = shlex.split(ran.stderr.split("`")[-2])
+    assert f"model.revision={COMMIT}" in command
+    assert cli(*command[3:], "cache.dir=cache").status == 0
+    assert cli("--locked", "cache.dir=cache").status == 0
