@@ -16,33 +16,29 @@ SECTIONS = {
     "programs": ("against_genai", "context_length", "experts"),
     "full size": ("full_size",),
 }
-HEADINGS = ("Work", "Ours", "Beside", "Ratio", "Target", "")
+HEADINGS = ("Work", "Ours", "Beside", "Ratio")
 PEERS = ("genai", "mobius", "transformers")
 
 
 def table(figures: Sequence[Figure]) -> str:
-    rows = [HEADINGS, ["---"] * len(HEADINGS), *(figure.cells() for figure in figures)]
+    rows = [HEADINGS, ["---"] * len(HEADINGS), *(figure.cells()[: len(HEADINGS)] for figure in figures)]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
 
 
 def draw(figures: Sequence[Figure]) -> None:
     figures = [figure for figure in figures if figure.peer.startswith(PEERS)][::-1]
     gains = [figure.score if figure.at_least else 1 / figure.score for figure in figures]
-    targets = [figure.at_least or 1 / (figure.at_most or 1) for figure in figures]
     labels = [f"{figure.work.replace('`', '')} ({figure.peer})" for figure in figures]
     canvas = Canvas(figsize=(9, 0.34 * len(figures) + 1.1), layout="constrained")
     axes = canvas.subplots()
-    colours = ["#2a7f62" if figure.met else "#c8553d" for figure in figures]
-    axes.barh(labels, [gain - 1 for gain in gains], left=1, color=colours, height=0.6)
-    axes.scatter(targets, labels, marker="|", s=240, color="black", label="target", zorder=3)
-    for label, gain, target in zip(labels, gains, targets, strict=True):
-        end = gain if target > 1.5 * gain else max(gain, target)
-        axes.text(end * 1.05, label, f"{gain:.2f}x", va="center", fontsize=9)
+    axes.barh(labels, [gain - 1 for gain in gains], left=1, color="#2a7f62", height=0.6)
+    axes.axvline(1, color="black", linewidth=0.8)
+    for label, gain in zip(labels, gains, strict=True):
+        axes.text(max(gain, 1) * 1.05, label, f"{gain:.2f}x", va="center", fontsize=9)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set(xlabel="How many times better than the peer (red: target missed)", xlim=(0.7, max(gains) * 1.5))
+    axes.set(xlabel="How many times better than the peer", xlim=(0.7, max(gains) * 1.5))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
         canvas.savefig(CHART, metadata={"Date": None, "Creator": None})
 
