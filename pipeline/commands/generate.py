@@ -69,7 +69,8 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         _show(generation, console, streamed=streamed)
     for line in (*(f"Note: {note}" for note in notes), f"{_speed(generation.metrics)}, on {program.runner}"):
         console.aside(line)
-    console.document({"ok": True, **asdict(generation), "runner": program.runner, "notes": notes})
+    about = {"runner": program.runner, "notes": notes, "provenance": result.builds[0].provenance}
+    console.document({"ok": True, **asdict(generation), **about})
     return 0
 
 

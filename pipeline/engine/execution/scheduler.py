@@ -74,7 +74,6 @@ class Scheduler:
         for forecast in self._survey.forecast(goal):
             node, action, finding = forecast.node, forecast.action, forecast.finding
             if action is None or not settled.issuperset(node.prerequisites):
-                self.actions.pop(node, None)
                 continue
             self.actions[node] = action
             if action not in self.outcomes or self.outcomes[action].status == "skipped":
