@@ -73,7 +73,7 @@ class ReferenceModel:
             latest = {(running := greenlet(call)): running.switch() for call in calls}
             while waiting := [running for running in latest if not running.dead]:
                 turn = min(latest[running] for running in waiting)
-                with self._resident(self.layers[turn]):
+                with self.resident(self.layers[turn]):
                     latest |= {running: running.switch() for running in waiting if latest[running] == turn}
         return list(latest.values())
 
@@ -97,7 +97,7 @@ class ReferenceModel:
         return tables
 
     @contextmanager
-    def _resident(self, layer: torch.nn.Module) -> Iterator[None]:
+    def resident(self, layer: torch.nn.Module) -> Iterator[None]:
         """Keep a layer's weights in memory for as long as the context lasts."""
         absent = [tensor for tensor in _tensors(layer) if tensor.is_meta]
         self._fill(absent)
