@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -75,27 +75,6 @@ class ShippedWeights:
 
         held = range(max(weight.rows.start, copy.first), min(weight.rows.stop, copy.first + len(values)))
         _in_pieces(take, held, values)
-
-
-def estimated_rounding(
-    export: Path, round_rows: Callable[[np.ndarray], np.ndarray], tables: Collection[str]
-) -> Rounding:
-    """Return a compiler's rounding of every matrix but the named look-up tables, which no MatMul reads."""
-    specs = (stored.weight.spec for stored in WeightTable.read(export).weights)
-    matrices = {name: spec for spec in specs if spec.role != "vector" for name in spec.parameters}
-
-    def apply(name: str, values: np.ndarray) -> None:
-        if name in tables or name not in matrices:
-            return
-        values = _as_out_by_in(values, matrices[name])
-
-        def round_piece(rows: range) -> None:
-            piece = values[rows.start : rows.stop]
-            piece[...] = round_rows(piece.reshape(-1, matrices[name].shape[-1])).reshape(piece.shape)
-
-        _in_pieces(round_piece, range(len(values)), values)
-
-    return apply
 
 
 def _as_out_by_in(values: np.ndarray, spec: WeightSpec) -> np.ndarray:

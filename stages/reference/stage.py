@@ -9,14 +9,13 @@ from stages.lib.ir.weight_source import WeightSource
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.inputs import make_probes
-from stages.lib.probes.outputs import ESTIMATED, ORIGINAL, ROUNDED, ReferenceIndex, save_arrays
+from stages.lib.probes.outputs import ORIGINAL, ROUNDED, ReferenceIndex, save_arrays
 from stages.lib.probes.reference_model import ReferenceModel
-from stages.lib.quantize.microscaling import compiler_rounding
 from stages.lib.runtime.text import TextCodec
 from stages.progress import Progress
 from stages.reference.options import ReferenceOptions
 from stages.reference.passes import Pass
-from stages.reference.rounding import ShippedWeights, estimated_rounding
+from stages.reference.rounding import ShippedWeights
 
 
 def run(
@@ -51,9 +50,6 @@ def run(
     if shipped:
         reference.round(shipped)
         evaluate(ROUNDED, precision.exported_as, exported=True)
-    if round_rows := compiler_rounding(precision):
-        reference.round(estimated_rounding(exports["lang"], round_rows, reference.untie_tables()))
-        evaluate(ESTIMATED, precision, exported=False)
     ReferenceIndex(
         probes=probes,
         layerwise=options.layerwise,

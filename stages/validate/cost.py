@@ -7,7 +7,7 @@ import numpy as np
 
 from stages.lib.probes.outputs import ByProbe
 from stages.lib.probes.statistics import divergence
-from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, WHOLE, Inspection, Segment
+from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, Inspection, Segment
 from stages.progress import Advance
 from stages.validate.harness import Harness
 from stages.validate.recording import Recording
@@ -24,15 +24,16 @@ class Cost:
     tokens: int
 
 
-def shipped_logits(harness: Harness, segments: Sequence[Segment], advance: Advance) -> ByProbe:
+def shipped_logits(
+    harness: Harness, segments: Sequence[Segment], advance: Advance, *, simulate: bool
+) -> ByProbe:
     """Return each trial's logits. A segment gets the program's own hidden states, so errors add up."""
-    features = harness.encode_images(None, Recording())
+    features = harness.encode_images(Inspection(simulate=True) if simulate else None, Recording())
     given: dict[str, ByProbe] = {}
     for segment in segments:
         recording = Recording(given)
-        logits = harness.run_trials(
-            None if segment == WHOLE else Inspection(segment=segment), recording, features
-        )
+        inspection = Inspection(simulate=simulate, segment=segment)
+        logits = harness.run_trials(None if inspection == Inspection() else inspection, recording, features)
         given = {HIDDEN_IN: recording.recorded().get(HIDDEN_OUT, {})}
         advance(1)
     return logits

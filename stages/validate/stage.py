@@ -8,7 +8,7 @@ import numpy as np
 
 from stages.errors import ValidationError
 from stages.lib.models.facts import ModelFacts
-from stages.lib.probes.outputs import ESTIMATED, ORIGINAL, ByProbe, ReferenceIndex, load_arrays
+from stages.lib.probes.outputs import ORIGINAL, ByProbe, ReferenceIndex, load_arrays
 from stages.lib.runtime.bundle import Part
 from stages.lib.targets.inspection import WHOLE, Segment, by_layer
 from stages.lib.targets.protocol import NarrowFloats
@@ -45,12 +45,9 @@ def run(
         crossed[f"the card's own {narrow.name} arithmetic and compiler"] = options.card is not None
     report = _judge_correctness(found, harness, crossed, facts, index, options)
 
-    estimated = {} if options.card else load_arrays(reference, ESTIMATED)
-    if estimated:
-        logits = {trial.name: trial.expected(estimated) for trial in harness.trials}
-    else:
-        logits = _as_shipped(harness, found, [WHOLE] if options.card else segments, options, progress)
-    report = replace(report, runner=harness.runner, kl_is_estimate=bool(estimated))
+    simulate = narrow is not None and not options.card
+    logits = _as_shipped(harness, found, [WHOLE] if options.card else segments, options, progress, simulate)
+    report = replace(report, runner=harness.runner, kl_is_estimate=simulate)
     _judge_cost(report, harness, logits, load_arrays(reference, ORIGINAL), narrow).write(out)
 
 
@@ -60,12 +57,17 @@ def _as_shipped(
     segments: Sequence[Segment],
     options: ValidateOptions,
     progress: Progress,
+    simulate: bool,
 ) -> ByProbe:
     """Return the shipped program's logits, from the first run if that did the same arithmetic."""
-    if segments == [WHOLE] and harness.computes_as_shipped and not (options.card or found.near_ties):
+    if (
+        segments == [WHOLE]
+        and harness.computes_as_shipped
+        and not (options.card or simulate or found.near_ties)
+    ):
         return found.logits
     with progress.task("Running the program as it is shipped", len(segments)) as advance:
-        return shipped_logits(harness, segments, advance)
+        return shipped_logits(harness, segments, advance, simulate=simulate)
 
 
 def _judge_correctness(

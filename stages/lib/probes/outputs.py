@@ -15,8 +15,6 @@ ORIGINAL = "logits.original"
 """The logits [kept positions, vocabulary] that the checkpoint's weights give."""
 ROUNDED = "logits.rounded"
 """The logits that the exported weights give. All the arrays below come from this pass."""
-ESTIMATED = "logits.estimated"
-"""The logits that the weights give once a compiler has rounded them further."""
 
 
 def hidden_name(layer: int) -> str:

@@ -84,18 +84,6 @@ class ReferenceModel:
             if not tensor.is_meta:
                 rounding(self._names[id(tensor)], tensor.detach().numpy())
 
-    def untie_tables(self) -> set[str]:
-        """Give the output matrix values of its own, and return the names of the pure look-up tables."""
-        head = self.network.get_output_embeddings().weight
-        tables = set()
-        for name, module in self.network.named_modules():
-            if isinstance(module, torch.nn.Embedding):
-                if module.weight is head:
-                    module.weight = torch.nn.Parameter(head.clone(), requires_grad=False)
-                    self._names[id(module.weight)] = name
-                tables.add(self._names[id(module.weight)])
-        return tables
-
     @contextmanager
     def resident(self, layer: torch.nn.Module) -> Iterator[None]:
         """Keep a layer's weights in memory for as long as the context lasts."""

@@ -43,7 +43,7 @@ def by_layer(layers: int) -> list[Segment]:
 
 @dataclass(frozen=True)
 class Inspection:
-    """Says how a program differs from the shipped one while it is validated. Its weights never differ."""
+    """Says how a program differs from the shipped one while it is validated."""
 
     exact: bool = False
     """Whether all activations are float32, so that only the weights are rounded."""
@@ -51,6 +51,8 @@ class Inspection:
     """Whether each router reports its choice as `CHOSEN`, and goes on with `FORCED` unless that is -1."""
     record_peaks: bool = False
     """Whether each layer reports its largest activation as `PEAK`."""
+    simulate: bool = False
+    """Whether the host rounds as the device would. Only a target with narrow floats is asked for this."""
     segment: Segment = WHOLE
 
 

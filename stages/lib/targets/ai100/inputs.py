@@ -5,12 +5,12 @@ from pathlib import Path
 
 from stages.lib.ir.interface import RETAINED, Interface
 from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.targets.ai100.node_precision import write_fp32_nodes
 from stages.lib.targets.ai100.options import Hardware
 
 GRAPH = "program.onnx"
 SPECIALIZATIONS = "specializations.json"
 CUSTOM_IO = "custom_io.yaml"
-NODE_PRECISION = "node_precision.yaml"
 QPC = "qpc"
 BINARY = "programqpc.bin"
 
@@ -20,8 +20,7 @@ def write_inputs(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
     if hardware.num_devices > 1:
         files[partition_file(hardware)] = _partition(hardware)
     if hardware.fp32_nodes:
-        names = "".join(f"  - {json.dumps(name)}\n" for name in hardware.fp32_nodes)
-        files[NODE_PRECISION] = f"FP32NodeInstanceNames:\n{names}"
+        write_fp32_nodes(out, hardware.fp32_nodes)
     for name, text in files.items():
         (out / name).write_bytes(text.encode())
 

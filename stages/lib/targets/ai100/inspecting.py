@@ -1,14 +1,25 @@
 """Opens an AI 100 program for validation. A compiled binary cannot be edited, so the host runs its graph."""
 
-from functools import partial
+import numpy as np
+import onnx_ir as ir
 
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
+from stages.lib.targets.ai100.simulation import Arithmetic, simulate
 from stages.lib.targets.inspection import InspectedProgram, Inspection
 from stages.lib.targets.shared.host import HostSession
 from stages.lib.targets.shared.inspecting import inspect_graph
 
 
 def open_inspected(part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
-    on_host = partial(HostSession, part.folder, options)
-    return inspect_graph(part, inspection, on_host, norms=["CustomRMSNorm"])
+    rounded: dict[str, np.ndarray] = {}
+
+    def as_on_the_device(model: ir.Model) -> None:
+        rounded.update(simulate(model, Arithmetic.read(part.folder), part.folder.parent))
+
+    def on_host(graph: bytes) -> HostSession:
+        session = HostSession(part.folder, options, graph, rounded)
+        session.runner += ", not a card: the card's arithmetic is simulated" * inspection.simulate
+        return session
+
+    return inspect_graph(part, inspection, on_host, simulate=as_on_the_device, norms=["CustomRMSNorm"])

@@ -24,14 +24,17 @@ _FATAL_ONLY = 4
 class HostSession:
     """A session whose states are NumPy arrays, which ONNX Runtime reads and writes where they lie."""
 
-    def __init__(self, folder: Path, options: RunOptions, graph: bytes | None = None) -> None:
-        """Load the program. A given `graph` replaces its own, over the same weights, and may lack ports."""
+    def __init__(
+        self, folder: Path, options: RunOptions, graph: bytes | None = None, weights: Tensors | None = None
+    ) -> None:
+        """Load the program. A given `graph` replaces its own, and may lack ports. Given `weights` do too."""
+        self._weights = dict(weights or {})  # ONNX Runtime may read them for as long as the session lasts.
         spec = ProgramSpec.read(folder)
         self.runner = f"ONNX Runtime {ort.__version__} on the CPU"
         self._folder = folder
         try:
             self._session = _load(
-                graph or (folder / spec.graph).read_bytes(), folder.absolute().parent, options
+                graph or (folder / spec.graph).read_bytes(), folder.absolute().parent, self._weights, options
             )
         except Exception as error:  # Its errors have no common base.
             raise StageError(f"ONNX Runtime cannot load {folder}: {error}") from error
@@ -78,7 +81,7 @@ class HostSession:
 
     def close(self) -> None:
         self._bindings.clear()
-        self._state, self._fed, self._session = {}, {}, None
+        self._state, self._fed, self._session, self._weights = {}, {}, None, {}
 
     def _feed(self, name: str, value: np.ndarray) -> None:
         """Copy an input into its buffer. Binding costs more than that, so a buffer lasts while it fits."""
@@ -118,11 +121,14 @@ def _memory(array: np.ndarray) -> tuple[str, int, type, tuple[int, ...], int]:
     return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
 
 
-def _load(graph: bytes, weights: Path, options: RunOptions) -> Any:
+def _load(graph: bytes, weights: Path, replaced: Tensors, options: RunOptions) -> Any:
     ort.disable_telemetry_events()
     ort.set_default_logger_severity(_FATAL_ONLY)
     settings = ort.SessionOptions()
     settings.log_severity_level = _FATAL_ONLY
     settings.intra_op_num_threads = options.threads or usable_cores()
     settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights))
+    if replaced:
+        arrays = [ort.OrtValue.ortvalue_from_numpy(array) for array in replaced.values()]
+        settings.add_external_initializers(list(replaced), arrays)
     return ort.InferenceSession(graph, settings, providers=["CPUExecutionProvider"], enable_fallback=False)

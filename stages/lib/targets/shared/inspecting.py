@@ -17,12 +17,14 @@ def inspect_graph(
     open_graph: Callable[[bytes], Session],
     *,
     make_exact: Callable[[ir.Model], bool] | None = None,
+    simulate: Callable[[ir.Model], None] | None = None,
     norms: Collection[str] = (),
 ) -> InspectedProgram:
     """Open a copy of the program's graph, edited as the inspection asks, over the program's own weights.
 
     `open_graph` opens the serialised copy, on the host or on the target's own device.
     `make_exact` edits a graph whose activations are not all float32, and says whether it changed anything.
+    `simulate` edits a graph, or the segment that is left of it, to round as the device does.
     `norms` are the target's own operators whose input counts towards a layer's largest activation.
     """
     model = ir.load(part.folder / ProgramSpec.read(part.folder).graph)
@@ -32,6 +34,9 @@ def inspect_graph(
     if inspection.record_peaks:
         instruments.record_peaks(model, norms)
     segments.cut(model, inspection.segment)
+    if inspection.simulate and simulate is not None:
+        simulate(model)
+        changed = True
     inputs = (str(value.name) for value in model.graph.inputs)
     return InspectedProgram(
         open_graph(ir.to_proto(model).SerializeToString()),

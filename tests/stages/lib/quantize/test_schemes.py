@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -89,4 +90,12 @@ def test_values_beyond_fp16_are_clipped_and_never_infinite():
 def test_mxfp6_has_three_bits_of_mantissa_under_a_scale_shared_by_32_weights():
     row = np.zeros((1, 40), np.float32)
     row[0, :5], row[0, 32] = [15.9, 9.1, 4.3, 0.3, -0.1], 0.3
-    assert round_to_mxfp6(row)[0, [0, 1, 2, 3, 4, 32]].tolist() == [15, 9, 4.5, 0.25, 0, 0.3125]
+    assert round_to_mxfp6(row.T)[[0, 1, 2, 3, 4, 32], 0].tolist() == [15, 9, 4.5, 0.25, 0, 0.3125]
+
+
+def test_mxfp6_rounds_as_the_e2m3_type_does_ties_included():
+    values = NORMAL.astype(np.float16).astype(np.float32)
+    blocks = values.reshape(-1, 32, values.shape[1])
+    scale = np.exp2(np.floor(np.log2(np.abs(blocks).max(1, keepdims=True))) - 2)
+    expected = (blocks / scale).clip(-7.5, 7.5).astype(ml_dtypes.float6_e2m3fn).astype(np.float32) * scale
+    assert np.array_equal(round_to_mxfp6(values), expected.reshape(values.shape))
