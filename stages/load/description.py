@@ -7,9 +7,10 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from stages.lib.models.architecture import decoder_layers
-from stages.lib.models.facts import ModelFacts, Sizes, VisionFacts
+from stages.lib.models.facts import Layout, ModelFacts, Sizes, VisionFacts
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _WITHOUT_KV = ("linear_attention", "mamba", "conv")
 
@@ -25,6 +26,7 @@ def model_facts(
     config, text = model.config, model.config.get_text_config()
     layers = _layer_configs(text)
     max_context, reason = _context_limit(text)
+    experts = max((_first(layer, _EXPERT_COUNTS) for layer in layers), default=0)
     return ModelFacts(
         architecture=_architecture(architectures, type(model).__name__),
         family=re.sub(r"(For[A-Z]\w+|LMHeadModel)$", "", type(model).__name__),
@@ -34,11 +36,12 @@ def model_facts(
         max_context=max_context,
         context_limit_reason=reason,
         sliding_window=max((_first(layer, ("sliding_window",)) for layer in layers), default=0) or None,
-        experts=max((_first(layer, _EXPERT_COUNTS) for layer in layers), default=0),
+        experts=experts,
         stop_token_ids=stop_token_ids,
         sizes=_sizes(model, layers, vision),
         vision=_vision_facts(config) if vision else None,
         notes=notes,
+        layout=_layout(model, layers, experts),
     )
 
 
@@ -114,6 +117,37 @@ def _sizes(model: PreTrainedModel, layers: list[PreTrainedConfig], vision: bool)
             _kv_width(layer) for layer, kind in zip(layers, kinds, strict=False) if kind not in _WITHOUT_KV
         ),
         recurrent_state=sum(_recurrent_state(module) for module in stack.modules()),
+    )
+
+
+def _layout(model: PreTrainedModel, layers: list[PreTrainedConfig], experts: int) -> Layout:
+    def largest(*keys: str) -> int:
+        return max((_first(layer, keys) for layer in layers), default=0)
+
+    text = model.config.get_text_config()
+    usual = "sliding_attention" if largest("sliding_window") else ""
+    kinds = (getattr(text, "layer_types", None) or [usual] * len(layers))[: len(layers)]
+    routed: list[int] = []
+    widths = [hidden := largest("hidden_size")]
+    for layer in decoder_layers(model):
+        routed.append(0)
+        for name, parameter in layer.named_parameters():
+            if "experts" in name.split(".") or (parameter.ndim == 3 and len(parameter) == experts):
+                routed[-1] += parameter.numel()
+            elif parameter.ndim == 2:
+                widths += parameter.shape
+    heads = largest("num_attention_heads")
+    return Layout(
+        hidden=hidden,
+        widest_product=max(widths),
+        heads=heads,
+        kv_heads=largest("num_key_value_heads") or heads,
+        head_width=max(largest("qk_head_dim", "head_dim"), largest("v_head_dim")) or hidden // max(heads, 1),
+        attention_layers=sum(kind not in _WITHOUT_KV for kind in kinds),
+        window_layers=kinds.count("sliding_attention"),
+        expert_parameters=sum(routed),
+        expert_width=max(routed) // max(3 * hidden * experts, 1),  # An expert has three matrices.
+        experts_per_token=largest(*_EXPERTS_PER_TOKEN) if experts else 0,
     )
 
 

@@ -63,10 +63,31 @@ class Sizes:
 
 
 @dataclass(frozen=True)
+class Layout:
+    """The widths and counts of the language half's layers. Where layers differ, each is the largest."""
+
+    hidden: int = 0
+    widest_product: int = 0
+    """The most columns that a token has in any product outside the experts."""
+    heads: int = 0
+    kv_heads: int = 0
+    head_width: int = 0
+    attention_layers: int = 0
+    window_layers: int = 0
+    """The attention layers that see only the sliding window."""
+    expert_parameters: int = 0
+    """The parameters of all routed experts in all layers."""
+    expert_width: int = 0
+    """The inner width of one routed expert."""
+    experts_per_token: int = 0
+
+
+@dataclass(frozen=True)
 class ModelFacts(Record):
     """What estimates, probes and the runtime need to know of a model."""
 
     FILE = "model.json"
+    FORMAT = 2
 
     architecture: str
     """The model's class as the checkpoint names it, such as `Qwen3_5MoeForConditionalGeneration`."""
@@ -86,3 +107,5 @@ class ModelFacts(Record):
     """This is None unless the vision tower is built."""
     notes: tuple[str, ...] = ()
     """These are shown with every output. They tell of random weights, cut layers or unused tensors."""
+    layout: Layout = Layout()
+    """All its fields are 0 in format 1."""
