@@ -13,6 +13,7 @@ from pipeline.results import Build, Result, Step
 from pipeline.stage_reports import VALIDATION, reports_of
 from pipeline.workspace import SweepBuild, Workspace
 from stages.lib.ir.interface import GRAPH_FILE
+from stages.lib.ir.program_spec import ProgramNotes
 from stages.lib.runtime.bundle import BINARY_FOLDER
 
 PROGRAM_NAMES = {"prefill": "lang_prefill", "decode": "lang_decode"}
@@ -44,6 +45,8 @@ def _result(workspace: Workspace, build: SweepBuild, seen: set[Action]) -> Build
     notes = list(facts.notes) if facts else []
     if any(step.path for step in compiled):
         notes += build.request.form_notes
+    noted = (step.path for step in compiled if step.path and _file(step, ProgramNotes.FILE))
+    notes += dict.fromkeys(note for folder in noted for note in ProgramNotes.read(folder).notes)
     if any(step.path and not _file(step, BINARY_FOLDER) for step in compiled):
         notes += filter(None, [build.request.target.uncompiled_note])
     export = next((step for step in steps if step.stage == "export"), None)

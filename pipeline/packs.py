@@ -23,7 +23,7 @@ from pipeline.engine.cache.store import STATE
 from pipeline.engine.keys import FORMAT
 from pipeline.provenance import Provenance
 from stages.errors import InputError, StageError, ValidationError
-from stages.lib.ir.interface import WEIGHTS_FILE
+from stages.lib.ir.interface import WEIGHTS_FILE, WEIGHTS_FILES
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
 from stages.lib.runtime.bundle import BINARY_FOLDER, Bundle, Part, Parts
@@ -125,7 +125,8 @@ def _program(folder: Path, packed: PurePosixPath) -> Files:
         # ONNX looks for weights only beside the graph or below it.
         name = f"{spec.part}.onnx" if files.pop(packed / spec.graph, None) else graph.name
         files[packed / ProgramSpec.FILE] = replace(spec, graph=f"../{name}").encode()
-        return files | {packed.parent / name: graph, packed.parent / WEIGHTS_FILE: weights}
+        data = {packed.parent / path.name: path for path in folder.parent.glob(WEIGHTS_FILES)}
+        return files | data | {packed.parent / name: graph}
     if graph.is_relative_to(folder / BINARY_FOLDER) or not (folder / BINARY_FOLDER).is_dir():
         raise StageError(f"{folder} cannot run without {weights}, which is missing. Build it again.")
     return {name: source for name, source in files.items() if name.name != SCRIPT and source != graph}

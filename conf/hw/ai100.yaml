@@ -6,8 +6,9 @@ device_memory_gib: 30   # what a program may fill; a model that needs more is re
 num_cores: 16           # on each device
 num_devices: 1          # 2 or more slice the tensors over devices
 mos: null               # how many cores share a weight; null leaves it to the compiler
-depth_first: false
+depth_first: null       # null is true, except for a program that only prefills
 sub_functions: false    # compile each kind of layer once instead of inlining it
+experts: auto           # gathered, dense or packed; auto chooses for each program from its shapes
 mxint8_kv_cache: false  # keys and values only; recurrent state stays fp16
 fp32_nodes: []          # nodes kept in fp32, each named by its first output
 extra_flags: []         # passed to the compiler as they are: ['-ols=2']
@@ -24,6 +25,7 @@ prefill: &inherit       # prefill and decode are for mode=disaggregated
   mos: null
   depth_first: null
   sub_functions: null
+  experts: null
   fp32_nodes: null
   extra_flags: null
   device_ids: null

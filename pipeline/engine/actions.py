@@ -67,9 +67,9 @@ class Action:
         artifact = self.artifacts[node]
         if not (read := self.node.task.reads.get(name, self.node.stage.inputs[name].files)):
             return artifact.digest
-        folders = tuple(each for each in read if each.endswith("/"))
+        starts = tuple(each.removesuffix("*") for each in read if each.endswith(("/", "*")))
         files = artifact.files.items()
-        return {path: file.sha256 for path, file in files if path in read or path.startswith(folders)}
+        return {path: file.sha256 for path, file in files if path in read or path.startswith(starts)}
 
     def __hash__(self) -> int:
         return hash(self.key)

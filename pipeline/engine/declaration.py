@@ -14,7 +14,7 @@ from stages.spelling import hint
 class Input:
     stage: str
     files: tuple[str, ...] = ()
-    """The only files and folders/ whose content counts in the key. By default the whole artifact counts."""
+    """The only files, folders/ and prefixes* that count in the key. By default the whole artifact counts."""
     otherwise: tuple[str, ...] = ()
     """The parts to take, in order, if that stage has none named like the reader's own."""
     all_parts: bool = False

@@ -17,11 +17,13 @@ from stages.progress import Progress
 
 def run(out: Path, options: CompileOptions[Any], progress: Progress, *, export: Path) -> None:
     target, interface = find_target(options.target), Interface.read(export)
+    known_forms_only = False
     if options.forms is not None:
         if (lowered := lower_again(export, target.dialect(), options.forms)) is None:
             progress.note(f"A stage has edited {export / GRAPH_FILE}, so it is compiled as it is.")
         graph, interface = lowered or ((export / GRAPH_FILE).read_bytes(), interface)
         (out / target.graph).write_bytes(graph)
+        known_forms_only = options.forms.known_only and lowered is not None
     spec = ProgramSpec(
         target=options.target,
         part=options.part,
@@ -31,6 +33,7 @@ def run(out: Path, options: CompileOptions[Any], progress: Progress, *, export: 
         interface=interface,
         graph=target.graph,
         static=target.static_shapes,
+        known_forms_only=known_forms_only,
     )
     spec.write(out)
     target.prepare(out, export, spec, options.hardware, progress)

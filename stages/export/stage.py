@@ -1,4 +1,4 @@
-"""The export stage: lower the kernel graph for a target, and stream the weights into a file beside it."""
+"""The export stage: lower the kernel graph for a target, and stream the weights into files beside it."""
 
 import math
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from stages.export.options import ExportOptions
-from stages.lib.ir.interface import GRAPH_FILE, WEIGHTS_FILE, Interface
+from stages.lib.ir.interface import GRAPH_FILE, Interface
 from stages.lib.ir.lowering import lower, serialised
 from stages.lib.ir.ports import describe
 from stages.lib.ir.relowering import keep_kernel_graph
@@ -30,7 +30,7 @@ def run(
     checkpoint: Checkpoint,
     overrides: Path | None = None,
 ) -> dict[str, str]:
-    """Write the export, and return the digest of its data file.
+    """Write the export, and return the digests of its data files.
 
     `overrides` is the output of a stage that chooses schemes or packs weights: see `WeightOverrides`.
     """
@@ -49,4 +49,4 @@ def run(
         matmul_weights=sum(math.prod(weight.shape) for weight in data.weights if weight.transposed),
     ).write(out)
     data.table().write(out)
-    return {WEIGHTS_FILE: data.write(out / WEIGHTS_FILE, source, progress)}
+    return data.write(out, source, progress)

@@ -14,7 +14,6 @@ from stages.lib.ir.interface import WEIGHTS_FILE
 from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.ir.weight_table import StoredWeight, WeightTable
-from stages.lib.probes.reference_model import Rounding
 from stages.lib.quantize.schemes import FP32
 from stages.lib.quantize.tolerance import is_within_rounding
 

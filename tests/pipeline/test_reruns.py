@@ -23,6 +23,7 @@ PER_PROGRAM = {
     "mos": ("1", COMPILE),
     "depth_first": ("true", COMPILE),
     "sub_functions": ("true", COMPILE),
+    "experts": ("dense", COMPILE),
     "fp32_nodes": ("[a]", COMPILE),
     "extra_flags": ("['-ols=2']", COMPILE),
     "device_ids": ("[1]", NONE),
@@ -30,6 +31,8 @@ PER_PROGRAM = {
 CARD = {
     **PER_PROGRAM,
     **{f"{part}.{key}": row for part in ("prefill", "decode", "vision") for key, row in PER_PROGRAM.items()},
+    "decode.depth_first": ("false", COMPILE),
+    "vision.depth_first": ("false", COMPILE),
     "mxint8_kv_cache": ("true", COMPILE),
     "sdk_version": ("1.20", COMPILE),
     "sdk_root": ("{folder}", NONE),

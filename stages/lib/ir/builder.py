@@ -94,6 +94,14 @@ class GraphBuilder:
     def to_int(self, x: ir.Value) -> ir.Value:
         return self.Cast(x, to=ir.DataType.INT64)
 
+    def at_least(self, x: Any, bound: Any) -> ir.Value:
+        """Return the larger of the two, without a Max. A NaN in `x` stays."""
+        return self.Where(self.Less(x, bound), bound, x)
+
+    def at_most(self, x: Any, bound: Any) -> ir.Value:
+        """Return the smaller of the two, without a Min. A NaN in `x` stays."""
+        return self.Where(self.Greater(x, bound), bound, x)
+
     def silu(self, x: ir.Value) -> ir.Value:
         return self.Mul(x, self.Sigmoid(x))
 

@@ -1,4 +1,4 @@
-"""The one file that holds a graph's weights. It is laid out first, and then streamed."""
+"""The files that hold a graph's weights. They are laid out first, and then streamed."""
 
 import hashlib
 import math
@@ -9,17 +9,20 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from stages.lib.cores import usable_cores
+from stages.lib.ir.interface import WEIGHTS_FILE, weights_file
 from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_table import StoredWeight, WeightTable
 from stages.lib.ir.weights import Batch, Weight
 from stages.lib.quantize.blocks import Parts, Shape
 from stages.progress import Advance, Progress
 
+MAX_FILE_BYTES = 10 * 2**30
+"""Vendors' compilers are known to read files of this size. A larger tensor gets a file to itself."""
 _ALIGNMENT = 64
 _PAGE = 4096
 """A large tensor starts on a page, so that a runtime can map it."""
@@ -30,11 +33,12 @@ _SPOOL_BYTES = 1 << 25
 
 @dataclass(frozen=True)
 class Region:
-    """The bytes of the file that one tensor takes."""
+    """The bytes of a file that one tensor takes."""
 
     suffix: str
     dtype: np.dtype
     shape: Shape
+    file: int
     offset: int
 
     @property
@@ -47,63 +51,82 @@ class DataFile:
 
     def __init__(self, weights: Iterable[Weight] = ()) -> None:
         self.weights: dict[Weight, list[Region]] = {}
-        self.size = 0
+        self._sizes = [0]
         for weight in weights:
             self.place(weight)
 
     def place(self, weight: Weight) -> list[Region]:
         """Return where the weight's tensors will lie. A weight that is asked for twice is stored once."""
         if weight not in self.weights:
-            self.weights[weight] = []
-            for suffix, (dtype, shape) in weight.scheme.layout(weight.shape).items():
-                self.size += -self.size % (_PAGE if math.prod(shape) >= 16 * _PAGE else _ALIGNMENT)
-                self.weights[weight].append(region := Region(suffix, dtype, shape, self.size))
-                self.size += region.length
+            self.weights[weight] = [self._append(suffix, *tensor) for suffix, tensor in weight.layout.items()]
         return self.weights[weight]
+
+    def _append(self, suffix: str, dtype: np.dtype, shape: Shape) -> Region:
+        end, elements = self._sizes[-1], math.prod(shape)
+        offset = end + -end % (_PAGE if elements >= 16 * _PAGE else _ALIGNMENT)
+        if offset and offset + elements * dtype.itemsize > MAX_FILE_BYTES:
+            self._sizes.append(offset := 0)
+        region = Region(suffix, dtype, shape, len(self._sizes) - 1, offset)
+        self._sizes[-1] = offset + region.length
+        return region
 
     def table(self) -> WeightTable:
         """Return the record by which the weights can be read back."""
-        offsets = {weight: tuple(region.offset for region in own) for weight, own in self.weights.items()}
-        return WeightTable(tuple(StoredWeight(*entry) for entry in offsets.items()))
+        return WeightTable(
+            tuple(
+                StoredWeight(weight, tuple(each.offset for each in own), tuple(each.file for each in own))
+                for weight, own in self.weights.items()
+            )
+        )
 
-    def write(self, path: Path, source: WeightSource, progress: Progress) -> str:
-        """Write the file from start to end, and return its SHA-256."""
+    def write(self, folder: Path, source: WeightSource, progress: Progress) -> dict[str, str]:
+        """Write the files from start to end, and return the SHA-256 of each by its name."""
         batches = {weight: list(weight.batches(source)) for weight in self.weights}
         with (
-            path.open("wb") as file,
-            progress.task("Writing weights", self.size, "bytes") as advance,
+            progress.task("Writing weights", sum(self._sizes), "bytes") as advance,
+            closing(_Sink(folder, advance)) as sink,
             closing(_in_order(batch for own in batches.values() for batch in own)) as results,
         ):
-            sink = _Sink(file, advance)
             for weight, regions in self.weights.items():
-                _write_weight(sink, regions, (next(results) for _ in batches[weight]), str(path.parent))
-        return sink.digest.hexdigest()
+                _write_weight(sink, regions, (next(results) for _ in batches[weight]), str(folder))
+        return {name: digest.hexdigest() for name, digest in sink.digests.items()}
 
 
 class _Sink:
-    def __init__(self, file: IO[bytes], advance: Advance) -> None:
-        self.digest = hashlib.sha256()
-        self._file, self._advance = file, advance
+    def __init__(self, folder: Path, advance: Advance) -> None:
+        self.digests: dict[str, Any] = {}
+        self._folder, self._advance = folder, advance
+        self._open(WEIGHTS_FILE)
 
     def write(self, data: Any) -> None:
-        self.digest.update(data)
+        self._digest.update(data)
         self._advance(self._file.write(data))
 
-    def pad_to(self, offset: int) -> None:
-        self.write(bytes(offset - self._file.tell()))
+    def move_to(self, region: Region) -> None:
+        if (name := weights_file(region.file)) not in self.digests:
+            self.close()
+            self._open(name)
+        self.write(bytes(region.offset - self._file.tell()))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _open(self, name: str) -> None:
+        self._file = (self._folder / name).open("wb")
+        self._digest = self.digests[name] = hashlib.sha256()
 
 
 def _write_weight(sink: _Sink, regions: list[Region], pieces: Iterable[Parts], scratch: str) -> None:
-    """Write the first tensor as it comes. Its scales and zero points are spooled until it ends."""
+    """Write the first tensor as it comes. The others are spooled until it ends."""
     with ExitStack() as stack:
         spools = [stack.enter_context(SpooledTemporaryFile(_SPOOL_BYTES, dir=scratch)) for _ in regions[1:]]
-        sink.pad_to(regions[0].offset)
+        sink.move_to(regions[0])
         for first, *later in pieces:
             sink.write(first)
             for spool, part in zip(spools, later, strict=True):
                 spool.write(part.data)
         for spool, region in zip(spools, regions[1:], strict=True):
-            sink.pad_to(region.offset)
+            sink.move_to(region)
             spool.seek(0)
             while data := spool.read(_SPOOL_BYTES):
                 sink.write(data)

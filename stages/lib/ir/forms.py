@@ -1,6 +1,21 @@
 """Declares the choices by which one program's graph differs from the export's. It imports nothing heavy."""
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class ExpertForm:
+    """Says how the routed experts are computed.
+
+    - `gathered` fetches an expert's weights for each token that chose it.
+    - `dense` runs every expert on every token.
+    - `packed` sorts the tokens by expert into pieces, and fetches an expert's weights for each piece.
+    """
+
+    name: Literal["gathered", "dense", "packed"] = "packed"
+    piece: int = 64
+    """The rows of a piece, in the packed form."""
 
 
 @dataclass(frozen=True)
@@ -12,6 +27,11 @@ class Forms:
 
     chunks: tuple[int, ...] = ()
     """The values that `seq_len` takes in the program's specializations. Empty means any."""
+    positions: int | None = None
+    """The number of positions that a token may have. None means any."""
+    experts: ExpertForm = ExpertForm()
+    known_only: bool = False
+    """Whether a form that the vendor's compiler is not known to take is a fault, and not only noted."""
 
     notes: tuple[str, ...] = field(default=(), compare=False)
     """Sentences that tell the user what was chosen, and why."""

@@ -9,6 +9,8 @@ from stages.records import Record
 
 GRAPH_FILE = "model.onnx"
 WEIGHTS_FILE = "model.onnx.data"
+WEIGHTS_FILES = f"{WEIGHTS_FILE}*"
+"""This pattern matches the first file of weights, and those that a large model has after it."""
 RETAINED = "_RetainedState"
 """The output `<name>_RetainedState` is the value of the input `<name>` in the next run."""
 FEATURES = ("vision_embeds", "deepstack_features")
@@ -24,6 +26,11 @@ _FORMAT_1_STATES: dict[str, StateKind] = {
     "conv_state": "recurrent",
     "recurrent_state": "recurrent",
 }
+
+
+def weights_file(number: int) -> str:
+    """Return the name of an export's file of weights. They are numbered from 0."""
+    return f"{WEIGHTS_FILE}.{number}" if number else WEIGHTS_FILE
 
 
 @dataclass(frozen=True)

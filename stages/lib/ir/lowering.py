@@ -99,9 +99,11 @@ class _Lowering:
     def _node(self, node: ir.Node, scope: Scope, inputs: list[Any]) -> Any:
         if node.op_type == "Constant":
             return scope.value(constant(node.outputs[0]))
-        if node.domain != KERNELS:
-            return scope.emit(node.op_type, *inputs, domain="", outputs=len(node.outputs), **node.attributes)
         settings = attributes(node)
+        if node.domain != KERNELS:
+            if rewrite := self._dialect.rewrites.get(node.op_type):
+                return rewrite(scope, *inputs, outputs=len(node.outputs), **settings)
+            return scope.emit(node.op_type, *inputs, domain="", outputs=len(node.outputs), **node.attributes)
         if node.op_type == "Weight":
             return WeightSpec.parse(settings["spec"])
         if node.op_type == "Layer":

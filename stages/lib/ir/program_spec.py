@@ -24,6 +24,16 @@ class Shapes:
 
 
 @dataclass(frozen=True)
+class ProgramNotes(Record):
+    """Holds what a target found while it prepared a program. Every build that gives the program shows it."""
+
+    FILE = "notes.json"
+    FORMAT = 2
+
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class ProgramSpec(Record):
     """Describes one program. It is stored in the program's folder, whose parent holds the weights."""
 
@@ -41,6 +51,8 @@ class ProgramSpec(Record):
     """The ONNX file that the host runs, relative to the program's folder."""
     static: bool | None = None
     """None in format 1, where the target's name implied it."""
+    known_forms_only: bool = False
+    """Whether the graph is held to the forms that the vendor's compiler is known to take."""
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], format: int) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from stages.errors import UnsupportedError
 from stages.lib.ir.builder import OPSET, GraphBuilder
 from stages.lib.ir.data_file import DataFile
 from stages.lib.ir.forms import Forms
-from stages.lib.ir.interface import WEIGHTS_FILE
+from stages.lib.ir.interface import weights_file
 from stages.lib.ir.states import POSITION_AXIS, State, StateKind
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.ir.weights import Weight
@@ -41,6 +41,8 @@ class Dialect:
     """Custom operators. Those that the graph calls are stored in the model."""
     fusions: Sequence[Callable[[ir.Graph], None]] = ()
     """Passes over each kind of layer, before it is lowered."""
+    rewrites: Mapping[str, Kernel] = field(default_factory=dict)
+    """Replacements for standard operators that a model's own code uses. Each is also given `outputs`."""
     holds: Holds = lambda role, blocks: False
     """Says which quantised weights the kernels take. The portable kernels take only floats."""
 
@@ -95,7 +97,12 @@ class Scope(GraphBuilder):
 
     def floats(self, weight: Weight) -> ir.Value:
         """Return, in float32, a weight that is stored as floats of any width."""
-        return self.supplied(weight, lambda main, layer: [main.widened(_within(weight, layer))])[0]
+        (whole,) = self.float_parts(weight)
+        return whole
+
+    def float_parts(self, weight: Weight) -> Sequence[ir.Value]:
+        """Return, in float32, each of the tensors that store a weight as floats."""
+        return self.supplied(weight, lambda main, layer: main.widened(_within(weight, layer)))
 
     def shared(self, compute: Callable[..., ir.Value], *arguments: Hashable) -> ir.Value:
         """Return `compute(main graph, *arguments)`, which is worked out once for all layers."""
@@ -182,18 +189,25 @@ class MainScope(Scope):
         for index, region in enumerate(self.data.place(weight)):
             dims = shape if shape and not index else region.shape
             assert math.prod(dims) == math.prod(region.shape)
-            if (key := (region.offset, dims)) not in self.initializers:
+            if (key := (region.file, region.offset, dims)) not in self.initializers:
                 name, dtype = self._unique(weight.name + region.suffix), ir.DataType.from_numpy(region.dtype)
                 tensor = ir.ExternalTensor(
-                    WEIGHTS_FILE, region.offset, region.length, dtype, shape=ir.Shape(dims), name=name
+                    weights_file(region.file),
+                    region.offset,
+                    region.length,
+                    dtype,
+                    shape=ir.Shape(dims),
+                    name=name,
                 )
                 self.initializers[key] = ir.val(name, const_value=tensor)
             values.append(self.initializers[key])
         return values
 
-    def widened(self, weight: Weight) -> ir.Value:
-        (stored,) = self.tensors(weight)
-        return stored if stored.dtype == ir.DataType.FLOAT else self.once(GraphBuilder.to_float, stored)
+    def widened(self, weight: Weight) -> list[ir.Value]:
+        return [
+            stored if stored.dtype == ir.DataType.FLOAT else self.once(GraphBuilder.to_float, stored)
+            for stored in self.tensors(weight)
+        ]
 
     def _unique(self, name: str) -> str:
         while name in self._names:

@@ -1,15 +1,16 @@
-"""A weight as it lies in the data file, and how its bytes are made from its source."""
+"""A weight as it lies in the data files, and how its bytes are made from its source."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
 from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_spec import WeightSpec
-from stages.lib.quantize.blocks import Parts, Shape
+from stages.lib.quantize.blocks import Layout, Parts, Shape
 from stages.lib.quantize.schemes import Scheme
 
 _BATCH_ELEMENTS = 1 << 21
@@ -35,6 +36,8 @@ class Weight:
     """Whether it is stored with the last two axes swapped, as [in, out]. Only floats can be."""
     span: tuple[int, int] | None = None
     """If set, only the spec's rows from the first number up to the second are stored."""
+    halves: Literal["joined", "interleaved"] | None = None
+    """How a transposed stack has gate and up along axis 1, if the two are to be stored as two tensors."""
 
     @property
     def name(self) -> str:
@@ -53,6 +56,20 @@ class Weight:
         shape = (len(self.rows), *self.spec.shape[1:]) if self.span else self.spec.shape
         return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
 
+    @property
+    def layout(self) -> Layout:
+        """The tensors that store the weight, by the suffix of their names."""
+        if not self.halves:
+            return self.scheme.layout(self.shape)
+        (half,) = self.scheme.layout((*self.shape[:-1], self.shape[-1] // 2)).values()
+        return {".gate": half, ".up": half}
+
+    def split(self, stack: np.ndarray) -> Parts:
+        """Return views of the parts of [experts, out, ...] that are stored as separate tensors."""
+        if self.halves == "interleaved":
+            return stack[:, 0::2], stack[:, 1::2]
+        return tuple(np.split(stack, 2 if self.halves else 1, axis=1))
+
     def batches(self, source: WeightSource) -> Iterator[Batch]:
         """Cut the making of the weight's bytes into batches, in the order of those bytes."""
         rows, width = self.rows, math.prod(self.spec.shape[1:])
@@ -69,10 +86,13 @@ class Weight:
         values = source.read(self.spec, rows)
         if not self.transposed:
             return self.scheme.encode(values)
-        out = self._empty((len(rows), *self.shape[1:]))
+        return tuple(map(self._encode_transposed_stack, self.split(values)))
+
+    def _encode_transposed_stack(self, values: np.ndarray) -> np.ndarray:
+        out = self._empty(values.swapaxes(1, 2).shape)
         for expert, matrix in zip(values, out, strict=True):
             self._transpose(partial(expert.take, axis=0), matrix)
-        return (out,)
+        return out
 
     def _encode_transposed_matrix(self, source: WeightSource, rows: range) -> Parts:
         if self.spec.transposed and not self.span:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from stages.lib.ir.interface import WEIGHTS_FILE
+from stages.lib.ir.interface import WEIGHTS_FILES
 from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100 import inputs
 from stages.lib.targets.ai100.node_precision import NODE_PRECISION
@@ -71,7 +71,7 @@ def vendor_call(settings: Settings, options: CompileOptions[Hardware]) -> Vendor
             argv.append(_literal(argument))
     return VendorCall(
         VendorOptions(options.target, tuple(argv), version, sdk_root(settings)),
-        export_files=(WEIGHTS_FILE,),
+        export_files=(WEIGHTS_FILES,),
         prepared_files=tuple(prepared),
         files=files,
         resource="ai100_sdk",

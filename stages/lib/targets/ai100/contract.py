@@ -1,4 +1,4 @@
-"""Checks an export against the compiler's rules, which names a fault in a second instead of an hour."""
+"""Checks a graph against the compiler's rules, which names a fault in a second instead of an hour."""
 
 import difflib
 import re
@@ -26,13 +26,22 @@ LANGUAGE_PORTS = {
 VISION_PORTS = {"required": ("pixel_values", "image_grid_thw", FEATURES[0]), "optional": FEATURES[1:]}
 
 
-def check_contract(path: Path, spec: ProgramSpec, hardware: Hardware) -> None:
-    """Raise an error that names each node or port that the compiler would reject."""
+def check_contract(path: Path, spec: ProgramSpec, hardware: Hardware) -> list[str]:
+    """Raise an error that names each node or port that the compiler would reject.
+
+    Return a note on the forms that the compiler should take, but is not known to, if the graph has any.
+    """
     if path.stat().st_size > MAX_GRAPH_BYTES:
         raise StageError(f"{path} is over 2 GB, which the compiler cannot parse. Weights belong beside it.")
     model = onnx.load(path, load_external_data=False)
     walk = Walk(model, inlined=not hardware.sub_functions)
     faults = [*_opsets(model), *_ports(model.graph, spec), *_retained(model.graph), *walk.faults]
+    if spec.known_forms_only:
+        faults += [
+            f"{node} uses {form}, which is not known to compile."
+            for form, node in walk.unproven.items()
+            if form not in operators.ACTIVATIONS
+        ]
     if faults:
         more = [f"... and {len(faults) - FAULTS_SHOWN} more."] if len(faults) > FAULTS_SHOWN else []
         heading = "The Cloud AI 100 compiler would not take this graph. It can still be built with hw=cpu."
@@ -43,6 +52,12 @@ def check_contract(path: Path, spec: ProgramSpec, hardware: Hardware) -> None:
                 f" Did you mean {each!r}?" for each in difflib.get_close_matches(name, walk.outputs, 1)
             )
             raise InputError(f"fp32_nodes has {name!r}, which is no node's first output in {path}.{nearest}")
+    if spec.part == "vision" or not walk.unproven:
+        return []
+    return [
+        f"This model needs {', '.join(sorted(walk.unproven))}. The SDK lists that as supported, but no graph "
+        "that is known to compile has it, so look there first if the compiler fails."
+    ]
 
 
 def _opsets(model: onnx.ModelProto) -> Iterator[str]:

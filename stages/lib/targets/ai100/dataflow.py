@@ -8,12 +8,13 @@ from typing import Any
 import onnx
 
 from stages.lib.targets.ai100 import operators
-from stages.lib.targets.ai100.limits import RULES, KnownValue, Source, tensor_faults
+from stages.lib.targets.ai100.limits import RULES, KnownValue, Source, tensor_faults, unproven_forms
 
 ValuesByName = MutableMapping[str, KnownValue]
 ABSENT = KnownValue(Source.CONSTANT)
 MAX_LITERAL_SIZE = 16
 """An integer constant of up to this many elements is read, since it may list axes or amounts."""
+_INTEGERS = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 
 
 class Walk:
@@ -21,11 +22,14 @@ class Walk:
 
     def __init__(self, model: onnx.ModelProto, *, inlined: bool) -> None:
         self.faults: dict[str, None] = {}
+        self.unproven: dict[str, str] = {}
+        """The forms that are not known to compile, each with the first node that has it."""
         self.outputs: set[str] = set()
         self._inlined = inlined
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self._calls: dict[tuple[Any, ...], list[KnownValue]] = {}
-        inputs = [KnownValue(Source.DATA)] * len(model.graph.input)
+        types = (port.type.tensor_type.elem_type for port in model.graph.input)
+        inputs = [KnownValue(Source.DATA, is_integer=each in _INTEGERS) for each in types]
         self._graph(model.graph, inputs, {}, "the main graph")
 
     def _graph(
@@ -69,10 +73,12 @@ class Walk:
             if not each.ref_attr_name
         }
         self._report(label, self._faults(node.op_type, inputs, attributes))
+        for form in unproven_forms(node.op_type, inputs, attributes):
+            self.unproven.setdefault(form, label)
         if node.op_type == "Constant":
             return [_constant(attributes)]
         if node.op_type == "Shape":
-            return [KnownValue(Source.CONSTANT, rank=1)]
+            return [KnownValue(Source.CONSTANT, rank=1, is_integer=True)]
         if node.op_type == "If":
             branches = (
                 self._graph(attributes[name], [], scope, where) for name in ("then_branch", "else_branch")
@@ -80,7 +86,10 @@ class Walk:
             return [_joined([inputs[0], *either]) for either in zip(*branches, strict=True)]
         if node.op_type == "Loop":
             return self._loop(attributes["body"], inputs, scope, label, where)
-        return [_joined(inputs)] * len(node.output)
+        return [
+            replace(_joined(inputs), is_integer=_gives_integers(node.op_type, index, inputs, attributes))
+            for index in range(len(node.output))
+        ]
 
     def _faults(self, op: str, inputs: list[KnownValue], attributes: dict[str, Any]) -> Iterable[str]:
         if op not in operators.STANDARD:
@@ -120,6 +129,9 @@ class Walk:
             return self._function(key, inputs)
         elif len(inputs) != count:
             self._report(label, [f"has {len(inputs)} inputs, and the compiler's kernel takes {count}"])
+        else:
+            for inner in (each for each in self._functions[key].node if each.op_type not in operators.KNOWN):
+                self.unproven.setdefault(inner.op_type, f"Node {inner.name!r} in function {node.op_type}")
         return [_joined(inputs)] * len(node.output)
 
     def _function(self, key: tuple[str, str, str], inputs: list[KnownValue]) -> list[KnownValue]:
@@ -141,21 +153,29 @@ def _joined(inputs: Sequence[KnownValue]) -> KnownValue:
     return KnownValue(max((value.source for value in inputs), default=Source.CONSTANT))
 
 
+def _gives_integers(op: str, output: int, inputs: Sequence[KnownValue], attributes: dict[str, Any]) -> bool:
+    """Say whether a node's output holds integers. A comparison of integers counts, since no Div reads one."""
+    if op == "Cast":
+        return attributes.get("to") in _INTEGERS
+    return op == "ArgMax" or (op, output) == ("TopK", 1) or inputs[op == "Where"].is_integer
+
+
 def _literal(tensor: onnx.TensorProto) -> KnownValue:
     rank = len(tensor.dims)
     if tensor.external_data:
         return KnownValue(Source.WEIGHT, rank)
-    integral = tensor.data_type in (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+    integral = tensor.data_type in _INTEGERS
     if integral and rank <= 1 and sum(tensor.dims) <= MAX_LITERAL_SIZE:
-        return KnownValue(Source.CONSTANT, rank, tuple(onnx.numpy_helper.to_array(tensor).ravel().tolist()))
-    return KnownValue(Source.CONSTANT, rank)
+        integers = tuple(onnx.numpy_helper.to_array(tensor).ravel().tolist())
+        return KnownValue(Source.CONSTANT, rank, integers, is_integer=True)
+    return KnownValue(Source.CONSTANT, rank, is_integer=integral)
 
 
 def _constant(attributes: dict[str, Any]) -> KnownValue:
     if "value" in attributes:
         return _literal(attributes["value"])
     if "value_int" in attributes:
-        return KnownValue(Source.CONSTANT, 0, (attributes["value_int"],))
+        return KnownValue(Source.CONSTANT, 0, (attributes["value_int"],), is_integer=True)
     if "value_ints" in attributes:
-        return KnownValue(Source.CONSTANT, 1, tuple(attributes["value_ints"]))
+        return KnownValue(Source.CONSTANT, 1, tuple(attributes["value_ints"]), is_integer=True)
     return KnownValue(Source.CONSTANT)

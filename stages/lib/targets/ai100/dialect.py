@@ -9,15 +9,23 @@ from typing import Any
 
 from onnx_ir import Value
 
+from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.scope import Dialect, LayerScope, MainScope, Scope
 from stages.lib.targets.ai100.functions import FUNCTIONS
 from stages.lib.targets.ai100.operators import CLOUD, NORMS
+from stages.lib.targets.ai100.traced import REWRITES, separate_products
 from stages.lib.targets.shared.kernels import PORTABLE, tokens
 from stages.lib.targets.shared.kernels.attention import all_positions, attention, write_positions
+from stages.lib.targets.shared.kernels.experts import experts
+from stages.lib.targets.shared.kernels.linear import linear_part
 
 
 def _rms_norm(op: Scope, x: Value, weight: Any, *, epsilon: float) -> Value:
     return op.CustomRMSNorm(x, weight, domain=NORMS, epsilon=epsilon)
+
+
+def _scatter_integers(op: GraphBuilder, data: Value, indices: Value, updates: Value) -> Value:
+    return op.CtxScatter3DInt(data, indices, updates, domain=CLOUD)
 
 
 def _remember(op: LayerScope, cache: Value, chunk: Value) -> tuple[Value, Value]:
@@ -38,6 +46,14 @@ def _read_positions(main: MainScope) -> Value:
 
 
 DIALECT = Dialect(
-    kernels=PORTABLE | {"RmsNorm": _rms_norm, "Attention": partial(attention, remember=_remember)},
+    kernels=PORTABLE
+    | {
+        "Attention": partial(attention, remember=_remember),
+        "Experts": partial(experts, scatter=_scatter_integers),
+        "LinearPart": linear_part,
+        "RmsNorm": _rms_norm,
+    },
+    fusions=[separate_products],
+    rewrites=REWRITES,
     functions=FUNCTIONS,
 )

@@ -79,11 +79,6 @@ def _scatter_3d(op: GraphBuilder, data: Value, positions: Value, updates: Value)
     return op.ScatterND(data, op.to_int(indices), updates)
 
 
-def _gather_3d(op: GraphBuilder, data: Value, positions: Value) -> Value:
-    positions = op.Expand(positions, op.Concat(op.dim(data, 0), op.dim(positions, 1), axis=0))
-    return op.GatherND(data, op.to_int(op.Unsqueeze(positions, [-1])), batch_dims=1)
-
-
 def _slot_indices_3d(op: GraphBuilder, slots: Value, length: Value, positions: Value) -> Value:
     return _joined(op, [op.dim(slots, 0), length], [op.Unsqueeze(each, [2]) for each in (slots, positions)])
 
@@ -104,9 +99,7 @@ _STATE_FUNCTIONS: dict[str, tuple[str, Callable[..., Value]]] = {
     "CtxScatterCB": ("data batch_index position_ids updates", _scatter_slots),
     "CtxGatherCB": ("data batch_index ctx_indices comp_ctx_len", _gather_slots),
     "CtxGatherBlockedKVCB": ("data batch_index ctx_indices", _gather_slots),
-    "CtxScatter3D": ("data position_ids updates", _scatter_3d),
     "CtxScatter3DInt": ("data position_ids updates", _scatter_3d),
-    "CtxGather3D": ("data ctx_indices", _gather_3d),
     "CtxScatterCB3D": ("data batch_index position_ids updates", _scatter_slots_3d),
     "CtxGatherCB3D": ("data batch_index ctx_indices", _gather_slots_3d),
 }

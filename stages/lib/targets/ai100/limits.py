@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from stages.lib.targets.ai100.operators import FP16_MAX
+from stages.lib.targets.ai100.operators import FP16_MAX, KNOWN, KNOWN_RANK
 
 
 class Source(IntEnum):
@@ -29,6 +29,7 @@ class KnownValue:
     source: Source
     rank: int | None = None
     integers: tuple[int, ...] | None = None
+    is_integer: bool = False
 
 
 Rule = Callable[[Sequence[KnownValue], Mapping[str, Any]], Iterator[str]]
@@ -92,8 +93,8 @@ def _scatter_elements(inputs: Sequence[KnownValue], attributes: Mapping[str, Any
 
 
 def _scatter_nd(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
-    if inputs[1].rank not in (2, 3, None):
-        yield f"has indices of {inputs[1].rank} dimensions, and only 2 or 3 are supported"
+    if inputs[1].rank not in (2, 3, 4, None):
+        yield f"has indices of {inputs[1].rank} dimensions, and only 2 to 4 are supported"
 
 
 def _pad(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
@@ -106,6 +107,17 @@ def _pad(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterato
 def _conv(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
     if len(dilations := attributes.get("dilations", ())) == 3 and max(dilations) > 1:
         yield "is a dilated 3-D convolution"
+
+
+def unproven_forms(op: str, inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
+    """Name each way in which a node that the compiler should take differs from those that it is known to."""
+    if op not in KNOWN:
+        yield op
+    if op == "Div" and inputs[0].is_integer and max(each.source for each in inputs) is Source.DATA:
+        yield "Div on integer data"
+    axes = inputs[1].integers if op == "Reshape" else attributes.get("perm")
+    if len(axes or ()) > KNOWN_RANK:
+        yield f"a tensor of more than {KNOWN_RANK} axes"
 
 
 RULES: dict[str, Rule] = {

@@ -17,6 +17,19 @@ STANDARD = frozenset(
     """.split()  # noqa: SIM905
 )
 
+KNOWN = frozenset(
+    """
+    Add ArgMax Cast Concat Constant ConstantOfShape Conv CumSum Div Einsum Equal Exp Expand Flatten Gather
+    GatherElements GatherND Greater GreaterOrEqual Identity Less MatMul Mod Mul Neg Not Pad Pow Range
+    Reciprocal ReduceMax ReduceMean Reshape ScatterND Shape Sigmoid Slice Softmax Softplus Sqrt Squeeze Sub
+    Tile TopK Transpose Unsqueeze Where
+    """.split()  # noqa: SIM905
+)
+"""QEfficient's language graphs of Llama and Qwen use these operators, so they are known to compile."""
+KNOWN_RANK = 4
+ACTIVATIONS = frozenset({"Erf", "Relu", "Tanh"})
+"""A checkpoint of any family may name an activation that needs one of these."""
+
 CLOUD, NORMS = "com.qualcomm.cloud", "com.qti.aisw.onnx"
 CUSTOM = {
     (NORMS, "CustomRMSNorm"): 2,
@@ -24,15 +37,13 @@ CUSTOM = {
     (CLOUD, "CtxGather"): 3,
     (CLOUD, "CtxScatterCB"): 4,
     (CLOUD, "CtxGatherCB"): 4,
-    (CLOUD, "CtxScatter3D"): 3,
     (CLOUD, "CtxScatter3DInt"): 3,
-    (CLOUD, "CtxGather3D"): 2,
     (CLOUD, "CtxScatterCB3D"): 4,
     (CLOUD, "CtxGatherCB3D"): 3,
     (CLOUD, "CtxGatherBlockedKV"): 2,
     (CLOUD, "CtxGatherBlockedKVCB"): 3,
 }
-"""The compiler has kernels of its own for these functions. Each takes that number of inputs."""
+"""The compiler knows these functions by name. Each takes that number of inputs."""
 
 CONSTANT_INPUTS: dict[str, dict[int, str]] = {
     "ConstantOfShape": {0: "shape"},

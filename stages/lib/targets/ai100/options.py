@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast, get_args
 
 from stages.errors import InputError
 from stages.lib.runtime.options import RunOptions
@@ -13,6 +13,7 @@ from stages.lib.targets.ai100.placement import Placement
 from stages.lib.targets.ai100.sdk import DEFAULT_ROOT
 
 PARTS = ("prefill", "decode", "vision")
+ExpertChoice = Literal["auto", "gathered", "dense", "packed"]
 MAX_DEVICES = 16
 
 MANAGED_FLAGS = {
@@ -44,6 +45,7 @@ class ProgramSettings:
     mos: int | None = None
     depth_first: bool | None = None
     sub_functions: bool | None = None
+    experts: str | None = None
     fp32_nodes: list[str] | None = None
     extra_flags: list[str] | None = None
     device_ids: list[int] | None = None
@@ -59,8 +61,9 @@ class Settings:
     num_cores: int = 16
     num_devices: int = 1
     mos: int | None = None
-    depth_first: bool = False
+    depth_first: bool | None = None
     sub_functions: bool = False
+    experts: str = "auto"
     mxint8_kv_cache: bool = False
     fp32_nodes: list[str] = field(default_factory=list)
     extra_flags: list[str] = field(default_factory=list)
@@ -82,6 +85,7 @@ class Hardware:
     mos: int | None = None
     depth_first: bool = False
     sub_functions: bool = False
+    experts: ExpertChoice = "auto"
     mxint8_kv_cache: bool = False
     fp32_nodes: tuple[str, ...] = ()
     extra_flags: tuple[str, ...] = ()
@@ -102,8 +106,9 @@ def hardware(settings: Settings, part: str) -> Hardware:
         num_cores=settings.num_cores,
         num_devices=settings.num_devices,
         mos=settings.mos,
-        depth_first=settings.depth_first,
+        depth_first=_is_depth_first(settings, part),
         sub_functions=settings.sub_functions,
+        experts=cast(ExpertChoice, settings.experts.strip().lower()),
         mxint8_kv_cache=settings.mxint8_kv_cache,
         fp32_nodes=tuple(sorted(set(settings.fp32_nodes))),
         extra_flags=tuple(settings.extra_flags),
@@ -112,6 +117,13 @@ def hardware(settings: Settings, part: str) -> Hardware:
     )
     _check(chosen, {name: f"hw.{part}.{name}" if name in own else f"hw.{name}" for name in asdict(chosen)})
     return chosen
+
+
+def _is_depth_first(settings: Settings, part: str) -> bool:
+    """By default, schedule depth-first where the vendor's own builds do, unless that would cancel `-ols`."""
+    if settings.depth_first is not None:
+        return settings.depth_first
+    return part != "prefill" and not any(flag.lstrip("-").startswith("ols=") for flag in settings.extra_flags)
 
 
 def _own_settings(settings: Settings, part: str) -> dict[str, Any]:
@@ -159,6 +171,8 @@ def _check(hardware: Hardware, keys: Mapping[str, str]) -> None:
             raise InputError(f"{keys[name]} is {value}. Give 1 to {most}, {reason}.")
     if not 0 < hardware.device_memory_gib < math.inf:
         raise InputError(f"hw.device_memory_gib is {hardware.device_memory_gib}. Give a size above 0.")
+    if hardware.experts not in get_args(ExpertChoice):
+        raise InputError(f"{keys['experts']} is {hardware.experts!r}. Give auto, gathered, dense or packed.")
     for flag in hardware.extra_flags:
         name = flag.partition("=")[0]
         if not name.startswith("-") or " " in name or not flag.isprintable():

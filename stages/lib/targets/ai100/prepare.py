@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.ir.program_spec import ProgramNotes, ProgramSpec
 from stages.lib.targets.ai100.contract import check_contract
 from stages.lib.targets.ai100.inputs import write_inputs
 from stages.lib.targets.ai100.options import Hardware
@@ -13,7 +13,9 @@ from stages.progress import Progress
 
 def prepare(out: Path, spec: ProgramSpec, hardware: Hardware, progress: Progress) -> None:
     with progress.task("Checking the graph against the compiler's rules"):
-        check_contract(out / spec.graph, spec, hardware)
+        notes = check_contract(out / spec.graph, spec, hardware)
+    if notes:
+        ProgramNotes(tuple(notes)).write(out)
     write_inputs(out, spec, hardware)
     write_script(out, spec, hardware)
     Placement(hardware.num_devices, hardware.num_cores).write(out)

@@ -19,6 +19,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when the library loads.
 import onnxruntime as ort
 
 _FATAL_ONLY = 4
+_MANY_WEIGHTS = 1 << 25
+"""A model with fewer weights than this is small enough to run exactly as its graph is written."""
 
 
 class HostSession:
@@ -33,9 +35,12 @@ class HostSession:
         self.runner = f"ONNX Runtime {ort.__version__} on the CPU"
         self._folder = folder
         try:
-            self._session = _load(
-                graph or (folder / spec.graph).read_bytes(), folder.absolute().parent, self._weights, options
-            )
+            graph = graph or (folder / spec.graph).read_bytes()
+            if spec.static_shapes and spec.interface.weights > _MANY_WEIGHTS:
+                from stages.lib.targets.shared.regrouping import regrouped
+
+                graph = regrouped(graph)
+            self._session = _load(graph, folder.absolute().parent, self._weights, options)
         except Exception as error:  # Its errors have no common base.
             raise StageError(f"ONNX Runtime cannot load {folder}: {error}") from error
         inputs = (*self._session.get_inputs(), *self._session.get_overridable_initializers())

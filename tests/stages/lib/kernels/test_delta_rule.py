@@ -8,6 +8,7 @@ from onnx.reference import ReferenceEvaluator
 from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import torch_recurrent_gated_delta_rule
 
 from stages.lib.ir.builder import GraphBuilder
+from stages.lib.ir.forms import Forms
 from stages.lib.ir.layers import layer_calls
 from stages.lib.ir.lowering import lower
 from stages.lib.ir.scope import GraphOptions
@@ -19,7 +20,7 @@ HEADS, KEY, VALUE = 2, 16, 8
 FLOAT = ir.DataType.FLOAT
 
 
-def one_layer():
+def one_layer(chunks):
     names = ("qkv", "log_decay", "strength")
     op, inputs = GraphBuilder(), [ir.val(name) for name in names]
     sizes = {"key_heads": HEADS, "value_heads": HEADS, "key_width": KEY, "value_width": VALUE}
@@ -32,7 +33,7 @@ def one_layer():
     ]
     kind = ir.Function(KERNELS, "Layer0", graph=body, attributes=())
     source = ir.Model(op.graph([*tokens, *inputs], [result]), ir_version=10, functions=[kind])
-    model, _ = lower(source, DIALECT, GraphOptions(lambda specs: FP16, slots=False))
+    model, _ = lower(source, DIALECT, GraphOptions(lambda specs: FP16, slots=False, forms=Forms(chunks)))
     assert len(layer_calls(model.graph)) == 1
     return model
 
@@ -58,9 +59,12 @@ def case(name, length):
     return [x.astype(np.float16) for x in (query, key, value, log_decay, strength)]
 
 
-@pytest.mark.parametrize("length", [1, 7, 64, 200])
+@pytest.mark.parametrize(
+    ("length", "chunks"),
+    [(1, ()), (200, ()), (1, (1,)), (7, (7,)), (64, (64,)), (1, (200, 1)), (200, (200, 1))],
+)
 @pytest.mark.parametrize("name", ["ordinary", "one key, never forgotten", "forgotten at once"])
-def test_it_stays_finite_and_close_in_fp16(name, length, monkeypatch):
+def test_it_stays_finite_and_close_in_fp16(name, length, chunks, monkeypatch):
     # The evaluator joins a Loop's results along their first axis, where the standard adds a new one.
     monkeypatch.setattr(np, "vstack", np.stack)
     query, key, value, log_decay, strength = tensors = case(name, length)
@@ -78,6 +82,6 @@ def test_it_stays_finite_and_close_in_fp16(name, length, monkeypatch):
         "strength": strength,
         "recurrent_state.0": np.full((1, HEADS, KEY, VALUE), np.nan, np.float16),
     }
-    for actual, wanted in zip(narrowed(one_layer()).run(None, feeds), (expected, state), strict=True):
+    for actual, wanted in zip(narrowed(one_layer(chunks)).run(None, feeds), (expected, state), strict=True):
         assert actual.dtype == np.float16
         np.testing.assert_allclose(actual, wanted.numpy(), atol=0.02 * wanted.abs().max().item())

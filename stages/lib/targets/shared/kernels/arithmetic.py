@@ -21,7 +21,7 @@ def rms_norm(op: GraphBuilder, x: Value, weight: Any, *, epsilon: Any) -> Value:
 
 def gelu(op: Scope, x: Value, *, tanh: int) -> Value:
     if tanh:
-        near, gain = op.Clip(x, -_SATURATED, _SATURATED), math.sqrt(2 / math.pi)
+        near, gain = op.at_least(op.at_most(x, _SATURATED), -_SATURATED), math.sqrt(2 / math.pi)
         curve = op.Tanh(op.Mul(near, op.Add(op.Mul(op.Mul(near, near), 0.044715 * gain), gain)))
     else:
         curve = op.Erf(op.Mul(x, math.sqrt(0.5)))

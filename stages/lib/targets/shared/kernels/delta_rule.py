@@ -4,13 +4,15 @@ One token takes that step as it stands. A longer chunk is cut into blocks, withi
 at once; the state passes from block to block.
 """
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
-from stages.lib.ir.builder import GraphBuilder
+from stages.lib.ir.builder import END, GraphBuilder
 from stages.lib.ir.scope import LayerScope
 from stages.lib.ir.states import RECURRENT
 from stages.lib.targets.shared.kernels import tokens
@@ -45,8 +47,8 @@ def delta_rule(
     value_width: int,
 ) -> Value:
     state, keep = recall(op, RECURRENT, value_heads, key_width, value_width)
-    sizes = [key_heads * key_width] * 2 + [value_heads * value_width]
-    query, key, value = op.Split(qkv, sizes, axis=2, outputs=3)
+    bounds = (0, key_heads * key_width, 2 * key_heads * key_width, END)
+    query, key, value = (op.cut(qkv, 2, *span) for span in itertools.pairwise(bounds))
     real = op.Unsqueeze(op.shared(tokens.is_real), [3])
 
     def unit(x: Value) -> Value:
@@ -59,17 +61,26 @@ def delta_rule(
         op.Mul(unit(query), key_width**-0.5),
         unit(key),
         op.Reshape(value, [0, 0, value_heads, value_width]),
-        op.Unsqueeze(op.Max(log_decay, _FORGOTTEN), [3]),
+        op.Unsqueeze(op.at_least(log_decay, _FORGOTTEN), [3]),
         op.Unsqueeze(strength, [3]),
     )
     chunk = _Tokens(*(op.Transpose(op.Where(real, x, 0.0), perm=[0, 2, 1, 3]) for x in by_token))
-    result, state = op.choose(
-        op.shared(tokens.is_one_step),
-        lambda op: _step(op, chunk, state),
-        lambda op: _blocks(op, chunk, state),
-    )
+    result, state = _for_chunks(op, chunk, state, op.options.forms.chunks)
     keep(state)
     return op.Transpose(result, perm=[0, 2, 1, 3])
+
+
+def _for_chunks(op: GraphBuilder, chunk: _Tokens, state: Value, lengths: Sequence[int]) -> Sequence[Value]:
+    """Write the rule for chunks of these lengths, without control flow. For any length, it needs some."""
+    if lengths == (1,):
+        return _step(op, chunk, state)
+    if len(lengths) == 1:
+        return _unrolled(op, chunk, state, lengths[0])
+    is_one_step = op.Equal(op.Gather(op.Shape(chunk.query), 2), 1)
+    if not lengths:
+        return op.choose(is_one_step, lambda op: _step(op, chunk, state), lambda op: _loop(op, chunk, state))
+    both = zip(_step(op, chunk, state), _unrolled(op, chunk, state, max(lengths)), strict=True)
+    return [op.Where(is_one_step, *either) for either in both]
 
 
 def _step(op: GraphBuilder, token: _Tokens, state: Value) -> tuple[Value, Value]:
@@ -82,7 +93,18 @@ def _step(op: GraphBuilder, token: _Tokens, state: Value) -> tuple[Value, Value]
     return op.MatMul(token.query, state), state
 
 
-def _blocks(op: GraphBuilder, chunk: _Tokens, state: Value) -> tuple[Value, Value]:
+def _unrolled(op: GraphBuilder, chunk: _Tokens, state: Value, longest: int) -> tuple[Value, Value]:
+    """Return what a chunk of at most `longest` tokens reads, and the state after it, block after block."""
+    length, starts, reads = op.dim(chunk.query, 2), range(0, longest, BLOCK), []
+    padding = op.Concat([0] * 6, op.Sub(len(starts) * BLOCK, length), [0], axis=0)
+    padded = [op.Pad(x, padding) for x in chunk]
+    for start in starts:
+        read, state = _block(op, _Tokens(*(op.cut(x, 2, start, start + BLOCK) for x in padded)), state)
+        reads.append(read)
+    return op.Slice(op.Concat(*reads, axis=2), [0], length, [2]), state
+
+
+def _loop(op: GraphBuilder, chunk: _Tokens, state: Value) -> tuple[Value, Value]:
     """Return what a chunk's tokens read, and the state after them, by looping over blocks."""
     length = op.dim(chunk.query, 2)
     count = op.Div(op.Add(length, BLOCK - 1), BLOCK)

@@ -1,14 +1,53 @@
-"""Lowers a mixture of gated MLPs, in two forms over one copy of the weights."""
+"""Lowers a mixture of gated MLPs, in any of three forms over one copy of the weights.
 
-from dataclasses import replace
+Each form uses each stack of weights once, and is right at any shapes. They differ in the work that they do.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx_ir as ir
 from onnx_ir import Value
 
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.scope import LayerScope
 from stages.lib.ir.weight_spec import WeightSpec
-from stages.lib.targets.shared.kernels import tokens
+
+GATHERED_PRODUCT = "A product with gathered experts."
+"""This is the doc string of each such MatMul, by which the host finds it."""
+
+Scatter = Callable[[GraphBuilder, Value, Value, Value], Value]
+"""Takes int32 data [1, rows, 1], indices [1, n] and updates [1, n, 1], and writes each update to its row."""
+
+
+@dataclass(frozen=True)
+class _Mlps:
+    """Holds the stacked MLPs of all experts. Each sequence has gate, up and down, or nothing."""
+
+    count: int
+    hidden: int
+    matrices: Sequence[Value]
+    biases: Sequence[Value]
+    activate: Callable[[Value, Value], Value]
+
+    def apply(self, op: GraphBuilder, x: Value, which: Value | None = None) -> Value:
+        """Run each `x[i]` of [n, rows, hidden] through expert `which[i]`, or through expert i."""
+
+        def own(stack: Value) -> Value:
+            return stack if which is None else op.Gather(stack, which)
+
+        def project(x: Value, index: int) -> Value:
+            product = op.MatMul(x, own(self.matrices[index]))
+            if which is not None:
+                op.nodes[-1].doc_string = GATHERED_PRODUCT
+            return op.Add(product, op.Unsqueeze(own(self.biases[index]), [1])) if self.biases else product
+
+        return project(self.activate(project(x, 0), project(x, 1)), 2)
+
+
+def _scatter(op: GraphBuilder, data: Value, indices: Value, updates: Value) -> Value:
+    return op.ScatterElements(data, op.Unsqueeze(indices, [2]), updates, axis=1)
 
 
 def experts(
@@ -18,44 +57,89 @@ def experts(
     routing_weights: Value,
     gate_up: WeightSpec,
     down: WeightSpec,
-    *biases: WeightSpec,
+    gate_up_bias: WeightSpec | None = None,
+    down_bias: WeightSpec | None = None,
+    *,
     k: int,
     interleaved: int,
     alpha: float,
     beta: float,
     limit: float,
+    scatter: Scatter = _scatter,
 ) -> Value:
     """Mix each token's experts. `x` is [tokens, hidden]. `chosen` and `routing_weights` are [tokens, k]."""
     count, hidden, inner = down.shape
-    matrices = [op.floats(replace(op.weight(recipe), transposed=True)) for recipe in (gate_up, down)]
-    offsets = [op.Unsqueeze(bias, [1]) for bias in biases]
-    routing_weights = op.Unsqueeze(routing_weights, [1])
 
-    def mlp(op: GraphBuilder, x: Value, matrices: list[Value], offsets: list[Value]) -> Value:
-        def project(x: Value, index: int) -> Value:
-            product = op.MatMul(x, matrices[index])
-            return op.Add(product, offsets[index]) if offsets else product
-
-        both = project(x, 0)
-        if interleaved:
-            gate, up = (op.Slice(both, [first], [2 * inner], [-1], [2]) for first in (0, 1))
-        else:
-            gate, up = op.Split(both, [inner, inner], axis=-1, outputs=2)
+    def activate(gate: Value, up: Value) -> Value:
         if limit:
-            gate, up = op.Min(gate, limit), op.Clip(up, -limit, limit)
+            gate, up = op.at_most(gate, limit), op.at_least(op.at_most(up, limit), -limit)
         opening = op.Sigmoid(gate if alpha == 1 else op.Mul(gate, alpha))
-        return project(op.Mul(op.Mul(gate, opening), op.Add(up, beta) if beta else up), 1)
+        return op.Mul(op.Mul(gate, opening), op.Add(up, beta) if beta else up)
 
-    def gathered(op: GraphBuilder) -> list[Value]:
-        """Fetch the weights that each token chose, which suits decoding."""
-        own = [[op.Gather(stack, chosen) for stack in stacks] for stacks in (matrices, offsets)]
-        results = op.Reshape(mlp(op, op.Unsqueeze(x, [1, 2]), *own), [0, k, hidden])
-        return [op.Squeeze(op.MatMul(routing_weights, results), [1])]
+    halves = replace(op.weight(gate_up), transposed=True, halves="interleaved" if interleaved else "joined")
+    matrices = [*op.float_parts(halves), op.floats(replace(op.weight(down), transposed=True))]
+    biases = []
+    if gate_up_bias and down_bias:
+        gate_and_up = halves.split(np.arange(2 * inner)[None])
+        biases = [*(op.Gather(gate_up_bias, own[0], axis=1) for own in gate_and_up), op.value(down_bias)]
+    mlps, form = _Mlps(count, hidden, matrices, biases, activate), op.options.forms.experts
+    weights = op.Unsqueeze(routing_weights, [1])
+    if form.name == "dense":
+        weights = op.MatMul(weights, op.to_float(op.Equal(op.Unsqueeze(chosen, [2]), np.arange(count))))
+        results = _dense(op, mlps, x)
+    elif form.name == "gathered":
+        results = _gathered(op, mlps, x, chosen, k)
+    else:
+        results = _packed(op, mlps, x, chosen, k, form.piece, scatter)
+    return op.Squeeze(op.MatMul(weights, results), [1])
 
-    def dense(op: GraphBuilder) -> list[Value]:
-        """Run every expert on every token, and weight it by 0 where it was not chosen, for prefill."""
-        is_chosen = op.to_float(op.Equal(op.Unsqueeze(chosen, [2]), np.arange(count)))
-        results = op.Transpose(mlp(op, op.Unsqueeze(x, [0]), matrices, offsets), perm=[1, 0, 2])
-        return [op.Squeeze(op.MatMul(op.MatMul(routing_weights, is_chosen), results), [1])]
 
-    return op.choose(op.shared(tokens.is_one_step), gathered, dense)[0]
+def _dense(op: GraphBuilder, mlps: _Mlps, x: Value) -> Value:
+    """Run every expert on every token, and return [tokens, experts, hidden]."""
+    return op.Transpose(mlps.apply(op, op.Expand(op.Unsqueeze(x, [0]), [mlps.count, 1, 1])), perm=[1, 0, 2])
+
+
+def _gathered(op: GraphBuilder, mlps: _Mlps, x: Value, chosen: Value, k: int) -> Value:
+    """Fetch an expert's weights for each choice of it, and return [tokens, k, hidden]."""
+    copies = op.Reshape(op.Expand(op.Unsqueeze(x, [1]), [1, k, 1]), [-1, 1, mlps.hidden])
+    return op.Reshape(mlps.apply(op, copies, op.Reshape(chosen, [-1])), [-1, k, mlps.hidden])
+
+
+def _packed(
+    op: GraphBuilder, mlps: _Mlps, x: Value, chosen: Value, k: int, piece: int, scatter: Scatter
+) -> Value:
+    """Pack each expert's tokens into pieces, fetch its weights for each, and return [tokens, k, hidden].
+
+    An expert leaves less than one piece unfilled. That bounds the number of pieces however the tokens are
+    routed, so none is ever dropped. Unfilled rows compute on token 0, and nothing reads their results.
+    """
+    tokens, choices = op.dim(x, 0), op.Reshape(chosen, [1, -1])
+    total, rows = op.Mul(tokens, k), op.at_most(tokens, [piece])
+    pieces = op.at_most(op.Div(op.Add(total, op.Mul(op.Sub(rows, 1), mlps.count)), rows), total)
+    places, owners = _place(op, choices, mlps.count, _narrow(op, rows), _narrow(op, op.count(pieces)))
+
+    zero = ir.tensor(np.zeros(1, np.int32))
+    unfilled = op.ConstantOfShape(op.Concat([1], op.Mul(pieces, rows), [1], axis=0), value=zero)
+    choosers = op.Reshape(_narrow(op, op.Div(op.count(total), k)), [1, -1, 1])
+    sources = op.Reshape(scatter(op, unfilled, places, choosers), op.Concat(pieces, rows, axis=0))
+    results = op.Reshape(mlps.apply(op, op.Gather(x, sources), owners), [-1, mlps.hidden])
+    return op.Gather(results, op.Reshape(places, [-1, k]))
+
+
+def _place(op: GraphBuilder, choices: Value, count: int, rows: Value, pieces: Value) -> tuple[Value, Value]:
+    """Return the packed row of each of `choices` [1, n], and the expert that owns each of the `pieces`."""
+
+    def how_many(holds: Value) -> Value:
+        return op.Einsum(_narrow(op, holds), equation="ij->i")
+
+    so_far = op.CumSum(_narrow(op, op.Equal(choices, np.arange(count)[:, None])), 1)
+    needed = how_many(op.Greater(op.cut(so_far, 1, -1), op.Mul(pieces, rows)))
+    ends = op.CumSum(needed, 0)
+    before_first = op.Sub(op.Mul(op.Sub(ends, needed), rows), np.int32(1))
+    places = op.Add(op.Gather(before_first, choices), op.GatherElements(so_far, choices, axis=0))
+    owners = how_many(op.GreaterOrEqual(op.Unsqueeze(pieces, [1]), ends))
+    return places, op.at_most(owners, np.int32(count - 1))
+
+
+def _narrow(op: GraphBuilder, x: Value) -> Value:
+    return op.Cast(x, to=ir.DataType.INT32)

@@ -4,13 +4,16 @@ from onnx_ir import Value
 
 from stages.lib.ir.scope import Scope
 
+_NO_TOKEN = -2
+"""No input has this id. An idle row has -1."""
+
 
 def image_rows(op: Scope, ids: Value, first: Value, *, token: int) -> tuple[Value, Value, Value]:
     """Return which tokens are image tokens, the row of features for each, and the next unused row.
 
     A negative `first` says that there is no image, so that a generated image token is plain text.
     """
-    is_image = op.And(op.Equal(ids, token), op.GreaterOrEqual(first, 0))
+    is_image = op.Equal(ids, op.Where(op.Less(first, 0), _NO_TOKEN, token))
     seen = op.CumSum(op.Reshape(op.to_int(is_image), [1, -1]), 1)
     rows = op.Reshape(op.Add(seen, op.Sub(first, 1)), op.Shape(ids))
     return op.Unsqueeze(is_image, [2]), op.Where(is_image, rows, 0), op.Add(first, op.cut(seen, 1, -1))
@@ -28,9 +31,9 @@ def patch_grid(op: Scope, grid: Value, *, merge: int, side: int) -> tuple[Value,
     column = op.Add(op.Mul(op.Mod(token, across), merge), op.Mod(inner, merge))
 
     def neighbours(position: Value, length: Value) -> tuple[Value, Value]:
-        scaled, steps = op.Mul(position, side - 1), op.Max(op.Sub(length, 1), 1)
+        scaled, steps = op.Mul(position, side - 1), op.at_least(op.Sub(length, 1), 1)
         fraction = op.Div(op.to_float(op.Mod(scaled, steps)), op.to_float(steps))
-        return op.Min(op.Add(op.Div(scaled, steps), [0, 1]), side - 1), op.Concat(
+        return op.at_most(op.Add(op.Div(scaled, steps), [0, 1]), side - 1), op.Concat(
             op.Sub(1.0, fraction), fraction, axis=1
         )
 

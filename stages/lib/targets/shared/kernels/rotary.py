@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 from onnx_ir import Value
@@ -24,22 +25,30 @@ def angles(
     """Return the cos and sin [batch, seq, width] of positions [axes, batch, seq].
 
     fp16 cannot hold an angle of thousands of radians. So a position is written as three digits. Each digit's
-    cos and sin are looked up in small tables, and combined by the formulas for a sum of angles.
+    cos and sin are looked up in small tables, and combined by the formulas for a sum of angles. Where the
+    positions are bounded, that is done on constants, which leaves the running program one table to look in.
     """
-    base = math.ceil(max(positions, _FEWEST_POSITIONS) ** (1 / _DIGITS))
-    by_digit = []
-    for unit in (base**power for power in range(_DIGITS)):
-        digit = op.Mod(op.Div(position_ids, unit), base)
-        radians = np.outer(np.arange(base) * unit, frequencies)
-        by_digit.append([op.Gather(_table(function, radians), digit) for function in (math.cos, math.sin)])
-    cos, sin = by_digit[0]
-    for c, s in by_digit[1:]:
-        cos, sin = op.Sub(op.Mul(cos, c), op.Mul(sin, s)), op.Add(op.Mul(sin, c), op.Mul(cos, s))
-    count = max(axes) + 1
-    own_axis = np.equal.outer(np.arange(count), axes) * scale
-    cos, sin = (
-        op.Einsum(op.cut(table, 0, 0, count), own_axis, equation="absd,ad->bsd") for table in (cos, sin)
-    )
+    bound = op.options.forms.positions
+    base = math.ceil((bound or max(positions, _FEWEST_POSITIONS)) ** (1 / _DIGITS))
+
+    def by_digits(at: Value) -> Sequence[Value]:
+        by_digit = []
+        for unit in (base**power for power in range(_DIGITS)):
+            digit = op.Mod(op.Div(at, unit), base)
+            radians = np.outer(np.arange(base) * unit, frequencies)
+            by_digit.append([op.Gather(_table(each, radians), digit) for each in (math.cos, math.sin)])
+        cos, sin = by_digit[0]
+        for c, s in by_digit[1:]:
+            cos, sin = op.Sub(op.Mul(cos, c), op.Mul(sin, s)), op.Add(op.Mul(sin, c), op.Mul(cos, s))
+        return cos, sin
+
+    tables = by_digits(op.Range(0, bound, 1)) if bound else ()
+    by_axis = []
+    for axis in sorted(set(axes)):
+        at, own_columns = op.Gather(position_ids, axis), np.equal(axes, axis) * scale
+        found = [op.Gather(table, at) for table in tables] or by_digits(at)
+        by_axis.append(found if np.all(own_columns == 1) else [op.Mul(each, own_columns) for each in found])
+    cos, sin = (reduce(op.Add, terms) for terms in zip(*by_axis, strict=True))
     return cos, sin
 
 
@@ -51,8 +60,9 @@ def _table(function: Callable[[float], float], radians: np.ndarray) -> np.ndarra
 def rotate(op: Scope, x: Value, cos: Value, sin: Value, *, heads: int, width: int, turned: int = 0) -> Value:
     """Rotate the first `turned` columns of each head, or all of them."""
     half = (turned or width) // 2
-    sizes = [half, half, width - 2 * half][: 2 + (2 * half < width)]
-    low, high, *rest = op.Split(op.Reshape(x, [0, 0, heads, width]), sizes, axis=3, outputs=len(sizes))
+    x = op.Reshape(x, [0, 0, heads, width])
+    low, high = op.cut(x, 3, 0, half), op.cut(x, 3, half, 2 * half)
+    rest = [op.cut(x, 3, 2 * half)] if 2 * half < width else []
     cos, sin = (op.Unsqueeze(op.cut(table, 2, 0, half), [2]) for table in (cos, sin))
     pair = op.Sub(op.Mul(low, cos), op.Mul(high, sin)), op.Add(op.Mul(high, cos), op.Mul(low, sin))
     return op.Reshape(op.Concat(*pair, *rest, axis=3), [0, 0, heads * width])

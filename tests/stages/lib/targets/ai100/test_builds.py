@@ -39,7 +39,7 @@ def test_three_programs_are_compiled_and_validated_together_on_the_card(cli, sdk
         "mode=disaggregated",
         "precision=mxfp6",
         "image_sizes=[[64,96]]",
-        "hw.decode.depth_first=true",
+        "hw.vision.depth_first=false",
     )
     ran = cli("model=qwen3_vl_moe", *SMALL, *settings, f"hw.sdk_root={sdk.root}", "--json")
     assert ran.status == 0, ran.stderr

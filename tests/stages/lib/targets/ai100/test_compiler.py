@@ -49,6 +49,7 @@ def test_the_default_build_gives_the_contracts_argv_and_files(build, export, sdk
             "-retained-state",
             "-convert-to-fp16",
             "-aic-num-cores=16",
+            "-aic-enable-depth-first",
             f"-network-specialization-config={program}/specializations.json",
             f"-custom-IO-list-file={program}/custom_io.yaml",
             f"-aic-binary-dir={program}/qpc",

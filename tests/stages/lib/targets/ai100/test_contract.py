@@ -63,7 +63,7 @@ def test_a_graph_within_the_contract_passes(check, nodes, functions):
         ('y = CumSum ("past_key.0", three)', "axes 0 to 2"),
         ('y = CumSum ("past_key.0", minus)', "axes 0 to 2"),
         ('y = ScatterElements ("past_key.0", input_ids, x)', "only 2 are"),
-        ("y = ScatterND (x, one, x)", "only 2 or 3"),
+        ("y = ScatterND (x, one, x)", "only 2 to 4"),
         ('y = Pad <mode = "edge"> (x, one)', "with a constant"),
         ("y = Pad (x, minus)", "negative"),
         ("y = Conv <dilations = [1, 2, 1]> (x, weight)", "dilated"),

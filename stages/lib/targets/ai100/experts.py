@@ -1,0 +1,65 @@
+"""Chooses the form in which one program computes its experts, by the work that each form would do."""
+
+from stages.lib.ir.forms import ExpertForm
+from stages.lib.models.facts import ModelFacts
+from stages.lib.targets.ai100.options import Hardware
+from stages.lib.targets.compile_options import CompileOptions
+
+GATHERED, DENSE = ExpertForm("gathered"), ExpertForm("dense")
+PACKED = tuple(ExpertForm("packed", piece) for piece in (8, 16, 32, 64, 128, 256))
+ROWS_PER_READ = 128
+"""Reading an expert's weights takes about as long as running this many rows through it.
+
+It is calculated from a device's documented bandwidth and arithmetic, with each row's activations in memory.
+"""
+
+
+def expert_work(form: ExpertForm, tokens: int, count: int, k: int) -> tuple[int, int]:
+    """Return how often a layer of `count` experts reads one's weights, and the rows that it computes."""
+    if form.name == "dense":
+        return count, count * tokens
+    rows = min(form.piece, tokens) if form.name == "packed" else 1
+    pieces = min(tokens * k, (tokens * k + count * (rows - 1)) // rows)
+    return pieces, pieces * rows
+
+
+def choose_experts(facts: ModelFacts, options: CompileOptions[Hardware]) -> tuple[ExpertForm, list[str]]:
+    """Return the form for a language program, and a note that says why if the model has experts."""
+    if not facts.experts or options.shapes is None:
+        return ExpertForm(), []
+    count, k, asked = facts.experts, facts.layout.experts_per_token or 1, options.hardware.experts
+    shapes = options.shapes
+    chunk = shapes.prefill_seq_len * (1 if shapes.full_batch_size else shapes.batch_size)
+    runs = {"prefill chunk": chunk, "decode step": shapes.slots}
+    runs = {run: tokens for run, tokens in runs.items() if options.part in ("lang", run.split()[0])}
+
+    def cheapest(forms: tuple[ExpertForm, ...], tokens: int) -> ExpertForm:
+        def cost(form: ExpertForm) -> int:
+            reads, rows = expert_work(form, tokens, count, k)
+            return reads * ROWS_PER_READ + rows
+
+        return min(forms, key=cost)
+
+    if asked != "auto":
+        form = cheapest(PACKED, max(runs.values())) if asked == "packed" else ExpertForm(asked)
+        why = "as hw.experts asks"
+    elif options.part == "prefill":
+        form, why = cheapest((GATHERED, DENSE, *PACKED), chunk), "which is the least work for its chunk"
+    else:
+        # Packing would make its prefill faster, but no packed program that decodes is known to compile.
+        form = cheapest((GATHERED, DENSE), shapes.slots)
+        why = "which is the least work for decoding"
+    return form, [_explained(form, why, options.part, runs, count, k)]
+
+
+def _explained(form: ExpertForm, why: str, part: str, runs: dict[str, int], count: int, k: int) -> str:
+    name = f"packed in pieces of {form.piece} rows" if form.name == "packed" else form.name
+    work = []
+    for run, tokens in runs.items():
+        reads, rows = expert_work(form, tokens, count, k)
+        ratio = rows / (tokens * k)
+        work.append(f"a {run} reads {reads} experts' weights and does {ratio:.3g}x the useful work")
+    note = f"The {part} program's experts are {name}, {why}. In a layer of {count}, {', and '.join(work)}."
+    if part == "lang" and form == GATHERED and runs["prefill chunk"] * k > 2 * count:
+        note += " Prefill reads less with mode=disaggregated or hw.experts=packed."
+    return note
