@@ -13,6 +13,11 @@ mxint8_kv_cache: false  # keys and values only; recurrent state stays fp16
 fp32_nodes: []          # nodes kept in fp32, each named by its first output
 extra_flags: []         # passed to the compiler as they are: ['-ols=2']
 
+attention_block_size: null  # the most positions scored at once; null chooses, and 0 reads the cache whole
+retain_full_kv: false   # true keeps every token in layers that attend only to a sliding window
+replicate_kv_heads: true  # copy KV heads where the devices outnumber them
+state_tag: null         # a suffix for the names of state ports; disaggregated vLLM needs vllmKvCache
+
 sdk: auto               # auto: without an SDK, write the compiler's inputs and no QPC. required: fail
 sdk_root: /opt/qti-aic
 sdk_version: null       # null is the installed one; name one to use a QPC that another machine built

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.compile.specializations import specializations
+from stages.lib.ir.forms import Forms
 from stages.lib.ir.interface import GRAPH_FILE, Interface
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.relowering import lower_again
@@ -34,6 +35,7 @@ def run(out: Path, options: CompileOptions[Any], progress: Progress, *, export: 
         graph=target.graph,
         static=target.static_shapes,
         known_forms_only=known_forms_only,
+        context=(options.forms or Forms()).context,
     )
     spec.write(out)
     target.prepare(out, export, spec, options.hardware, progress)

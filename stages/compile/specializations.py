@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stages.lib.ir.interface import Interface
+from stages.lib.ir.interface import COMP_CTX_LENGTHS, Interface
 from stages.lib.ir.program_spec import Shapes
 from stages.lib.models.facts import VisionFacts, image_grids
 from stages.lib.targets.compile_options import CompileOptions
@@ -21,6 +21,13 @@ def specializations(options: CompileOptions[Any], interface: Interface) -> tuple
     variants = {"lang": [prefill, decode], "prefill": [prefill], "decode": [decode]}[options.part]
     if prefill == decode:
         variants = variants[:1]
+    if options.forms and COMP_CTX_LENGTHS in interface.names:
+        lengths = options.forms.context.read_lengths
+        variants = [
+            symbols | {COMP_CTX_LENGTHS: length}
+            for symbols in variants
+            for length in lengths(options.part, symbols["seq_len"])
+        ]
     images = _image_inputs(options.shapes, options.image_sizes, vision) if vision else {}
     return tuple(symbols | images for symbols in variants)
 
@@ -35,8 +42,8 @@ def _language(shapes: Shapes) -> tuple[Symbols, Symbols]:
 
 def _image_inputs(shapes: Shapes, image_sizes: tuple[tuple[int, int], ...], vision: VisionFacts) -> Symbols:
     largest = max(vision.tokens(grid) for grid in image_grids(image_sizes, vision))
-    # Never less than a chunk, which may be all image tokens: the host sends each chunk its own rows.
-    size = max(min(largest, shapes.ctx_len - 1), shapes.prefill_seq_len)
+    # The tower's own size, so that a client can pass one image's features on as they come.
+    size = min(largest, max(shapes.ctx_len - 1, 1))
     return {"vision_batch_size": shapes.batch_size, "vision_size": size} | _deepstack(vision)
 
 

@@ -129,6 +129,8 @@ class Request:
             hardware=self.target.hardware(self.target_settings, part),
             shapes=None if part == "vision" else self.shapes,
             image_sizes=self.image_sizes,
+            comp_ctx_lengths=self.config.comp_ctx_lengths,
+            decode_hardware=self.compile_options("decode").hardware if part == "prefill" else None,
         )
         return replace(options, forms=self.target.forms(self.facts, options))
 

@@ -60,6 +60,7 @@ class Config:
     prefill_seq_len: int
     ctx_len: int
     full_batch_size: int | None = None
+    comp_ctx_lengths: tuple[int, ...] | None = None
     precision: str | None = None
     mode: Literal["combined", "disaggregated"] = "combined"
     image_sizes: tuple[tuple[int, int], ...] = ()
@@ -72,6 +73,8 @@ class Config:
     def __post_init__(self) -> None:
         for key in ("batch_size", "prefill_seq_len", "ctx_len", "full_batch_size", "jobs"):
             _check_count(key, getattr(self, key))
+        for length in self.comp_ctx_lengths or ():
+            _check_count("An entry of comp_ctx_lengths", length)
         _check_positive("memory_gib", self.memory_gib)
         if not 1 <= len(self.image_sizes) <= MAX_IMAGE_SIZES:
             raise InputError(

@@ -34,6 +34,10 @@ CARD = {
     "decode.depth_first": ("false", COMPILE),
     "vision.depth_first": ("false", COMPILE),
     "mxint8_kv_cache": ("true", COMPILE),
+    "attention_block_size": ("64", COMPILE),
+    "retain_full_kv": ("true", COMPILE),
+    "replicate_kv_heads": ("false", NONE),  # On one device there is nothing to replicate.
+    "state_tag": ("mine", COMPILE),
     "sdk_version": ("1.20", COMPILE),
     "sdk_root": ("{folder}", NONE),
     "cores_per_device": ("32", NONE),
@@ -52,6 +56,7 @@ CHANGES = {
     "prefill_seq_len": ([], "64", COMPILE),
     "ctx_len": ([], "512", COMPILE),
     "full_batch_size": (AI100, "2", EXPORT),
+    "comp_ctx_lengths": (AI100, "[64]", COMPILE),
     "precision": ([], "int8", EXPORT | {"reference"}),
     "mode": ([], "disaggregated", COMPILE),
     "image_sizes": ([], "[[64,64]]", COMPILE | {"reference"}),

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from stages.lib.ir.context_forms import ContextForms
+
 
 @dataclass(frozen=True)
 class ExpertForm:
@@ -32,6 +34,7 @@ class Forms:
     experts: ExpertForm = ExpertForm()
     known_only: bool = False
     """Whether a form that the vendor's compiler is not known to take is a fault, and not only noted."""
+    context: ContextForms = field(default_factory=ContextForms)
 
     notes: tuple[str, ...] = field(default=(), compare=False)
     """Sentences that tell the user what was chosen, and why."""

@@ -17,6 +17,8 @@ FEATURES = ("vision_embeds", "deepstack_features")
 """The outputs of a vision tower, which the language half takes under the same names."""
 NUM_LOGITS = "num_logits"
 """An optional input, with the default 1, that asks for the logits of each row's last so many tokens."""
+COMP_CTX_LENGTHS = "comp_ctx_lengths"
+"""An input whose length, a symbol of the same name, says how much of the cache a run reads."""
 PADDING = -1
 """The position of a token that only fills up a chunk."""
 

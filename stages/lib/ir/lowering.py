@@ -1,7 +1,7 @@
 """Lowers a graph of kernel ops to a target's ONNX, with one function for each kind of layer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
@@ -31,6 +31,7 @@ def lower(
     if faults := list(dialect_faults(dialect.kernels, has_fusions=bool(dialect.fusions))):
         raise StageError(f"The target's dialect breaks the kernel ops' schema. {' '.join(faults)}")
     _check_nodes(source)
+    options = replace(options, state_access=dialect.state_access)
     return _Lowering(source, dialect, MainScope(options, source.graph.inputs, data or DataFile())).run()
 
 

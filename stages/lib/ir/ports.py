@@ -19,7 +19,10 @@ def contract_ports(
         _name_logits_dim(outputs[0])
     features = [main.inputs[name] for name in FEATURES if name in main.inputs]
     outputs[1:1] = [_like(main.Identity(value), value, f"{value.name}{RETAINED}") for value in features]
-    outputs += [_like(retained[name], state, name + RETAINED) for name, state in main.states.items()]
+    tag = main.options.forms.context.tag
+    for name, state in main.states.items():
+        state.name = f"{name}_{tag}" if tag else name
+        outputs.append(_like(retained[name], state, state.name + RETAINED))
     slots = [main.batch_index] if main.options.slots else []
     return [*main.inputs.values(), *main.states.values(), *slots], outputs
 

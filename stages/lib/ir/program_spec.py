@@ -1,8 +1,9 @@
 """Describes a compiled program with all that the runtime needs to drive it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from stages.lib.ir.context_forms import ContextForms
 from stages.lib.ir.interface import Interface
 from stages.lib.quantize.precision import Precision
 from stages.records import Record
@@ -53,6 +54,7 @@ class ProgramSpec(Record):
     """None in format 1, where the target's name implied it."""
     known_forms_only: bool = False
     """Whether the graph is held to the forms that the vendor's compiler is known to take."""
+    context: ContextForms = field(default_factory=ContextForms)
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], format: int) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from stages.lib.ir.builder import OPSET, GraphBuilder
 from stages.lib.ir.data_file import DataFile
 from stages.lib.ir.forms import Forms
 from stages.lib.ir.interface import weights_file
+from stages.lib.ir.state_access import StateAccess
 from stages.lib.ir.states import POSITION_AXIS, State, StateKind
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.ir.weights import Weight
@@ -45,6 +46,7 @@ class Dialect:
     """Replacements for standard operators that a model's own code uses. Each is also given `outputs`."""
     holds: Holds = lambda role, blocks: False
     """Says which quantised weights the kernels take. The portable kernels take only floats."""
+    state_access: StateAccess = field(default_factory=StateAccess)
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class GraphOptions:
     slots: bool
     """Whether rows name their state slot through `batch_index`."""
     forms: Forms = field(default_factory=Forms)
+    state_access: StateAccess = field(default_factory=StateAccess)
+    """Lowering sets this to the dialect's."""
 
 
 @dataclass(frozen=True)

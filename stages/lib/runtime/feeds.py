@@ -1,10 +1,11 @@
 """Builds the inputs of one run of a language program, in which each slot takes at most one chunk."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
-from stages.lib.ir.interface import FEATURES, NUM_LOGITS, PADDING
+from stages.lib.ir.interface import COMP_CTX_LENGTHS, FEATURES, NUM_LOGITS, PADDING
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.cursor import Cursor
 from stages.lib.runtime.spans import TOKEN_AXIS, Span, join_features
@@ -24,6 +25,10 @@ class FeedBuilder:
         self._has_mrope = len(inputs["position_ids"].shape) == 3
         self._feature_ports = [inputs[name] for name in FEATURES if name in inputs]
         self._symbols, self._static = spec.specializations[0], spec.static_shapes
+        self.image_capacity = self._symbols["vision_size"] if self._static and self._feature_ports else None
+        """The most image tokens that a row's chunk can have. None means any number."""
+        self._read_lengths = partial(spec.context.read_lengths, spec.part)
+        self._has_read_length = COMP_CTX_LENGTHS in inputs
         # Padding must not look like an image token, or it would take a row of features.
         self._filler = int(spec.interface.vision is not None and spec.interface.vision.image_token_id == 0)
 
@@ -50,6 +55,10 @@ class FeedBuilder:
         feeds = {"input_ids": ids, "position_ids": positions if self._has_mrope else positions[0]}
         if self._names_slots:
             feeds["batch_index"] = np.array(batch, np.int64)[:, None]
+        if self._has_read_length:
+            reach = positions[0].max()
+            length = next(length for length in self._read_lengths(seq_len) if length > reach)
+            feeds[COMP_CTX_LENGTHS] = np.zeros(length, np.int64)
         if self.has_num_logits:
             feeds[NUM_LOGITS] = np.array(num_logits, np.int64)
         return feeds

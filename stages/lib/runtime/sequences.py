@@ -1,12 +1,15 @@
 """The sequences of tokens that a language program holds. Each can be extended, kept and restored."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from stages.errors import InputError
+from stages.lib.ir.interface import Port
 from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.ir.states import POSITION_AXIS
 from stages.lib.runtime.cursor import Cursor
 from stages.lib.runtime.feeds import FeedBuilder
 from stages.lib.runtime.session import Session
@@ -40,8 +43,10 @@ class Sequences:
         """The most tokens of a slot that one run takes."""
         self.prefills_singly = spec.shapes.full_batch_size is not None
         """Whether a prefill runs one slot at a time, and not all of them together."""
-        self.can_rewind = all(port.state == "full" for port in spec.interface.states)
-        """Whether a sequence can go back to any earlier length without a snapshot."""
+        self.rewind_limit = min(
+            (_tokens_kept(port, self.max_length) for port in spec.interface.states), default=self.max_length
+        )
+        """The length up to which a sequence has lost nothing, and so can go back without a snapshot."""
         self._spec, self._prefill, self._decode = spec, prefill, decode
         self._feeds = FeedBuilder(spec)
         self._snapshots = Snapshots(spec.interface.states, self.slots)
@@ -89,11 +94,11 @@ class Sequences:
         self._cursors[slot] = snapshot.cursor
 
     def rewind(self, slot: int, length: int) -> None:
-        """Keep only the slot's first `length` tokens. Unless `can_rewind`, that is all of them or none."""
+        """Keep only the slot's first `length` tokens. Past `rewind_limit`, that is all of them or none."""
         cursor = self._cursor(slot)
         if not 0 <= length <= cursor.length:
             raise InputError(f"Slot {slot} has {cursor.length} tokens, so it cannot be rewound to {length}.")
-        if not self.can_rewind and 0 < length < cursor.length:
+        if cursor.length > self.rewind_limit and 0 < length < cursor.length:
             raise InputError("This model has state that cannot be rewound. Restore a snapshot instead.")
         self._cursors[slot] = cursor.rewound(length)
         if not self._needs_state():
@@ -137,7 +142,7 @@ class Sequences:
             prompts = {slot: span for slot, span in spans.items() if slot not in steps}
             for group in [{slot: prompts[slot]} for slot in prompts] if self.prefills_singly else [prompts]:
                 batch = list(group) if self.prefills_singly else range(self.slots)
-                for together in _cut(group, self.chunk_length):
+                for together in _cut(group, self.chunk_length, self._feeds.image_capacity):
                     for chunks in self._separate_images(together):
                         longest = max(map(len, chunks.values()))
                         seq_len = self.chunk_length if self._spec.static_shapes else longest
@@ -171,7 +176,14 @@ class Sequences:
         self._holder, self._has_run = session, False
 
 
-def _cut(spans: Mapping[int, Span], length: int) -> Iterator[dict[int, Span]]:
-    """Yield the first `length` tokens of every span, then the next `length`, until all have ended."""
-    for start in range(0, max(map(len, spans.values()), default=0), length):
-        yield {slot: span[start : start + length] for slot, span in spans.items() if start < len(span)}
+def _tokens_kept(state: Port, max_length: int) -> int:
+    """Return how many tokens a state takes before a new one destroys something of the old ones."""
+    if state.state == "window":
+        return int(state.shape[POSITION_AXIS])
+    return max_length if state.state == "full" else 0
+
+
+def _cut(spans: Mapping[int, Span], length: int, images: int | None = None) -> Iterator[dict[int, Span]]:
+    """Yield the first chunk of every span, then the next, until all have ended."""
+    for chunks in zip_longest(*(span.chunks(length, images) for span in spans.values())):
+        yield {slot: chunk for slot, chunk in zip(spans, chunks, strict=True) if chunk is not None}

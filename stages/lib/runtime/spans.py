@@ -1,6 +1,6 @@
 """A span is a run of consecutive tokens, with the rotary positions and features of any images in it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,6 +50,16 @@ class Span:
         rows = slice(first, first + is_image.sum())
         features = {name: value[..., rows, :] for name, value in images.features.items()}
         return Span(self.token_ids[part], SpanImages(is_image, rope, features) if is_image.any() else None)
+
+    def chunks(self, length: int, image_tokens: int | None = None) -> Iterator["Span"]:
+        """Yield the span in pieces of at most `length` tokens, with at most `image_tokens` from images."""
+        start = 0
+        while start < len(self):
+            chunk = self[start : start + length]
+            if chunk.images and image_tokens:
+                chunk = chunk[: np.searchsorted(chunk.images.is_image.cumsum(), image_tokens, "right")]
+            yield chunk
+            start += len(chunk)
 
 
 def join_features(images: Sequence[Features]) -> Features:

@@ -26,6 +26,10 @@ class CompileOptions(Generic[Hardware]):
     """None for the vision tower, which takes one image at a time."""
     image_sizes: tuple[tuple[int, int], ...] = ()
     """Heights and widths in pixels. A text-only build has none."""
+    comp_ctx_lengths: tuple[int, ...] | None = field(default=None, compare=False)
+    """The config's key, as it was given. What a target makes of it counts through `forms`."""
+    decode_hardware: Hardware | None = field(default=None, compare=False)
+    """For a prefill program, the hardware that it hands its state to. This counts through `forms` too."""
     forms: Forms | None = None
     """What `Target.forms` returned for all of the above."""
 

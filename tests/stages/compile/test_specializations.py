@@ -46,8 +46,8 @@ def test_the_tower_has_an_entry_for_each_distinct_grid():
     assert square["vision_size"] == 1024
 
 
-@pytest.mark.parametrize(("chunk", "ctx_len", "size"), [(128, 4096, 187), (256, 4096, 256), (8, 100, 99)])
-def test_the_language_half_has_room_for_a_chunk_of_image_tokens(chunk, ctx_len, size):
+@pytest.mark.parametrize(("chunk", "ctx_len", "size"), [(128, 4096, 187), (256, 4096, 187), (8, 100, 99)])
+def test_the_language_half_takes_the_largest_image_as_the_tower_gives_it(chunk, ctx_len, size):
     for symbols in variants("lang", Shapes(1, chunk, ctx_len), ((64, 64), (354, 536))):
         assert (
             symbols.items() >= {"vision_batch_size": 1, "vision_size": size, "num_feature_layers": 3}.items()

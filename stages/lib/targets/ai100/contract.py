@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 
 from stages.errors import InputError, StageError
-from stages.lib.ir.interface import RETAINED
+from stages.lib.ir.interface import COMP_CTX_LENGTHS, RETAINED
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.targets.ai100 import operators
 from stages.lib.targets.ai100.dataflow import Walk
@@ -17,11 +17,11 @@ from stages.lib.targets.ai100.options import Hardware
 OPSETS = (17, 18)
 MAX_GRAPH_BYTES = 2**31 - 1
 FAULTS_SHOWN = 8
-STATE = re.compile(r"(past_key|past_value|conv_state|recurrent_state)\.[0-9]+")
+STATE = re.compile(r"(past_key|past_value|conv_state|recurrent_state)\.[0-9]+(_[A-Za-z0-9]+)?")
 FEATURES = ("vision_embeds", "deepstack_features")
 LANGUAGE_PORTS = {
     "required": ("input_ids", "position_ids", "logits"),
-    "optional": (*FEATURES, "image_idx", "image_idx_output", "batch_index"),
+    "optional": (*FEATURES, "image_idx", "image_idx_output", "batch_index", COMP_CTX_LENGTHS),
 }
 VISION_PORTS = {"required": ("pixel_values", "image_grid_thw", FEATURES[0]), "optional": FEATURES[1:]}
 

@@ -2,6 +2,7 @@
 
 from stages.lib.ir.forms import Forms
 from stages.lib.models.facts import ModelFacts
+from stages.lib.targets.ai100.context import choose_context, context_notes
 from stages.lib.targets.ai100.experts import choose_experts
 from stages.lib.targets.ai100.options import Hardware
 from stages.lib.targets.compile_options import CompileOptions
@@ -11,9 +12,11 @@ def choose_forms(facts: ModelFacts, options: CompileOptions[Hardware]) -> Forms:
     if options.shapes is None:
         return Forms()
     experts, notes = choose_experts(facts, options)
+    context = choose_context(facts, options)
     return Forms(
         chunks=options.chunks,
         positions=options.shapes.ctx_len,
         experts=experts,
-        notes=(*notes,),
+        context=context,
+        notes=(*notes, *context_notes(context, facts, options.part)),
     )

@@ -15,6 +15,8 @@ from stages.lib.targets.ai100.sdk import DEFAULT_ROOT
 PARTS = ("prefill", "decode", "vision")
 ExpertChoice = Literal["auto", "gathered", "dense", "packed"]
 MAX_DEVICES = 16
+MIN_BLOCK, MAX_BLOCK = 16, 32768
+"""These bound a block of attention. The sum of a longer block's softmax could overflow fp16."""
 
 MANAGED_FLAGS = {
     "-m": "model",
@@ -65,6 +67,10 @@ class Settings:
     sub_functions: bool = False
     experts: str = "auto"
     mxint8_kv_cache: bool = False
+    attention_block_size: int | None = None
+    retain_full_kv: bool = False
+    replicate_kv_heads: bool = True
+    state_tag: str | None = None
     fp32_nodes: list[str] = field(default_factory=list)
     extra_flags: list[str] = field(default_factory=list)
     device_ids: list[int] = field(default_factory=list)
@@ -89,6 +95,11 @@ class Hardware:
     mxint8_kv_cache: bool = False
     fp32_nodes: tuple[str, ...] = ()
     extra_flags: tuple[str, ...] = ()
+    attention_block_size: int | None = field(default=None, compare=False)
+    """This and the next three count in a program's key through the forms that they lead to."""
+    retain_full_kv: bool = field(default=False, compare=False)
+    replicate_kv_heads: bool = field(default=True, compare=False)
+    state_tag: str | None = field(default=None, compare=False)
     cores_per_device: int = field(default=16, compare=False)
     device_memory_gib: float = field(default=30, compare=False)
 
@@ -112,6 +123,10 @@ def hardware(settings: Settings, part: str) -> Hardware:
         mxint8_kv_cache=settings.mxint8_kv_cache,
         fp32_nodes=tuple(sorted(set(settings.fp32_nodes))),
         extra_flags=tuple(settings.extra_flags),
+        attention_block_size=settings.attention_block_size,
+        retain_full_kv=settings.retain_full_kv,
+        replicate_kv_heads=settings.replicate_kv_heads,
+        state_tag=settings.state_tag,
         cores_per_device=settings.cores_per_device,
         device_memory_gib=settings.device_memory_gib,
     )
@@ -173,6 +188,13 @@ def _check(hardware: Hardware, keys: Mapping[str, str]) -> None:
         raise InputError(f"hw.device_memory_gib is {hardware.device_memory_gib}. Give a size above 0.")
     if hardware.experts not in get_args(ExpertChoice):
         raise InputError(f"{keys['experts']} is {hardware.experts!r}. Give auto, gathered, dense or packed.")
+    if (block := hardware.attention_block_size) and not MIN_BLOCK <= block <= MAX_BLOCK:
+        raise InputError(
+            f"hw.attention_block_size is {block}. Give {MIN_BLOCK} to {MAX_BLOCK} positions, "
+            "or 0 to read the cache whole."
+        )
+    if (tag := hardware.state_tag) is not None and not (tag.isascii() and tag.isalnum()):
+        raise InputError(f"hw.state_tag is {tag!r}. Give letters and digits only, such as vllmKvCache.")
     for flag in hardware.extra_flags:
         name = flag.partition("=")[0]
         if not name.startswith("-") or " " in name or not flag.isprintable():

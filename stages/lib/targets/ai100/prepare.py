@@ -8,14 +8,16 @@ from stages.lib.targets.ai100.inputs import write_inputs
 from stages.lib.targets.ai100.options import Hardware
 from stages.lib.targets.ai100.placement import Placement
 from stages.lib.targets.ai100.script import write_script
+from stages.lib.targets.ai100.vllm import write_vllm_settings
 from stages.progress import Progress
 
 
-def prepare(out: Path, spec: ProgramSpec, hardware: Hardware, progress: Progress) -> None:
+def prepare(out: Path, export: Path, spec: ProgramSpec, hardware: Hardware, progress: Progress) -> None:
     with progress.task("Checking the graph against the compiler's rules"):
         notes = check_contract(out / spec.graph, spec, hardware)
     if notes:
         ProgramNotes(tuple(notes)).write(out)
     write_inputs(out, spec, hardware)
     write_script(out, spec, hardware)
+    write_vllm_settings(out, export, spec, hardware)
     Placement(hardware.num_devices, hardware.num_cores).write(out)

@@ -78,7 +78,7 @@ class Ai100(Target[Settings, Hardware]):
     ) -> None:
         from stages.lib.targets.ai100.prepare import prepare
 
-        prepare(out, spec, hardware, progress)
+        prepare(out, export, spec, hardware, progress)
 
     def vendor_call(self, settings: Settings, options: CompileOptions[Hardware]) -> VendorCall | None:
         return arguments.vendor_call(settings, options)

@@ -36,7 +36,7 @@ def play(data, sequences, draw_span, check, steps=14):
         elif action == "restore" and snapshots:
             snapshot, held[slot] = snapshots[data.draw(st.integers(0, len(snapshots) - 1), "snapshot")]
             sequences.restore(slot, snapshot)
-        elif action == "rewind" and sequences.can_rewind:
+        elif action == "rewind" and sequences.length(slot) <= sequences.rewind_limit:
             length = data.draw(st.integers(0, sequences.length(slot)), "length")
             sequences.rewind(slot, length)
             held[slot] = first_tokens(held[slot], length)

@@ -42,8 +42,8 @@ def checkpoint(tmp_path_factory):
     return write
 
 
-def compiled(build, folder, *overrides):
-    shapes = (f"prefill_seq_len={CHUNK}", f"ctx_len={CTX_LEN}")
+def compiled(build, folder, *overrides, chunk=CHUNK):
+    shapes = (f"prefill_seq_len={chunk}", f"ctx_len={CTX_LEN}")
     built = build(f"model={folder}", "model.vision=false", *shapes, "until=compile", *overrides)
     return built.step("compile").path
 
@@ -75,6 +75,17 @@ def test_any_history_gives_the_logits_of_one_pass(build, checkpoint, kind, hw, l
     folder, model = checkpoint(kind)
     path = compiled(build, folder, f"hw={hw}", *layout.split())
     with pipeline.load_program(path, threads=1) as program:
+        assert_histories_match(program, model, TOLERANCE, examples=4)
+
+
+@pytest.mark.parametrize("chunk", [CHUNK, 28])
+def test_any_history_gives_them_with_every_form_of_a_long_context(build, checkpoint, chunk):
+    """The longer chunk wraps around the window within one run."""
+    folder, model = checkpoint("windowed")
+    forms = ("comp_ctx_lengths=[20,40]", "hw.attention_block_size=16", "hw.num_devices=4")
+    path = compiled(build, folder, "hw=ai100", SLOTS, *forms, chunk=chunk)
+    with pipeline.load_program(path, threads=1) as program:
+        assert program._sequences.rewind_limit == model.config.sliding_window
         assert_histories_match(program, model, TOLERANCE, examples=4)
 
 

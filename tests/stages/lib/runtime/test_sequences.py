@@ -12,6 +12,7 @@ from tests.stages.lib.runtime.toy import (
     HIDDEN,
     LAYOUTS,
     VISION,
+    WINDOW,
     describe,
     logits_alone,
     toy_sequences,
@@ -42,7 +43,9 @@ def logits_of(span, length):
 
 
 @every_layout
-@pytest.mark.parametrize("kinds", [("full",), ("full", "window", "recurrent")], ids="+".join)
+@pytest.mark.parametrize(
+    "kinds", [("full",), ("full", "window"), ("full", "window", "recurrent")], ids="+".join
+)
 @settings(max_examples=5)
 @given(data=st.data())
 def test_any_history_gives_the_logits_that_a_sequence_gets_alone(layout, kinds, data):
@@ -81,6 +84,22 @@ def test_image_features_and_positions_stay_with_their_tokens_wherever_a_span_is_
 
     assert len({prompt.token_ids[0] for prompt in prompts}) == len(prompts)
     play(data, toy_sequences(**layout, vision=True), draw_span, check)
+
+
+def test_a_chunk_ends_before_it_has_more_image_tokens_than_the_program_has_rows_for():
+    span = image_span([1, *[IMAGE] * 4, 2, *[IMAGE] * 4, 3], [(4, 4)] * 2, features(8, 0), VISION)
+    sequences = toy_sequences(vision=True, chunk=12)
+    np.testing.assert_array_equal(sequences.extend({0: span})[0], [logits_of(span, 11)])
+    assert sequences._prefill.runs == 2
+
+
+def test_a_window_is_rewound_only_until_it_wraps():
+    sequences, ids = toy_sequences(kinds=("full", "window")), tokens(WINDOW + 1)
+    sequences.extend({0: Span([*ids[:2], *tokens(WINDOW - 2)])})
+    sequences.rewind(0, 2)
+    np.testing.assert_array_equal(sequences.extend({0: Span(ids[2:])})[0], [logits_alone(ids)])
+    with pytest.raises(InputError, match="Restore a snapshot"):
+        sequences.rewind(0, 2)
 
 
 def test_a_later_turn_may_bring_an_image_of_its_own():

@@ -127,7 +127,13 @@ class ToySession:
 
 
 def toy_sequences(
-    target="ai100", split=False, batch_size=1, full_batch_size=None, vision=False, kinds=("full",)
+    target="ai100",
+    split=False,
+    batch_size=1,
+    full_batch_size=None,
+    vision=False,
+    kinds=("full",),
+    chunk=CHUNK,
 ):
     rows = ("batch_size", "seq_len")
     features = ("vision_batch_size", "vision_size", HIDDEN)
@@ -149,7 +155,7 @@ def toy_sequences(
             Port("image_idx", "int64", (1, 1)),
         ]
     interface = Interface(tuple(inputs), (), VISION if vision else None, 0, 0)
-    shapes = Shapes(batch_size, CHUNK, CTX_LEN, full_batch_size)
+    shapes = Shapes(batch_size, chunk, CTX_LEN, full_batch_size)
 
     def session(part):
         options = CompileOptions(target, part, "fp32", None, shapes, ((64, 96),))

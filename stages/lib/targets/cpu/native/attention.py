@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
@@ -70,7 +71,7 @@ def _flat_int32(main: MainScope, x: Value) -> Value:
 
 
 def _last_positions(main: MainScope) -> Value:
-    return _flat_int32(main, main.once(tokens.last_position))
+    return _flat_int32(main, main.Max(main.once(tokens.last_position), 0))
 
 
 def _real_counts(main: MainScope) -> Value:
@@ -78,5 +79,4 @@ def _real_counts(main: MainScope) -> Value:
 
 
 def _longest(main: MainScope) -> Value:
-    length = main.Add(main.ReduceMax(main.once(tokens.last_position), keepdims=0), 1)
-    return main.Cast(length, to=ir.DataType.INT32)
+    return main.Add(main.ReduceMax(main.once(_last_positions), keepdims=0), np.int32(1))

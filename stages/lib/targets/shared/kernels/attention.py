@@ -1,18 +1,20 @@
-"""Causal attention over a cache of fixed length, in which each token is stored at its position."""
+"""Causal attention over a cache of fixed length, whole or one block of it after another."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx_ir import Value
 
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.scope import LayerScope, MainScope
-from stages.lib.ir.states import KEYS, VALUES, State
+from stages.lib.ir.states import KEYS, VALUES
 from stages.lib.targets.shared.kernels import tokens
+from stages.lib.targets.shared.kernels.cache import EMPTY, Block, FullCache, WindowCache
 
-Remember = Callable[[LayerScope, Value, Value], tuple[Value, Value]]
-"""Writes a chunk [batch, heads, seq, width] into a cache, and returns the cache and the chunk's slots."""
+_HIDDEN = -(2.0**15)
+"""The score of a position that a token may not see. With -inf, a block that hides all would give NaN."""
+_SUM_SCALE = 2.0**-6
+"""A softmax's sum can reach the context's length. Scaled by this, it fits fp16 up to four million tokens."""
 
 
 def attention(
@@ -29,78 +31,83 @@ def attention(
     scale: float,
     softcap: float,
     window: int,
-    remember: Remember | None = None,
 ) -> Value:
-    def by_head(x: Value, width: int) -> Value:
-        return op.Transpose(op.Reshape(x, [0, 0, -1, width]), perm=[0, 2, 1, 3])
+    context = op.options.forms.context
+    # Copies are made for the model's heads. A layer with other heads may have no use for them.
+    copies = context.kv_copies if heads % (kv_heads * context.kv_copies) == 0 else 1
+    groups = kv_heads * copies
+    cache = WindowCache(op, window) if context.keeps_only(window) else FullCache(op)
 
-    def cached(state: State, x: Value, width: int) -> Value:
-        cache, own = (remember or _remember)(
-            op, op.state(state, kv_heads, "ctx_len", width), by_head(x, width)
-        )
-        op.retain(state, cache)
-        return own
+    def by_head(x: Value, width: int, copies: int = 1) -> Value:
+        x = op.Transpose(op.Reshape(x, [0, 0, -1, width]), perm=[0, 2, 1, 3])
+        return op.Gather(x, np.arange(groups) // copies, axis=1) if copies > 1 else x
 
-    keys, values = cached(KEYS, key, key_width), cached(VALUES, value, value_width)
-    # A weight of zero would not silence a NaN in memory that this sequence has yet to write.
-    values = op.Where(op.shared(_is_unwritten), 0.0, values)
+    keys = cache.add(KEYS, by_head(key, key_width, copies), groups, key_width)
+    values = cache.add(VALUES, by_head(value, value_width, copies), groups, value_width)
     # Heads that share keys are stacked as rows, so that the cache is not repeated.
-    queries = op.Reshape(by_head(op.Mul(query, scale), key_width), [0, kv_heads, -1, key_width])
-    scores = op.Reshape(op.MatMul(queries, op.Transpose(keys, perm=[0, 1, 3, 2])), [0, heads, -1, 0])
-    if softcap:
-        scores = op.Mul(op.Tanh(op.Div(scores, softcap)), softcap)
-    scores = op.Where(op.shared(_is_hidden, window), -np.inf, scores)
-    weights = op.Softmax(scores, axis=-1) if sinks is None else _softmax_with_sinks(op, scores, sinks)
-    mixed = op.Reshape(op.MatMul(op.Reshape(weights, [0, kv_heads, -1, 0]), values), [0, heads, -1, 0])
+    queries = op.Reshape(by_head(op.Mul(query, scale), key_width), [0, groups, -1, key_width])
+
+    def score(block: Block) -> Value:
+        scores = op.MatMul(queries, op.Transpose(keys(block), perm=[0, 1, 3, 2]))
+        scores = op.Reshape(scores, [0, heads, -1, 0])
+        if softcap:
+            scores = op.Mul(op.Tanh(op.Div(scores, softcap)), softcap)
+        return op.Where(op.shared(_is_hidden, block, window), _HIDDEN, scores)
+
+    def mix(block: Block, weights: Value) -> Value:
+        # A weight of zero would not silence a NaN in memory that this sequence has yet to write.
+        written = op.Where(op.shared(_is_empty, block), 0.0, values(block))
+        return op.Reshape(op.MatMul(op.Reshape(weights, [0, groups, -1, 0]), written), [0, heads, -1, 0])
+
+    first, *others = cache.blocks
+    if not others and sinks is None:
+        mixed = mix(first, op.Softmax(score(first), axis=-1))
+    else:
+        # A sink is one more score, whose value is zero.
+        sink = None if sinks is None else _Softmax(op.Reshape(sinks, [-1, 1, 1]), op.value(_SUM_SCALE))
+        so_far, weights, _ = _extend(op, sink, score(first))
+        mixed = mix(first, weights)
+        for block in others:
+            so_far, weights, share = _extend(op, so_far, score(block))
+            mixed = op.Add(op.Mul(mixed, share), mix(block, weights))
     return op.Reshape(op.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, heads * value_width])
 
 
-def _softmax_with_sinks(op: GraphBuilder, scores: Value, sinks: Any) -> Value:
-    shape = op.Concat(op.cut(op.Shape(scores), 0, 0, 3), [1], axis=0)
-    column = op.Expand(op.Reshape(sinks, [-1, 1, 1]), shape)
-    return op.cut(op.Softmax(op.Concat(scores, column, axis=3), axis=-1), 3, 0, -1)
+class _Softmax(NamedTuple):
+    """A softmax over the blocks so far. Both tensors broadcast to [batch, heads, seq, 1]."""
+
+    largest: Value
+    total: Value
+    """The sum of exp(score - largest), times `_SUM_SCALE`."""
 
 
-def _remember(op: LayerScope, cache: Value, chunk: Value) -> tuple[Value, Value]:
-    slots = op.shared(tokens.slots) if op.options.slots else None
-    cache = scatter(op, cache, slots, op.shared(write_positions), chunk)
-    return cache, cache if slots is None else op.GatherND(cache, slots)
+def _extend(op: GraphBuilder, before: _Softmax | None, scores: Value) -> tuple[_Softmax, Value, Value | None]:
+    """Add a block to a softmax. Return that, the block's weights, and the share left to earlier blocks.
 
-
-def scatter(op: GraphBuilder, cache: Value, slots: Value | None, positions: Value, chunk: Value) -> Value:
-    """Write row b of `chunk` into row `slots[b]` of the cache, or row b, at `positions[b]` on axis 2."""
-    rows = op.count(op.dim(chunk, 0)) if slots is None else slots
-    coordinates = (
-        op.Reshape(rows, [-1, 1, 1, 1]),
-        op.Reshape(op.count(op.dim(chunk, 1)), [1, -1, 1, 1]),
-        op.Unsqueeze(positions, [1, 3]),
-    )
-    shape = op.Concat(op.cut(op.Shape(chunk), 0, 0, 3), [1], axis=0)
-    indices = op.Concat(*(op.Expand(coordinate, shape) for coordinate in coordinates), axis=3)
-    return op.ScatterND(cache, op.Reshape(indices, [-1, 3]), op.Flatten(chunk, axis=3))
-
-
-def write_positions(main: MainScope) -> Value:
-    """Return where each token is written, as [batch, seq]. Padding takes the last position; no token does."""
-    positions = main.once(tokens.positions)
-    return main.Where(main.Less(positions, 0), main.Sub(main.once(MainScope.context_length), 1), positions)
-
-
-def all_positions(main: MainScope) -> Value:
-    """Return every position of the context, in order."""
-    return main.count(main.once(MainScope.context_length))
-
-
-def _is_unwritten(main: MainScope) -> Value:
-    """Return whether a position lies past the row's last token, as [batch, 1, context, 1]."""
-    return main.Unsqueeze(main.Greater(main.once(all_positions), main.once(tokens.last_position)), [1, 3])
-
-
-def _is_hidden(main: MainScope, window: int) -> Value:
-    """Return whether a token must not attend to a position, as [batch, 1, seq, context].
-
-    Padding attends to position 0, since a softmax over nothing is NaN.
+    Weights are normalised at each block, so that what they mix never grows beyond the values themselves.
     """
-    age = main.Sub(main.Unsqueeze(main.Max(main.once(tokens.positions), 0), [1, 3]), main.once(all_positions))
-    ahead = main.Less(age, 0)
-    return main.Or(ahead, main.GreaterOrEqual(age, window)) if window else ahead
+    largest = op.ReduceMax(scores, axes=[3])
+    if before:
+        largest = op.at_least(largest, before.largest)
+    powers = op.Exp(op.Sub(scores, largest))
+    total = op.Mul(op.Unsqueeze(op.Einsum(powers, equation="bhqk->bhq"), [3]), _SUM_SCALE)
+    share = None
+    if before:
+        earlier = op.Mul(before.total, op.Exp(op.Sub(before.largest, largest)))
+        total = op.Add(total, earlier)
+        share = op.Div(earlier, total)
+    return _Softmax(largest, total), op.Mul(powers, op.Div(_SUM_SCALE, total)), share
+
+
+def _is_empty(main: MainScope, block: Block) -> Value:
+    """Return whether a place of the block holds no token of the row, as [batch, 1, places, 1]."""
+    return main.Unsqueeze(main.Equal(block.held(main), EMPTY), [1, 3])
+
+
+def _is_hidden(main: MainScope, block: Block, window: int) -> Value:
+    """Return whether a token must not attend to a place of the block, as [batch, 1, seq, places]."""
+    own = main.Unsqueeze(main.once(tokens.positions), [1, 3])
+    held = main.Unsqueeze(block.held(main), [1, 2])
+    if window:
+        held = main.Where(main.Greater(held, main.Sub(own, window)), held, EMPTY)
+    return main.Greater(held, own)

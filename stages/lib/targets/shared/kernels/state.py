@@ -11,11 +11,13 @@ from stages.lib.targets.shared.kernels import tokens
 
 def recall(op: LayerScope, state: State, *shape: int) -> tuple[Value, Callable[[Value], None]]:
     """Return the state of this chunk's rows, and a function that takes their new state."""
-    stored = op.state(state, *shape)
-    slots = op.shared(tokens.slots) if op.options.slots else None
-    own = stored if slots is None else op.GatherND(stored, slots)
+    stored, access = op.state(state, *shape), op.options.state_access
+    slots = tokens.slots_of(op)
+    own = stored if slots is None else access.read_slots(op, stored, slots, state.name, *shape)
 
     def keep(new: Value) -> None:
-        op.retain(state, new if slots is None else op.ScatterND(stored, slots, new))
+        if slots is not None:
+            new = access.write_slots(op, stored, slots, new, state.name, *shape)
+        op.retain(state, new)
 
     return op.Where(op.shared(tokens.starts_afresh), 0.0, own), keep

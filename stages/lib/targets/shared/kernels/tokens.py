@@ -19,34 +19,52 @@ def is_real(main: MainScope) -> Value:
     return main.Unsqueeze(main.GreaterOrEqual(main.once(positions), 0), [2])
 
 
-def real_count(main: MainScope) -> Value:
-    """Return the number of real tokens in each row, as [batch, 1, 1]."""
-    return main.ReduceSum(main.to_int(main.once(is_real)), [1])
+def first_position(main: MainScope) -> Value:
+    """Return the position of each row's first token, as [batch, 1]. It is -1 for a row of padding."""
+    return main.cut(main.once(positions), 1, 0, 1)
 
 
 def last_position(main: MainScope) -> Value:
-    """Return the position of each row's last token, as [batch, 1]. It is 0 for a row of padding."""
-    return main.Max(main.ReduceMax(main.once(positions), axes=[1]), 0)
+    """Return the position of each row's last token, as [batch, 1]. It is -1 for a row of padding."""
+    return main.ReduceMax(main.once(positions), axes=[1])
+
+
+def last_column(main: MainScope) -> Value:
+    """Return the index in the chunk of each row's last token, as [batch, 1]. It is 0 for a row of padding."""
+    return main.ArgMax(main.Cast(main.once(positions), to=ir.DataType.INT32), axis=1)
+
+
+def real_count(main: MainScope) -> Value:
+    """Return the number of real tokens in each row, as [batch, 1, 1]."""
+    has_any = main.to_int(main.GreaterOrEqual(main.once(first_position), 0))
+    return main.Unsqueeze(main.Add(main.once(last_column), has_any), [2])
 
 
 def starts_afresh(main: MainScope) -> Value:
     """Return whether each row's chunk begins a sequence, as [batch, 1, 1, 1]."""
-    return main.Unsqueeze(main.Equal(main.cut(main.once(positions), 1, 0, 1), 0), [2, 3])
+    return main.Unsqueeze(main.Equal(main.once(first_position), 0), [2, 3])
 
 
-def is_one_step(main: MainScope) -> Value:
-    """Return whether the chunk has a single token. This is a constant once shapes are fixed."""
-    return main.Equal(main.dim(main.inputs["input_ids"], 1), 1)
+def slots_of(op: Scope) -> Value | None:
+    """Return the slot that holds each row's state, as [batch, 1], or None if row b has slot b."""
+    return op.shared(_slots) if op.options.slots else None
 
 
-def slots(main: MainScope) -> Value:
-    """Return the slot that holds each row's state, as [batch, 1]."""
-    return main.batch_index
+def _slots(main: MainScope) -> Value:
+    """Give idle rows, whose `batch_index` is -1, a slot that no other row has.
+
+    They are all padding, so they write back what they read. In a busy slot that would undo its step. While
+    any row is idle, one of the first `batch` slots is free.
+    """
+    named = main.batch_index
+    is_named = main.Cast(main.Equal(named, main.count(main.dim(named, 0))), to=ir.DataType.INT32)
+    free = main.ArgMax(main.Sub(np.int32(1), main.ReduceMax(is_named, axes=[0])), axis=1)
+    return main.Where(main.Less(named, 0), free, named)
 
 
 def last_token(op: Scope, hidden: Value) -> Value:
     """Return the hidden state of each row's last real token, as [batch, 1, width]."""
-    return op.GatherND(hidden, op.Max(op.Sub(op.shared(real_count), 1), 0), batch_dims=1)
+    return op.GatherND(hidden, op.Unsqueeze(op.shared(last_column), [2]), batch_dims=1)
 
 
 def last_tokens(op: Scope, hidden: Value) -> Value:

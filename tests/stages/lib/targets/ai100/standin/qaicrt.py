@@ -69,6 +69,11 @@ def host_shape(port, shape):
     return [*shape[:-1], shape[-1] + -(-shape[-1] // BLOCK)] if port["dtype"] == "mxint8" else list(shape)
 
 
+def host_bytes(port):
+    itemsize = np.dtype(TYPES[port["dtype"]][1]).itemsize
+    return itemsize * int(np.prod(host_shape(port, port["shapes"][0])))
+
+
 def encode(port, values):
     """As the bus carries them. MXINT8 has a byte of exponent for each block, after the values."""
     if port["dtype"] != "mxint8":
@@ -106,7 +111,8 @@ class Qpc:
         ]
         bindings = [
             {
-                "name": f"network/{name}",
+                "name": name,
+                "size": host_bytes(port),
                 "index": index,
                 "dir": int(port["dir"] == "output"),
                 "is_partial_buf_allowed": self.is_partial(name),

@@ -1,0 +1,82 @@
+"""Chooses how a program keeps its context and attends to it, for its model, its shapes and its devices."""
+
+from collections.abc import Iterator, Sequence
+
+from stages.lib.ir.context_forms import ContextForms
+from stages.lib.ir.program_spec import Shapes
+from stages.lib.models.facts import ModelFacts
+from stages.lib.targets.ai100.options import Hardware
+from stages.lib.targets.compile_options import CompileOptions
+
+SHORT_CONTEXT = 4096
+"""Up to this length the cache is read whole, as in nearly all of QEfficient's examples."""
+MAX_LENGTHS = 5
+"""Each length adds a specialization of prefill and one of decode, which take time to compile."""
+BLOCK_BYTES = 6 * 2**20
+"""A core has 8 MB of fast memory. The rest is left for what a block is multiplied with."""
+BLOCK_SIZES = tuple(2**power for power in range(7, 15))
+"""Smaller blocks would multiply the graph's nodes for too little work each."""
+_FP16_BYTES, _INDEX_BYTES = 2, 8
+
+
+def choose_context(facts: ModelFacts, options: CompileOptions[Hardware]) -> ContextForms:
+    layout, shapes, hardware = facts.layout, options.shapes, options.hardware
+    assert shapes is not None
+    # A prefill program lays its state out for the decode program, which reads it at every step.
+    devices = (options.decode_hardware or hardware).num_devices
+    copies = kv_copies(layout.heads, layout.kv_heads, devices) if hardware.replicate_kv_heads else 1
+    block = hardware.attention_block_size
+    if block is None and shapes.ctx_len > SHORT_CONTEXT:
+        block = fitting_block(facts, shapes, options.part, copies)
+    return ContextForms(
+        comp_ctx_lengths=comp_ctx_lengths(options.comp_ctx_lengths, shapes.ctx_len),
+        attention_block=block if block and block < shapes.ctx_len else None,
+        window_states=not hardware.retain_full_kv,
+        kv_copies=copies,
+        tag=hardware.state_tag,
+        ctx_len=shapes.ctx_len,
+    )
+
+
+def comp_ctx_lengths(given: Sequence[int] | None, ctx_len: int) -> tuple[int, ...]:
+    """Return the lengths in order, with `ctx_len` as the last. By default each is half of the next."""
+    if given is None:
+        doublings = (SHORT_CONTEXT * 2**power for power in range(ctx_len.bit_length()))
+        given = [length for length in doublings if length < ctx_len][1 - MAX_LENGTHS :]
+    # No token takes the last position, so an entry of one less than the context is the context.
+    shorter = sorted({length for length in given if length < ctx_len - 1})
+    return (*shorter, ctx_len) if shorter else ()
+
+
+def kv_copies(heads: int, kv_heads: int, devices: int) -> int:
+    """Return the least factor of 2 or more that lets devices and query heads share the KV heads evenly."""
+    factors = range(2, devices + 1) if kv_heads else ()
+    return next((n for n in factors if devices % (kv_heads * n) == 0 == heads % (kv_heads * n)), 1)
+
+
+def fitting_block(facts: ModelFacts, shapes: Shapes, part: str, copies: int) -> int:
+    """Return the longest block whose scores, mask, keys and values each fit a core's fast memory."""
+    layout = facts.layout
+    prefill = (1 if shapes.full_batch_size else shapes.batch_size, shapes.prefill_seq_len)
+    runs = {"prefill": [prefill], "decode": [(shapes.slots, 1)]}.get(part, [prefill, (shapes.slots, 1)])
+    score = max(layout.heads * _FP16_BYTES, _INDEX_BYTES)
+    vector = layout.kv_heads * copies * max(layout.head_width * _FP16_BYTES, 3 * _INDEX_BYTES)
+    per_position = max(rows * max(tokens * score, vector) for rows, tokens in runs)
+    return max((size for size in BLOCK_SIZES if size * per_position <= BLOCK_BYTES), default=BLOCK_SIZES[0])
+
+
+def context_notes(context: ContextForms, facts: ModelFacts, part: str) -> Iterator[str]:
+    """Tell the user of each choice that makes a program's ports or graph other than the plain ones."""
+    if context.comp_ctx_lengths:
+        lengths = ", ".join(map(str, context.comp_ctx_lengths))
+        yield f"A step reads only as much of the cache as it needs, out of {lengths} (comp_ctx_lengths)."
+    if context.attention_block:
+        yield (
+            f"The {part} program attends in blocks of at most {context.attention_block} positions "
+            "(hw.attention_block_size)."
+        )
+    if context.kv_copies > 1:
+        yield (
+            f"Each KV head is stored {context.kv_copies} times, since the devices outnumber the "
+            f"{facts.layout.kv_heads} that the model has (hw.replicate_kv_heads)."
+        )

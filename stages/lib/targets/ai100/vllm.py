@@ -1,0 +1,67 @@
+"""Lists the vLLM settings that agree with a program. vllm-qaic takes a prebuilt QPC's shapes on trust."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from stages.lib.ir.builder import attributes
+from stages.lib.ir.program_spec import ProgramSpec, Shapes
+from stages.lib.ir.relowering import KERNELS_FILE
+from stages.lib.quantize.precision import Precision
+from stages.lib.targets.ai100.options import Hardware
+from stages.records import Record
+
+STATE_TAG = "vllmKvCache"
+"""Disaggregated vLLM finds the states that it must move by this word in their names."""
+
+
+@dataclass(frozen=True)
+class VllmSettings(Record):
+    """What to tell vLLM about the `qpc` folder beside this file."""
+
+    FILE = "vllm.json"
+
+    engine_args: dict[str, Any]
+    """Keywords of `vllm.LLM`. Each is also an option of `vllm serve`."""
+    obstacles: tuple[str, ...]
+    """Each reason why vLLM cannot serve the program, with its remedy."""
+
+
+def write_vllm_settings(out: Path, export: Path, spec: ProgramSpec, hardware: Hardware) -> None:
+    """Write the settings of a language program. A vision tower has none of its own."""
+    if (shapes := spec.shapes) is None:
+        return
+    arguments: dict[str, Any] = {
+        "max_num_seqs": shapes.slots,
+        "max_model_len": shapes.ctx_len,
+        "additional_config": {
+            "device_group": list(range(hardware.num_devices)),
+            "override_qaic_config": {"prefill_seq_len": shapes.prefill_seq_len},
+        },
+    }
+    if spec.precision is Precision.MXFP6:
+        arguments["quantization"] = "mxfp6"
+    if hardware.mxint8_kv_cache:
+        arguments["kv_cache_dtype"] = "mxint8"
+    if spec.specializations[0].get("vision_size", shapes.prefill_seq_len) < shapes.prefill_seq_len:
+        # Two images could meet in a chunk, and vLLM would cut off the features that do not fit.
+        arguments["limit_mm_per_prompt"] = {"image": 1}
+    VllmSettings(arguments, tuple(_obstacles(export, spec, shapes))).write(out)
+
+
+def _obstacles(export: Path, spec: ProgramSpec, shapes: Shapes) -> Iterator[str]:
+    if shapes.batch_size > 1:
+        yield f"vLLM prefills one row at a time. Use full_batch_size={shapes.batch_size}, not batch_size."
+    if spec.part != "lang" and not all(STATE_TAG in port.name for port in spec.interface.states):
+        yield f"Disaggregated vLLM finds the states by a tag. Build with hw.state_tag={STATE_TAG}."
+    if spec.interface.vision is None and _has_mrope(export):
+        yield "vLLM sends this model four rows of positions, which need its tower. Remove model.vision=false."
+
+
+def _has_mrope(export: Path) -> bool:
+    """Say whether the model's rotary embedding has several axes, even if text gives them all one position."""
+    nodes = ir.load(export / KERNELS_FILE).graph if (export / KERNELS_FILE).is_file() else ()
+    return any(node.op_type == "Angles" and any(attributes(node)["axes"]) for node in nodes)
