@@ -41,6 +41,6 @@ $(RUNS): pyproject.toml constraints.txt | $(BIN)/python
 
 $(TESTS): pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing the pinned dependencies and the test tools into .venv" >&2
-	@$(INSTALL) '.[dev,ray,s3]' >&2
+	@$(INSTALL) '.[dev,eval,ray,s3]' >&2
 	@$(BIN)/python -m compileall -q pipeline stages
 	@touch $@ $(RUNS)

@@ -15,6 +15,21 @@ validate:
   max_kl: null         # the budget in nats per token; null is the precision's own
   layerwise: null      # null goes layer by layer only if the model is too large for memory
 
+evaluate:              # runs only if data or tasks is given
+  data: null           # a file of plain text, or JSON Lines of texts or conversations
+  field: null          # the field of each JSON record to read; null finds text or messages
+  window: null         # the tokens that a model reads at once; null is ctx_len, up to 4096
+  max_tokens: null     # score only the file's first so many
+  max_kl: null         # this and the next two are budgets on the data
+  max_perplexity: null
+  min_top1: null
+  tasks: []            # lm-evaluation-harness's tasks, by name or by the path of a YAML file
+  include_path: null   # a folder of your own tasks, which can then be named
+  limit: null          # the most samples of each task
+  num_fewshot: null    # null is each task's own
+  apply_chat_template: false
+  min_scores: {}       # budgets on the tasks, like {hellaswag: {acc_norm: 0.4}}
+
 cache:
   dir: null            # null is $PIPELINE_CACHE, or else the user's cache folder
   remote: null         # a folder, or a URL such as s3://bucket/prefix

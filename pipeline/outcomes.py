@@ -35,7 +35,9 @@ def _result(workspace: Workspace, build: SweepBuild, seen: set[Action]) -> Build
     steps = [_step(workspace, nodes, seen) for nodes in with_inner_steps(build.nodes)]
     if build.failure and len(build.nodes) <= 1:
         unreached = shown_names(build.stages)[len(build.nodes) :]
-        steps += [Step(name, None, None, "skipped", None) for name in unreached]
+        steps += [
+            Step(name, None, None, "skipped", None) for name in unreached if not build.stages[name].on_request
+        ]
     compiled = [step for step in steps if step.stage == COMPILE and step.part]
     programs = {
         f"{PROGRAM_NAMES.get(str(step.part), step.part)}_qpc_path": _file(step, BINARY_FOLDER)

@@ -104,7 +104,7 @@ def _settings(build: SweepBuild) -> dict[str, Any]:
     """Return the config with its defaults settled, and without what only says where the work is done."""
     request = build.request
     config = dataclasses.asdict(request.config)
-    for key in (*MACHINE_KEYS, "until"):
+    for key in (*MACHINE_KEYS, "until", "evaluate"):
         del config[key]
     del config["model"]["source"]
     hardware = {part: request.compile_options(part).hardware for part in request.program_parts}

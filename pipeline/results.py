@@ -8,6 +8,7 @@ from typing import Any, Literal
 from stages.errors import BuildError, InputError
 
 FORMAT = 1
+EVALUATION = "evaluation"
 Status = Literal["built", "cached", "fetched", "failed", "skipped"]
 
 
@@ -61,6 +62,11 @@ class Build:
     @property
     def error(self) -> str | None:
         return _text(self.failure)
+
+    @property
+    def evaluation(self) -> dict[str, Any] | None:
+        """The figures on `evaluate.data` and `evaluate.tasks`. It is None if none were measured."""
+        return self.reports.get(EVALUATION)
 
     def step(self, stage: str, part: str | None = None) -> Step:
         """Return the stage's run for that part, or else its first."""

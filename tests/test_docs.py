@@ -62,6 +62,7 @@ def test_the_examples_work(page, cli, tmp_path, monkeypatch):
     build = pipeline.build
     monkeypatch.setattr(pipeline, "build", lambda *words, **options: build(STAND_IN, *words, **options))
     Image.new("RGB", (640, 480), "teal").save("photo.jpg")
+    Path("notes.txt").write_text("A build system skips the work that it has done before.\n" * 4)
     names = {}
     for _, kind, indented in BLOCK.findall(page.read_text()):
         block = textwrap.dedent(indented)

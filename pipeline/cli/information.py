@@ -35,6 +35,7 @@ examples:
   python -m pipeline model=Owner/Name precision=int4   any Hub id or folder
   python -m pipeline -m ctx_len=1024,4096              a sweep, which exports once
   python -m pipeline plan model=qwen3_5_35b_a3b hw=ai100 hw.num_devices=4
+  python -m pipeline evaluate precision=int4 evaluate.data=chats.jsonl
   python -m pipeline generate --prompt "What is a build system?"
 
 exit status: 0 done, 1 a stage or validation failed, 2 bad configuration or input, 130 interrupted"""

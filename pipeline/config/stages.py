@@ -27,6 +27,8 @@ class DeclaredStage(Stage):
     """`module:Class` of the dataclass that checks the config's section with the stage's name."""
     report: str | None = None
     """The name under which the artifact's report.json joins each build's result."""
+    on_request: bool = False
+    """Whether it has tasks only if the config asks for them. A build that fails early does not list it."""
     checkpoint: Literal["none", "weights", "all"] = "none"
     """Which of the checkpoint's files count in the key. Unless none, `run` is also given `checkpoint`."""
     imports: tuple[str, ...] = ()

@@ -24,6 +24,8 @@ class ReportedBuild:
     memory: tuple[int, int] | None = None
     """The bytes of its weights and of its state, by calculation."""
     bench: Bench | None = None
+    size: int | None = None
+    """The bytes of its weights as they were exported, or by calculation where a compiler shrinks them."""
 
 
 @dataclass(frozen=True)

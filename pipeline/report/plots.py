@@ -23,11 +23,7 @@ class Plot:
 
     @property
     def ticks(self) -> list[float]:
-        """These are round numbers from 0 to the largest value or just past it."""
-        largest = max(value.max for _, values in self.groups for value in values) or 1
-        power = 10 ** math.floor(math.log10(largest / MOST_TICKS))
-        step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * MOST_TICKS >= largest)
-        return [step * count for count in range(math.ceil(largest / step) + 1)]
+        return ticks_to(max(value.max for _, values in self.groups for value in values))
 
     @property
     def summary(self) -> str:
@@ -47,6 +43,14 @@ def plots(report: SweepReport) -> list[Plot]:
         ),
     )
     return [plot for plot in every if plot.groups]
+
+
+def ticks_to(largest: float) -> list[float]:
+    """Return round numbers from 0 to the largest value or just past it."""
+    largest = largest or 1
+    power = 10 ** math.floor(math.log10(largest / MOST_TICKS))
+    step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * MOST_TICKS >= largest)
+    return [step * count for count in range(math.ceil(largest / step) + 1)]
 
 
 def shortened(name: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from pipeline.report import evaluation
 from pipeline.report.content import ReportedBuild, SweepReport
 
 VALIDATION = ("ok", "max_error", "tolerance", "kl", "kl_is_estimate", "max_kl", "top1")
@@ -28,6 +29,7 @@ def _rows(entry: ReportedBuild) -> Iterator[dict[str, Any]]:
     row |= {"ok": build.ok, "error": build.error}
     row |= dict(zip(("weights_bytes", "state_bytes"), entry.memory or (None, None), strict=True))
     row |= {f"validation_{name}": (build.validation or {}).get(name) for name in VALIDATION}
+    row |= evaluation.cells(build) | ({"evaluation_size_bytes": entry.size} if build.evaluation else {})
     for step in build.stages:
         label = step.label.replace(" ", "_")
         row |= {f"{label}_status": step.status, f"{label}_s": round(step.seconds, 3)}

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from pipeline.report import evaluation
 from pipeline.report.content import ReportedBuild, SweepReport
-from pipeline.results import Step
+from pipeline.results import EVALUATION, Step
 from pipeline.units import format_size
 from stages.lib.runtime.results import Measurement, Spread
 
@@ -29,6 +30,9 @@ class Table:
 def tables(report: SweepReport) -> list[Table]:
     every = (
         _speed(report),
+        _accuracy(report),
+        _scores(report),
+        _passages(report),
         _stages(report),
         _validation(report),
         _gaps(report),
@@ -63,6 +67,38 @@ def _speed(report: SweepReport) -> Table:
         "The decode rate counts the time after it, and the total rate all the time.",
         ["Build", *SPEED_COLUMNS],
         [[entry.name, *speed_row(measurement)] for entry, measurement in report.timed],
+    )
+
+
+def _accuracy(report: SweepReport) -> Table:
+    return Table(
+        "Accuracy on your text",
+        "Perplexity (lower is better) tells how well a build predicts the text. KL divergence and agreement "
+        "on the likeliest token compare it with the original weights. Each has its standard error.",
+        ["Build", "Weights", *evaluation.TEXT_COLUMNS],
+        [
+            [entry.name, format_size(entry.size or 0), *row]
+            for entry in report.entries
+            for row in evaluation.text_rows(entry.build)
+        ],
+    )
+
+
+def _scores(report: SweepReport) -> Table:
+    return Table(
+        "Task scores",
+        "From lm-evaluation-harness, with the standard error where it gives one.",
+        ["Build", *evaluation.SCORE_COLUMNS],
+        [[entry.name, *row] for entry in report.entries for row in evaluation.score_rows(entry.build)],
+    )
+
+
+def _passages(report: SweepReport) -> Table:
+    return Table(
+        "Passages that suffered most",
+        "Where each build's predictions are furthest from those of the original weights.",
+        ["Build", *evaluation.PASSAGE_COLUMNS],
+        [[entry.name, *row] for entry in report.entries for row in evaluation.passage_rows(entry.build)],
     )
 
 
@@ -134,7 +170,7 @@ def _others(report: SweepReport) -> Table:
             [entry.name, name, str(found["summary"])]
             for entry in report.entries
             for name, found in entry.build.reports.items()
-            if "summary" in found
+            if "summary" in found and name != EVALUATION
         ],
     )
 

@@ -19,6 +19,8 @@ class Completion:
     max_new_tokens: int
     sampler: Sampler
     on_token: Callable[[int], None] | None = None
+    is_done: Callable[[list[int]], bool] = lambda token_ids: False
+    """It is asked after each new token whether the completion ends there, as at a stop string."""
     token_ids: list[int] = field(default_factory=list)
 
 
@@ -40,7 +42,11 @@ def complete(
             completion.token_ids.append(token := completion.sampler.choose(logits[-1]))
             if completion.on_token:
                 completion.on_token(token)
-            if token in stops or len(completion.token_ids) == completion.max_new_tokens:
+            if (
+                completion.is_done(completion.token_ids)
+                or token in stops
+                or len(completion.token_ids) == completion.max_new_tokens
+            ):
                 del live[slot]
                 sequences.release(slot)
 

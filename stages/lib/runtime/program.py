@@ -53,8 +53,20 @@ class Program:
         self.slots = self._sequences.slots
         """How many prompts are served at once."""
         self.vocab_size = self._facts.vocab_size
+        self.stop_token_ids = self._facts.stop_token_ids
         self.runner = sessions[-1].runner
         self.notes = (*self._facts.notes, *bundle.notes)
+
+    @property
+    def sequences(self) -> Sequences:
+        """The program's slots, for a caller that drives them itself."""
+        self._check_open()
+        return self._sequences
+
+    @property
+    def tokenizer(self) -> Any:
+        """The checkpoint's tokenizer, as transformers loads it."""
+        return self._codec.load_encoder()
 
     def generate(
         self,
@@ -119,6 +131,10 @@ class Program:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InputError("The program is closed. Load it again.")
+
     def _open(self, part: str) -> Session:
         if part not in self._specs:
             raise InputError(
@@ -135,8 +151,7 @@ class Program:
 
     def _prepare(self, prompts: Sequence[Prompt], images: Sequence[Path]) -> list[Picture]:
         """Load whatever these prompts need, so that loading stays out of the metrics."""
-        if self._closed:
-            raise InputError("The program is closed. Load it again.")
+        self._check_open()
         if any(isinstance(prompt, str) for prompt in prompts):
             with self._progress.task("Loading the tokenizer"):
                 self._codec.load_encoder()

@@ -1,0 +1,168 @@
+"""Makes a program a model of lm-evaluation-harness, which treats text as the harness's `hf` model does."""
+
+import math
+import os
+from collections.abc import Sequence
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import datasets
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from stages.errors import InputError, StageError, UnsupportedError
+from stages.evaluate.scoring import Pair, log_probabilities, predict
+from stages.lib.runtime.generation import Completion, complete
+from stages.lib.runtime.program import Program
+from stages.lib.runtime.sampling import Sampler, Sampling
+from stages.lib.runtime.spans import Span
+from stages.progress import Advance, Progress
+
+# Otherwise `datasets` and `evaluate` report to their makers each time that they load something, even a file.
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+
+_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "top_k": 0, "min_p": 0}
+"""At these values, generation settings that the runtime lacks change nothing."""
+
+
+class ProgramLM(TemplateLM):
+    """Answers the harness's requests with an open program, which stays the caller's to close."""
+
+    def __init__(self, program: Program, *, seed: int = 0, progress: Progress | None = None) -> None:
+        super().__init__()
+        self._program, self._seed, self._progress = program, seed, progress or Progress()
+        self.tokenizer: Any = program.tokenizer
+        self.max_length = program.sequences.max_length
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        """The token that stands in for an empty context."""
+        return self.eot_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return str(self.tokenizer.name_or_path).replace("/", "__")
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:
+            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        if not self.tokenizer.chat_template:
+            raise InputError("The checkpoint has no chat template. Evaluate it without apply_chat_template.")
+        return self.tokenizer.apply_chat_template(
+            chat_history,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        return super().loglikelihood(requests, disable_tqdm)
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
+        owners, pairs = [], []
+        for index, request in enumerate(requests):
+            token_ids = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(token_ids, self.prefix_token_id, self.max_length, 1):
+                owners.append(index)
+                pairs.append(Pair(*make_disjoint_window(window)))
+        totals = [0.0] * len(requests)
+        for index, (total, _) in zip(owners, self._score(pairs), strict=True):
+            totals[index] += total
+        return totals
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
+        settings: list[Any] = [normalize_gen_kwargs(request.args[1]) for request in requests]
+        prompts = [self.tok_encode(request.args[0]) or [self.prefix_token_id] for request in requests]
+        rooms = [self._room(each["max_gen_toks"]) for each in settings]
+        self._note_cut(sum(len(prompt) > room for prompt, room in zip(prompts, rooms, strict=True)))
+        with self._progress.task("Generating answers", len(requests)) as advance:
+            completions = [
+                Completion(
+                    Span(prompt[-room:]),
+                    each["max_gen_toks"],
+                    Sampler(self._sampling(each), index),
+                    is_done=partial(self._has_ended, each, advance),
+                )
+                for index, (prompt, room, each) in enumerate(zip(prompts, rooms, settings, strict=True))
+            ]
+            if completions:
+                complete(self._program.sequences, completions, (), perf_counter())
+        texts = (self.tokenizer.decode(each.token_ids, skip_special_tokens=True) for each in completions)
+        return [
+            postprocess_generated_text(text, each["until"], None)
+            for text, each in zip(texts, settings, strict=True)
+        ]
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **_: Any
+    ) -> list[tuple[float, bool]]:
+        pairs = [Pair(context[-self._room(len(rest) - 1) :], rest) for _, context, rest in requests]
+        self._note_cut(sum(pair.context != each[1] for pair, each in zip(pairs, requests, strict=True)))
+        return self._score(pairs)
+
+    def _score(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
+        """Return each continuation's log-probability, and whether greedy decoding would give it."""
+        if not all(pair.context and pair.continuation for pair in pairs):
+            raise InputError("A task has a context or an answer without tokens. Check its `doc_to_` keys.")
+        totals, is_greedy = [0.0] * len(pairs), [True] * len(pairs)
+        with self._progress.task("Scoring tokens", sum(len(pair.continuation) for pair in pairs)) as advance:
+            for index, tokens, logits in predict(self._program.sequences, pairs):
+                token_ids = pairs[index].continuation[tokens]
+                totals[index] += float(log_probabilities(logits, token_ids).sum())
+                is_greedy[index] &= logits.argmax(-1).tolist() == list(token_ids)
+                if math.isnan(totals[index]):
+                    raise StageError("The program's logits are not finite. Build with a wider precision.")
+                advance(len(logits))
+        return list(zip(totals, is_greedy, strict=True))
+
+    def _room(self, following: int) -> int:
+        """Return how many tokens of context fit before that many others."""
+        if following >= self.max_length:
+            raise InputError(
+                f"A task needs room for about {following} tokens after its prompt, and ctx_len is "
+                f"{self._program.ctx_len}. Build with a larger one."
+            )
+        return self.max_length - following
+
+    def _note_cut(self, count: int) -> None:
+        if count:
+            self._progress.note(
+                f"Warning: {count} prompts lose their start to fit ctx_len={self._program.ctx_len}."
+            )
+
+    def _sampling(self, settings: dict[str, Any]) -> Sampling:
+        known = {"until", "max_gen_toks", "do_sample", "temperature", "top_p"}
+        ignored = set() if settings["do_sample"] else {"top_k", "min_p"}
+        for name in sorted(settings.keys() - known - ignored):
+            if settings[name] not in (None, _NEUTRAL.get(name)):
+                raise UnsupportedError(
+                    f"A task generates with {name}={settings[name]}, which programs lack. Remove it."
+                )
+        if not settings["do_sample"]:
+            return Sampling()
+        return Sampling(float(settings.get("temperature", 1.0)), settings.get("top_p") or 1.0, self._seed)
+
+    def _has_ended(self, settings: dict[str, Any], advance: Advance, token_ids: list[int]) -> bool:
+        stops = [stop for stop in settings["until"] if stop]
+        # A token has at least one byte, so a new stop string lies within this many.
+        tail = self.tokenizer.decode(token_ids[-max((len(stop.encode()) for stop in stops), default=0) - 1 :])
+        has_ended = (
+            token_ids[-1] in (self.eot_token_id, *self._program.stop_token_ids)
+            or len(token_ids) == settings["max_gen_toks"]
+            or any(stop in tail for stop in stops)
+        )
+        advance(has_ended)
+        return has_ended

@@ -1,0 +1,62 @@
+"""These two steps of the evaluate stage open a build's programs and measure them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from stages.evaluate.options import Device, HarnessOptions
+from stages.evaluate.predictions import OriginalPredictions
+from stages.evaluate.text import measure_text
+from stages.evaluate.windows import Windows
+from stages.lib.models.checkpoints.folder import Checkpoint
+from stages.lib.models.checkpoints.parameters import Parameters
+from stages.lib.runtime.bundle import Bundle, Part
+from stages.lib.runtime.program import Program
+from stages.lib.runtime.session import Session
+from stages.lib.targets import find_target
+from stages.lib.targets.inspection import Inspection
+from stages.progress import Progress
+
+
+def run_on_text(
+    out: Path,
+    options: Device,
+    progress: Progress,
+    *,
+    model: Path,
+    programs: Mapping[str, Path],
+    text: Path,
+    original: Path,
+    checkpoint: Checkpoint,
+) -> None:
+    predictions = OriginalPredictions(original, Parameters(model, checkpoint, progress))
+    with _open(model, programs, options, progress) as program:
+        measure_text(program, Windows.read(text), predictions, progress).write(out)
+
+
+def run_on_tasks(
+    out: Path,
+    options: HarnessOptions,
+    progress: Progress,
+    *,
+    model: Path,
+    programs: Mapping[str, Path],
+    files: Mapping[str, Path],
+) -> None:
+    """The harness finds `files` by itself. They are an input so that their content is in the key."""
+    with progress.task("Loading lm-evaluation-harness"):
+        from stages.evaluate.harness import measure_tasks
+    with _open(model, programs, options.device, progress) as program:
+        measure_tasks(program, options.suite, progress).write(out)
+
+
+def _open(model: Path, programs: Mapping[str, Path], device: Device, progress: Progress) -> Program:
+    target = find_target(device.target)
+
+    def open_session(part: Part) -> Session:
+        if device.simulate:
+            return target.open_inspected(part, device.run, Inspection(simulate=True)).session
+        return target.open_session(part, device.run)
+
+    return Program(
+        Bundle(model, {name: Part.at(at) for name, at in programs.items()}), open_session, progress
+    )

@@ -1,0 +1,94 @@
+"""Holds the figures against their budgets, and gives the report that joins a build's result."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, fields
+from typing import Any
+
+from stages.errors import InputError, ValidationError
+from stages.evaluate.figures import Score, TaskScores, TextFigures
+from stages.evaluate.options import Budgets
+from stages.spelling import hint
+
+FORMAT = 2
+MOST_SCORES_IN_SUMMARY = 6
+
+
+def judge(text: TextFigures | None, tasks: TaskScores | None, budgets: Budgets) -> dict[str, Any]:
+    """Return the report, or raise a `ValidationError` that carries it."""
+    scores = tasks.scores if tasks else ()
+    failures = [*(_text_failures(text, budgets) if text else ()), *_task_failures(scores, budgets)]
+    measured = text or tasks
+    assert measured is not None
+    parts = [_describe(text)] if text else []
+    parts += [
+        f"{score_name(vars(score))} {with_error(score.value, score.error)}"
+        for score in scores[:MOST_SCORES_IN_SUMMARY]
+    ]
+    if more := scores[MOST_SCORES_IN_SUMMARY:]:
+        parts.append(f"{len(more)} more scores")
+    report = {
+        "format": FORMAT,
+        "ok": not failures,
+        "summary": "; ".join([*parts, f"on {measured.runner}"]),
+        **(asdict(text) if text else dict.fromkeys(field.name for field in fields(TextFigures))),
+        "runner": measured.runner,
+        "worst_passages": [asdict(passage) for passage in text.worst_passages] if text else [],
+        "tasks": [asdict(score) for score in scores],
+        "budgets": asdict(budgets),
+    }
+    if failures:
+        raise ValidationError(f"{' '.join(failures)} Choose a wider precision, or ease the budget.", report)
+    return report
+
+
+def with_error(value: float | None, error: float | None, form: str = ".4g") -> str:
+    """Return a figure and its standard error, as people read them."""
+    if value is None:
+        return "not finite"
+    return f"{value:{form}}" + ("" if error is None else f" +/- {error:{form if '%' in form else '.2g'}}")
+
+
+def score_name(score: Mapping[str, Any]) -> str:
+    """Return what tells a score from the others, given its fields."""
+    return f"{score['task']} {score['metric']}" + (f" ({score['filter']})" if score["filter"] else "")
+
+
+def _describe(text: TextFigures) -> str:
+    perplexity = f"perplexity {with_error(text.perplexity, text.perplexity_error)}"
+    if text.top1 is None:
+        return f"{perplexity}, over {text.tokens:,} tokens"
+    return (
+        f"{perplexity} (original {with_error(text.original_perplexity, None)}), "
+        f"KL {with_error(text.kl, text.kl_error, '.3g')}, "
+        f"top-1 {with_error(text.top1, text.top1_error, '.1%')}, over {text.tokens:,} tokens"
+    )
+
+
+def _text_failures(text: TextFigures, budgets: Budgets) -> Iterator[str]:
+    if text.perplexity is None:
+        yield "The program gives NaN or infinity on this text."
+        return
+    for name, value, key in (
+        ("perplexity", text.perplexity, "max_perplexity"),
+        ("KL divergence", text.kl, "max_kl"),
+        ("top-1 agreement", text.top1, "min_top1"),
+    ):
+        if (budget := getattr(budgets, key)) is None:
+            continue
+        if value is None or (value > budget if key.startswith("max") else value < budget):
+            yield f"The {name} is {with_error(value, None)}, which misses evaluate.{key}={budget:g}."
+
+
+def _task_failures(scores: Sequence[Score], budgets: Budgets) -> Iterator[str]:
+    for task, metrics in budgets.min_scores.items():
+        for metric, least in metrics.items():
+            key = f"evaluate.min_scores.{task}.{metric}"
+            if not (named := [score for score in scores if (score.task, score.metric) == (task, metric)]):
+                known = dict.fromkeys(f"{score.task}.{score.metric}" for score in scores)
+                raise InputError(f"{key} names no score. {hint(f'{task}.{metric}', known)}")
+            for score in named:
+                if not score.higher_is_better:
+                    raise InputError(f"{key} is a floor, but a lower {metric} is better. Remove that budget.")
+                if score.value is None or score.value < least:
+                    value = with_error(score.value, None)
+                    yield f"{score_name(vars(score))} is {value}, which misses {key}={least:g}."

@@ -1,0 +1,19 @@
+"""The last step of evaluating applies the budgets, so that a new budget measures nothing again."""
+
+import json
+from pathlib import Path
+
+from stages.evaluate.figures import TaskScores, TextFigures
+from stages.evaluate.options import Budgets
+from stages.evaluate.report import judge
+from stages.progress import Progress
+
+
+def run(
+    out: Path, options: Budgets, progress: Progress, *, data: Path | None = None, harness: Path | None = None
+) -> None:
+    """Write the report into `out`, or raise a `ValidationError` that carries it."""
+    report = judge(
+        TextFigures.read(data) if data else None, TaskScores.read(harness) if harness else None, options
+    )
+    (out / "report.json").write_text(json.dumps(report, indent=1))

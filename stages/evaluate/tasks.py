@@ -1,0 +1,110 @@
+"""These functions say what each step of evaluating must do for a request. Unless asked, that is nothing."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from stages.errors import InputError
+from stages.evaluate.options import (
+    DEFAULT_WINDOW,
+    Device,
+    EvaluateSettings,
+    HarnessOptions,
+    Suite,
+    TextOptions,
+)
+from stages.lib.estimates import FP32, device_bytes
+from stages.lib.request import Request
+from stages.tasks import MIB, TORCH_MEMORY, Task
+
+BYTES_PER_TOKEN = 4
+"""Text has about this many, which tells from a file's size how much will be stored for it."""
+
+
+def text_tasks(request: Request) -> list[Task]:
+    settings, ctx_len = _settings(request), request.shapes.ctx_len
+    if (path := _data(settings)) is None:
+        return []
+    window = settings.window or min(ctx_len, DEFAULT_WINDOW)
+    if window > ctx_len or window < 3:
+        raise InputError(f"Windows of {max(window, 3)} tokens do not fit. Raise ctx_len, which is {ctx_len}.")
+    options = TextOptions(window, settings.field, settings.max_tokens)
+    check = partial(_check_data, path, settings.field)
+    return [Task(options, check=check, files={f"data{path.suffix.lower()}": path})]
+
+
+def original_tasks(request: Request) -> list[Task]:
+    settings, sizes = _settings(request), request.facts.sizes
+    if (path := _data(settings)) is None:
+        return []
+    tokens = path.stat().st_size // BYTES_PER_TOKEN
+    width = sizes.embedding // request.facts.vocab_size
+    resident = sizes.largest_layer + 2 * sizes.embedding + sizes.vision_parameters
+    disk = min(tokens, settings.max_tokens or tokens) * width * FP32
+    return [Task(None, disk=disk, memory=2 * TORCH_MEMORY + resident * FP32)]
+
+
+def data_tasks(request: Request) -> list[Task]:
+    if not _settings(request).data:
+        return []
+    return [_running_the_program(request, request.facts.sizes.embedding * FP32)]
+
+
+def harness_tasks(request: Request) -> list[Task]:
+    if not (settings := _settings(request)).tasks:
+        return []
+    from stages.evaluate.task_files import files_of
+
+    suite = Suite(
+        tuple(map(os.path.expanduser, settings.tasks)),
+        settings.include_path and os.path.expanduser(settings.include_path),  # noqa: PTH111 (never raises)
+        settings.limit,
+        settings.num_fewshot,
+        settings.apply_chat_template,
+    )
+    task = _running_the_program(request, TORCH_MEMORY)
+    files = {str(path): path for path in files_of(suite)}
+    return [replace(task, options=HarnessOptions(task.options, suite), check=_check_harness, files=files)]
+
+
+def tasks(request: Request) -> list[Task]:
+    settings = _settings(request)
+    return [Task(settings.budgets, memory=100 * MIB)] if settings.is_asked_for else []
+
+
+def _settings(request: Request) -> EvaluateSettings:
+    return request.section("evaluate", EvaluateSettings)
+
+
+def _data(settings: EvaluateSettings) -> Path | None:
+    if not settings.data:
+        return None
+    if not (path := Path(os.path.expanduser(settings.data))).is_file():  # noqa: PTH111 (never raises)
+        problem = "is not a regular file" if path.exists() else "does not exist"
+        raise InputError(f"evaluate.data is {path}, which {problem}. Give a file of text or JSON Lines.")
+    return path
+
+
+def _running_the_program(request: Request, further_memory: int) -> Task:
+    target, card = request.target, request.card
+    narrow = target.narrow_floats([request.compile_options(part) for part in request.program_parts])
+    return Task(
+        Device(request.target_name, card, narrow is not None and card is None, request.run_options),
+        memory=400 * MIB + further_memory + (0 if card else sum(device_bytes(request))),
+        resource=target.card_resource if card else None,
+        exclusive=bool(card and target.card_resource),
+        code=request.target_code("validate"),
+    )
+
+
+def _check_data(path: Path, field: str | None) -> None:
+    from stages.lib.corpus import read_documents
+
+    read_documents(path, field)
+
+
+def _check_harness() -> None:
+    if find_spec("lm_eval") is None:
+        raise InputError("evaluate.tasks needs lm-evaluation-harness. In a clone, run: pip install '.[eval]'")
