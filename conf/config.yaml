@@ -11,6 +11,11 @@ comp_ctx_lengths: null # the lengths of cache that a step on a card can read; nu
 image_sizes: [[354, 536]]  # the heights and widths that a vision tower is compiled for
 until: null            # the last stage to run
 
+quantize:
+  calibration: null    # self, or a file of text: round int4 and int8 weights so that they lose least on it
+  max_size: null       # such as 92MB, for the weights; null is the size that the precision has uncalibrated
+  tokens: 8192         # how much text to calibrate on
+
 validate:
   max_kl: null         # the budget in nats per token; null is the precision's own
   layerwise: null      # null goes layer by layer only if the model is too large for memory

@@ -3,6 +3,7 @@ tasks: stages.export.tasks:tasks
 inputs:
   graph: {stage: transform}
   model: {stage: load, files: [index.json]}
+  overrides: {stage: calibrate, optional: true, files: [overrides.json, overrides.data]}
 checkpoint: weights
 folder:
   lang: "{architecture}/{family}DecoderWrapper"

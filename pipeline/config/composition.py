@@ -220,13 +220,14 @@ def _with_sections(stages: Iterable[DeclaredStage]) -> type[Config]:
     taken = {field.name for field in dataclasses.fields(Config)}
     sections: list[tuple[str, Any]] = []
     for stage in (stage for stage in stages if stage.settings):
-        if stage.name in taken or not stage.name.isidentifier():
+        if (name := stage.section or stage.name) in taken or not name.isidentifier():
             raise InputError(
                 f"stages/{stage.name} cannot have a config section of that name. Rename the file."
             )
         if not dataclasses.is_dataclass(settings := stage.resolve("settings")):
             raise InputError(f"stages/{stage.name}.settings must name a dataclass, as `module:Class`.")
-        sections.append((stage.name, settings))
+        sections.append((name, settings))
+        taken.add(name)
     return _schema(tuple(sections))
 
 

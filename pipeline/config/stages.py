@@ -25,6 +25,8 @@ class DeclaredStage(Stage):
     """`module:function` from a `Request` to the stage's tasks, one per part. It imports nothing heavy."""
     settings: str | None = None
     """`module:Class` of the dataclass that checks the config's section with the stage's name."""
+    section: str | None = None
+    """The name of that section, if it is not the stage's."""
     report: str | None = None
     """The name under which the artifact's report.json joins each build's result."""
     on_request: bool = False

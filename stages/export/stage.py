@@ -1,6 +1,7 @@
 """The export stage: lower the kernel graph for a target, and stream the weights into files beside it."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 
 import onnx_ir as ir
@@ -13,9 +14,12 @@ from stages.lib.ir.relowering import keep_kernel_graph
 from stages.lib.ir.scope import GraphOptions
 from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_spec import KERNEL_GRAPH_FILE
+from stages.lib.ir.weights import Weight
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.parameters import Parameters
 from stages.lib.quantize.choice import SchemeChooser
+from stages.lib.quantize.precision import Precision
+from stages.lib.quantize.schemes import FP32
 from stages.lib.targets import find_target
 from stages.progress import Progress
 
@@ -49,4 +53,22 @@ def run(
         matmul_weights=sum(math.prod(weight.shape) for weight in data.weights if weight.transposed),
     ).write(out)
     data.table().write(out)
+    _note_what_is_left_wide(data.weights, options.precision, source, progress)
     return data.write(out, source, progress)
+
+
+def _note_what_is_left_wide(
+    weights: Iterable[Weight], precision: Precision, source: WeightSource, progress: Progress
+) -> None:
+    wide = [
+        weight
+        for weight in weights
+        if weight.scheme == FP32
+        and precision.bits(weight.spec.role) < 16
+        and not source.demanded(weight.spec)
+    ]
+    if wide:
+        progress.note(
+            f"Warning: at precision={precision}, {len(wide)} matrices stay in float32 because no block of "
+            f"this target divides their rows. One is {wide[0].name}, with rows of {wide[0].spec.shape[-1]}."
+        )

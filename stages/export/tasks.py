@@ -18,5 +18,6 @@ def tasks(request: Request) -> list[Task]:
         )
         disk = weight_bytes(request, part, precision)
         memory = min(disk, STREAMING_MEMORY) + 200 * MIB
-        tasks.append(Task(options, part, disk, memory, code=request.target_code("export")))
+        unread = () if part == "lang" else ("overrides",)
+        tasks.append(Task(options, part, disk, memory, unread=unread, code=request.target_code("export")))
     return tasks

@@ -15,7 +15,7 @@ from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.ir.weight_table import StoredWeight, WeightTable
 from stages.lib.quantize.schemes import FP32
-from stages.lib.quantize.tolerance import is_within_rounding
+from stages.lib.quantize.tolerance import is_within_feedback, is_within_rounding
 
 _PIECE_ELEMENTS = 1 << 17
 
@@ -60,14 +60,18 @@ class ShippedWeights:
     def _take(self, name: str, copy: _Copy, values: np.ndarray) -> None:
         weight = copy.stored.weight
         values = _as_out_by_in(values, weight.spec)
-        passed_through = self._source.packed_as(weight.spec) == weight.scheme
+        packed, by_stage = self._source.packed_as(weight.spec), self._source.is_packed_by_stage(weight.spec)
 
         def take(rows: range) -> None:
             shipped = copy.stored.read(copy.data, rows)
             own = values[rows.start - copy.first : rows.stop - copy.first]
-            if passed_through:
+            if packed and packed == weight.scheme:
                 if not np.array_equal(shipped, self._source.read(replace(weight.spec, shuffle=1), rows)):
                     self.faults[name] = f"The stored {name} is not the packed weight that it was given"
+                elif by_stage and not is_within_feedback(packed, shipped, own.reshape(shipped.shape)):
+                    self.faults[name] = (
+                        f"The stored {name} is further from the checkpoint's than calibration may take it"
+                    )
             elif not is_within_rounding(weight.scheme, shipped, own.reshape(shipped.shape)):
                 self.faults[name] = f"The stored {name} differs from the checkpoint's by more than rounding"
             own[...] = shipped.reshape(own.shape)

@@ -70,3 +70,13 @@ def test_a_failed_build_leaves_the_lock_file_as_it_was(toy, toy_cli, locked):
     toy.order(validate={"invalid": True})
     assert toy_cli("lock").status == 1
     assert (toy.folder / "pipeline.lock").read_bytes() == before
+
+
+def test_what_calibration_wrote_is_pinned_and_keys_the_export(toy, toy_cli, cli, monkeypatch):
+    monkeypatch.chdir(toy.folder)
+    toy.order(calibrate={"unsteady": True})
+    calibrated = "precision=int4", "quantize.calibration=self"
+    assert toy_cli("lock", *calibrated).status == cli("--locked", f"cache.dir={toy.cache}").status == 0
+    assert "export" in having("built", toy.build(*calibrated, force="calibrate"))
+    ran = cli("--locked", f"cache.dir={toy.folder / 'second'}")
+    assert "calibrate has the key in pipeline.lock, but other bytes in overrides.json" in ran.stderr

@@ -15,7 +15,8 @@ from pipeline.config.conversion import leaves
 from pipeline.config.overrides import expand
 from pipeline.engine.cache.remote_files import redact
 from pipeline.lockfile import Lockfile
-from pipeline.units import parse_duration, parse_size
+from pipeline.units import parse_duration
+from stages.lib.sizes import parse_size
 from tests.pipeline.strategies import documents
 
 PIECES = [*"[]{}(),:='\"\\$ ~+-./", "a", "1", "1e9", "null", "nan", "${", "range(", "glob(", "int(", "é"]

@@ -15,6 +15,8 @@ COMPILE = {"compile"} | VALIDATE
 EXPORT = {"export"} | COMPILE
 WEIGHTS = STAGES - {"transform"}
 AI100 = ["hw=ai100", "mode=disaggregated"]
+CALIBRATE = {"calibrate", "reference"} | EXPORT
+CALIBRATED = ["precision=int4", "quantize.calibration=self"]
 MINIATURE = ["model=llama"]
 
 PER_PROGRAM = {
@@ -61,6 +63,9 @@ CHANGES = {
     "mode": ([], "disaggregated", COMPILE),
     "image_sizes": ([], "[[64,64]]", COMPILE | {"reference"}),
     "until": ([], "compile", NONE),
+    "quantize.calibration": (["precision=int4"], "self", CALIBRATE),
+    "quantize.max_size": (CALIBRATED, "1MB", CALIBRATE),
+    "quantize.tokens": (CALIBRATED, "512", CALIBRATE),
     "validate.max_kl": ([], "0.3", VALIDATE),
     "validate.layerwise": ([], "true", VALIDATE | {"reference"}),
     "cache.dir": ([], "{folder}/another", STAGES),

@@ -28,7 +28,9 @@ class Toy:
         self.checkpoint = write_checkpoint(folder / "checkpoint")
         self.weights = self.checkpoint / "model.safetensors"
         (self.conf / "stages").mkdir(parents=True)
-        for name in {*STAGES, "compile_prepare", "compile_vendor"} - {"compile"}:
+        for name in {*STAGES, "calibrate_survey", "calibrate", "compile_prepare", "compile_vendor"} - {
+            "compile"
+        }:
             declared = read(BUILT_IN / f"stages/{name}.yaml")
             declared |= {"run": f"tests.pipeline.toy_stages:{name}", "imports": []}
             if "describe" in declared:

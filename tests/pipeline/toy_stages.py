@@ -51,9 +51,21 @@ def transform(out, options, progress, *, model):
         (out / "graph.onnx").write_text(_digest(options, model / "config.json"))
 
 
-def export(out, options, progress, *, graph, model, checkpoint):
+def calibrate_survey(out, options, progress, *, graph, model, checkpoint):
+    (out / "findings.json").write_text(_digest(options))
+
+
+def calibrate(out, options, progress, *, survey, graphs, model, checkpoint):
+    with _scripted("calibrate", options):
+        unsteady = _orders("calibrate", options).get("unsteady")
+        digest = os.urandom(32).hex() if unsteady else _digest(options, survey / "findings.json")
+        (out / "overrides.json").write_text(digest)
+
+
+def export(out, options, progress, *, graph, model, checkpoint, overrides=None):
+    given = [overrides / "overrides.json"] if overrides else []
     with progress.task("writing weights", 2) as advance, _scripted("export", options):
-        (out / "model.onnx").write_text(_digest(options, graph / "graph.onnx", model / "index.json"))
+        (out / "model.onnx").write_text(_digest(options, graph / "graph.onnx", model / "index.json", *given))
         advance(1)
         (out / "model.onnx.data").write_bytes(_weights(checkpoint, progress))
         if _orders("export", options).get("unsteady"):
@@ -79,7 +91,7 @@ def compile_vendor(out, options, progress, *, export, prepared, files):
         (out / "qpc/programqpc.bin").write_text(os.urandom(32).hex() if unsteady else digest)
 
 
-def reference(out, options, progress, *, model, checkpoint, exports=None):
+def reference(out, options, progress, *, model, checkpoint, exports=None, overrides=None):
     with _scripted("reference", options):
         (out / "logits.bin").write_bytes(hashlib.sha256(_weights(checkpoint, progress)).digest())
         (out / "index.json").write_text(_digest(options, model / "tokenizer/tokenizer.json"))

@@ -19,6 +19,7 @@ from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_table import StoredWeight, WeightTable
 from stages.lib.ir.weights import Batch, Weight
 from stages.lib.quantize.blocks import Parts, Shape
+from stages.lib.quantize.schemes import Scheme
 from stages.progress import Advance, Progress
 
 MAX_FILE_BYTES = 10 * 2**30
@@ -63,7 +64,7 @@ class DataFile:
 
     def _append(self, suffix: str, dtype: np.dtype, shape: Shape) -> Region:
         end, elements = self._sizes[-1], math.prod(shape)
-        offset = end + -end % (_PAGE if elements >= 16 * _PAGE else _ALIGNMENT)
+        offset = end + -end % _alignment(shape)
         if offset and offset + elements * dtype.itemsize > MAX_FILE_BYTES:
             self._sizes.append(offset := 0)
         region = Region(suffix, dtype, shape, len(self._sizes) - 1, offset)
@@ -90,6 +91,16 @@ class DataFile:
             for weight, regions in self.weights.items():
                 _write_weight(sink, regions, (next(results) for _ in batches[weight]), str(folder))
         return {name: digest.hexdigest() for name, digest in sink.digests.items()}
+
+
+def most_bytes(shape: Shape, scheme: Scheme) -> int:
+    """Return the most that a weight can add to a data file, with the padding before its tensors."""
+    layout = scheme.layout(shape).values()
+    return sum(math.prod(dims) * dtype.itemsize + _alignment(dims) for dtype, dims in layout)
+
+
+def _alignment(shape: Shape) -> int:
+    return _PAGE if math.prod(shape) >= 16 * _PAGE else _ALIGNMENT
 
 
 class _Sink:

@@ -97,7 +97,9 @@ class Scope(GraphBuilder):
 
     def parts(self, weight: Weight, shape: Shape | None = None) -> Sequence[ir.Value]:
         """Return the tensors that store a weight. The first of them is given `shape`, if there is one."""
-        return self.supplied((weight, shape), lambda main, layer: main.tensors(_within(weight, layer), shape))
+        return self.supplied(
+            (weight, shape), lambda main, layer: main.operands(_within(weight, layer), shape)
+        )
 
     def floats(self, weight: Weight) -> ir.Value:
         """Return, in float32, a weight that is stored as floats of any width."""
@@ -208,10 +210,15 @@ class MainScope(Scope):
         return values
 
     def widened(self, weight: Weight) -> list[ir.Value]:
-        return [
-            stored if stored.dtype == ir.DataType.FLOAT else self.once(GraphBuilder.to_float, stored)
-            for stored in self.tensors(weight)
-        ]
+        return [self._in_float32(stored) for stored in self.tensors(weight)]
+
+    def operands(self, weight: Weight, shape: Shape | None) -> list[ir.Value]:
+        """Return a weight's tensors as kernels take them, which is with any scales in float32."""
+        values, *others = self.tensors(weight, shape)
+        return [values, *map(self._in_float32, others[:1]), *others[1:]]
+
+    def _in_float32(self, stored: ir.Value) -> ir.Value:
+        return stored if stored.dtype == ir.DataType.FLOAT else self.once(GraphBuilder.to_float, stored)
 
     def _unique(self, name: str) -> str:
         while name in self._names:

@@ -58,6 +58,10 @@ class WeightSource:
         piece = self._piece(spec.parameters, spec.transposed)
         return piece.scheme if piece.shape == spec.shape and not spec.offset else None
 
+    def is_packed_by_stage(self, spec: WeightSpec) -> bool:
+        """Return whether a stage has rounded the weight itself, so that it differs from the checkpoint's."""
+        return spec.parameters[0] in self._overrides.packed
+
     def read(self, spec: WeightSpec, rows: range) -> np.ndarray:
         """Return some rows of the weight's first axis in float32, in a new array."""
         values = self._piece(spec.parameters, spec.transposed).read(self._read_into, rows.start, rows.stop)

@@ -30,13 +30,15 @@ class Blocks:
     size: int
     zero_points: bool = False
     """Whether each block stores a zero point. If not, it is `middle`."""
+    scale_type: Literal["float32", "float16"] = "float32"
 
     def __post_init__(self) -> None:
         if self.size <= 0 or self.size % 2:
             raise ValueError(f"a block holds a positive, even number of weights, not {self.size}")
 
     def __str__(self) -> str:
-        return f"{self.bits} bits in blocks of {self.size}" + " with zero points" * self.zero_points
+        extras = ["zero points"] * self.zero_points + ["float16 scales"] * (self.scale_type == "float16")
+        return f"{self.bits} bits in blocks of {self.size}" + f" with {' and '.join(extras)}" * bool(extras)
 
     @property
     def middle(self) -> int:
@@ -48,7 +50,7 @@ class Blocks:
         count = width // self.size
         layout: Layout = {
             ".quantised": (np.dtype(np.uint8), (*rows, width * self.bits // 8)),
-            ".scales": (np.dtype(np.float32), (*rows, count)),
+            ".scales": (np.dtype(self.scale_type), (*rows, count)),
         }
         if self.zero_points:
             layout[".zero_points"] = (np.dtype(np.uint8), (*rows, (count * self.bits + 7) // 8))
@@ -58,7 +60,7 @@ class Blocks:
         """Round float32 rows to the nearest quantised values, and return their stored form."""
         blocks = rows.reshape(-1, self.size)
         values = np.empty((len(blocks), self.size * self.bits // 8), np.uint8)
-        scales = np.empty(len(blocks), np.float32)
+        scales = np.empty(len(blocks), self.scale_type)
         zeros = np.empty(len(blocks), np.uint8)
         count = _CACHED_ELEMENTS // self.size
         for span in (slice(start, start + count) for start in range(0, len(blocks), count)):
@@ -69,20 +71,21 @@ class Blocks:
             else:
                 steps, scales[span] = _fit_nibbles(columns) if self.bits == 4 else _fit_bytes(columns)
                 whole = steps.astype(np.int8).view(np.uint8) + np.uint8(self.middle)
-            values[span] = self._pack(whole.T)
+            values[span] = self.pack(whole.T)
         by_row = (*rows.shape[:-1], -1)
         parts = values.reshape(by_row), scales.reshape(by_row)
-        return (*parts, self._pack(zeros.reshape(by_row))) if self.zero_points else parts
+        return (*parts, self.pack(zeros.reshape(by_row))) if self.zero_points else parts
 
     def decode(self, parts: Parts) -> np.ndarray:
         """Return the float32 values that stored rows stand for, in a new array."""
         values, scales, *zeros = parts
         steps = self._unpack(values).astype(np.float32).reshape(*scales.shape, self.size)
         steps -= self._unpack(zeros[0])[..., : scales.shape[-1], None] if zeros else self.middle
-        steps *= scales[..., None]
+        steps *= scales.astype(np.float32, copy=False)[..., None]
         return steps.reshape(*scales.shape[:-1], scales.shape[-1] * self.size)
 
-    def _pack(self, values: np.ndarray) -> np.ndarray:
+    def pack(self, values: np.ndarray) -> np.ndarray:
+        """Return the stored bytes of rows of quantised values, which are given one to a byte."""
         if self.bits == 8:
             return values
         packed = values[..., ::2].copy(order="K")

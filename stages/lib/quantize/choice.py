@@ -14,7 +14,7 @@ from stages.lib.quantize.schemes import FP16, FP32, Scheme
 Holds = Callable[[Role, Blocks], bool]
 """Says whether a target's kernels can take a weight of this role in these blocks."""
 
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 32, 128
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 128
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,17 @@ class SchemeChooser:
         if bits in (16, 32):
             return FP16 if bits == 16 else FP32
         packed, *others = {self.source.packed_as(spec) for spec in specs}
-        if packed and not others and packed.bits <= bits and self._fits(specs, packed):
+        if packed and not others and packed.bits <= bits and self.fits(specs, packed):
             return packed
         # The kernels pay for each block, so a row gets the longest that divides it. Blocks get no zero
         # points, because the kernel for one token is a fifth faster without them.
         size = math.gcd(_LARGEST_BLOCK, *(spec.shape[-1] for spec in specs))
-        if size >= _SMALLEST_BLOCK and self._fits(specs, blocks := Blocks(4 if bits == 4 else 8, size)):
+        if size >= _SMALLEST_BLOCK and self.fits(specs, blocks := Blocks(4 if bits == 4 else 8, size)):
             return blocks
         return FP32
 
-    def _fits(self, specs: Sequence[WeightSpec], blocks: Blocks) -> bool:
+    def fits(self, specs: Sequence[WeightSpec], blocks: Blocks) -> bool:
+        """Return whether the blocks divide these weights' rows, and the target can hold them."""
         return all(spec.shape[-1] % blocks.size == 0 and self.holds(spec.role, blocks) for spec in specs)
 
     def _check_demand(self, specs: Sequence[WeightSpec], scheme: Scheme) -> None:
@@ -61,7 +62,7 @@ class SchemeChooser:
                 f"A stage narrows {_names(specs)}, which must stay in float32 at precision={self.precision}. "
                 "Leave it out of that stage's output."
             )
-        if isinstance(scheme, Blocks) and not self._fits(specs, scheme):
+        if isinstance(scheme, Blocks) and not self.fits(specs, scheme):
             raise UnsupportedError(
                 f"This target cannot hold {_names(specs)}, with rows of {specs[0].shape[-1]}, as {scheme}. "
                 "Have the stage that chose this give another scheme."

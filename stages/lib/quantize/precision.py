@@ -29,6 +29,11 @@ class Precision(StrEnum):
         return bool(_MEANINGS[self].bits)
 
     @property
+    def quantises(self) -> bool:
+        """Whether export writes integers in blocks, which calibration can improve."""
+        return self.bits("matrix") < 16
+
+    @property
     def bytes_per_weight(self) -> float:
         """An estimate of what one weight takes in the program, scales included."""
         return _MEANINGS[self].bytes_per_weight

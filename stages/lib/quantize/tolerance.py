@@ -23,6 +23,24 @@ def is_within_rounding(scheme: Scheme, stored: np.ndarray, original: np.ndarray)
         return _blocks_agree(scheme, stored.reshape(-1, scheme.size), original.reshape(-1, scheme.size))
 
 
+def is_within_feedback(scheme: Blocks, stored: np.ndarray, original: np.ndarray) -> bool:
+    """Return whether decoded rows are as close to the original rows as calibration must leave them."""
+    return not strayed_rows(scheme, stored, original).any()
+
+
+def strayed_rows(scheme: Blocks, stored: np.ndarray, original: np.ndarray) -> np.ndarray:
+    """Return, for each row, whether its error is more than that of one whole step in each weight.
+
+    Error feedback moves a weight to make up for others in its row, so the row is judged as a whole. Rounding
+    to nearest leaves 0.29 of a step. A row that is lost or misplaced is typically 3 steps off at 4 bits.
+    """
+    with np.errstate(all="ignore"):
+        span = np.abs(original).reshape(*original.shape[:-1], -1, scheme.size).max(-1)
+        step = np.maximum(span / (scheme.middle - 1), np.finfo(scheme.scale_type).smallest_subnormal)
+        allowed, error = np.square(step).sum(-1) * scheme.size, stored - original
+        return np.isfinite(allowed) & ~(np.einsum("...i,...i->...", error, error) <= allowed)
+
+
 def _floats_agree(scheme: Floats, stored: np.ndarray, original: np.ndarray) -> bool:
     """Each value may be off by half a unit in its last place."""
     limits = np.finfo(scheme.dtype)

@@ -3,9 +3,12 @@ import json
 import numpy as np
 import onnx
 import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from stages.lib.ir import data_file, weights
 from stages.lib.ir.interface import WEIGHTS_FILE, Interface
+from stages.lib.ir.weight_table import WeightTable
 from stages.lib.targets.shared.host import ort
 from stages.lib.targets.shared.kernels import linear
 
@@ -88,3 +91,23 @@ def test_jobs_run_only_a_bounded_way_ahead_of_the_writer(monkeypatch):
     for written, (result,) in enumerate(data_file._in_order(jobs)):
         assert result == written
         assert len(started) <= written + 2
+
+
+def llama_of_widths(folder, hidden, inner):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": hidden, "intermediate_size": inner, "vocab_size": 256, "num_hidden_layers": 1}
+    LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=3)).save_pretrained(folder)
+    return f"model={folder}", "precision=int4", "ctx_len=64"
+
+
+def test_rows_that_only_the_smallest_block_divides_are_quantised(build, tmp_path):
+    built = build(*llama_of_widths(tmp_path, 144, 400))
+    assert built.validation["ok"]
+    stored = [each.weight for each in WeightTable.read(built.step("export", "lang").path).weights]
+    assert {weight.scheme.size for weight in stored if weight.spec.role != "vector"} == {16}
+
+
+def test_rows_that_no_block_divides_are_named(cli, tmp_path):
+    ran = cli(*llama_of_widths(tmp_path, 96, 200), "until=export")
+    assert "stay in float32" in ran.stderr
+    assert "down_proj.weight, with rows of 200" in ran.stderr

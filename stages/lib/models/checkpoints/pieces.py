@@ -175,7 +175,8 @@ class Packed(_Piece):
             rows[...] = self.blocks.decode(parts)
 
     def read_packed(self, read_into: ReadInto, start: int, stop: int) -> Parts:
-        parts = self.quantised.read_bytes(read_into, start, stop), self.scales.read(read_into, start, stop)
+        scales = self.scales.read(read_into, start, stop).astype(self.blocks.scale_type, copy=False)
+        parts = self.quantised.read_bytes(read_into, start, stop), scales
         return (*parts, self.zero_points.read_bytes(read_into, start, stop)) if self.zero_points else parts
 
 

@@ -23,11 +23,11 @@ def choose(precision, role, *widths, packed=(), demanded=(), holds=linear.holds)
 
 def test_tensors_that_steer_a_model_or_fit_no_block_stay_wide():
     assert (
-        choose("int4", "control", 64) == choose("int4", "vector", 64) == choose("int4", "matrix", 48) == FP32
+        choose("int4", "control", 64) == choose("int4", "vector", 64) == choose("int4", "matrix", 40) == FP32
     )
 
 
-@pytest.mark.parametrize(("inner", "size"), [(96, 32), (192, 64), (512, 128)])
+@pytest.mark.parametrize(("inner", "size"), [(400, 16), (96, 32), (192, 64), (512, 128)])
 def test_both_matrices_of_an_expert_get_one_scheme(inner, size):
     assert choose("int4", "experts", 256, inner) == Blocks(4, size)
 

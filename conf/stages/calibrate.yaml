@@ -1,0 +1,14 @@
+run: stages.calibrate.stage:run
+tasks: stages.calibrate.tasks:tasks
+settings: stages.calibrate.settings:QuantizeSettings
+section: quantize
+report: calibration
+on_request: true
+inputs:
+  survey: {stage: calibrate_survey}
+  graphs: {stage: transform, all_parts: true, files: [weight_specs.json]}
+  model: {stage: load, files: [index.json]}
+checkpoint: weights
+reproducible: false
+pinned: true
+tools: [torch, numpy, ml-dtypes]

@@ -1,0 +1,105 @@
+"""Has the model write its own calibration text."""
+
+import inspect
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Cache
+
+from stages.calibrate.spill import spilled
+from stages.calibrate.text import start_token
+from stages.calibrate.wrapping import wrapped
+from stages.lib.probes.reference_model import ReferenceModel
+from stages.progress import Progress
+
+_PASSAGE = 128
+"""Each token of a passage costs a reading of all the weights, so passages are short and many."""
+_ROWS = 64
+_CHAT_SHARE = 4
+"""One passage in this many opens a user's turn, if the model has a chat template."""
+_RESIDENT_PARAMETERS = 1 << 28
+"""The layers of a model that has no more than this stay in memory while it samples."""
+
+
+def sample_tokens(
+    model: ReferenceModel, tokenizer: Any, wanted: int, longest: int, scratch: Path, progress: Progress
+) -> torch.Tensor:
+    """Return at least `wanted` tokens, as passages drawn from the model's own distribution."""
+    length, generator = min(_PASSAGE, longest), torch.Generator().manual_seed(0)
+    vocabulary = len(model.network.get_input_embeddings().weight)
+    openings = _openings(tokenizer, vocabulary, math.ceil(wanted / length), length, generator)
+    groups = openings.split(_ROWS)
+    with ExitStack() as stack, progress.task("Sampling text", len(groups) * (length - 1)) as advance:
+        is_small = model.network.num_parameters() <= _RESIDENT_PARAMETERS
+        for index, layer in enumerate(model.layers):
+            paging = partial(_run_paged, model, index, scratch)
+            stack.enter_context(model.resident(layer) if is_small else wrapped(layer, paging))
+        return torch.cat([_complete(model.network, group, generator, advance) for group in groups])
+
+
+def _openings(
+    tokenizer: Any, vocabulary: int, count: int, length: int, generator: torch.Generator
+) -> torch.Tensor:
+    """Return passages with -1 wherever the model is to write. A random first word spreads their topics."""
+    passages = torch.full((count, length), -1)
+    start, chat = start_token(tokenizer), _user_turn(tokenizer)[-(length // 2) :]
+    words = torch.randint(min(vocabulary, len(tokenizer or ()) or vocabulary), (count,), generator=generator)
+    for row, word in enumerate(words.tolist()):
+        plain = [word] if start is None else [start, word]
+        opening = chat if chat and row % _CHAT_SHARE == 1 else plain
+        passages[row, : len(opening)] = torch.tensor(opening)
+    return passages
+
+
+def _user_turn(tokenizer: Any) -> list[int]:
+    """Return the tokens that come before a user's first words, or none without a template that works."""
+    marker = "\N{OBJECT REPLACEMENT CHARACTER}"
+    try:
+        turn = tokenizer.apply_chat_template([{"role": "user", "content": marker}], tokenize=False)
+        return list(tokenizer(turn[: turn.index(marker)], add_special_tokens=False)["input_ids"])
+    except Exception:  # A template raises whatever its expressions do.
+        return []
+
+
+@torch.no_grad()
+def _complete(
+    network: Any, passages: torch.Tensor, generator: torch.Generator, advance: Callable[[int], None]
+) -> torch.Tensor:
+    keyword = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
+    cache = None
+    for position in range(1, passages.shape[1]):
+        result = network(input_ids=passages[:, position - 1, None], use_cache=True, **{keyword: cache})
+        cache = _cache_among(result.values())
+        cumulative = result.logits[:, -1].softmax(-1).cumsum(-1)
+        draws = torch.rand(len(passages), 1, generator=generator) * cumulative[:, -1:]
+        drawn = torch.searchsorted(cumulative, draws)[:, 0].clamp(max=cumulative.shape[1] - 1)
+        passages[:, position] = torch.where(passages[:, position] < 0, drawn, passages[:, position])
+        advance(1)
+    return passages
+
+
+def _run_paged(
+    model: ReferenceModel,
+    index: int,
+    scratch: Path,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Run a layer whose weights, keys and values are in memory only for this call."""
+    with model.resident(model.layers[index]):
+        result = forward(*args, **kwargs)
+    if (cache := _cache_among([*args, *kwargs.values()])) is not None and index < len(cache.layers):
+        state = vars(cache.layers[index])
+        state.update(spilled(state, scratch))
+    return result
+
+
+def _cache_among(values: Any) -> Cache | None:
+    return next((value for value in values if isinstance(value, Cache)), None)
