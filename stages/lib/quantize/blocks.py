@@ -109,11 +109,14 @@ def _fit_bytes(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _fit_nibbles(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each weight's signed steps and each block's scale.
 
-    The steps run from -8 to 7, so the largest weight takes -8 whatever its sign. The scale is then the one
-    that fits the chosen steps with the least squared error.
+    The steps run from -8 to 7, so the largest weight takes -8 whatever its sign. It may lie up to half a
+    step beyond, which makes every step smaller, if no weight of the other sign then passes 7.5. The scale is
+    the one that fits the chosen steps with the least squared error.
     """
     low, high = columns.min(0), columns.max(0)
-    steps = columns * np.copysign(8 / np.maximum(np.maximum(high, -low), SMALLEST_SCALE), -(low + high))
+    largest, opposite = (np.maximum(pick(high, -low), SMALLEST_SCALE) for pick in (np.maximum, np.minimum))
+    per_unit = (7.5 / opposite).clip(8 / largest, 8.5 / largest)
+    steps = columns * np.copysign(per_unit, -(low + high))
     np.rint(steps, out=steps).clip(-8, 7, out=steps)
     columns *= steps
     along = _sum_rows(columns)

@@ -77,6 +77,13 @@ def test_normal_weights_lose_no_more_than_uniform_steps_must(blocks):
     assert np.square(rounded(blocks, NORMAL) - NORMAL).mean() < 1.05 * np.square(step).mean() / 12
 
 
+def test_nibbles_lose_less_than_with_the_largest_weight_exactly_on_a_step():
+    blocks = NORMAL.reshape(-1, 128)
+    step = np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1) / -8
+    plain = np.rint(blocks / step).clip(-8, 7) * step
+    assert np.square(rounded(BLOCKS[0], blocks) - blocks).sum() < 0.96 * np.square(plain - blocks).sum()
+
+
 @pytest.mark.parametrize("blocks", BLOCKS, ids=str)
 def test_a_block_alone_is_rounded_as_it_is_among_others(blocks):
     matrix = NORMAL[:64, :128]
