@@ -74,10 +74,11 @@ class Executor:
         checkpoint = self._checkpoints.open(policy.lockfile.pin(model) if policy.lockfile else model)
         preflight.require_weights(checkpoint, build)
         add_load(self._workspace, build, checkpoint)
-        build.needs_every_artifact = policy.check or (policy.runs_programs and build.request.card is None)
+        build.needs_every_artifact = policy.check
 
     def _add_later(self, build: SweepBuild) -> None:
         add_later(self._workspace, build, ModelFacts.read(self._workspace.folder(build.nodes[0])))
+        build.needs_every_artifact |= self._policy.runs_programs and build.request.card is None
 
     def _admit(self) -> None:
         """Fail now whatever is sure to fail later."""

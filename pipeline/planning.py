@@ -22,6 +22,7 @@ from pipeline.workspace import SweepBuild, Workspace
 from stages.lib.estimates import device_bytes
 from stages.lib.models.checkpoints.opening import Checkpoint
 from stages.lib.models.facts import ModelFacts
+from stages.lib.targets.sizing import Sizing
 
 PRECEDENCE = ("miss", "unknown", "remote", "hit")
 """A stage is shown with the first of these that it or one of its inner steps has."""
@@ -46,6 +47,8 @@ class Plan:
     download_bytes: int = 0
     device_weights_bytes: int = 0
     device_state_bytes: int = 0
+    sizing: list[Sizing] = field(default_factory=list)
+    """Each program's memory and work on its devices, by calculation."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -98,6 +101,7 @@ class Planner:
                 replace(step, reason="the weights are not there") if nodes[0] in unknowable else step
             )
         plan.device_weights_bytes, plan.device_state_bytes = device_bytes(build.request)
+        plan.sizing = build.request.sizings
         plan.notes = [*facts.notes, *build.request.form_notes]
         if any(forecasts[node].must_run for node in readers) and checkpoint.root not in self._downloads:
             plan.download_bytes = self._downloads[checkpoint.root] = checkpoint.download_bytes()

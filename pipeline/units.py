@@ -1,5 +1,6 @@
 """Sizes and durations are written as people read and type them."""
 
+import math
 import re
 
 from stages.errors import InputError
@@ -14,6 +15,12 @@ def format_size(size: float) -> str:
             return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1024
     return f"{size:.1f} TiB"
+
+
+def figure(value: float) -> str:
+    """Give three significant digits, or all the whole ones."""
+    digits = 2 - math.floor(math.log10(value)) if value > 0 else 0
+    return f"{value:,.{max(digits, 0)}f}"
 
 
 def format_age(seconds: float) -> str:

@@ -2,15 +2,16 @@
 target: ai100
 cores_per_device: 16
 device_memory_gib: 30   # what a program may fill; a model that needs more is refused before it is built
+core_tflops: 7.8        # one core's fp16 arithmetic, from which `plan` calculates its ceilings
 
 num_cores: 16           # on each device
-num_devices: 1          # 2 or more slice the tensors over devices
+num_devices: 1          # 2 or more slice the tensors over devices; auto takes the fewest that fit
 mos: null               # how many cores share a weight; null leaves it to the compiler
 depth_first: null       # null is true, except for a program that only prefills
 sub_functions: false    # compile each kind of layer once instead of inlining it
 experts: auto           # gathered, dense or packed; auto chooses for each program from its shapes
 mxint8_kv_cache: false  # keys and values only; recurrent state stays fp16
-fp32_nodes: []          # nodes kept in fp32, each named by its first output
+fp32_nodes: []          # nodes kept in fp32, each named by its first output; auto finds them
 extra_flags: []         # passed to the compiler as they are: ['-ols=2']
 
 attention_block_size: null  # the most positions scored at once; null chooses, and 0 reads the cache whole

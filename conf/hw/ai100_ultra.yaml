@@ -3,4 +3,5 @@ defaults:
   - ai100
   - _self_
 
+core_tflops: 4.5
 num_devices: 4

@@ -3,5 +3,6 @@ tasks: stages.compile.tasks:prepare_tasks
 step_of: compile
 inputs:
   export: {stage: export, otherwise: [lang]}
+  model: {stage: load, files: [config.json, model.json, tokenizer/]}  # Only tuning reads it.
 inside: export
 folder: prepared

@@ -66,18 +66,19 @@ def _destination(text: str) -> Path:
 
 def _entry(name: str, build: SweepBuild, done: Build, bench: Bench | None) -> ReportedBuild:
     settings: dict[str, str | int | None] = {}
-    memory = size = None
+    memory, size, sizing = None, None, []
     # A build may have failed at any of these, and the report gives that error.
     with suppress(InputError):
         if build.stages:
             request = build.request
             settings |= {"target": request.target_name, "precision": request.precision}
             settings |= asdict(request.shapes)
-            memory = device_bytes(request) if request.known_facts else None
+            if request.known_facts:
+                memory, sizing = device_bytes(request), request.sizings
             size = sum(step.size for step in done.stages if step.stage == "export")
             if memory and (not size or request.precision.exported_as != request.precision):
                 size = memory[0]
-    return ReportedBuild(name or done.model or "The build", settings, done, memory, bench, size)
+    return ReportedBuild(name or done.model or "The build", settings, done, memory, bench, size, sizing)
 
 
 def _command(workspace: Workspace, *, bench: bool) -> str:

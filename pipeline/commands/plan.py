@@ -8,6 +8,7 @@ from pipeline.cli.arguments import invocation
 from pipeline.cli.building import heading, report_failures
 from pipeline.cli.console import Console, table
 from pipeline.planning import Plan, PlannedStep, Planner
+from pipeline.report.sizing import MEMORY_COLUMNS, WORK_COLUMNS, memory_row, work_rows
 from pipeline.units import format_size
 from pipeline.workspace import SweepBuild, Workspace
 
@@ -26,6 +27,14 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
             console.say(heading(workspace, build))
             console.say(table([header, *map(_row, plan.stages)], right=(3, 4)))
             console.say(_estimates(plan))
+            if plan.sizing:
+                console.say("Calculated for each device, not measured:")
+                console.say(table([MEMORY_COLUMNS, *map(memory_row, plan.sizing)], right=range(1, 7)))
+                console.say(
+                    "Calculated for one run, not measured. A range is from a full context to an empty one:"
+                )
+                rows = (row for sizing in plan.sizing for row in work_rows(sizing))
+                console.say(table([WORK_COLUMNS, *rows], right=range(1, 5)))
     for note in dict.fromkeys(note for plan in plans for note in plan.notes):
         console.say(f"Note: {note}")
     for warning in warnings:

@@ -57,7 +57,8 @@ class Converter:
         if NoneType in kinds and (value is None or value in ("", "None", "none")):
             return None
         mappings = [kind for kind in kinds if get_origin(kind) is dict and isinstance(value, dict)]
-        return self.convert((mappings or kinds)[0], value, key)
+        words = [kind for kind in kinds if get_origin(kind) is Literal and str(value).strip().isalpha()]
+        return self.convert((mappings or words or kinds)[0], value, key)
 
     def _items(self, kinds: tuple[Any, ...], value: Any, key: str, *, fixed: bool) -> list[Any]:
         items = value if isinstance(value, list) else [] if value is None else [value]

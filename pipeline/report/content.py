@@ -1,9 +1,11 @@
 """These classes hold what a report says, whatever its format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.results import Build
 from stages.lib.runtime.results import Measurement
+from stages.lib.targets.sizing import Sizing
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class ReportedBuild:
     bench: Bench | None = None
     size: int | None = None
     """The bytes of its weights as they were exported, or by calculation where a compiler shrinks them."""
+    sizing: Sequence[Sizing] = ()
+    """Each program's memory and work on its devices, by calculation."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ import jinja2
 from pipeline.report.content import SweepReport
 from pipeline.report.plots import plots, shortened
 from pipeline.report.scatter import scatters
-from pipeline.report.tables import figure, tables
+from pipeline.report.tables import tables
+from pipeline.units import figure
 
 
 def render(report: SweepReport) -> str:

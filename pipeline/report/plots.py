@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from pipeline.report.content import SweepReport
-from pipeline.report.tables import figure
+from pipeline.units import figure
 from stages.lib.runtime.results import Spread
 
 PROMPTS = ["short prompt", "prompt that fills the context"]

@@ -28,6 +28,15 @@ def _rows(entry: ReportedBuild) -> Iterator[dict[str, Any]]:
     row: dict[str, Any] = {"build": entry.name, "model": build.model, **entry.settings}
     row |= {"ok": build.ok, "error": build.error}
     row |= dict(zip(("weights_bytes", "state_bytes"), entry.memory or (None, None), strict=True))
+    for sizing in entry.sizing:
+        row |= {
+            f"{sizing.part}_devices": sizing.devices,
+            f"{sizing.part}_calculated_device_bytes": sizing.total_bytes,
+        }
+        for run, work in (("prefill", sizing.prefill), ("decode", sizing.decode)):
+            if work:
+                row[f"{run}_calculated_flops"] = work.flops
+                row[f"{run}_calculated_max_tokens_per_s"] = round(work.max_tokens_per_s, 1)
     row |= {f"validation_{name}": (build.validation or {}).get(name) for name in VALIDATION}
     row |= evaluation.cells(build) | ({"evaluation_size_bytes": entry.size} if build.evaluation else {})
     for step in build.stages:

@@ -1,13 +1,13 @@
 """A report's tables are plain text, which each format escapes in its own way."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from pipeline.report import evaluation
 from pipeline.report.content import ReportedBuild, SweepReport
+from pipeline.report.sizing import MEMORY_COLUMNS, WORK_COLUMNS, memory_row, work_rows
 from pipeline.results import EVALUATION, Step
-from pipeline.units import format_size
+from pipeline.units import figure, format_size
 from stages.lib.runtime.results import Measurement, Spread
 
 METRICS = {
@@ -38,14 +38,10 @@ def tables(report: SweepReport) -> list[Table]:
         _gaps(report),
         _others(report),
         _memory(report),
+        _devices(report),
+        _work(report),
     )
     return [table for table in every if table.rows]
-
-
-def figure(value: float) -> str:
-    """Give three significant digits, or all the whole ones."""
-    digits = 2 - math.floor(math.log10(value)) if value > 0 else 0
-    return f"{value:,.{max(digits, 0)}f}"
 
 
 def speed_row(measurement: Measurement) -> list[str]:
@@ -186,4 +182,24 @@ def _memory(report: SweepReport) -> Table:
             for entry in report.entries
             if entry.memory
         ],
+    )
+
+
+def _devices(report: SweepReport) -> Table:
+    return Table(
+        "Memory of each device",
+        "Calculated, not measured. Activations are those of the largest step in a layer.",
+        ["Build", *MEMORY_COLUMNS],
+        [[entry.name, *memory_row(sizing)] for entry in report.entries for sizing in entry.sizing],
+    )
+
+
+def _work(report: SweepReport) -> Table:
+    sized = [(entry, sizing) for entry in report.entries for sizing in entry.sizing]
+    return Table(
+        "Work and ceilings",
+        "Calculated, not measured, for one run with a full context. The ceiling is what the devices' "
+        "arithmetic and memory bandwidth allow, from a full context to an empty one. A program is slower.",
+        ["Build", *WORK_COLUMNS],
+        [[entry.name, *row] for entry, sizing in sized for row in work_rows(sizing)],
     )

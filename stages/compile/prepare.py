@@ -1,22 +1,25 @@
 """The first step of compiling fixes an export's shapes and writes the program's own files.
 
-It is cheap, and it writes the same bytes whether or not a vendor's SDK is installed.
+It writes the same bytes whether or not a vendor's SDK is installed. It is cheap, unless the target tunes the
+program by running it.
 """
 
 from pathlib import Path
 from typing import Any
 
-from stages.compile.specializations import specializations
 from stages.lib.ir.forms import Forms
 from stages.lib.ir.interface import GRAPH_FILE, Interface
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.relowering import lower_again
 from stages.lib.targets import find_target
 from stages.lib.targets.compile_options import CompileOptions
+from stages.lib.targets.specializations import specializations
 from stages.progress import Progress
 
 
-def run(out: Path, options: CompileOptions[Any], progress: Progress, *, export: Path) -> None:
+def run(
+    out: Path, options: CompileOptions[Any], progress: Progress, *, export: Path, model: Path | None = None
+) -> None:
     target, interface = find_target(options.target), Interface.read(export)
     known_forms_only = False
     if options.forms is not None:
@@ -39,3 +42,5 @@ def run(out: Path, options: CompileOptions[Any], progress: Progress, *, export: 
     )
     spec.write(out)
     target.prepare(out, export, spec, options.hardware, progress)
+    if model is not None:
+        target.tune(out, model, progress)

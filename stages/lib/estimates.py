@@ -15,11 +15,10 @@ def state_bytes(request: Request) -> int:
 
 def device_bytes(request: Request) -> tuple[int, int]:
     """Return the bytes that the programs' weights, and their state, take where they run."""
+    if sizings := request.sizings:
+        weights = sum(sizing.weights_bytes * sizing.devices for sizing in sizings)
+        return weights, sum(sizing.state_bytes * sizing.devices for sizing in sizings)
     parts = request.program_parts
-    sizes = [request.target.device_bytes(request.facts, request.compile_options(part)) for part in parts]
-    if known := [size for size in sizes if size is not None]:
-        weights, state = zip(*known, strict=True)
-        return sum(weights), sum(state)
     stored = sum(weight_bytes(request, part, request.precision.of_part(part)) for part in parts)
     return stored, state_bytes(request) * len(request.language_parts)
 

@@ -14,6 +14,7 @@ from stages.lib.settings import Config
 from stages.lib.targets import find_target
 from stages.lib.targets.compile_options import CompileOptions, VendorCall
 from stages.lib.targets.protocol import Step, Target
+from stages.lib.targets.sizing import Sizing
 from stages.records import decode
 from stages.spelling import nearest
 from stages.tasks import Code
@@ -71,7 +72,9 @@ class Request:
     @cached_property
     def card(self) -> str | None:
         """The card and driver that would run the programs here. None means the host."""
-        return self.target.card(self.target_settings)
+        return self.target.card(
+            self.target_settings, [self.compile_options(part) for part in self.program_parts]
+        )
 
     @property
     def language_parts(self) -> tuple[str, ...]:
@@ -132,13 +135,21 @@ class Request:
             comp_ctx_lengths=self.config.comp_ctx_lengths,
             decode_hardware=self.compile_options("decode").hardware if part == "prefill" else None,
         )
+        options = replace(options, hardware=self.target.fitted(self.facts, options))
         return replace(options, forms=self.target.forms(self.facts, options))
 
     @property
+    def sizings(self) -> list[Sizing]:
+        """What the target calculates of each program. This is empty where programs run on the host."""
+        sized = (self.target.sizing(self.facts, self.compile_options(part)) for part in self.program_parts)
+        return [sizing for sizing in sized if sizing]
+
+    @property
     def form_notes(self) -> list[str]:
-        """Sentences on the forms that were chosen for the programs."""
+        """Sentences on the forms and devices that were chosen for the programs."""
         chosen = (self.compile_options(part).forms for part in self.program_parts)
-        return list(dict.fromkeys(note for forms in chosen if forms for note in forms.notes))
+        notes = [note for forms in chosen if forms for note in forms.notes]
+        return list(dict.fromkeys(notes + [note for sizing in self.sizings for note in sizing.notes]))
 
     def vendor_call(self, part: str) -> VendorCall | None:
         """Describe the call of the vendor's compiler for one part. None means that there is none to make."""

@@ -148,6 +148,7 @@ def _layout(model: PreTrainedModel, layers: list[PreTrainedConfig], experts: int
         expert_parameters=sum(routed),
         expert_width=max(routed) // max(3 * hidden * experts, 1),  # An expert has three matrices.
         experts_per_token=largest(*_EXPERTS_PER_TOKEN) if experts else 0,
+        vision_heads=_first(getattr(model.config, "vision_config", None), ("num_heads",)),
     )
 
 

@@ -44,6 +44,7 @@ CARD = {
     "sdk_root": ("{folder}", NONE),
     "cores_per_device": ("32", NONE),
     "device_memory_gib": ("15", NONE),
+    "core_tflops": ("4.5", NONE),
 }
 CHANGES = {
     # key: (the overrides of both builds, the new value, the stages that run again)

@@ -64,7 +64,7 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Layout:
-    """The widths and counts of the language half's layers. Where layers differ, each is the largest."""
+    """The widths and counts of a model's layers. Where layers differ, each is the largest."""
 
     hidden: int = 0
     widest_product: int = 0
@@ -80,6 +80,8 @@ class Layout:
     expert_width: int = 0
     """The inner width of one routed expert."""
     experts_per_token: int = 0
+    vision_heads: int = 0
+    """The attention heads of the vision tower, if the model has one."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Declares the protocol that every target implements. Importing it, or a target, loads nothing heavy."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
@@ -13,8 +13,10 @@ from stages.lib.models.facts import ModelFacts
 from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
+from stages.lib.targets.checks import Check
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
 from stages.lib.targets.inspection import InspectedProgram, Inspection
+from stages.lib.targets.sizing import Sizing
 from stages.progress import Progress
 from stages.tasks import Code
 
@@ -68,12 +70,20 @@ class Target(Protocol[Settings, Hardware]):
         """Check and return the settings that say where a program runs. A subclass may carry further ones."""
         return RunOptions()
 
-    def card(self, settings: Settings) -> str | None:
-        """Describe the card and driver that would run the programs here. None means the host."""
+    def card(self, settings: Settings, programs: Sequence[CompileOptions[Hardware]]) -> str | None:
+        """Describe the card and driver that would run these programs here. None means the host."""
         return None
 
-    def device_bytes(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> tuple[int, int] | None:
-        """Return the bytes of a program's weights and state on the device. None means as on the host."""
+    def checks(self, settings: Settings, scratch: Path) -> Iterable[Check]:
+        """Check this machine for `doctor`, which prints each outcome as it comes. `scratch` is empty."""
+        return ()
+
+    def fitted(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> Hardware:
+        """Return the program's hardware, with the settings decided that depend on the model's size."""
+        return options.hardware
+
+    def sizing(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing | None:
+        """Calculate a program's memory and work on its devices. None means that it runs on the host."""
         return None
 
     def check_fit(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> None:
@@ -96,6 +106,14 @@ class Target(Protocol[Settings, Hardware]):
         self, out: Path, export: Path, spec: ProgramSpec, hardware: Hardware, progress: Progress
     ) -> None:
         """Write the program's own files into `out`, which lies in `export`, without a vendor's tools."""
+
+    def tuning_code(self, options: CompileOptions[Hardware]) -> Code | None:
+        """Return the code that `tune` runs, or None if this program needs no tuning."""
+        return None
+
+    def tune(self, prepared: Path, model: Path, progress: Progress) -> None:
+        """Settle the prepared files that depend on running the graph. `model` holds facts and tokenizer."""
+        raise StageError(f"{type(self).__name__} asks for tuning, so it must define `tune`.")
 
     def vendor_call(self, settings: Settings, options: CompileOptions[Hardware]) -> VendorCall | None:
         """Describe the call of the vendor's compiler. None means that there is no compiler to call."""

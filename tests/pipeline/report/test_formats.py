@@ -9,8 +9,9 @@ from markdown_it import MarkdownIt
 from pipeline.report import markdown, page, spreadsheet
 from pipeline.report.content import Bench, ReportedBuild, SweepReport
 from pipeline.report.plots import Plot
-from pipeline.report.tables import METRICS, figure
+from pipeline.report.tables import METRICS
 from pipeline.results import Build, Step
+from pipeline.units import figure
 from stages.errors import ValidationError
 from stages.lib.runtime.results import Measurement, Spread
 

@@ -9,7 +9,7 @@ from typing import Literal
 from stages.lib.ir.interface import WEIGHTS_FILES
 from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100 import inputs
-from stages.lib.targets.ai100.node_precision import NODE_PRECISION
+from stages.lib.targets.ai100.node_precision import NODE_PRECISION, NODE_PRECISION_FLAG
 from stages.lib.targets.ai100.options import Hardware, Settings, sdk_root, sdk_version
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
 
@@ -37,7 +37,7 @@ def arguments(part: str, precision: Precision, hardware: Hardware) -> list[str |
         "-sub-functions": hardware.sub_functions,
     }
     prepared = {
-        "-node-precision-info": NODE_PRECISION if hardware.fp32_nodes else None,
+        NODE_PRECISION_FLAG: NODE_PRECISION if hardware.has_fp32_nodes else None,
         "-mdp-load-partition-config": inputs.partition_file(hardware) if hardware.num_devices > 1 else None,
         "-network-specialization-config": inputs.SPECIALIZATIONS,
         "-custom-IO-list-file": inputs.CUSTOM_IO,

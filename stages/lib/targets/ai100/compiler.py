@@ -2,11 +2,13 @@
 
 import shlex
 from collections import deque
+from itertools import filterfalse
 from pathlib import Path
 
 from stages.errors import InputError, StageError
 from stages.lib.targets.ai100 import sdk
 from stages.lib.targets.ai100.inputs import BINARY, QPC
+from stages.lib.targets.ai100.node_precision import names_no_nodes
 from stages.lib.targets.compile_options import VendorOptions
 from stages.lib.targets.shared.process import run_guarded
 from stages.progress import Progress
@@ -18,7 +20,7 @@ LOG_LINES_SHOWN = 30
 def compile_program(out: Path, options: VendorOptions, arguments: list[str], progress: Progress) -> None:
     """Run the compiler, and raise unless it exits with status 0 and has written a binary."""
     compiler = _installed_compiler(options)
-    command = [str(compiler), *sdk.COMPILERS[compiler.name], *arguments]
+    command = [str(compiler), *sdk.COMPILERS[compiler.name], *filterfalse(names_no_nodes, arguments)]
     with progress.task(f"Compiling with SDK {options.sdk_version}; its log is {out / LOG}"):
         try:
             status = run_guarded(command, out / LOG)

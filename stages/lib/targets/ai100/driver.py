@@ -1,7 +1,6 @@
 """Loads one QPC through the SDK's `qaicrt`, and runs it on buffers."""
 
 import importlib
-import platform
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stages.errors import StageError
+from stages.lib.targets.ai100.sdk import runtime_folders
 
 TIMEOUT_MS = 60_000
 TIMEOUT_PROPERTIES = ("dataPathTimeoutMs", "SubmitRetryTimeoutMs")
@@ -46,8 +46,8 @@ class LoadedProgram:
     """A QPC that has been loaded onto its devices. It can run only while it is active."""
 
     def __init__(self, qpc: Path, device_ids: Sequence[int], sdk_root: str) -> None:
-        self._qaicrt = qaicrt = _import("qaicrt", Path(sdk_root) / "dev" / "lib" / platform.machine())
-        api = _import("QAicApi_pb2", Path(sdk_root) / "dev" / "python")
+        self._qaicrt = qaicrt = _import("qaicrt", sdk_root)
+        api = _import("QAicApi_pb2", sdk_root)
         self.device_ids = tuple(device_ids)
         self._where = f"{qpc} on device {', '.join(map(str, device_ids))}"
         self._execution: Any = None
@@ -116,7 +116,8 @@ class LoadedProgram:
             )
 
 
-def _import(name: str, folder: Path) -> ModuleType:
+def _import(name: str, sdk_root: str) -> ModuleType:
+    folder = runtime_folders(sdk_root)[name]
     try:
         return importlib.import_module(name)
     except ImportError:

@@ -19,7 +19,7 @@ def write_inputs(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
     files = {SPECIALIZATIONS: _specializations(spec), CUSTOM_IO: _custom_io(spec, hardware)}
     if hardware.num_devices > 1:
         files[partition_file(hardware)] = _partition(hardware)
-    if hardware.fp32_nodes:
+    if hardware.has_fp32_nodes:
         write_fp32_nodes(out, hardware.fp32_nodes)
     for name, text in files.items():
         (out / name).write_bytes(text.encode())

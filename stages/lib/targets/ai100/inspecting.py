@@ -1,10 +1,14 @@
 """Opens an AI 100 program for validation. A compiled binary cannot be edited, so the host runs its graph."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 
+from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
+from stages.lib.targets.ai100.node_precision import NODE_PRECISION, read_fp32_nodes
 from stages.lib.targets.ai100.simulation import Arithmetic, simulate
 from stages.lib.targets.inspection import InspectedProgram, Inspection
 from stages.lib.targets.shared.host import HostSession
@@ -22,4 +26,9 @@ def open_inspected(part: Part, options: RunOptions, inspection: Inspection) -> I
         session.runner += ", not a card: the card's arithmetic is simulated" * inspection.simulate
         return session
 
-    return inspect_graph(part, inspection, on_host, simulate=as_on_the_device, norms=["CustomRMSNorm"])
+    opened = inspect_graph(part, inspection, on_host, simulate=as_on_the_device, norms=["CustomRMSNorm"])
+    if names := read_fp32_nodes(part.folder):
+        program = ProgramSpec.read(part.folder).part
+        note = f"The {program} program keeps {len(names)} nodes in fp32. Its {NODE_PRECISION} names them."
+        return replace(opened, notes=(note,))
+    return opened

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 NODE_PRECISION = "node_precision.yaml"
+NODE_PRECISION_FLAG = "-node-precision-info"
 _KEY, _ITEM = "FP32NodeInstanceNames:\n", "  - "
 
 
@@ -19,3 +20,9 @@ def read_fp32_nodes(prepared: Path) -> list[str]:
     path = prepared / NODE_PRECISION
     lines = path.read_bytes().splitlines()[1:] if path.exists() else []
     return [json.loads(line[len(_ITEM) :]) for line in lines]
+
+
+def names_no_nodes(argument: str) -> bool:
+    """Return whether one of the compiler's arguments is the flag for a file that is empty."""
+    flag, _, path = argument.partition("=")
+    return flag == NODE_PRECISION_FLAG and not Path(path).stat().st_size

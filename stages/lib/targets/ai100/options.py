@@ -1,10 +1,10 @@
 """Declares and checks the settings under `hw` for Cloud AI 100."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, cast, get_args
+from typing import Any, Final, Literal, cast, get_args
 
 from stages.errors import InputError
 from stages.lib.runtime.options import RunOptions
@@ -17,6 +17,7 @@ ExpertChoice = Literal["auto", "gathered", "dense", "packed"]
 MAX_DEVICES = 16
 MIN_BLOCK, MAX_BLOCK = 16, 32768
 """These bound a block of attention. The sum of a longer block's softmax could overflow fp16."""
+AUTO: Final = "auto"
 
 MANAGED_FLAGS = {
     "-m": "model",
@@ -43,7 +44,7 @@ class ProgramSettings:
     """Holds what one program does differently. None follows the setting of the same name under `hw`."""
 
     num_cores: int | None = None
-    num_devices: int | None = None
+    num_devices: int | Literal["auto"] | None = None
     mos: int | None = None
     depth_first: bool | None = None
     sub_functions: bool | None = None
@@ -60,8 +61,9 @@ class Settings:
     target: str = "ai100"
     cores_per_device: int = 16
     device_memory_gib: float = 30
+    core_tflops: float = 7.8
     num_cores: int = 16
-    num_devices: int = 1
+    num_devices: int | Literal["auto"] = 1
     mos: int | None = None
     depth_first: bool | None = None
     sub_functions: bool = False
@@ -94,6 +96,8 @@ class Hardware:
     experts: ExpertChoice = "auto"
     mxint8_kv_cache: bool = False
     fp32_nodes: tuple[str, ...] = ()
+    finds_fp32_nodes: bool = False
+    """Whether further nodes for `fp32_nodes` are found by running the graph."""
     extra_flags: tuple[str, ...] = ()
     attention_block_size: int | None = field(default=None, compare=False)
     """This and the next three count in a program's key through the forms that they lead to."""
@@ -102,6 +106,13 @@ class Hardware:
     state_tag: str | None = field(default=None, compare=False)
     cores_per_device: int = field(default=16, compare=False)
     device_memory_gib: float = field(default=30, compare=False)
+    core_tflops: float = field(default=7.8, compare=False)
+    chooses_devices: bool = field(default=False, compare=False)
+    """Whether `num_devices` is to be the fewest that fit. It is 1 until the model is known."""
+
+    @property
+    def has_fp32_nodes(self) -> bool:
+        return bool(self.fp32_nodes) or self.finds_fp32_nodes
 
 
 def hardware(settings: Settings, part: str) -> Hardware:
@@ -110,18 +121,20 @@ def hardware(settings: Settings, part: str) -> Hardware:
         _refuse_split_settings(settings)
     if part == "vision":
         # The tower has no cache, and the language half's node names mean nothing in its graph.
-        settings = replace(settings, mxint8_kv_cache=False, fp32_nodes=[])
+        settings = replace(settings, mxint8_kv_cache=False, fp32_nodes=[AUTO] * (AUTO in settings.fp32_nodes))
     own = _own_settings(settings, part)
     settings = replace(settings, **own)
     chosen = Hardware(
         num_cores=settings.num_cores,
-        num_devices=settings.num_devices,
+        num_devices=1 if settings.num_devices == AUTO else settings.num_devices,
+        chooses_devices=settings.num_devices == AUTO,
         mos=settings.mos,
         depth_first=_is_depth_first(settings, part),
         sub_functions=settings.sub_functions,
         experts=cast(ExpertChoice, settings.experts.strip().lower()),
         mxint8_kv_cache=settings.mxint8_kv_cache,
-        fp32_nodes=tuple(sorted(set(settings.fp32_nodes))),
+        fp32_nodes=tuple(sorted(set(settings.fp32_nodes) - {AUTO})),
+        finds_fp32_nodes=AUTO in settings.fp32_nodes,
         extra_flags=tuple(settings.extra_flags),
         attention_block_size=settings.attention_block_size,
         retain_full_kv=settings.retain_full_kv,
@@ -129,6 +142,7 @@ def hardware(settings: Settings, part: str) -> Hardware:
         state_tag=settings.state_tag,
         cores_per_device=settings.cores_per_device,
         device_memory_gib=settings.device_memory_gib,
+        core_tflops=settings.core_tflops,
     )
     _check(chosen, {name: f"hw.{part}.{name}" if name in own else f"hw.{name}" for name in asdict(chosen)})
     return chosen
@@ -195,6 +209,8 @@ def _check(hardware: Hardware, keys: Mapping[str, str]) -> None:
         )
     if (tag := hardware.state_tag) is not None and not (tag.isascii() and tag.isalnum()):
         raise InputError(f"hw.state_tag is {tag!r}. Give letters and digits only, such as vllmKvCache.")
+    if not 0 < hardware.core_tflops < math.inf:
+        raise InputError(f"hw.core_tflops is {hardware.core_tflops}. Give a rate above 0.")
     for flag in hardware.extra_flags:
         name = flag.partition("=")[0]
         if not name.startswith("-") or " " in name or not flag.isprintable():
@@ -223,13 +239,12 @@ def _device_ids(ids: list[int], key: str) -> tuple[int, ...]:
     return tuple(ids)
 
 
-def card(settings: Settings) -> str | None:
+def card(settings: Settings, programs: Sequence[Hardware]) -> str | None:
     """Describe the cards here and their driver, or return None if they cannot run the programs."""
     root = sdk_root(settings)
     if not (settings.sdk_version or sdk.find_compiler(root)) or not (devices := sdk.ready_devices(root)):
         return None
-    for part in PARTS:
-        own = replace(settings, **_own_settings(settings, part))
+    for own in programs:
         if not Placement(own.num_devices, own.num_cores).choose(devices, (), ()):
             return None
     cores = "+".join(str(device.cores) for device in devices)

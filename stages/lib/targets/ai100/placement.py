@@ -25,7 +25,8 @@ class Placement(Record):
     ) -> tuple[int, ...]:
         """Return the first of the `named` devices, or else of the ready ones. Too few give none at all.
 
-        Devices that another of our programs has `taken` come last: sharing one means taking turns.
+        Free devices come first. Then come those that our own programs have `taken`, with which this one can
+        take turns, and last those that another process is using.
         """
         able = [device.id for device in ready if device.cores >= self.num_cores]
         if named and (len(named) < self.num_devices or not set(named) <= set(able)):
@@ -33,5 +34,6 @@ class Placement(Record):
                 f"hw.device_ids names {list(named)}, but the program needs {self}, and the ready devices "
                 f"with that many cores are {able}. Name others, or change hw.num_devices or hw.num_cores."
             )
-        ids = sorted(named or able, key=lambda number: number in taken)
+        busy = {device.id for device in ready if device.is_busy} - set(taken)
+        ids = sorted(named or able, key=lambda number: (number in busy, number in taken))
         return tuple(ids[: self.num_devices]) if len(ids) >= self.num_devices else ()

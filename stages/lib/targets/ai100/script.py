@@ -7,6 +7,7 @@ from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.targets.ai100 import sdk
 from stages.lib.targets.ai100.arguments import PathFlag, arguments
 from stages.lib.targets.ai100.inputs import BINARY, GRAPH, QPC
+from stages.lib.targets.ai100.node_precision import NODE_PRECISION, NODE_PRECISION_FLAG
 from stages.lib.targets.ai100.options import Hardware
 
 SCRIPT = "compile.sh"
@@ -33,6 +34,9 @@ if [ -f "$here/{graph}" ]; then
   graph="$graph.onnx"
   cp "$here/{graph}" "$graph"
 fi
+
+fp32_nodes=
+if [ -s "$here/{node_precision}" ]; then fp32_nodes=$here/{node_precision}; fi
 
 # The compiler refuses a folder that exists. An earlier program is kept until there is a new one.
 if [ -e "$here/{qpc}" ]; then
@@ -68,6 +72,7 @@ def write_script(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
         names=" or ".join(sdk.COMPILERS),
         arguments="\n".join(f"  {word} \\" for word in words),
         graph=GRAPH,
+        node_precision=NODE_PRECISION,
         qpc=QPC,
         binary=BINARY,
     )
@@ -76,6 +81,8 @@ def write_script(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
 
 
 def _shell_word(argument: str | PathFlag) -> str:
+    if isinstance(argument, PathFlag) and argument.flag == NODE_PRECISION_FLAG:
+        return f'${{fp32_nodes:+"{argument.flag}=$fp32_nodes"}}'
     if isinstance(argument, PathFlag):
         return f'{argument.flag}="$here/{argument.name}"'
     flag, _, value = argument.partition("=")

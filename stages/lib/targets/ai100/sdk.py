@@ -1,6 +1,7 @@
 """Finds what an installed Cloud AI SDK offers: its compiler, its version and the cards that it sees."""
 
 import os
+import platform
 import re
 import subprocess
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ QUERY_TIMEOUT_S = 30
 class Device:
     id: int
     cores: int
+    is_busy: bool = False
+    """Whether a program, of this process or another, holds some of its cores."""
 
 
 def find_compiler(root: str) -> Path | None:
@@ -61,24 +64,52 @@ def _base_version(path: Path) -> str | None:
         return None
 
 
+def runtime_folders(root: str) -> dict[str, Path]:
+    """Return the folder of each Python module that running on a card needs."""
+    dev = Path(root) / "dev"
+    return {"qaicrt": dev / "lib" / platform.machine(), "QAicApi_pb2": dev / "python"}
+
+
+def utility(root: str) -> Path:
+    return Path(root) / "tools" / "qaic-util"
+
+
 def ready_devices(root: str) -> tuple[Device, ...]:
     """Return the AI 100 devices that the driver reports as ready. Without a driver there are none."""
-    command = [str(Path(root) / "tools" / "qaic-util"), "-q"]
+    return parse_devices(device_listing(root) or "")
+
+
+def device_listing(root: str) -> str | None:
+    """Return all that `qaic-util -q` prints, or None if it does not run or does not end."""
     try:
         query = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=QUERY_TIMEOUT_S, check=False
+            [utility(root), "-q"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=QUERY_TIMEOUT_S,
+            check=False,
         )
     except (OSError, subprocess.TimeoutExpired):
-        return ()
-    return parse_devices(query.stdout.decode(errors="replace"))
+        return None
+    return b"\n".join([query.stdout, query.stderr]).decode(errors="replace")
+
+
+def denies_access(listing: str) -> bool:
+    """Return whether the listing is that of a user who may not open the devices."""
+    return bool(re.search("permission|not permitted", listing, re.IGNORECASE)) and not parse_devices(listing)
+
+
+def device_blocks(listing: str) -> dict[int, str]:
+    """Return what the listing says of each device, by its QID."""
+    _, *fields = re.split(r"^\s*QID ([0-9]{1,9})\b", listing, flags=re.MULTILINE)
+    return dict(zip(map(int, fields[::2]), fields[1::2], strict=True))
 
 
 def parse_devices(listing: str) -> tuple[Device, ...]:
-    """Return the ready AI 100 devices in the output of `qaic-util -q`."""
-    _, *fields = re.split(r"^\s*QID ([0-9]{1,9})\b", listing, flags=re.MULTILINE)
+    """Return the ready AI 100 devices in the listing."""
     devices = []
-    for number, block in zip(fields[::2], fields[1::2], strict=True):
-        cores = re.search(r"Nsp Total:\s*([0-9]{1,9})", block)
+    for number, block in device_blocks(listing).items():
+        cores, free = (re.search(rf"Nsp {name}:\s*([0-9]{{1,9}})", block) for name in ("Total", "Free"))
         if cores and re.search(r"^\s*Status:\s*Ready\b", block, re.MULTILINE) and "AIC200" not in block:
-            devices.append(Device(int(number), int(cores[1])))
+            devices.append(Device(number, int(cores[1]), is_busy=bool(free and int(free[1]) < int(cores[1]))))
     return tuple(devices)

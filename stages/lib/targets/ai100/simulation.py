@@ -90,17 +90,17 @@ def _round_nodes(op: GraphBuilder, graph: ir.Graph, values: Values, arithmetic: 
     """Round the operands and results of every node that is not kept in fp32, unless they are fp16 already."""
     wide = {value for value in graph.inputs if not _arrives_narrow(value, values, arithmetic)}
     wide.update(graph.initializers.values())
-    rounded: dict[tuple[ir.Graph | None, ir.Value], ir.Value] = {}
-    for node in list(graph.all_nodes()):
+    rounded: dict[ir.Value, ir.Value] = {}
+    for node in list(graph):
         is_constant = node.op_type in ("Constant", "ConstantOfShape")
         if is_constant or node.domain == LAYERS or node_name(node) in arithmetic.fp32_nodes:
             wide.update(node.outputs)
             continue
         for index, operand in enumerate(node.inputs if node.op_type != "Shape" else ()):
             if operand in wide and operand in values.floats:
-                if (key := (node.graph, operand)) not in rounded:
-                    rounded[key] = _edit_input(op, node, index, to_fp16)
-                node.replace_input_with(index, rounded[key])
+                if operand not in rounded:
+                    rounded[operand] = _edit_input(op, node, index, to_fp16)
+                node.replace_input_with(index, rounded[operand])
         for result in node.outputs:
             if result in values.floats and not only_moves(node) and not values.is_fp16_weight(result):
                 _edit_output(op, result, to_fp16)
@@ -125,7 +125,7 @@ def _mxint8_writes(values: Values, ports: Mapping[str, str]) -> dict[ir.Node, in
 
 def _mxfp6_weights(values: Values, export: Path) -> dict[str, np.ndarray]:
     """Round each weight that is a MatMul's second operand, directly or behind a Gather."""
-    products = (node for graph in values.graphs for node in graph.all_nodes() if node.op_type == "MatMul")
+    products = (node for graph in values.graphs for node in graph if node.op_type == "MatMul")
     operands = (origin for node in products if node.inputs[1] for origin in values.origins(node.inputs[1]))
     tensors = {str(operand.name): operand.const_value for operand in operands}
     return {

@@ -1,6 +1,6 @@
 """Defines Cloud AI 100 as a target."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -15,10 +15,12 @@ from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.ai100 import arguments, inputs, memory, options, sdk
 from stages.lib.targets.ai100.forms import choose_forms
 from stages.lib.targets.ai100.operators import FP16_MAX
-from stages.lib.targets.ai100.options import Hardware, Settings
+from stages.lib.targets.ai100.options import MAX_DEVICES, Hardware, Settings
+from stages.lib.targets.checks import Check
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
 from stages.lib.targets.inspection import InspectedProgram, Inspection
 from stages.lib.targets.protocol import NarrowFloats, Target
+from stages.lib.targets.sizing import Sizing
 from stages.progress import Progress
 from stages.tasks import Code
 
@@ -56,11 +58,22 @@ class Ai100(Target[Settings, Hardware]):
     def run_options(self, settings: Settings) -> RunOptions:
         return options.run_options(settings)
 
-    def card(self, settings: Settings) -> str | None:
-        return options.card(settings)
+    def card(self, settings: Settings, programs: Sequence[CompileOptions[Hardware]]) -> str | None:
+        return options.card(settings, [program.hardware for program in programs])
 
-    def device_bytes(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> tuple[int, int]:
-        return memory.device_bytes(facts, options)
+    def checks(self, settings: Settings, scratch: Path) -> Iterable[Check]:
+        from stages.lib.targets.ai100.checks import checks
+
+        return checks(settings, scratch)
+
+    def fitted(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> Hardware:
+        if not options.hardware.chooses_devices:
+            return options.hardware
+        # Where no number fits, `check_fit` says so, unless only the activations are too large.
+        return replace(options.hardware, num_devices=memory.fewest_devices(facts, options) or MAX_DEVICES)
+
+    def sizing(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing:
+        return memory.sizing(facts, options)
 
     def check_fit(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> None:
         memory.check_fit(facts, options)
@@ -79,6 +92,15 @@ class Ai100(Target[Settings, Hardware]):
         from stages.lib.targets.ai100.prepare import prepare
 
         prepare(out, export, spec, hardware, progress)
+
+    def tuning_code(self, options: CompileOptions[Hardware]) -> Code | None:
+        code = Code((f"{__package__}.tuning",), ("onnxruntime", "tokenizers", "transformers"))
+        return code if options.hardware.finds_fp32_nodes else None
+
+    def tune(self, prepared: Path, model: Path, progress: Progress) -> None:
+        from stages.lib.targets.ai100.tuning import keep_lossy_nodes_in_fp32
+
+        keep_lossy_nodes_in_fp32(prepared, model, progress)
 
     def vendor_call(self, settings: Settings, options: CompileOptions[Hardware]) -> VendorCall | None:
         return arguments.vendor_call(settings, options)
@@ -99,12 +121,12 @@ class Ai100(Target[Settings, Hardware]):
         return open_inspected(part, options, inspection)
 
     def narrow_floats(self, programs: Sequence[CompileOptions[Hardware]]) -> NarrowFloats:
-        has_fp32_nodes = any(program.hardware.fp32_nodes for program in programs)
+        has_fp32_nodes = any(program.hardware.has_fp32_nodes for program in programs)
         return NarrowFloats(
             name="fp16",
             largest=FP16_MAX,
-            remedy="Keep the nodes at fault in fp32 with hw.fp32_nodes, or build with hw=cpu.",
-            waiver="hw.fp32_nodes must cover them." if has_fp32_nodes else None,
+            remedy="Keep the nodes at fault in fp32 with hw.fp32_nodes=auto, or build with hw=cpu.",
+            waiver="hw.fp32_nodes keeps nodes in fp32 to hold them." if has_fp32_nodes else None,
         )
 
 

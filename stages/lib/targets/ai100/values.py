@@ -8,7 +8,7 @@ import onnx_ir as ir
 from stages.lib.ir.layers import LAYERS, layer_calls
 
 _VIEWS = {"Cast", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
-_MOVES = _VIEWS | {"Concat", "Expand", "Flatten", "GatherElements", "GatherND", "If", "Loop", "Neg", "Pad"}
+_MOVES = _VIEWS | {"Concat", "Expand", "Flatten", "GatherElements", "GatherND", "Neg", "Pad"}
 _MOVES |= {"ReduceMax", "ScatterND", "Split", "Tile", "TopK", "Transpose", "Where"}
 _NO_FLOATS = {"ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less"}
 _NO_FLOATS |= {"LessOrEqual", "NonZero", "Shape"}
@@ -58,11 +58,10 @@ class Values:
 
     def _find_floats(self, graph: ir.Graph) -> None:
         self._typed.add(graph)
-        for each in (graph, *graph.subgraphs()):
-            for value in (*each.inputs, *each.initializers.values()):
-                if value.dtype == ir.DataType.FLOAT or self._arguments.get(value, [None])[0] in self.floats:
-                    self.floats.add(value)
-        for node in graph.all_nodes():
+        for value in (*graph.inputs, *graph.initializers.values()):
+            if value.dtype == ir.DataType.FLOAT or self._arguments.get(value, [None])[0] in self.floats:
+                self.floats.add(value)
+        for node in graph:
             self.floats.update(self._float_outputs(node))
 
     def _float_outputs(self, node: ir.Node) -> list[ir.Value]:
@@ -79,8 +78,6 @@ class Values:
             case "Constant" | "ConstantOfShape":
                 given = node.attributes.get("value")
                 is_float = given is None or given.as_tensor().dtype == ir.DataType.FLOAT
-            case "If" | "Loop":
-                is_float = True
             case name:
                 is_float = name not in _NO_FLOATS and node.inputs[name == "Where"] in self.floats
         return list(node.outputs[: 1 if node.op_type == "TopK" else None]) if is_float else []

@@ -34,14 +34,14 @@ def steer_routers(model: ir.Model) -> None:
             report = op.Identity(own)
             function.graph.insert_after(node, op.nodes)
             _add_input(model, function, forced, f"{FORCED}.{{}}.{number}")
-            _add_output(model, function, report, f"{CHOSEN}.{{}}.{number}", ir.DataType.INT64)
+            add_layer_output(model, function, report, f"{CHOSEN}.{{}}.{number}", ir.DataType.INT64)
 
 
 def record_peaks(model: ir.Model, norms: Collection[str]) -> None:
     """Make each layer report its largest activation, which does not overflow in the host's float32."""
     for function in _layer_functions(model):
         peak = _peak(function.graph, GraphBuilder("peak/"), {*_READERS, *norms}, function.outputs[:1])
-        _add_output(model, function, peak, f"{PEAK}.{{}}.0", ir.DataType.FLOAT)
+        add_layer_output(model, function, peak, f"{PEAK}.{{}}.0", ir.DataType.FLOAT)
 
 
 def _peak(
@@ -85,7 +85,7 @@ def _add_input(model: ir.Model, function: ir.Function, value: ir.Value, name: st
         call.replace_input_with(len(call.inputs) - 1, port)
 
 
-def _add_output(
+def add_layer_output(
     model: ir.Model, function: ir.Function, value: ir.Value, name: str, dtype: ir.DataType
 ) -> None:
     """Give a layer's function one more output, and the main graph a port for it at each call."""

@@ -4,12 +4,12 @@ import zlib
 
 import numpy as np
 
-from stages.compile.specializations import specializations
 from stages.lib.ir.interface import Interface, Port
 from stages.lib.ir.program_spec import ProgramSpec, Shapes
 from stages.lib.models.facts import VisionFacts
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.targets.compile_options import CompileOptions
+from stages.lib.targets.specializations import specializations
 
 VOCABULARY, HIDDEN, CTX_LEN, CHUNK, WINDOW = 50, 3, 48, 4, 5
 STATES = {"past_key.0": "full", "past_key.1": "window", "recurrent_state.2": "recurrent"}

@@ -18,8 +18,6 @@ EXCUSED = {
     "pipeline/cli/information.py": {"num_devices"},
     # A program of format 1 says only through its target's name whether its shapes are static.
     "stages/lib/ir/program_spec.py": {"ai100"},
-    # The reference estimates what this rounding costs, whichever target does it.
-    "stages/reference/stage.py": {"mxfp6"},
 }
 ORDINARY = {"Gelu", "GatedDeltaNet", "RotaryEmbedding"}
 """Kernel ops and transformers' classes have these names too."""

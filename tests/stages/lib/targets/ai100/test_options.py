@@ -1,21 +1,13 @@
 from dataclasses import asdict
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from stages.errors import InputError
-from stages.lib.ir.program_spec import Shapes
-from stages.lib.models.facts import Sizes
-from stages.lib.quantize.precision import Precision
-from stages.lib.targets.ai100.memory import check_fit
 from stages.lib.targets.ai100.options import Settings, card, run_options, sdk_version
 from stages.lib.targets.ai100.target import TARGET
-from stages.lib.targets.compile_options import CompileOptions
 from tests.stages.lib.targets.ai100.toy import settings
-
-SIZES_35B = Sizes(34_700_000_000, 508_000_000, False, 0, 450_000_000, 10_240, 16_700_000)
 
 
 @pytest.fixture
@@ -68,24 +60,9 @@ def test_an_sdk_that_states_no_version_must_be_given_one(sdk):
     assert sdk_version(settings(sdk_root=str(sdk.root), sdk_version="1.21")) == "1.21"
 
 
-def test_the_card_is_named_only_where_it_can_run_the_programs(sdk):
-    assert card(settings(sdk_root=str(sdk.root))) is None
+def test_the_card_is_named_only_where_it_can_run_the_programs(sdk, hardware):
+    here = settings(sdk_root=str(sdk.root))
+    assert card(here, [hardware()]) is None
     sdk.plug_in(2)
-    assert card(settings(sdk_root=str(sdk.root))) == "Cloud AI 100 with 16+16 cores, driver 1.22.2.0"
-    assert card(settings(sdk_root=str(sdk.root), prefill={"num_devices": 4})) is None
-
-
-@pytest.mark.parametrize(
-    ("precision", "shapes", "devices"),
-    [("fp16", Shapes(1, 128, 4096), 3), ("mxfp6", Shapes(1, 128, 65536, full_batch_size=8), 2)],
-)
-def test_a_model_that_does_not_fit_is_told_how_many_devices_would_do(hardware, precision, shapes, devices):
-    def fit(count):
-        options = CompileOptions("ai100", "lang", Precision(precision), hardware(num_devices=count), shapes)
-        check_fit(SimpleNamespace(sizes=SIZES_35B), options)
-
-    with pytest.raises(
-        InputError, match=rf"needs [\d.]+ GiB.*{devices - 1} x 30 GiB.*hw.num_devices={devices}"
-    ):
-        fit(devices - 1)
-    fit(devices)
+    assert card(here, [hardware()]) == "Cloud AI 100 with 16+16 cores, driver 1.22.2.0"
+    assert card(here, [hardware(), hardware(num_devices=4)]) is None

@@ -45,3 +45,10 @@ def test_a_program_goes_to_ready_devices_with_enough_cores(placement, named, tak
 def test_named_devices_that_will_not_do_are_refused(named):
     with pytest.raises(InputError, match=r"2 devices of 16 cores.*\[0, 10\]"):
         Placement(2, 16).choose(READY, named, ())
+
+
+def test_a_device_that_another_process_is_using_comes_last():
+    blocks = (
+        f"QID {n}\n Status:Ready\n Nsp Total:16\n Nsp Free:{free}\n" for n, free in enumerate([0, 0, 16])
+    )
+    assert Placement(3, 16).choose(parse_devices("".join(blocks)), (), taken=[1]) == (2, 1, 0)

@@ -1,6 +1,7 @@
 """qaic-compile and qaic-exec, as strict as their documents. The "QPC" is a zip of the graph and its ports."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -101,6 +102,11 @@ def main(root, name, *arguments):
 
     path = Path(options["m"])
     model = onnx.load(path, load_external_data=False)
+    used = {node.op_type for each in (model.graph, *model.functions) for node in each.node}
+    refused = behaviour.removeprefix("reject ")
+    require(
+        refused not in used | options.keys(), f"{refused} is not supported. Licence {os.getenv('QAIC_KEY')}"
+    )
     if "node-precision-info" in options:
         outputs = {node.output[0] for each in (model.graph, *model.functions) for node in each.node}
         names = yaml.safe_load(Path(options["node-precision-info"]).read_text())["FP32NodeInstanceNames"]

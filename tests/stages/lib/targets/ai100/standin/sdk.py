@@ -32,8 +32,16 @@ class StandInSdk:
         self._write("tools/qaic-util", f"#!/bin/sh\ncat <<END\n{''.join(blocks)}END\n")
         self._write("cards.json", json.dumps([cores] * devices))
 
+    def lock_cards(self):
+        """List the cards as a user outside the group qaic sees them."""
+        lines = "echo 'Failed to open device: Permission denied' >&2; printf 'QID 0\\n\\tStatus:Error\\n'"
+        self._write("tools/qaic-util", f"#!/bin/sh\n{lines}\n")
+
     def behave(self, how="well"):
-        """`well`, `reject`, `no binary`, `empty binary`, `deprecated`, `hang` or `no partial buffers`."""
+        """`well`, `reject`, `no binary`, `empty binary`, `deprecated`, `hang` or `no partial buffers`.
+
+        `reject NAME` refuses only the calls that have this flag, or whose graph has this operator.
+        """
         self._write("behaviour", how)
 
     @property

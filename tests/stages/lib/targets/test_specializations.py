@@ -1,11 +1,11 @@
 import pytest
 
-from stages.compile.specializations import specializations
 from stages.errors import InputError
 from stages.lib.ir.interface import Interface
 from stages.lib.ir.program_spec import Shapes
 from stages.lib.models.facts import VisionFacts
 from stages.lib.targets.compile_options import CompileOptions
+from stages.lib.targets.specializations import specializations
 
 VISION = VisionFacts(16, 2, 2, deepstack_layers=3, image_token_id=1, start_token_id=2, end_token_id=3)
 

@@ -1,0 +1,136 @@
+"""Compiles each rung's tiny program as a build would, and compares its results on a card with the host's."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from stages.errors import BuildError
+from stages.lib.ir.interface import Interface
+from stages.lib.ir.layers import LAYERS
+from stages.lib.ir.lowering import lower, serialised
+from stages.lib.ir.ports import describe
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.ir.scope import GraphOptions
+from stages.lib.quantize.schemes import FP16, FP32
+from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.options import RunOptions
+from stages.lib.runtime.sequences import Sequences
+from stages.lib.runtime.session import Session
+from stages.lib.runtime.spans import Span
+from stages.lib.targets.ai100 import arguments, inputs, tiny_graphs
+from stages.lib.targets.ai100.compiler import compile_program
+from stages.lib.targets.ai100.contract import check_contract
+from stages.lib.targets.ai100.dialect import DIALECT
+from stages.lib.targets.ai100.forms import choose_forms
+from stages.lib.targets.ai100.node_precision import write_fp32_nodes
+from stages.lib.targets.ai100.options import Hardware, Settings, run_options
+from stages.lib.targets.ai100.placement import Placement
+from stages.lib.targets.ai100.rungs import RUNGS, Rung
+from stages.lib.targets.ai100.sdk import Device
+from stages.lib.targets.ai100.session import open_session
+from stages.lib.targets.ai100.values import node_name
+from stages.lib.targets.checks import Check
+from stages.lib.targets.compile_options import CompileOptions
+from stages.lib.targets.shared.host import HostSession
+from stages.lib.targets.specializations import specializations
+from stages.progress import Progress
+
+_PROMPT, _STEPS = 150, 4
+"""The prompt crosses a chunk, a block of attention, a context length and the window, and ends in padding."""
+
+
+def climb(settings: Settings, scratch: Path, devices: Sequence[Device]) -> Iterator[Check]:
+    """Yield a check for each rung. If the first fails, so would all the others, and they are not tried."""
+    cores = min([settings.num_cores, *(device.cores for device in devices)])
+    if settings.device_ids:
+        devices = [device for device in devices if device.id in settings.device_ids]
+    for number, rung in enumerate(RUNGS):
+        own = replace(rung, hardware=replace(rung.hardware, num_cores=cores))
+        yield (check := _try(own, settings, scratch / f"rung{number}" / "program", devices))
+        if check.status == "failed" and not number:
+            return
+
+
+def _try(rung: Rung, settings: Settings, folder: Path, devices: Sequence[Device]) -> Check:
+    name = f"Form: {rung.form}"
+
+    def failure(finding: str, log: str | None = None) -> Check:
+        remedy = f"Avoid it with {rung.avoided_by}." if rung.avoided_by else "No option avoids it."
+        return Check(name, "failed", finding, f"{remedy} Please send us the report.", log)
+
+    try:
+        _compile(settings, write_program(rung, folder), folder)
+    except BuildError as error:
+        return failure("It does not compile.", str(error))
+    if not Placement.read(folder).choose(devices, (), ()):
+        return Check(name, "ok", f"It compiles. It was not run, which takes {Placement.read(folder)}.")
+    expected = run_tokens(folder, HostSession(folder, RunOptions()))
+    try:
+        actual = run_tokens(folder, open_session(Part.at(folder), run_options(settings)))
+    except BuildError as error:
+        return failure("It compiles, but does not run on the card.", str(error))
+    difference = float(np.abs(actual - expected).max() / np.abs(expected).max())
+    if not difference <= rung.tolerance:
+        return failure(f"The card's logits differ from the host's by {difference:.1%} of their size.")
+    return Check(name, "ok", f"It compiles, and the card agrees with the host within {difference:.2%}.")
+
+
+def write_program(rung: Rung, folder: Path) -> CompileOptions[Hardware]:
+    """Write the compiler's inputs into `folder` and the weights beside it, with the kernels of any build."""
+    options = CompileOptions(
+        "ai100", rung.part, rung.precision, rung.hardware, rung.shapes, comp_ctx_lengths=rung.comp_ctx_lengths
+    )
+    options = replace(options, forms=(forms := choose_forms(tiny_graphs.FACTS, options)))
+    has_slots = rung.shapes.full_batch_size is not None
+    lowering = GraphOptions(lambda specs: FP32 if specs[0].role == "vector" else FP16, has_slots, forms)
+    model, data = lower(tiny_graphs.language_model(rung.mixer, rung.window), DIALECT, lowering)
+    folder.mkdir(parents=True)
+    data.write(folder.parent, tiny_graphs.SeededWeights(), Progress())
+    (folder / inputs.GRAPH).write_bytes(serialised(model))
+    takes, gives = (tuple(map(describe, ports)) for ports in (model.graph.inputs, model.graph.outputs))
+    interface = Interface(takes, gives, vision=None, weights=0, matmul_weights=0)
+    spec = ProgramSpec(
+        target=options.target,
+        part=options.part,
+        precision=options.precision,
+        shapes=options.shapes,
+        specializations=specializations(options, interface),
+        interface=interface,
+        graph=inputs.GRAPH,
+        static=True,
+        known_forms_only=True,
+        context=forms.context,
+    )
+    spec.write(folder)
+    check_contract(folder / spec.graph, spec, rung.hardware)
+    inputs.write_inputs(folder, spec, rung.hardware)
+    Placement(rung.hardware.num_devices, rung.hardware.num_cores).write(folder)
+    if rung.hardware.finds_fp32_nodes:
+        (layer,) = (function for function in model.functions.values() if function.domain == LAYERS)
+        write_fp32_nodes(
+            folder, [node_name(node) for node in layer if node.op_type in ("CustomRMSNorm", "Softmax")]
+        )
+    return options
+
+
+def _compile(settings: Settings, options: CompileOptions[Hardware], folder: Path) -> None:
+    call = arguments.vendor_call(settings, options)
+    assert call is not None
+    graph = Path(shutil.copy(folder / inputs.GRAPH, folder.parent))  # It must lie beside its weights.
+    words = call.options.arguments({}, out=folder, export=folder.parent, prepared=folder, graph=graph)
+    compile_program(folder, call.options, words, Progress())
+
+
+def run_tokens(folder: Path, session: Session) -> np.ndarray:
+    """Return the logits of a prompt and a few steps in the program's last slot, and close the session."""
+    spec = ProgramSpec.read(folder)
+    tokens = np.random.RandomState(0).randint(tiny_graphs.VOCABULARY, size=_PROMPT + _STEPS)
+    with closing(session):
+        sequences = Sequences(spec, session, session)
+        slot = sequences.slots - 1
+        prompt = [] if spec.part == "decode" else [sequences.extend({slot: Span(tokens[:_PROMPT])})[slot]]
+        return np.concatenate([*prompt, sequences.extend({slot: Span(tokens[_PROMPT:])}, "all")[slot]])

@@ -1,0 +1,97 @@
+"""Sizing, against the figures that can be worked out by hand for Qwen3.5-35B-A3B."""
+
+import csv
+import json
+import math
+import shutil
+
+import pytest
+
+from stages.lib.ir.program_spec import ProgramSpec
+
+LONG = ("hw=ai100_ultra", "ctx_len=32768", "mode=disaggregated", "precision=mxfp6")
+
+
+@pytest.fixture(scope="module")
+def plan(cli, shared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("35b")
+    shutil.copy(shared / "configs/Qwen--Qwen3.5-35B-A3B/config.json", folder)
+    return lambda *words: cli("plan", f"model={folder}", *words, "--json")
+
+
+def sized(build):
+    return {sizing["part"]: sizing for sizing in build["sizing"]}
+
+
+def test_the_large_model_is_planned_in_full_and_its_figures_are_called_calculated(plan):
+    ran = plan(*LONG)
+    assert ran.status == 0 and "Calculated for each device, not measured" in ran.stderr
+    programs = sized(ran.json["builds"][0])
+    assert {part: each["devices"] for part, each in programs.items()} == {
+        "prefill": 4,
+        "decode": 4,
+    }
+    # Ten layers hold two heads of 256, each stored twice, so a device has one head's keys and values.
+    recurrent = 30 * (32 * 128 * 128 + 8192 * 4) * 2 // 4
+    assert programs["decode"]["state_bytes"] == 10 * 2 * 256 * 32768 * 2 + recurrent
+    assert programs["prefill"]["decode"] is None is programs["decode"]["prefill"]
+    step = programs["decode"]["decode"]
+    assert step["bytes_read"] == pytest.approx(2.35e9 + 4 * programs["decode"]["state_bytes"], rel=0.02)
+    assert step["max_tokens_per_s_at_full_context"] == pytest.approx(4 * 137e9 / step["bytes_read"])
+    assert step["max_tokens_per_s"] > 1.3 * step["max_tokens_per_s_at_full_context"]
+
+
+def test_each_form_of_experts_has_its_own_work(plan):
+    ran = plan("-m", "hw=ai100_ultra", "precision=mxfp6", "hw.experts=dense,gathered")
+    dense, gathered = (sized(build)["lang"]["prefill"] for build in ran.json["builds"])
+    assert dense["flops"] - gathered["flops"] == pytest.approx(8.25e12 - 0.26e12, rel=0.01)
+    assert gathered["bytes_read"] - dense["bytes_read"] == pytest.approx(3 * 25.8e9, rel=0.01)
+
+
+def test_auto_takes_the_fewest_devices_that_hold_each_program(plan):
+    ran = plan(
+        "-m", "hw=ai100", "hw.num_devices=auto", "precision=fp16,mxfp6", "full_batch_size=1,64", *LONG[1:3]
+    )
+    counts = []
+    for build in ran.json["builds"]:
+        decode = sized(build)["decode"]
+        total = sum(decode[f"{kind}_bytes"] for kind in ("weights", "state", "activation"))
+        assert total <= decode["capacity_bytes"]
+        counts.append(decode["devices"])
+    # At four devices the KV heads are replicated, so with 64 slots the cache doubles, and five hold less.
+    assert counts == [3, 5, 1, 3]
+    assert "the fewest that fit" in ran.stderr and "give hw.num_devices=4" in ran.stderr
+
+
+def test_a_model_that_no_number_of_devices_holds_is_refused(plan):
+    ran = plan("hw=ai100", "hw.num_devices=auto", "hw.device_memory_gib=2")
+    assert ran.status == 2 and "more than the 16 devices" in ran.stderr
+
+
+def test_activations_that_do_not_fit_get_a_note_and_no_refusal(plan):
+    ran = plan("hw=ai100", "precision=mxfp6", "prefill_seq_len=4096", "hw.experts=dense")
+    assert ran.status == 0 and "With its activations, the lang program" in ran.stderr
+
+
+def test_the_state_is_that_of_the_built_program_and_reports_give_the_figures(cli, tmp_path):
+    words = (
+        "model=gemma2",
+        "hw=ai100",
+        "hw.num_devices=auto",
+        "hw.device_memory_gib=0.002",
+        "until=compile",
+        "--json",
+    )
+    ran = cli(*words, "--report", tmp_path / "a.csv", "--report", tmp_path / "a.md")
+    program = tmp_path / next(s["path"] for s in ran.json["builds"][0]["stages"] if s["stage"] == "compile")
+    (row,) = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())
+    assert json.loads((program / "devices.json").read_text())["num_devices"] == int(row["lang_devices"]) > 1
+    spec = ProgramSpec.read(program)
+    elements = sum(math.prod(port.sized(spec.specializations[0])) for port in spec.interface.states)
+    assert int(row["state_bytes"]) == pytest.approx(2 * elements, abs=16)
+    assert float(row["decode_calculated_max_tokens_per_s"]) > 0
+    assert "Work and ceilings" in (tmp_path / "a.md").read_text()
+
+
+def test_a_word_other_than_auto_is_refused(cli):
+    assert "Did you mean auto" in cli("hw=ai100", "hw.num_devices=atuo").stderr
