@@ -1,6 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from stages.errors import InputError, StageError
+from stages.lib.ir.program_spec import ProgramNotes, ProgramSpec
+from stages.lib.targets.ai100.contract import check_contract
+from stages.lib.targets.ai100.options import Hardware
 from tests.stages.lib.targets.ai100.toy import compile_export, write_export
 
 FROM_SHAPE = "length = Shape <start = 1> (input_ids) \n short = Equal (length, one)\n"
@@ -11,6 +16,7 @@ IF = """y = If (short) <
 LOOP = """y = Loop (length, "", x) <body = each (int64 i, bool go, float[] a) => (bool on, float[] b) {
     on = Identity (go) \n b = Slice (a, i, length) }>"""
 LAYER = """<domain: "layers", opset_import: ["": 17]> Layer (a, size) => (b) { b = BODY (a, size) }"""
+CUSTOM = LAYER.replace("layers", "com.qualcomm.cloud").replace("Layer", "CtxGatherBlockedKV")
 CALL = "y = layers.Layer (x, length)"
 
 
@@ -116,3 +122,30 @@ def test_ports_and_constants_outside_the_contract_are_named(check, edit, fault):
 def test_a_misspelt_fp32_node_gets_the_nearest_name(check):
     with pytest.raises(InputError, match="Did you mean 'largest'"):
         check(fp32_nodes=["larges"])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "functions", "form"),
+    [
+        (FROM_SHAPE + IF.replace("BRANCH", "Neg"), "", "If"),
+        (FROM_SHAPE + LOOP, "", "Loop"),
+        (FROM_SHAPE + CALL, LAYER.replace("BODY", "Max"), "Max"),
+        ("y = com.qualcomm.cloud.CtxGatherBlockedKV (x, x)", CUSTOM.replace("BODY", "Min"), "Min"),
+        ("ids = Neg (input_ids) \n y = Div (ids, three)", "", "Div on integer data"),
+        ("y = Transpose <perm = [0, 1, 2, 4, 3]> (x)", "", "a tensor of more than 4 axes"),
+    ],
+)
+def test_a_form_that_is_not_known_is_a_note_or_for_a_known_family_a_fault(check, nodes, functions, form):
+    program = check(nodes, functions)
+    (note,) = ProgramNotes.read(program).notes
+    assert f"needs {form}." in note
+    spec = replace(ProgramSpec.read(program), known_forms_only=True)
+    with pytest.raises(StageError, match=f"Node .* uses {form}, which is not known to compile"):
+        check_contract(program / spec.graph, spec, Hardware())
+
+
+def test_a_known_family_may_divide_floats_and_shapes_and_have_its_own_activation(check):
+    program = check(FROM_SHAPE + "a = Div (length, three) \n b = Div (x, x) \n y = Erf (x)")
+    spec = replace(ProgramSpec.read(program), known_forms_only=True)
+    (note,) = check_contract(program / spec.graph, spec, Hardware())
+    assert "needs Erf." in note
