@@ -12,6 +12,7 @@ from stages.lib.ir.builder import GraphBuilder, attributes, constant
 from stages.lib.ir.data_file import DataFile
 from stages.lib.ir.kernel_ops import dialect_faults, node_fault
 from stages.lib.ir.layers import LAYERS, name_call
+from stages.lib.ir.patterns import prune
 from stages.lib.ir.ports import contract_ports
 from stages.lib.ir.scope import Dialect, GraphOptions, LayerCall, LayerScope, MainScope, Scope
 from stages.lib.ir.weight_spec import KERNELS, WeightSpec
@@ -142,6 +143,7 @@ class _Lowering:
         own = {index: value for index, value in enumerate(inputs) if value is not None}
         arguments = [value for _, values in scope.arguments.values() for value in values]
         body = scope.graph([*own.values(), *arguments], [*outputs, *scope.retained.values()], name)
+        prune(body)
         return _Kind(ir.Function(LAYERS, name, graph=body, attributes=()), scope, list(own))
 
 

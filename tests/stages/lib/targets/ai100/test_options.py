@@ -27,6 +27,12 @@ def test_a_program_follows_the_shared_settings_unless_it_has_its_own(hardware):
     assert (decode.mos, decode.num_devices, decode.mxint8_kv_cache) == (1, 4, True)
 
 
+def test_depth_first_is_on_except_for_prefill_and_where_it_would_cancel_a_flag(hardware):
+    assert [hardware(part).depth_first for part in ("lang", "prefill", "decode")] == [True, False, True]
+    assert not hardware(extra_flags=["-ols=2"]).depth_first
+    assert hardware("prefill", depth_first=True).depth_first
+
+
 def test_device_ids_are_chosen_at_run_time_and_not_compiled_in(hardware):
     hw = {"device_ids": [2], "decode": {"device_ids": [3]}}
     assert hardware("decode", **hw) == hardware("decode")
@@ -44,6 +50,7 @@ def test_device_ids_are_chosen_at_run_time_and_not_compiled_in(hardware):
         ({"decode": {"mos": 1}}, "mode=disaggregated"),
         ({"extra_flags": ["-ols 2"]}, "one item"),
         ({"extra_flags": ["--aic-num-cores=2"]}, "Use hw.num_cores"),
+        ({"experts": "sparse"}, "hw.experts is 'sparse'. Give auto, gathered"),
         ({"sdk": "yes"}, "auto or required"),
         ({"sdk": "required", "sdk_root": "/no/sdk"}, "no executable qaic-compile or qaic-exec"),
     ],
