@@ -131,7 +131,9 @@ class Walk:
             self._report(label, [f"has {len(inputs)} inputs, and the compiler's kernel takes {count}"])
         else:
             for inner in (each for each in self._functions[key].node if each.op_type not in operators.KNOWN):
-                self.unproven.setdefault(inner.op_type, f"Node {inner.output[0]!r} in function {node.op_type}")
+                self.unproven.setdefault(
+                    inner.op_type, f"Node {inner.output[0]!r} in function {node.op_type}"
+                )
         return [_joined(inputs)] * len(node.output)
 
     def _function(self, key: tuple[str, str, str], inputs: list[KnownValue]) -> list[KnownValue]:

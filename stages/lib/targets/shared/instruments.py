@@ -50,7 +50,7 @@ def _peak(
     """Append nodes that give the largest magnitude of the watched values, in subgraphs too."""
     watched = dict.fromkeys(also)
     for node in graph:
-        if node.op_type in _PRODUCTS:
+        if node.op_type in _PRODUCTS and not _counts(node):
             watched[node.outputs[0]] = None
         if node.op_type in readers and node.inputs[0] is not None:
             watched[node.inputs[0]] = None
@@ -64,6 +64,14 @@ def _peak(
     peak.dtype = ir.DataType.FLOAT
     graph.extend(op.nodes)
     return peak
+
+
+def _counts(node: ir.Node) -> bool:
+    """Return whether a product sums integers, which are no activation."""
+    source = node.inputs[0].producer() if node.inputs[0] is not None else None
+    if source is None or source.op_type != "Cast":
+        return False
+    return source.attributes["to"].as_int() != ir.DataType.FLOAT
 
 
 def _layer_functions(model: ir.Model) -> list[ir.Function]:
