@@ -17,8 +17,8 @@ quantize:
   tokens: 8192         # how much text to calibrate on
 
 validate:
-  max_kl: null         # the budget in nats per token; null is the precision's own
-  layerwise: null      # null goes layer by layer only if the model is too large for memory
+  max_kl: null         # the budget in nats per token; null is the precision's own, which only warns
+  layerwise: null      # null goes layer by layer if the model is large
 
 evaluate:              # runs only if data or tasks is given
   data: null           # a file of plain text, or JSON Lines of texts or conversations

@@ -14,6 +14,7 @@ from stages.lib.models.checkpoints.opening import Checkpoint, open_checkpoint
 from stages.lib.models.checkpoints.parameters import Parameters
 from stages.lib.models.facts import ModelFacts
 from stages.lib.models.miniatures import write_miniature
+from stages.lib.models.miniatures.writer import write_checkpoint
 from stages.load import stage
 from stages.load.names import bare
 from stages.load.options import LoadOptions
@@ -63,6 +64,14 @@ def load(source, scratch, **options):
 def miniature(model_type, parent):
     folder = Path(mkdtemp(prefix=f"{model_type}-", dir=parent))
     write_miniature(model_type, folder)
+    return folder
+
+
+def resized(model_type, parent, **fields):
+    """A miniature whose config has these fields, with seeded weights to match."""
+    folder = miniature(model_type, parent)
+    remove_weights(folder)
+    write_checkpoint(read_config(folder) | fields, folder)
     return folder
 
 

@@ -8,7 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import pipeline
-from stages.validate.measures import TOLERANCE, relative_error
+from stages.lib.probes.statistics import relative_error
+from stages.validate.measures import TOLERANCE
 from tests.checkpoints import edit_config, miniature
 
 pytestmark = pytest.mark.parametrize("hw", ["cpu", "ai100"])

@@ -94,6 +94,7 @@ def _lines(done: Build) -> Iterator[str]:
             rows.append([name, str(path) if path else f"none; the compiler's inputs are in {folder}"])
     if done.validation and done.validation.get("ok"):
         yield f"Validation passed: {done.validation.get('summary', '')}"
+        yield from (f"Warning: {warning}" for warning in done.validation.get("warnings", ()))
     for name, report in done.reports.items():
         if "summary" in report:
             yield f"{name.capitalize()}: {report['summary']}"

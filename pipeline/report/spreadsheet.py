@@ -9,7 +9,17 @@ from typing import Any
 from pipeline.report import evaluation
 from pipeline.report.content import ReportedBuild, SweepReport
 
-VALIDATION = ("ok", "max_error", "tolerance", "kl", "kl_is_estimate", "max_kl", "top1")
+VALIDATION = (
+    "ok",
+    "max_error",
+    "tolerance",
+    "kl",
+    "kl_is_estimate",
+    "max_kl",
+    "top1",
+    "kl_error",
+    "kl_tokens",
+)
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 

@@ -131,11 +131,16 @@ def _verdict(entry: ReportedBuild, found: dict[str, Any]) -> list[str]:
     def limited(name: str, limit: str) -> str:
         return "" if found.get(name) is None else f"{found[name]:.2g} (limit {found[limit]:.2g})"
 
+    error = (
+        ""
+        if found.get("kl_error") is None
+        else f", ± {found['kl_error']:.1g} over {found['kl_tokens']} tokens"
+    )
     return [
         entry.name,
-        "passed" if found["ok"] else "failed",
+        "passed" + ", with a warning" * bool(found.get("warnings")) if found["ok"] else "failed",
         limited("max_error", "tolerance"),
-        limited("kl", "max_kl") + ", estimated" * bool(found.get("kl_is_estimate")),
+        limited("kl", "max_kl") + error + ", estimated" * bool(found.get("kl_is_estimate")),
         "" if found.get("top1") is None else f"{found['top1']:.1%}",
         found.get("runner", ""),
     ]

@@ -12,6 +12,7 @@ from stages.lib.models.facts import Layout, ModelFacts, Sizes, VisionFacts
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_WINDOW_KEYS = ("sliding_window", "window_size", "attention_chunk_size")
 _WITHOUT_KV = ("linear_attention", "mamba", "conv")
 
 
@@ -42,6 +43,7 @@ def model_facts(
         vision=_vision_facts(config) if vision else None,
         notes=notes,
         layout=_layout(model, layers, experts),
+        windows=tuple(sorted({_first(layer, (key,)) for layer in layers for key in _WINDOW_KEYS} - {0})),
     )
 
 

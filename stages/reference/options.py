@@ -1,6 +1,7 @@
 """What the reference stage is told about a build."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from stages.lib.quantize.precision import Precision
 
@@ -12,3 +13,7 @@ class ReferenceOptions:
     """The heights and widths of the images to probe with. A text-only build has none."""
     layerwise: bool = False
     """Whether to hold one layer in memory at a time, and record what passes between layers."""
+    boundaries: tuple[int, ...] = ()
+    """The positions that a probe must cross, such as the end of a sliding window."""
+    passages: Literal["all", "few", "none"] = "none"
+    """How much text the cost of the precision is measured on."""

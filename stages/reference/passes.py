@@ -1,101 +1,139 @@
 """One uncached, unpadded pass of transformers over every probe."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from stages.lib.models.facts import VisionFacts
 from stages.lib.probes.inputs import Probe, probe_pixels
 from stages.lib.probes.outputs import ByProbe, hidden_name, route_names
 from stages.lib.probes.reference_model import ReferenceModel
-from stages.progress import Advance
-
-_PROBE: ContextVar[Probe] = ContextVar("probe")
-"""The probe that is running. Each paused call of the model has its own."""
+from stages.lib.probes.statistics import relative_error
+from stages.reference.modes import Route, TopKs, WideProducts
 
 
-class Pass:
-    """Runs the probes, and gives `keep` each inner array that validation needs as soon as it is whole."""
+@dataclass(frozen=True)
+class _Call:
+    """One run of the model over a probe."""
+
+    probe: Probe
+    is_twin: bool = False
+    """Whether it repeats an earlier call with products in float64, to show how much rounding matters."""
+    routes: deque[Route] = field(default_factory=deque)
+    """What the earlier call's routers chose, which its twin must follow."""
+    outputs: dict[str, np.ndarray] = field(default_factory=dict)
+    """The earlier call's logits and image features, with which its twin compares its own."""
+
+
+_CALL: ContextVar[_Call] = ContextVar("call")
+"""The call that is running. Each paused call has a context of its own."""
+
+
+class Pass(ExitStack):
+    """Offers the `calls` that run the probes, for `ReferenceModel.run`, and watches them while it is entered.
+
+    Given `keep`, it hands over each inner array that validation needs as soon as that is whole, and it
+    measures the model's rounding noise.
+    """
 
     def __init__(
         self,
         reference: ReferenceModel,
         probes: Sequence[Probe],
         vision: VisionFacts | None,
-        keep: Callable[[str, ByProbe], None],
-        *,
-        layerwise: bool,
+        keep: Callable[[str, ByProbe], None] | None = None,
     ) -> None:
-        self._reference, self._probes, self._vision = reference, probes, vision
-        self._keep, self._layerwise = keep, layerwise
+        super().__init__()
+        self._reference, self._probes, self._vision, self._keep = reference, probes, vision, keep
         self._seen: dict[str, ByProbe] = defaultdict(dict)
+        firsts = [_Call(probe) for probe in probes]
+        # Images are long, so the smallest stands for them all.
+        repeated = [c for c in firsts if not c.probe.grids] + [c for c in firsts if c.probe.grids][:1]
+        twins = [_Call(call.probe, True, call.routes, call.outputs) for call in repeated if keep]
+        self.calls: list[Callable[[], None]] = [partial(self._forward, call) for call in (*firsts, *twins)]
+        self.logits: ByProbe = {}
+        """The logits at each probe's kept positions."""
+        self.noise = 0.0
+        """The largest `relative_error` between a call and its twin."""
 
-    def run(self, advance: Advance) -> ByProbe:
-        """Return the logits at each probe's kept positions."""
-        with ExitStack() as stack:
+    def __enter__(self) -> Self:
+        if self._keep:
+            self.callback(self._flush, self._keep)
             for index, layer in enumerate(self._reference.layers):
-                stack.enter_context(_wrapped(layer, partial(self._layer, index)))
+                self.enter_context(_wrapped(layer, partial(self._layer, index)))
             if self._vision:
-                stack.enter_context(_wrapped(self._reference.network.base_model.visual, self._tower))
-            logits = self._reference.run([partial(self._forward, probe) for probe in self._probes], advance)
-        while self._seen:
-            self._keep(*self._seen.popitem())
-        return {probe.name: rows for probe, rows in zip(self._probes, logits, strict=True)}
+                self.enter_context(_wrapped(self._reference.network.base_model.visual, self._tower))
+        return self
 
-    def _forward(self, probe: Probe) -> np.ndarray:
-        _PROBE.set(probe)
-        inputs: dict[str, Any] = {}
+    def _forward(self, call: _Call) -> None:
+        probe, inputs = call.probe, {}
         if self._vision and probe.grids:
-            inputs["pixel_values"] = torch.from_numpy(np.concatenate(probe_pixels(probe, self._vision)))
-            inputs["image_grid_thw"] = torch.tensor([(1, *grid) for grid in probe.grids])
-            inputs["mm_token_type_ids"] = (
-                torch.tensor([probe.token_ids]) == self._vision.image_token_id
-            ).int()
-        return self._reference.logits([probe.token_ids], probe.kept, **inputs)[0]
+            is_image = torch.tensor([probe.token_ids]) == self._vision.image_token_id
+            inputs = {
+                "pixel_values": torch.from_numpy(np.concatenate(probe_pixels(probe, self._vision))),
+                "image_grid_thw": torch.tensor([(1, *grid) for grid in probe.grids]),
+                "mm_token_type_ids": is_image.int(),
+            }
+        token = _CALL.set(call)
+        try:
+            logits = self._reference.logits([probe.token_ids], probe.kept, **inputs)[0]
+        finally:
+            _CALL.reset(token)
+        self._compare(call, "logits", logits)
+        self.logits.setdefault(probe.name, logits)
 
     def _layer(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        probe = _PROBE.get()
-        if self._layerwise:
-            self._see(hidden_name(index), (args[0] if args else kwargs["hidden_states"])[0].numpy().copy())
-        with _TopKs() as routing:
+        if (call := _CALL.get(None)) is None:
+            return forward(*args, **kwargs)
+        if call.is_twin:
+            with TopKs(call.routes), WideProducts():
+                return forward(*args, **kwargs)
+        tokens, hidden = len(call.probe.token_ids), args[0] if args else kwargs.get("hidden_states")
+        if self._reference.layerwise and hidden is not None and hidden.shape[:-1] == (1, tokens):
+            self._see(call, hidden_name(index), hidden[0].numpy().copy())
+        with TopKs() as routing:
             result = forward(*args, **kwargs)
-        for number, arrays in enumerate(routing.calls):
-            for key, array in zip(route_names(index, number), arrays, strict=True):
-                self._see(key, array.reshape(len(probe.token_ids), -1, array.shape[-1]))
+        call.routes.extend(routing.routes)
+        for number, route in enumerate(routing.routes):
+            for name, array in zip(route_names(index, number), route, strict=True):
+                self._see(call, name, array.reshape(tokens, -1, array.shape[-1]))
         return result
 
     def _tower(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = forward(*args, **kwargs)
-        self._see("vision_embeds", result.pooler_output.numpy())
+        call = _CALL.get()
+        with WideProducts() if call.is_twin else ExitStack():
+            result = forward(*args, **kwargs)
+        outputs = {"vision_embeds": result.pooler_output.numpy()}
         if features := getattr(result, "deepstack_features", None):
-            self._see("deepstack_features", torch.stack(features).numpy())
+            outputs["deepstack_features"] = torch.stack(features).numpy()
+        for name, array in outputs.items():
+            self._compare(call, name, array)
+            if not call.is_twin:
+                self._see(call, name, array)
         return result
 
-    def _see(self, name: str, array: np.ndarray) -> None:
-        self._seen[name][_PROBE.get().name] = array
-        if len(self._seen[name]) == len(self._probes):
+    def _compare(self, call: _Call, name: str, array: np.ndarray) -> None:
+        if call.is_twin:
+            errors = relative_error(call.outputs.pop(name), array)
+            self.noise = float(errors.max(initial=self.noise, where=np.isfinite(errors)))
+        else:
+            call.outputs[name] = array
+
+    def _see(self, call: _Call, name: str, array: np.ndarray) -> None:
+        self._seen[name][call.probe.name] = array
+        if self._keep and len(self._seen[name]) == len(self._probes):
             self._keep(name, self._seen.pop(name))
 
-
-class _TopKs(TorchFunctionMode):
-    """Records what each top-k chooses, and the scores that it chooses from."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[tuple[np.ndarray, np.ndarray]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if func in (torch.topk, torch.Tensor.topk):
-            self.calls.append((result.indices.numpy().copy(), args[0].numpy().copy()))
-        return result
+    def _flush(self, keep: Callable[[str, ByProbe], None]) -> None:
+        while self._seen:
+            keep(*self._seen.popitem())
 
 
 @contextmanager

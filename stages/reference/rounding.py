@@ -1,4 +1,4 @@
-"""Gives transformers' parameters the values that a program computes with."""
+"""Checks every stored weight, and gives transformers' parameters the values that a program computes with."""
 
 import math
 from collections import defaultdict
@@ -31,11 +31,10 @@ class _Copy:
 
 
 class ShippedWeights:
-    """Reads back the weights that exports hold narrower than float32, and checks them on the way.
+    """Reads back the weights that exports hold, and compares each with the parameter that it was made from.
 
-    A reference that simply took these values would repeat any fault of the writer or the quantiser. So each
-    is compared with the value that it replaces. Weights in float32 are not read: the reference keeps the
-    checkpoint's own, and a fault in them shows in the logits.
+    A float32 weight must be equal to it. A narrower one must be within rounding, and then replaces it. So a
+    fault of the writer or the quantiser is found even in an expert, or a row, that no probe reaches.
     """
 
     def __init__(self, exports: Iterable[Path], source: WeightSource) -> None:
@@ -43,19 +42,27 @@ class ShippedWeights:
         self._copies: dict[str, list[_Copy]] = defaultdict(list)
         self.faults: dict[str, str] = {}
         """A sentence for each parameter that is stored wrongly, by its name."""
+        self.checked = 0
+        """The number of stored values that have been compared."""
         for export in exports:
             for stored in WeightTable.read(export).weights:
-                first, spec = 0, stored.weight.spec
-                for name in spec.parameters if stored.weight.scheme != FP32 else ():
+                first = 0
+                for name in stored.weight.spec.parameters:
                     self._copies[name].append(_Copy(export / WEIGHTS_FILE, stored, first))
-                    first += source.parameters.piece(name).shape[0]
-
-    def __bool__(self) -> bool:
-        return bool(self._copies)
+                    first += math.prod(source.parameters.piece(name).shape[:1])
+        self.are_rounded = any(c.stored.weight.scheme != FP32 for own in self._copies.values() for c in own)
+        self._unchecked = set(self._copies)
 
     def __call__(self, name: str, values: np.ndarray) -> None:
-        for copy in self._copies.get(name, ()):
-            self._take(name, copy, values)
+        self._unchecked.discard(name)
+        # Copies in float32 come first, while the values are still the checkpoint's.
+        for copy in sorted(self._copies.get(name, ()), key=lambda copy: copy.stored.weight.scheme != FP32):
+            self._take(name, copy, np.atleast_1d(values))
+
+    def check_the_rest(self) -> None:
+        """Compare the weights that transformers has not loaded with the checkpoint itself."""
+        for name in sorted(self._unchecked):
+            self(name, self._source.parameters.read(name))
 
     def _take(self, name: str, copy: _Copy, values: np.ndarray) -> None:
         weight = copy.stored.weight
@@ -65,6 +72,12 @@ class ShippedWeights:
         def take(rows: range) -> None:
             shipped = copy.stored.read(copy.data, rows)
             own = values[rows.start - copy.first : rows.stop - copy.first]
+            if weight.scheme == FP32:
+                exact = own.astype(np.float32).reshape(shipped.shape)
+                exact += np.float32(weight.spec.offset)
+                if not (np.array_equal(shipped, exact) or np.array_equal(shipped, exact, equal_nan=True)):
+                    self.faults[name] = f"The stored {name} differs from the checkpoint's"
+                return
             if packed and packed == weight.scheme:
                 if not np.array_equal(shipped, self._source.read(replace(weight.spec, shuffle=1), rows)):
                     self.faults[name] = f"The stored {name} is not the packed weight that it was given"
@@ -78,6 +91,7 @@ class ShippedWeights:
 
         held = range(max(weight.rows.start, copy.first), min(weight.rows.stop, copy.first + len(values)))
         _in_pieces(take, held, values)
+        self.checked += len(held) * math.prod(values.shape[1:])
 
 
 def _as_out_by_in(values: np.ndarray, spec: WeightSpec) -> np.ndarray:
@@ -87,5 +101,6 @@ def _as_out_by_in(values: np.ndarray, spec: WeightSpec) -> np.ndarray:
 def _in_pieces(work: Callable[[range], None], rows: range, values: np.ndarray) -> None:
     """Do the work on all cores, on so few rows at a time that its temporary arrays stay small."""
     step = max(1, _PIECE_ELEMENTS // math.prod(values.shape[1:]))
+    pieces = [rows[start : start + step] for start in range(0, len(rows), step)]
     with ThreadPoolExecutor(usable_cores()) as pool:
-        list(pool.map(work, (rows[start : start + step] for start in range(0, len(rows), step))))
+        list((pool.map if len(pieces) > 1 else map)(work, pieces))

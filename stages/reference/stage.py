@@ -8,14 +8,17 @@ from stages.errors import InputError
 from stages.lib.ir.weight_source import WeightSource
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.facts import ModelFacts
-from stages.lib.probes.inputs import make_probes
-from stages.lib.probes.outputs import ORIGINAL, ROUNDED, ReferenceIndex, save_arrays
+from stages.lib.probes.inputs import Passage, make_passages, make_probes
+from stages.lib.probes.outputs import ORIGINAL, ROUNDED, ReferenceIndex, save_arrays, save_predictions
+from stages.lib.probes.predictions import Predictions
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.lib.runtime.text import TextCodec
 from stages.progress import Progress
 from stages.reference.options import ReferenceOptions
 from stages.reference.passes import Pass
 from stages.reference.rounding import ShippedWeights
+
+_LOGITS_AT_ONCE = 1 << 25
 
 
 def run(
@@ -25,38 +28,69 @@ def run(
     *,
     model: Path,
     checkpoint: Checkpoint,
-    exports: Mapping[str, Path] | None = None,
+    exports: Mapping[str, Path],
     overrides: Path | None = None,
 ) -> None:
-    """Write the probes' outputs. A precision that rounds nothing needs no `exports`.
+    """Check the exports' weights, and write transformers' outputs on the probes and the passages.
 
     `overrides` is the input of that name that the exports were given, if any.
     """
-    facts, encode = ModelFacts.read(model), _encoder(model)
-    probes = make_probes(facts, encode or str.encode, options.image_sizes)
+    facts, tokenize = ModelFacts.read(model), _encoder(model)
+    encode = tokenize or str.encode
+    probes = make_probes(facts, encode, options.image_sizes, options.boundaries)
+    passages = (
+        () if options.passages == "none" else make_passages(facts, encode, few=options.passages == "few")
+    )
     with progress.task("Loading transformers' model"):
         reference = ReferenceModel(model, checkpoint, progress, layerwise=options.layerwise)
 
-    def evaluate(name: str, label: str, *, exported: bool) -> None:
-        keep = partial(save_arrays, out) if exported else lambda name, arrays: None
-        turns = len(reference.layers)
-        with progress.task(f"Running transformers with {label} weights", len(probes) * turns) as advance:
-            logits = Pass(reference, probes, facts.vision, keep, layerwise=options.layerwise).run(advance)
-        save_arrays(out, name, logits)
+    def run_calls(label: str, calls: Sequence[Callable[[], None]]) -> None:
+        with progress.task(
+            f"Running transformers with {label} weights", len(calls) * len(reference.layers)
+        ) as advance:
+            reference.run(calls, advance)
 
-    precision, exports = options.precision, exports or {}
     shipped = ShippedWeights(exports.values(), WeightSource(reference.parameters, overrides))
-    evaluate(ORIGINAL, "the original", exported=not shipped)
-    if shipped:
-        reference.round(shipped)
-        evaluate(ROUNDED, precision.exported_as, exported=True)
+    predict = _predicting(out, reference, passages, facts.vocab_size)
+    if shipped.are_rounded:
+        # The probe that crosses boundaries can be long, and says nothing more of the precision's cost.
+        with Pass(reference, [probe for probe in probes if not probe.stops_at_all], facts.vision) as original:
+            run_calls("the original", [*original.calls, *predict])
+        save_arrays(out, ORIGINAL, original.logits)
+    reference.round(shipped)
+    with Pass(reference, probes, facts.vision, partial(save_arrays, out)) as exported:
+        if shipped.are_rounded:
+            run_calls(options.precision, exported.calls)
+        else:
+            run_calls("the original", [*exported.calls, *predict])
+    save_arrays(out, ROUNDED if shipped.are_rounded else ORIGINAL, exported.logits)
+    shipped.check_the_rest()
     ReferenceIndex(
         probes=probes,
         layerwise=options.layerwise,
-        has_tokenizer=encode is not None,
+        has_tokenizer=tokenize is not None,
         loaded_by_transformers=reference.loaded_by_transformers,
         weight_faults=tuple(shipped.faults.values()),
+        weights_checked=shipped.checked,
+        passages=passages,
+        noise=exported.noise,
     ).write(out)
+
+
+def _predicting(
+    out: Path, reference: ReferenceModel, passages: Sequence[Passage], vocab_size: int
+) -> list[Callable[[], None]]:
+    """Return the calls that store the model's predictions for the passages, in as few batches as fit."""
+
+    def predict(first: int) -> None:
+        batch = passages[first : first + rows]
+        logits = reference.logits([passage.token_ids for passage in batch], range(length))
+        for seed, (passage, own) in enumerate(zip(batch, logits, strict=True), first):
+            save_predictions(out, passage, Predictions.of(own, seed))
+
+    length = len(passages[0].token_ids) if passages else 1
+    rows = max(1, _LOGITS_AT_ONCE // (length * vocab_size))
+    return [partial(predict, first) for first in range(0, len(passages), rows)]
 
 
 def _encoder(model: Path) -> Callable[[str], Sequence[int]] | None:

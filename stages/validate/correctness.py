@@ -5,21 +5,33 @@ from pathlib import Path
 
 import numpy as np
 
+from stages.errors import UnsupportedError
 from stages.lib.ir.interface import FEATURES
 from stages.lib.probes.outputs import ORIGINAL, ROUNDED, ByProbe, hidden_name, load_arrays, route_names
+from stages.lib.probes.statistics import relative_error
 from stages.lib.runtime.spans import Features
-from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, Inspection, Segment, router_of
+from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, WHOLE, Inspection, Segment, router_of
 from stages.progress import Advance
 from stages.validate.harness import Harness
-from stages.validate.measures import TOLERANCE, is_near_tie, relative_error
+from stages.validate.measures import is_near_tie
 from stages.validate.recording import Recording
 
 
 class Correctness:
     """Compares the programs with the reference, and keeps what it finds."""
 
-    def __init__(self, harness: Harness, reference: Path, *, watch_peaks: bool) -> None:
+    def __init__(
+        self,
+        harness: Harness,
+        reference: Path,
+        segments: Sequence[Segment],
+        tolerance: float,
+        *,
+        watch_peaks: bool,
+    ) -> None:
         self._harness, self._reference, self._watch_peaks = harness, reference, watch_peaks
+        self.segments, self.tolerance = segments, tolerance
+        self.is_layerwise = WHOLE not in segments
         self.max_error = 0.0
         self.faults: list[str] = []
         self.peaks: dict[str, float] = {}
@@ -29,10 +41,10 @@ class Correctness:
         """The number of experts that were reached, and the number of all, in each layer that routes."""
         self.logits: ByProbe = {}
 
-    def check(self, segments: Sequence[Segment], advance: Advance) -> None:
+    def check(self, advance: Advance) -> None:
         """Compare the tower, and then each segment up to the first that is at fault."""
         features = self._check_tower()
-        for segment in segments:
+        for segment in self.segments:
             if not self.faults:
                 self._check_segment(segment, features)
                 advance(1)
@@ -54,37 +66,50 @@ class Correctness:
         recording = Recording()
         if segment.start is not None:
             recording.given[HIDDEN_IN] = load_arrays(self._reference, hidden_name(segment.start))
+        expected = self._expected(segment)
         inspection = Inspection(
             exact=True, steer_routers=True, record_peaks=self._watch_peaks, segment=segment
         )
-        self.logits = self._harness.run_trials(inspection, recording, features)
+        with self._harness.opened(inspection, recording) as sequences:
+            self.logits = self._harness.run_trials(sequences, self._harness.trials, recording, features)
         self.peaks |= {f"layer {layer}": peak for layer, peak in sorted(recording.peaks.items())}
         recorded = recording.recorded()
         if segment.stop is None:
-            expected = load_arrays(self._reference, ROUNDED) or load_arrays(self._reference, ORIGINAL)
             for trial in self._harness.trials:
                 actual = self.logits[trial.name]
-                self._compare("The logits", trial.name, actual, trial.expected(expected), trial.prompt - 1)
+                self._compare("The logits", trial.name, actual, trial.expected(expected), trial.stops)
         else:
-            expected = load_arrays(self._reference, hidden_name(segment.stop))
             for probe, actual in recorded.pop(HIDDEN_OUT).items():
                 self._compare(f"The outputs of {segment}", probe, actual, expected[probe][: len(actual)])
         for port in sorted(recorded, key=router_of):
             self._check_routes(*router_of(port), recorded[port])
 
+    def _expected(self, segment: Segment) -> ByProbe:
+        """Return what transformers gave at the segment's end, with the exported weights."""
+        if segment.stop is None:
+            return load_arrays(self._reference, ROUNDED) or load_arrays(self._reference, ORIGINAL)
+        if not (hidden := load_arrays(self._reference, hidden_name(segment.stop))):
+            raise UnsupportedError(
+                "This model's layers pass on more than one hidden state for each token, so it cannot be "
+                "validated one layer at a time. Set validate.layerwise=false on a machine that holds it, or "
+                "until=compile."
+            )
+        return hidden
+
     def _compare(
-        self, what: str, probe: str, actual: np.ndarray, expected: np.ndarray, first: int = 0
+        self, what: str, probe: str, actual: np.ndarray, expected: np.ndarray, positions: Sequence[int] = ()
     ) -> None:
         errors = relative_error(actual, expected).reshape(-1, actual.shape[-2]).max(0)
         self.max_error = max(self.max_error, float(errors.max()))
-        if (wrong := np.flatnonzero(errors > TOLERANCE)).size:
+        if (wrong := np.flatnonzero(errors > self.tolerance)).size:
             worst = errors.max()
             how = (
                 f"differ from transformers' by {worst:.2g} of their size"
                 if worst < np.inf
                 else "are not finite"
             )
-            self.faults.append(f"{what} {how}, from token {first + wrong[0]} of the probe {probe!r} on")
+            first = positions[wrong[0]] if positions else wrong[0]
+            self.faults.append(f"{what} {how}, from token {first} of the probe {probe!r} on")
 
     def _check_routes(self, layer: int, number: int, choices: ByProbe) -> None:
         chosen, scores = (load_arrays(self._reference, name) for name in route_names(layer, number))
@@ -93,7 +118,7 @@ class Correctness:
             theirs, rated = chosen[probe][: len(own)], scores[probe][: len(own)]
             own = own.reshape(theirs.shape)
             differs = (np.sort(own) != np.sort(theirs)).any(-1)
-            excused = is_near_tie(own, theirs, rated)
+            excused = is_near_tie(own, theirs, rated, self.tolerance)
             self.near_ties += int((differs & excused).sum())
             if (wrong := np.argwhere(differs & ~excused)).size:
                 self.faults.append(

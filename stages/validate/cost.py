@@ -1,49 +1,128 @@
 """Measures what the precision cost, by running the shipped program against the original weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from stages.lib.probes.outputs import ByProbe
-from stages.lib.probes.statistics import divergence
-from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, Inspection, Segment
+from stages.lib.probes.inputs import Passage
+from stages.lib.probes.outputs import ORIGINAL, ROUNDED, ByProbe, load_arrays, load_predictions
+from stages.lib.probes.statistics import Mean, divergence
+from stages.lib.runtime.sequences import Sequences
+from stages.lib.runtime.spans import Span
+from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, WHOLE, Inspection, Segment
 from stages.progress import Advance
 from stages.validate.harness import Harness
 from stages.validate.recording import Recording
 from stages.validate.trials import Trial
 
+_LOGITS_AT_ONCE = 1 << 25
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """Says how far a program's predictions are from the reference's at each token of one text."""
+
+    kind: str
+    kl: np.ndarray
+    agrees: np.ndarray
+
 
 @dataclass(frozen=True)
 class Cost:
-    """Says how far a program's predictions are from those of the original weights."""
+    """Says how far a program's predictions are from those of the original weights. KL is in nats a token."""
 
-    kl: float
-    """The mean over tokens, in nats."""
-    top1: float
-    tokens: int
-
-
-def shipped_logits(
-    harness: Harness, segments: Sequence[Segment], advance: Advance, *, simulate: bool
-) -> ByProbe:
-    """Return each trial's logits. A segment gets the program's own hidden states, so errors add up."""
-    features = harness.encode_images(Inspection(simulate=True) if simulate else None, Recording())
-    given: dict[str, ByProbe] = {}
-    for segment in segments:
-        recording = Recording(given)
-        inspection = Inspection(simulate=simulate, segment=segment)
-        logits = harness.run_trials(None if inspection == Inspection() else inspection, recording, features)
-        given = {HIDDEN_IN: recording.recorded().get(HIDDEN_OUT, {})}
-        advance(1)
-    return logits
+    kl: Mean
+    top1: Mean
+    kl_by_kind: dict[str, float]
+    kl_after_images: float | None
+    drift: float
+    """The KL on the probes that the rounding of the stored weights does not explain."""
 
 
-def measure(trials: Sequence[Trial], logits: ByProbe, original: ByProbe) -> Cost | None:
-    """Return the cost over these trials, or None if there are none."""
-    if not trials:
-        return None
-    actual = np.concatenate([logits[trial.name] for trial in trials])
-    expected = np.concatenate([trial.expected(original) for trial in trials])
-    agreement = actual.argmax(-1) == expected.argmax(-1)
-    return Cost(float(divergence(actual, expected).mean()), float(agreement.mean()), len(actual))
+class CostRun:
+    """Runs the trials and the passages on the program as it is shipped, or on a simulation of its device."""
+
+    def __init__(self, harness: Harness, reference: Path, vocab_size: int, *, simulate: bool) -> None:
+        self._harness, self._reference, self._simulate = harness, reference, simulate
+        self._step = max(1, _LOGITS_AT_ONCE // (harness.shapes.slots * vocab_size))
+        # The host has crossed the boundaries already, and only a card could cross them differently.
+        self._trials = [t for t in harness.trials if harness.has_card or not t.probe.stops_at_all]
+        self._scores: list[_Scores] = []
+
+    def run(self, segments: Sequence[Segment], advance: Advance) -> Cost:
+        """Return the cost. A segment gets the program's own hidden states, so errors add up.
+
+        `advance` counts the trials as one, and each passage, in each segment.
+        """
+        harness = self._harness
+        features = harness.encode_images(Inspection(simulate=True) if self._simulate else None, Recording())
+        given: dict[str, ByProbe] = {}
+        for segment in segments:
+            recording, is_last = Recording(given), segment.stop is None
+            inspection = Inspection(simulate=self._simulate, segment=segment, all_logits=is_last)
+            is_edited = self._simulate or segment != WHOLE
+            with harness.opened(inspection if is_edited else None, recording) as sequences:
+                logits = harness.run_trials(sequences, self._trials, recording, features)
+                advance(1)
+                for dealt in _deal(harness.passages, sequences.slots):
+                    recording.names = {slot: passage.name for slot, passage in dealt.items()}
+                    sequences.release_all()
+                    spans = {slot: Span(p.token_ids[: sequences.max_length]) for slot, p in dealt.items()}
+                    if is_last:
+                        self._score(sequences, dealt, spans)
+                    else:
+                        sequences.extend(spans)
+                    advance(len(dealt))
+            given = {HIDDEN_IN: recording.recorded().get(HIDDEN_OUT, {})}
+        return self.measure(logits)
+
+    def measure(self, logits: ByProbe) -> Cost:
+        """Return the cost on the passages that have been run, or else on these logits of the trials."""
+        rounded = load_arrays(self._reference, ROUNDED)
+        original = rounded | load_arrays(self._reference, ORIGINAL)
+        same_weights = rounded or original
+        text = [trial for trial in self._trials if not trial.probe.grids]
+        images = [trial for trial in self._trials if trial.probe.grids]
+
+        def mean_kl(trials: Sequence[Trial], expected: ByProbe) -> float:
+            return Mean.over([divergence(logits[t.name], t.expected(expected)) for t in trials]).value
+
+        scores = self._scores or [_score_trial(trial, logits, original) for trial in text]
+        kinds = dict.fromkeys(each.kind for each in self._scores)
+        return Cost(
+            kl=_kl(scores),
+            top1=Mean.over([each.agrees for each in scores]),
+            kl_by_kind={kind: _kl([each for each in scores if each.kind == kind]).value for kind in kinds},
+            kl_after_images=mean_kl(images, original) if images else None,
+            # Two roundings may partly cancel, so the program counts as near if it is near to either.
+            drift=max(min(mean_kl(t, original), mean_kl(t, same_weights)) for t in (text, images) if t),
+        )
+
+    def _score(self, sequences: Sequences, passages: dict[int, Passage], spans: dict[int, Span]) -> None:
+        """Run the spans a few tokens at a time, so that the logits in memory stay few."""
+        expected = {slot: load_predictions(self._reference, passage) for slot, passage in passages.items()}
+        pieces: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {slot: [] for slot in spans}
+        for start in range(0, max(map(len, spans.values())), self._step):
+            some = {slot: span[start : start + self._step] for slot, span in spans.items()}
+            for slot, logits in sequences.extend(some, "all").items():
+                theirs = expected[slot][start : start + len(logits)]
+                pieces[slot].append((theirs.divergence(logits), theirs.agreement(logits)))
+        for slot, passage in passages.items():
+            self._scores.append(_Scores(passage.kind, *map(np.concatenate, zip(*pieces[slot], strict=True))))
+
+
+def _deal(passages: Sequence[Passage], slots: int) -> Iterator[dict[int, Passage]]:
+    return (dict(enumerate(passages[at : at + slots])) for at in range(0, len(passages), slots))
+
+
+def _score_trial(trial: Trial, logits: ByProbe, original: ByProbe) -> _Scores:
+    actual, expected = logits[trial.name], trial.expected(original)
+    return _Scores(trial.name, divergence(actual, expected), actual.argmax(-1) == expected.argmax(-1))
+
+
+def _kl(scores: Sequence[_Scores]) -> Mean:
+    """Return the mean KL. An estimate of a divergence that is nearly 0 can fall below it."""
+    mean = Mean.over([each.kl for each in scores])
+    return Mean(max(mean.value, 0.0), mean.error, mean.tokens)

@@ -1,5 +1,7 @@
 """Reports which of the boundaries where exports break the trials crossed."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from stages.lib.models.facts import ModelFacts
@@ -8,35 +10,44 @@ from stages.validate.harness import Harness
 from stages.validate.trials import Trial
 
 
+def crossed_boundaries(harness: Harness, boundaries: Sequence[tuple[str, int]]) -> dict[str, bool]:
+    """Return whether a trial went past each of the positions at which the program changes its ways."""
+    reach = max(trial.length for trial in harness.trials)
+    return {f"positions past {what}": reach > position for what, position in boundaries}
+
+
 def coverage(harness: Harness, facts: ModelFacts, reference: ReferenceIndex) -> dict[str, bool]:
-    """Return whether each boundary that applies to this program was crossed, by its description."""
-    chunk, trials = harness.shapes.prefill_seq_len, harness.trials
-    reach = max(trial.prompt + trial.steps for trial in trials)
+    """Return whether each case was tried, by its description. One that the shapes rule out is not listed."""
+    chunk, trials, room = harness.shapes.prefill_seq_len, harness.trials, harness.shapes.ctx_len - 1
+    reach = max(trial.length for trial in trials)
     crossed = {
-        "a prompt of more than two chunks": any(trial.prompt > 2 * chunk for trial in trials),
         "a prompt of one token": any(trial.prompt == 1 for trial in trials),
-        "decode steps": any(trial.steps for trial in trials),
         "a second prompt after the first": len(harness.rounds) > 1,
         "real text, which needs the checkpoint's tokenizer": reference.has_tokenizer,
         "transformers' own reading of the checkpoint's tensors": reference.loaded_by_transformers,
-        f"positions past {reach}": reach >= harness.shapes.ctx_len - 1,
+        "a full context" if reach == room else f"positions past {reach}": reach == room,
     }
+    if room > 1:
+        crossed["decode steps"] = any(stop - 1 in trial.stops for trial in trials for stop in trial.stops)
+    if room > 2 * chunk:
+        crossed["a prompt of more than two chunks"] = any(trial.prompt > 2 * chunk for trial in trials)
     if chunk > 1:
         crossed["a last chunk that is not full"] = any(trial.prompt % chunk for trial in trials)
     if harness.shapes.slots > 1:
         crossed["unequal rows in a batch"] = any(len(rows) > 1 for rows in harness.rounds)
-    if facts.sliding_window and facts.sliding_window < harness.shapes.ctx_len:
-        crossed[f"positions past the sliding window of {facts.sliding_window}"] = reach > facts.sliding_window
-    if facts.vision:
-        token = facts.vision.image_token_id
+    if vision := facts.vision:
         grids = {grid for trial in trials for grid in trial.probe.grids}
-        spans = [_image_chunks(trial, token, chunk) for trial in trials if trial.probe.grids]
-        crossed |= {
-            "an image of every compiled size": grids >= harness.grids,
-            "an image that is not square": any(down != across for down, across in grids),
-            "an image that spans chunks": any((np.diff(span) == 1).any() for span in spans),
-            "two images with a whole chunk of text between": any((np.diff(span) > 1).any() for span in spans),
-        }
+        spans = [_image_chunks(trial, vision.image_token_id, chunk) for trial in trials if trial.probe.grids]
+        fitting = {grid for grid in harness.grids if vision.tokens(grid) < room}
+        if fitting:
+            crossed["an image of every compiled size"] = grids >= fitting
+        if any(down != across for down, across in fitting):
+            crossed["an image that is not square"] = any(down != across for down, across in grids)
+        if fitting and room > chunk:
+            crossed["an image that spans chunks"] = any((np.diff(span) == 1).any() for span in spans)
+        if fitting and room > 2 * chunk:
+            apart = any((np.diff(span) > 1).any() for span in spans)
+            crossed["two images with a whole chunk of text between"] = apart
     return crossed
 
 

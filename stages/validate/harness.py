@@ -1,7 +1,8 @@
 """Runs the trials on a model's programs, either as they are shipped or under an inspection."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from stages.lib.ir.program_spec import ProgramSpec
@@ -16,7 +17,7 @@ from stages.lib.targets import find_target
 from stages.lib.targets.inspection import Inspection, router_of
 from stages.validate.options import ValidateOptions
 from stages.validate.recording import Recording, RecordingSession
-from stages.validate.trials import fit_trials, rounds, run_round
+from stages.validate.trials import Trial, fit_trials, rounds, run_round
 
 
 class Harness:
@@ -25,12 +26,14 @@ class Harness:
     def __init__(self, programs: Mapping[str, Part], reference: Path, options: ValidateOptions) -> None:
         self._programs, self._reference, self._options = programs, reference, options.run
         self._target = find_target(options.target)
+        self.has_card = options.card is not None
         self._specs = {name: ProgramSpec.read(part.folder) for name, part in programs.items()}
         self._parts = ("lang",) if "lang" in programs else ("prefill", "decode")
         self.spec = self._specs[self._parts[0]]
         assert self.spec.shapes is not None
         self.shapes = self.spec.shapes
-        self.probes = ReferenceIndex.read(reference).probes
+        index = ReferenceIndex.read(reference)
+        self.probes, self.passages = index.probes, index.passages
         self.trials = fit_trials(self.probes, self.shapes.ctx_len)
         self.rounds = rounds(self.trials, self.shapes.slots)
         self.grids = set(compiled_grids(self._specs["vision"])) if "vision" in programs else set()
@@ -54,18 +57,31 @@ class Harness:
                     features[probe.name] = join_features(encoded)
         return features
 
-    def run_trials(
-        self, inspection: Inspection | None, recording: Recording, features: Mapping[str, Features]
-    ) -> ByProbe:
-        """Return each trial's logits. The same sessions take one round after another, with no reset."""
-        logits: ByProbe = {}
+    @contextmanager
+    def opened(self, inspection: Inspection | None, recording: Recording) -> Iterator[Sequences]:
+        """Open the language half, for as long as the context lasts."""
         with ExitStack() as stack:
             sessions = [
                 stack.enter_context(closing(self._open(part, inspection, recording))) for part in self._parts
             ]
-            sequences, self.runner = Sequences(self.spec, sessions[0], sessions[-1]), sessions[-1].runner
-            for recording.trials in self.rounds:
-                logits |= run_round(sequences, recording.trials, features, self.spec.interface.vision)
+            spec, self.runner = self.spec, sessions[-1].runner
+            if isinstance(sessions[0], RecordingSession) and sessions[0].added_inputs:
+                inputs = (*spec.interface.inputs, *sessions[0].added_inputs)
+                spec = replace(spec, interface=replace(spec.interface, inputs=inputs))
+            yield Sequences(spec, sessions[0], sessions[-1])
+
+    def run_trials(
+        self,
+        sequences: Sequences,
+        trials: Sequence[Trial],
+        recording: Recording,
+        features: Mapping[str, Features],
+    ) -> ByProbe:
+        """Return each trial's logits. The same sessions take one round after another, with no reset."""
+        logits: ByProbe = {}
+        for dealt in rounds(trials, self.shapes.slots):
+            recording.names = {slot: trial.name for slot, trial in dealt.items()}
+            logits |= run_round(sequences, dealt, features, self.spec.interface.vision)
         return logits
 
     def _open(self, part: str, inspection: Inspection | None, recording: Recording) -> Session:
@@ -76,4 +92,4 @@ class Harness:
         self.notes += [note for note in opened.notes if note not in self.notes]
         for port in opened.forced_ports:
             recording.given[port] = load_arrays(self._reference, route_names(*router_of(port))[0])
-        return RecordingSession(opened.session, recording)
+        return RecordingSession(opened.session, recording, opened.added_inputs)

@@ -1,20 +1,22 @@
-"""Measures how far two sets of outputs are apart."""
+"""Says how far a program's outputs may lie from the reference's."""
 
 import numpy as np
 
 TOLERANCE = 1e-4
-"""This bounds `relative_error`. Rounding in float32 stays ten times below it, and faults far above."""
+"""The least tolerance for `relative_error`. It is that of every model whose rounding noise is ordinary."""
+_MARGIN = 10
+"""A program's rounding is another draw of the reference's noise, so it may be some times larger."""
+_LARGEST_TOLERANCE = 1e-2
+"""Faults begin at about this size, so no noise excuses more."""
 
 
-def relative_error(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """Return each token's largest difference over its largest expected value. NaN counts as infinite."""
-    with np.errstate(all="ignore"):
-        scale = np.maximum(np.abs(expected).max(-1), np.finfo(np.float32).tiny)
-        return np.nan_to_num(np.abs(actual - expected).max(-1) / scale, nan=np.inf, posinf=np.inf)
+def tolerance_for(noise: float) -> float:
+    """Return the tolerance for a model whose reference has this much rounding noise."""
+    return min(max(TOLERANCE, _MARGIN * noise), _LARGEST_TOLERANCE)
 
 
-def is_near_tie(own: np.ndarray, chosen: np.ndarray, scores: np.ndarray) -> np.ndarray:
+def is_near_tie(own: np.ndarray, chosen: np.ndarray, scores: np.ndarray, tolerance: float) -> np.ndarray:
     """Say whether, by the reference's scores, the program's choice is as good as the reference's."""
     worst_own, worst_chosen = (np.take_along_axis(scores, each, -1).min(-1) for each in (own, chosen))
     finite = np.where(np.isfinite(scores), np.abs(scores), 0)
-    return worst_chosen - worst_own <= TOLERANCE * finite.max(-1)
+    return worst_chosen - worst_own <= tolerance * finite.max(-1)

@@ -10,6 +10,12 @@ from stages.lib.targets.protocol import NarrowFloats
 class ValidateOptions:
     target: str
     max_kl: float
+    is_users_budget: bool = False
+    """Whether the user set `max_kl`, so that a cost past it fails the build. Past the default, it warns."""
+    boundaries: tuple[tuple[str, int], ...] = ()
+    """The description and the position of each window and boundary within the context."""
+    may_run_whole: bool = False
+    """Whether a model that cannot be cut into layers may be run whole instead."""
     card: str | None = None
     """The card and driver that run the programs. None means the host."""
     narrow_floats: NarrowFloats | None = None

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from stages.lib.ir.interface import Port
 from stages.lib.probes.outputs import ByProbe
 from stages.lib.runtime.session import Session, Tensors
 from stages.lib.targets.inspection import CHOSEN, HIDDEN_OUT, PEAK
-from stages.validate.trials import Trial
 
 
 @dataclass
@@ -17,8 +17,8 @@ class Recording:
     """Holds arrays by port and probe, with a row for each token. One program's sessions share it."""
 
     given: dict[str, ByProbe] = field(default_factory=dict)
-    trials: Mapping[int, Trial] = field(default_factory=dict)
-    """What each slot is running now."""
+    names: Mapping[int, str] = field(default_factory=dict)
+    """The name of the probe or passage that each slot is running now."""
     peaks: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     _pieces: dict[str, dict[str, list[np.ndarray]]] = field(default_factory=dict)
 
@@ -34,8 +34,8 @@ class Recording:
 class RecordingSession:
     """Wraps a session, to feed it what a recording gives and to record what it reports."""
 
-    def __init__(self, session: Session, recording: Recording) -> None:
-        self.runner = session.runner
+    def __init__(self, session: Session, recording: Recording, added_inputs: tuple[Port, ...] = ()) -> None:
+        self.runner, self.added_inputs = session.runner, added_inputs
         self._session, self._recording = session, recording
 
     def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
@@ -78,4 +78,4 @@ class RecordingSession:
         for row, positions in enumerate(feeds["position_ids"].reshape(-1, *feeds["input_ids"].shape)[0]):
             if positions[0] >= 0:
                 slot = int(feeds["batch_index"][row, 0]) if "batch_index" in feeds else row
-                yield row, self._recording.trials[slot].name, positions[positions >= 0]
+                yield row, self._recording.names[slot], positions[positions >= 0]

@@ -25,8 +25,16 @@ class ValidationReport(Record):
     not_covered: tuple[str, ...]
     notes: tuple[str, ...]
     tolerance: float = TOLERANCE
+    noise: float | None = None
+    """The rounding noise of transformers itself, from which the tolerance follows."""
+    weights_checked: int = 0
+    warnings: tuple[str, ...] = ()
     kl: float | None = None
+    kl_error: float | None = None
+    """The standard error of `kl`."""
+    kl_by_kind: dict[str, float | None] = field(default_factory=dict)
     top1: float | None = None
+    top1_error: float | None = None
     kl_tokens: int = 0
     kl_after_images: float | None = None
     kl_is_estimate: bool = False

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from stages.errors import InputError
+from stages.lib.probes.memory import needs_layerwise, prefers_layerwise
 from stages.lib.request import Request
 
 
@@ -17,12 +18,22 @@ class ValidateSettings:
 
 
 def is_layerwise(request: Request) -> bool:
-    """Return whether the model is compared one layer at a time, as a model too large for memory must be."""
+    """Return whether the model is compared one layer at a time, which bounds the memory."""
     if (asked := request.section("validate", ValidateSettings).layerwise) is not None:
         return asked
-    from stages.lib.probes.memory import needs_layerwise
+    return prefers_layerwise(request.facts)
 
-    return needs_layerwise(request.facts)
+
+def may_run_whole(request: Request) -> bool:
+    """Return whether comparing one layer at a time is only our own choice, to save memory."""
+    is_asked = request.section("validate", ValidateSettings).layerwise is not None
+    return not is_asked and is_layerwise(request) and not needs_layerwise(request.facts)
+
+
+def boundaries(request: Request) -> dict[str, int]:
+    """Return the positions within the context at which a program changes its ways, by their description."""
+    found = {f"the sliding window of {window}": window for window in request.facts.windows}
+    return {what: position for what, position in found.items() if position < request.shapes.ctx_len - 1}
 
 
 def resident_weights(request: Request) -> int:

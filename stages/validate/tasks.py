@@ -4,7 +4,7 @@ from stages.lib.estimates import FP32, state_bytes
 from stages.lib.request import Request
 from stages.tasks import MIB, Task
 from stages.validate.options import ValidateOptions
-from stages.validate.settings import ValidateSettings, resident_weights
+from stages.validate.settings import ValidateSettings, boundaries, may_run_whole, resident_weights
 
 
 def tasks(request: Request) -> list[Task]:
@@ -12,6 +12,9 @@ def tasks(request: Request) -> list[Task]:
     options = ValidateOptions(
         target=request.target_name,
         max_kl=request.precision.kl_budget if budget is None else budget,
+        is_users_budget=budget is not None,
+        boundaries=tuple(boundaries(request).items()),
+        may_run_whole=may_run_whole(request),
         card=request.card,
         narrow_floats=request.target.narrow_floats(
             [request.compile_options(part) for part in request.program_parts]

@@ -1,6 +1,7 @@
 """Fits the probes to one program, and runs them through prefill and decode with their own tokens forced."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,28 +18,38 @@ class Trial:
     """The part of a probe that fits a program's context."""
 
     probe: Probe
-    prompt: int
-    """The number of tokens to prefill."""
-    steps: int
-    """The number of tokens to decode after them."""
+    stops: tuple[int, ...]
+    """The positions whose logits are compared. The tokens up to each are given to the program together."""
 
     @property
     def name(self) -> str:
         return self.probe.name
 
+    @property
+    def prompt(self) -> int:
+        """The number of tokens that are prefilled first."""
+        return self.stops[0] + 1
+
+    @property
+    def length(self) -> int:
+        return self.stops[-1] + 1
+
     def expected(self, logits: ByProbe) -> np.ndarray:
-        """Return the reference's logits after the prompt and after each step."""
-        first = self.probe.kept.index(self.prompt - 1)
-        return logits[self.name][first : first + self.steps + 1]
+        """Return the reference's logits at the stops."""
+        first = self.probe.kept.index(self.stops[0])
+        return logits[self.name][first : first + len(self.stops)]
 
 
 def fit_trials(probes: Sequence[Probe], ctx_len: int) -> list[Trial]:
-    """Return a trial for each probe's last run of kept positions that fits the context, if any does."""
+    """Return a trial for each probe that has kept positions within the context.
+
+    It stops at the last run of those positions, or at all of them if the probe is there to cross boundaries.
+    """
     trials = []
     for probe in probes:
         if kept := [at for at in probe.kept if at + 1 < ctx_len]:
-            first = max(at for at in kept if at - 1 not in kept)
-            trials.append(Trial(probe, first + 1, kept[-1] - first))
+            first = 0 if probe.stops_at_all else max(at for at in kept if at - 1 not in kept)
+            trials.append(Trial(probe, tuple(at for at in kept if at >= first)))
     return trials
 
 
@@ -54,21 +65,21 @@ def run_round(
     features: Mapping[str, Features],
     vision: VisionFacts | None,
 ) -> ByProbe:
-    """Prefill each slot's trial, feed it the probe's next tokens one at a time, and return the logits."""
+    """Feed each slot its trial's tokens from one stop to the next, and return the logits at the stops."""
     sequences.release_all()
-    prompts = {slot: _prompt(trial, features, vision) for slot, trial in trials.items()}
-    logits = {slot: [first] for slot, first in sequences.extend(prompts).items()}
-    for step in range(max(trial.steps for trial in trials.values())):
-        spans = {
-            slot: Span([t.probe.token_ids[t.prompt + step]]) for slot, t in trials.items() if step < t.steps
-        }
-        for slot, after in sequences.extend(spans).items():
+    logits: dict[int, list[np.ndarray]] = {slot: [] for slot in trials}
+    for spans in itertools.zip_longest(*(_spans(trial, features, vision) for trial in trials.values())):
+        going_on = {slot: span for slot, span in zip(trials, spans, strict=True) if span}
+        for slot, after in sequences.extend(going_on).items():
             logits[slot].append(after)
     return {trial.name: np.concatenate(logits[slot]) for slot, trial in trials.items()}
 
 
-def _prompt(trial: Trial, features: Mapping[str, Features], vision: VisionFacts | None) -> Span:
-    ids = np.array(trial.probe.token_ids[: trial.prompt])
+def _spans(trial: Trial, features: Mapping[str, Features], vision: VisionFacts | None) -> Iterator[Span]:
+    ids = np.array(trial.probe.token_ids)
     if vision and trial.probe.grids:
-        return image_span(ids, trial.probe.grids, features[trial.name], vision)
-    return Span(ids)
+        yield image_span(ids[: trial.prompt], trial.probe.grids, features[trial.name], vision)
+    else:
+        yield Span(ids[: trial.prompt])
+    for before, stop in itertools.pairwise(trial.stops):
+        yield Span(ids[before + 1 : stop + 1])

@@ -33,7 +33,7 @@ class StoredWeight:
         """Return the float32 values of some of `weight.rows`, as [out, in] and with any shuffle undone."""
         weight, first = self.weight, self.weight.rows.start
         parts = (part.swapaxes(-1, -2) if weight.transposed else part for part in self.parts(data))
-        own = tuple(part[rows.start - first : rows.stop - first] for part in parts)
+        own = tuple(np.atleast_1d(part)[rows.start - first : rows.stop - first] for part in parts)
         if weight.halves:
             values = np.empty((len(rows), *weight.spec.shape[1:]), np.float32)
             for half, part in zip(weight.split(values), own, strict=True):

@@ -111,3 +111,5 @@ class ModelFacts(Record):
     """These are shown with every output. They tell of random weights, cut layers or unused tensors."""
     layout: Layout = Layout()
     """All its fields are 0 in format 1."""
+    windows: tuple[int, ...] = ()
+    """The length of each kind of window or chunk that attention is confined to. Format 1 lacks them."""

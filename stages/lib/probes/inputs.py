@@ -2,20 +2,28 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from stages.lib.models.facts import ModelFacts, VisionFacts
 from stages.lib.probes import prose
+from stages.lib.probes.passages import PASSAGES
 
 Grid = tuple[int, int]
+Encode = Callable[[str], Sequence[int]]
 
 LONG_PROMPT = 277
 """This is more than two chunks of 128, and a prime, so that the last chunk is padded whatever its length."""
-MAX_WINDOW = 1024
 MAX_IMAGE_TOKENS = 1600
-"""Past these two, the reference's attention would cost more time and memory than the build."""
+"""Past this, the reference's tower would take more time than the build."""
+PASSAGE_TOKENS = 127
+"""This many fit one chunk, and a context, of 128."""
+_FEW_TOKENS = 32
+_PAST_BOUNDARIES = 37
+_TWICE_AROUND = 512
+"""The probe goes to twice a boundary up to this one, so that a window's state also wraps within a chunk."""
 _BETWEEN_IMAGES = 256
 _STEPS_AFTER_IMAGE = 20
 _STEPS_AFTER_PREFIX = 3
@@ -31,33 +39,65 @@ class Probe:
     """The positions whose logits are stored. Each run of them is a prompt's end and the steps after it."""
     grids: tuple[Grid, ...] = ()
     """The number of patches down and across each of its images."""
+    stops_at_all: bool = False
+    """Whether a program is compared at every run of kept positions, and not only at the last that fits."""
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A text on which the cost of a precision is measured. All passages have one length."""
+
+    name: str
+    kind: str
+    token_ids: tuple[int, ...]
 
 
 def make_probes(
-    facts: ModelFacts, encode: Callable[[str], Sequence[int]], image_sizes: Sequence[tuple[int, int]]
+    facts: ModelFacts, encode: Encode, image_sizes: Sequence[tuple[int, int]], boundaries: Sequence[int] = ()
 ) -> tuple[Probe, ...]:
-    """Return the probes for a model: four of text and, if it has a tower, some with images."""
-    vision = facts.vision
-    reserved = {vision.image_token_id, vision.start_token_id, vision.end_token_id} if vision else set()
-
-    def text(source: str, count: int) -> list[int]:
-        ids = [token for token in encode(source) if token < facts.vocab_size and token not in reserved]
-        return list(itertools.islice(itertools.cycle(ids or [0]), count))
-
-    window = facts.sliding_window if (facts.sliding_window or 0) <= MAX_WINDOW else 0
-    long = max(LONG_PROMPT, (window or 0) + 21)
+    """Return a model's probes: four of text, one that crosses any boundaries, and some with images."""
+    text, limit = partial(_tokens, facts, encode), facts.max_context
     probes = [
-        _probe("essay", text(prose.ESSAY, long + 24), 24),
+        _probe("essay", text(prose.ESSAY, LONG_PROMPT + 24), 24),
         _probe("code", text(prose.CODE, 7 + 16), 16),
         _probe("recipe", text(prose.RECIPE, 45 + 20), 20),
         _probe("question", text(prose.QUESTION, 1 + 4), 4),
-        *(_image_probes(vision, image_sizes, text) if vision else ()),
+        *([_boundary_probe(boundaries, text)] if boundaries else ()),
+        *(_image_probes(facts.vision, image_sizes, text) if facts.vision else ()),
     ]
-    limit = facts.max_context
+    if limit:
+        probes = [
+            replace(p, token_ids=p.token_ids[:limit], kept=tuple(at for at in p.kept if at < limit))
+            for p in probes
+        ]
+    # A probe keeps no position before the end of its last image, so one that is cut there is left out.
+    return tuple(probe for probe in probes if probe.kept)
+
+
+def make_passages(facts: ModelFacts, encode: Encode, *, few: bool = False) -> tuple[Passage, ...]:
+    """Return the passages, or with `few` the beginning of one of each kind."""
+    length = min(_FEW_TOKENS if few else PASSAGE_TOKENS, facts.max_context or PASSAGE_TOKENS)
     return tuple(
-        Probe(p.name, p.token_ids[:limit], tuple(at for at in p.kept if not limit or at < limit), p.grids)
-        for p in probes
+        Passage(f"{kind} {number}", kind, tuple(_tokens(facts, encode, source, length)))
+        for kind, sources in PASSAGES.items()
+        for number, source in enumerate(sources[:1] if few else sources, 1)
     )
+
+
+def _tokens(facts: ModelFacts, encode: Encode, source: str, count: int) -> list[int]:
+    """Return exactly `count` tokens of the text, which is repeated if it has fewer."""
+    vision = facts.vision
+    reserved = {vision.image_token_id, vision.start_token_id, vision.end_token_id} if vision else set()
+    ids = [token for token in encode(source) if token < facts.vocab_size and token not in reserved]
+    return list(itertools.islice(itertools.cycle(ids or [0]), count))
+
+
+def _boundary_probe(boundaries: Sequence[int], text: Callable[[str, int], list[int]]) -> Probe:
+    """Make a probe that is prefilled up to each boundary, decoded across it, and prefilled on past it."""
+    end = max(2 * at if at <= _TWICE_AROUND else at for at in boundaries) + _PAST_BOUNDARIES
+    kept = {at + step for at in boundaries for step in (-2, -1, 0, 1) if at + step >= 0} | {end, end + 1}
+    source = "\n".join(itertools.chain(*PASSAGES.values()))
+    return Probe("boundaries", tuple(text(source, end + 2)), tuple(sorted(kept)), stops_at_all=True)
 
 
 def _probe(name: str, ids: list[int], steps: int, grids: tuple[Grid, ...] = ()) -> Probe:

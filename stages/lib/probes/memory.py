@@ -1,16 +1,21 @@
-"""Decides whether a model can be validated whole on this machine."""
+"""Decides whether a model is run whole or one layer at a time."""
 
 from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from stages.lib.models.facts import ModelFacts
 
 _COPIES = 4
 """ONNX Runtime widens and repacks weights as it loads them, and prefill and decode may each hold them."""
 _FP32 = 4
+_LARGEST_WHOLE = 3 * 2**30
+"""Past this many bytes of float32 weights, a model is cut into layers even where it would fit."""
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def prefers_layerwise(facts: ModelFacts) -> bool:
+    """Return whether holding the model at once would take much memory, or more than there is."""
+    return _weight_bytes(facts) > _LARGEST_WHOLE or needs_layerwise(facts)
 
 
 def needs_layerwise(facts: ModelFacts) -> bool:
@@ -18,7 +23,13 @@ def needs_layerwise(facts: ModelFacts) -> bool:
 
     This goes by the machine's memory, not by what is free, so that the answer and its key stay the same.
     """
+    import psutil
+
     memory = psutil.virtual_memory().total
     with suppress(OSError, ValueError):
         memory = min(memory, int(_CONTAINER_LIMIT.read_text()))
-    return (facts.sizes.parameters + facts.sizes.vision_parameters) * _FP32 * _COPIES > memory
+    return _weight_bytes(facts) * _COPIES > memory
+
+
+def _weight_bytes(facts: ModelFacts) -> int:
+    return (facts.sizes.parameters + facts.sizes.vision_parameters) * _FP32

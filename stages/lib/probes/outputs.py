@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.lib.probes.inputs import Probe
+from stages.lib.probes.inputs import Passage, Probe
+from stages.lib.probes.predictions import Predictions
 from stages.records import Record
 
 ByProbe = dict[str, np.ndarray]
@@ -35,6 +36,7 @@ class ReferenceIndex(Record):
     """Says which probes the reference ran, how it ran them, and what it found in the exported weights."""
 
     FILE = "reference.json"
+    FORMAT = 2
 
     probes: tuple[Probe, ...]
     layerwise: bool
@@ -43,6 +45,11 @@ class ReferenceIndex(Record):
     """This is false where the weights were read through the load stage's index, as the export's are."""
     weight_faults: tuple[str, ...] = ()
     """A sentence for each exported weight that lies further from the checkpoint's than rounding explains."""
+    weights_checked: int = 0
+    """The number of stored values that were compared with the checkpoint's."""
+    passages: tuple[Passage, ...] = ()
+    noise: float = 0.0
+    """The most that transformers' own rounding changed an output, as `relative_error` measures it."""
 
 
 def save_arrays(folder: Path, name: str, arrays: Mapping[str, np.ndarray]) -> None:
@@ -55,3 +62,16 @@ def load_arrays(folder: Path, name: str) -> ByProbe:
         return {}
     with np.load(path, allow_pickle=False) as arrays:
         return dict(arrays)
+
+
+def save_predictions(folder: Path, passage: Passage, predictions: Predictions) -> None:
+    """Store what the checkpoint's weights predict at each token of the passage."""
+    save_arrays(folder, _predictions_name(passage), vars(predictions))
+
+
+def load_predictions(folder: Path, passage: Passage) -> Predictions:
+    return Predictions(**load_arrays(folder, _predictions_name(passage)))
+
+
+def _predictions_name(passage: Passage) -> str:
+    return f"predictions.{passage.name.replace(' ', '_')}"

@@ -1,4 +1,4 @@
-"""Ordinary text of a few kinds, written for this project, on which the cost of a precision is measured."""
+"""Ordinary text of a few kinds, written for this project, of which the probes are made."""
 
 ESSAY = """\
 A lighthouse is a simple idea that took a very long time to get right. The earliest ones were open fires on \

@@ -29,7 +29,7 @@ class ReferenceModel:
 
     def __init__(self, model: Path, checkpoint: Checkpoint, progress: Progress, *, layerwise: bool) -> None:
         self.parameters = Parameters(model, checkpoint, progress)
-        self._layerwise = layerwise
+        self.layerwise = layerwise
         self._roundings: list[Rounding] = []
         loaded = None if layerwise else _from_pretrained(model, checkpoint, progress)
         self.loaded_by_transformers = loaded is not None
@@ -55,10 +55,10 @@ class ReferenceModel:
         Layer by layer, a call is paused when it comes to a layer. That layer is then loaded once, for all
         of them in their order. So memory holds each call's hidden states, but only one call's logits.
         """
-        with torch.no_grad(), attention_in_blocks(self.network), ExitStack() as stack:
+        with _enough_memory(), torch.no_grad(), attention_in_blocks(self.network), ExitStack() as stack:
             for layer in self.layers:
                 stack.enter_context(layer.register_forward_hook(lambda *_: advance(1)))
-            return self._run_by_layer(calls) if self._layerwise else [call() for call in calls]
+            return self._run_by_layer(calls) if self.layerwise else [call() for call in calls]
 
     def _run_by_layer(self, calls: Iterable[Callable[[], Result]]) -> list[Result]:
         scheduler = getcurrent()
@@ -100,6 +100,16 @@ class ReferenceModel:
                 _swap(tensor, torch.from_numpy(self.parameters.read(name)).to(tensor.dtype))
                 for rounding in self._roundings:
                     rounding(name, tensor.detach().numpy())
+
+
+@contextmanager
+def _enough_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "can't allocate memory" in str(error):  # torch has no class for this error on the CPU.
+            raise MemoryError from error
+        raise
 
 
 def _tensors(module: torch.nn.Module) -> list[torch.Tensor]:

@@ -8,6 +8,13 @@ from typing import Self
 import numpy as np
 
 
+def relative_error(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Return each token's largest difference over its largest expected value. NaN counts as infinite."""
+    with np.errstate(all="ignore"):
+        scale = np.maximum(np.abs(expected).max(-1), np.finfo(np.float32).tiny)
+        return np.nan_to_num(np.abs(actual - expected).max(-1) / scale, nan=np.inf, posinf=np.inf)
+
+
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     """Return the log-probabilities along the last axis, in float64."""
     shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)

@@ -160,7 +160,7 @@ class Sequences:
     def _execute(self, run: _Run, logits: Logits, *, hand_over: bool) -> dict[int, np.ndarray]:
         if run.session is not self._holder:
             self._move_state(run.session)
-        num_logits = run.seq_len if logits == "all" else 1
+        num_logits = max(map(len, run.chunks.values())) if logits == "all" else 1
         feeds = self._feeds.tokens(run.batch, run.chunks, self._cursors, run.seq_len, num_logits)
         feeds |= self._feeds.images(run.chunks, first_run=not self._has_run)
         rows = run.session.run(feeds, fetch_state=hand_over)["logits"]

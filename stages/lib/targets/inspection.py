@@ -4,6 +4,8 @@ import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from stages.lib.ir.interface import Port
+
 if TYPE_CHECKING:
     from stages.lib.runtime.session import Session
 
@@ -53,6 +55,8 @@ class Inspection:
     """Whether each layer reports its largest activation as `PEAK`."""
     simulate: bool = False
     """Whether the host rounds as the device would. Only a target with narrow floats is asked for this."""
+    all_logits: bool = False
+    """Whether a graph that gives only each row's last logits gets the input `num_logits`, if it can."""
     segment: Segment = WHOLE
 
 
@@ -65,5 +69,7 @@ class InspectedProgram:
     """The names of the `FORCED` inputs that the session must be fed."""
     computes_as_shipped: bool = False
     """Whether the arithmetic is that of the shipped program on the host, which saves a second run."""
+    added_inputs: tuple[Port, ...] = ()
+    """The inputs that the runtime must feed beyond those of the program's own interface."""
     notes: tuple[str, ...] = ()
     """Sentences for the report on what the target saw, such as nodes that its device did not run."""

@@ -12,7 +12,7 @@ def test_a_plan_writes_no_artifact_and_foretells_the_keys_up_to_a_miss(toy, toy_
     assert artifacts(toy.cache) == {}
     missing = {name: step["key"] for name, step in planned.items() if step["status"] == "miss"}
     built = toy.build()
-    assert missing == {name: built.step(name).key for name in ("load", "transform", "reference")}
+    assert missing == {name: built.step(name).key for name in ("load", "transform")}
     assert {planned[name]["status"] for name in STAGES - missing.keys()} == {"unknown"}
 
 

@@ -7,6 +7,7 @@ import pytest
 from stages.lib.ir import data_file, weight_source
 from stages.lib.quantize import blocks, schemes
 from stages.lib.quantize.blocks import Blocks
+from tests.checkpoints import read_tensors, resized, write_tensors
 
 
 def scales_too_large(patch):
@@ -75,8 +76,34 @@ def test_a_fault_of_the_quantiser_or_the_writer_fails_validation(cli, cache, mon
     assert "by more than rounding" in build["error"]
 
 
+def test_experts_that_no_probe_reaches_are_checked_in_float32(cli, tmp_path, monkeypatch):
+    sizes = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 8, "num_local_experts": 256}
+    folder = resized("mixtral", tmp_path, **sizes)
+    tensors = read_tensors(folder)
+    for name in tensors:
+        if name.endswith(".gate.weight"):
+            tensors[name][61:] = 0  # Some of the first 61 always score higher.
+    write_tensors(folder, tensors)
+    write = data_file._write_weight
+
+    def faulty(sink, regions, pieces, scratch):
+        pieces = list(pieces)
+        if len(regions[0].shape) == 3:
+            pieces[0][0][61:] = 0
+        write(sink, regions, pieces, scratch)
+
+    monkeypatch.setattr(data_file, "_write_weight", faulty)
+    (build,) = cli(f"model={folder}", "ctx_len=32", f"cache.dir={tmp_path / 'cache'}", "--json").json[
+        "builds"
+    ]
+    report = build["validation"]
+    assert report["max_error"] < report["tolerance"] and not report["ok"]
+    assert "The program is wrong. The stored model.layers.0.mlp.experts." in build["error"]
+    assert report["weights_checked"] >= sum(tensor.numel() for tensor in tensors.values())
+
+
 def test_a_sweep_of_ctx_len_runs_the_reference_once(build):
-    first, second = (build("model=gpt2", "precision=int4", f"ctx_len={length}") for length in (64, 96))
+    first, second = (build("model=mistral", "precision=int4", f"ctx_len={length}") for length in (16, 96))
     assert second.step("reference").path == first.step("reference").path
     assert second.step("reference").status == "cached"
 

@@ -8,7 +8,8 @@ import pytest
 from stages.export import stage as export
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.layers import layer_calls
-from tests.checkpoints import miniature, read_tensors, write_tensors
+from stages.validate.measures import TOLERANCE
+from tests.checkpoints import miniature, read_tensors, resized, write_tensors
 
 TARGETS = ["cpu", "ai100"]
 
@@ -78,7 +79,7 @@ def build_with(cli, cache, monkeypatch):
             return model, data
 
         monkeypatch.setattr(export, "lower", faulty)
-        ran = cli(*overrides, "ctx_len=1024", f"cache.dir={cache}", "--json")
+        ran = cli("ctx_len=1024", *overrides, f"cache.dir={cache}", "--json")
         assert ran.status == 1
         (build,) = ran.json["builds"]
         assert build["validation"]["ok"] is False
@@ -111,6 +112,29 @@ def test_a_planted_fault_fails_the_build(build_with, hw, model, fault):
 def test_a_fault_in_the_tower_is_named(build_with, hw):
     error = build_with(tower_sides_swapped, "model=qwen3_vl_moe", f"hw={hw}", part="vision")
     assert "The vision tower's vision_embeds differ" in error
+
+
+def test_a_long_sliding_window_that_was_dropped_is_caught(build_with, tmp_path):
+    def drop(model):
+        for node in (node for function in model.functions.values() for node in function):
+            node.attributes.pop("local_window_size", None)
+
+    folder = resized("mistral", tmp_path, num_hidden_layers=1, sliding_window=1500)
+    error = build_with(drop, f"model={folder}", "ctx_len=2048")
+    assert "from token 1500 of the probe 'boundaries' on" in error
+
+
+def test_a_deep_model_gets_the_tolerance_of_its_own_noise_and_a_fault_still_fails(
+    build, build_with, tmp_path
+):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    folder = resized("llama", tmp_path, num_hidden_layers=32, **sizes)
+    tensors = read_tensors(folder)
+    write_tensors(folder, {name: x * (2 if "q_proj" in name else 1) for name, x in tensors.items()})
+    report = build(f"model={folder}").validation
+    print(report)
+    assert TOLERANCE < report["max_error"] < report["tolerance"] == pytest.approx(10 * report["noise"])
+    assert "The logits differ" in build_with(dropped("past_value.31"), f"model={folder}")
 
 
 def test_a_wrong_router_is_caught_although_the_routing_is_forced(build_with):

@@ -1,8 +1,13 @@
+import re
+
 import numpy as np
 import pytest
 
-from stages.lib.probes.statistics import divergence
+from stages.lib.probes import memory
+from stages.lib.targets import find_target
+from stages.lib.targets.shared.host import HostSession
 from stages.validate.measures import TOLERANCE, is_near_tie
+from tests.checkpoints import edit_config, miniature, read_config, read_tensors, resized, write_tensors
 
 HYBRID = ("model=qwen3_5_moe", "model.vision=false", "ctx_len=512")
 IMAGES = {
@@ -36,10 +41,55 @@ def test_mxfp6_is_estimated_and_says_so(build):
     assert "the card's own fp16 arithmetic and compiler" in report["not_covered"]
 
 
-def test_a_cost_over_the_budget_fails_although_the_program_is_right(cli):
+def test_the_cost_rests_on_2000_tokens_of_several_kinds_and_shows_its_count_and_error(build):
+    report = build(*HYBRID, "precision=int4").validation
+    assert report["kl_tokens"] >= 2000 and report["warnings"] == []
+    assert set(report["kl_by_kind"]) == {"prose", "code", "chat", "other languages"}
+    assert 0 < report["kl_error"] < report["kl"] / 5
+    assert f"± {report['kl_error']:.1g} over {report['kl_tokens']} tokens" in report["summary"]
+
+
+def test_a_cost_over_the_users_budget_fails_although_the_program_is_right(cli):
     ran = cli(*HYBRID, "precision=int4", "validate.max_kl=0.001")
     assert ran.status == 1
     assert "The program is right, but int4 costs KL" in ran.stderr
+
+
+def test_a_cost_over_the_default_budget_warns_and_names_calibration(cli, tmp_path):
+    folder = resized("llama", tmp_path, num_hidden_layers=2, tie_word_embeddings=False)
+    tensors = read_tensors(folder)
+    tensors["lm_head.weight"] *= 12
+    write_tensors(folder, tensors)
+    ran = cli(f"model={folder}", "precision=int4", "ctx_len=32")
+    assert ran.status == 0
+    assert re.search(r"Warning: .* default budget of 0.5. .*quantize.calibration", ran.stdout)
+
+
+def test_a_shipped_program_that_strays_from_its_own_weights_fails_by_default(cli, monkeypatch, tmp_path):
+    run = HostSession.run
+
+    def open_faulty(self, part, options):
+        session = HostSession(part.folder, options)
+        session.run = lambda *args, **kwargs: {"logits": -run(session, *args, **kwargs)["logits"]}
+        return session
+
+    monkeypatch.setattr(type(find_target("cpu")), "open_session", open_faulty)
+    ran = cli("model=llama", "precision=int8", "ctx_len=17")
+    assert ran.status == 1
+    assert "from transformers with the same weights" in ran.stderr
+
+
+def test_a_graph_of_fixed_shapes_gives_a_chunks_logits_in_one_run(build, monkeypatch):
+    run, asked = HostSession.run, []
+
+    def watched(self, feeds, **options):
+        asked.append(int(feeds.get("num_logits", 1)))
+        return run(self, feeds, **options)
+
+    monkeypatch.setattr(HostSession, "run", watched)
+    report = build("model=llama", "hw=ai100", "ctx_len=41", "prefill_seq_len=24", "batch_size=3").validation
+    assert set(asked) == {1, 8, 24}
+    assert report["kl"] < 1e-4
 
 
 def test_layer_by_layer_measures_the_same_cost_as_the_whole(build):
@@ -64,18 +114,43 @@ def test_batches_with_images_are_validated_with_unequal_rows(build, overrides):
     assert set(report["covered"]) >= IMAGES | {"unequal rows in a batch", "a second prompt after the first"}
 
 
-@pytest.mark.parametrize(("ctx_len", "chunk"), [(2, 1), (20, 8)])
-def test_a_short_context_takes_a_prefix_and_says_what_it_missed(build, ctx_len, chunk):
+@pytest.mark.parametrize(("ctx_len", "chunk", "gaps"), [(2, 1, 0), (20, 8, 1), (256, 128, 0)])
+def test_a_short_context_takes_a_prefix_and_lists_only_gaps_that_it_allows(build, ctx_len, chunk, gaps):
     report = build("model=mistral", f"ctx_len={ctx_len}", f"prefill_seq_len={chunk}").validation
-    assert "a prompt of more than two chunks" in report["not_covered"]
+    assert report["not_covered"].count("a prompt of more than two chunks") == gaps
+    assert "a prompt of more than two chunks" not in report["covered"]
+    assert ("positions past the sliding window of 24" in report["covered"]) == (ctx_len == 256)
     assert 0 < report["kl_tokens"] < 60
+
+
+def test_a_window_too_long_to_cross_is_shown_as_a_gap(cli, tmp_path):
+    folder = resized(
+        "mistral", tmp_path, num_hidden_layers=1, sliding_window=20000, max_position_embeddings=32768
+    )
+    ran = cli(f"model={folder}", "ctx_len=20480")
+    assert "Warning: Validation did not try positions past the sliding window of 20000" in ran.stdout
+
+
+def test_a_vision_model_too_short_for_two_images_validates(build, tmp_path):
+    folder = miniature("qwen3_vl_moe", tmp_path)
+    edit_config(folder, text_config=read_config(folder)["text_config"] | {"max_position_embeddings": 256})
+    report = build(f"model={folder}", "image_sizes=[[64,96]]").validation
+    assert "an image of every compiled size" in report["covered"]
+    assert "two images with a whole chunk of text between" not in report["not_covered"]
+
+
+@pytest.mark.parametrize(("model", "is_cut"), [("llama", True), ("gemma4_text", False)])
+def test_a_large_model_goes_layer_by_layer_unless_its_layers_share_state(
+    build, monkeypatch, tmp_path, model, is_cut
+):
+    monkeypatch.setattr(memory, "_LARGEST_WHOLE", 0)
+    folder = resized(model, tmp_path, num_kv_shared_layers=2)
+    assert build(f"model={folder}", "ctx_len=32").validation["layerwise"] == is_cut
 
 
 def test_only_a_near_tie_excuses_another_expert():
     scores = np.float32([[0.5, 0.2, 0.199999, 0.1]] * 2)
-    assert is_near_tie(np.array([[0, 2], [0, 3]]), np.array([[0, 1]] * 2), scores).tolist() == [True, False]
-
-
-def test_divergence_is_measured_from_the_original():
-    original, actual = np.log([[0.9, 0.1]]), np.log([[0.5, 0.5]])
-    assert divergence(actual, original) == pytest.approx(0.9 * np.log(1.8) + 0.1 * np.log(0.2))
+    assert is_near_tie(np.array([[0, 2], [0, 3]]), np.array([[0, 1]] * 2), scores, TOLERANCE).tolist() == [
+        True,
+        False,
+    ]

@@ -33,6 +33,7 @@ def inspect_graph(
         instruments.steer_routers(model)
     if inspection.record_peaks:
         instruments.record_peaks(model, norms)
+    added = instruments.give_all_logits(model) if inspection.all_logits else ()
     segments.cut(model, inspection.segment)
     if inspection.simulate and simulate is not None:
         simulate(model)
@@ -42,4 +43,5 @@ def inspect_graph(
         open_graph(ir.to_proto(model).SerializeToString()),
         forced_ports=tuple(name for name in inputs if name.startswith(FORCED)),
         computes_as_shipped=not changed,
+        added_inputs=added,
     )

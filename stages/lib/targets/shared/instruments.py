@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 import onnx_ir as ir
 
 from stages.lib.ir.builder import GraphBuilder
+from stages.lib.ir.interface import NUM_LOGITS, Port
 from stages.lib.ir.layers import LAYERS, layer_calls
 from stages.lib.targets.inspection import CHOSEN, FORCED, PEAK
 
@@ -35,6 +36,26 @@ def steer_routers(model: ir.Model) -> None:
             function.graph.insert_after(node, op.nodes)
             _add_input(model, function, forced, f"{FORCED}.{{}}.{number}")
             add_layer_output(model, function, report, f"{CHOSEN}.{{}}.{number}", ir.DataType.INT64)
+
+
+def give_all_logits(model: ir.Model) -> tuple[Port, ...]:
+    """Make the gather of each row's last token take its last `num_logits`, and return the new input.
+
+    Nothing changes in a graph that has that input already, or that picks its last token in another way.
+    """
+    graph = model.graph
+    *_, last_layer = layer_calls(graph).values()
+    after = list(graph)[list(graph).index(last_layer) :]
+    gathers = [node for node in after if node.op_type == "GatherND"]
+    if len(gathers) != 1 or any(value.name == NUM_LOGITS for value in graph.inputs):
+        return ()
+    op, (gather,) = GraphBuilder(f"{NUM_LOGITS}/"), gathers
+    graph.inputs.append(count := ir.val(NUM_LOGITS, ir.DataType.INT64, []))
+    back = op.Unsqueeze(op.Range(op.Sub(count, 1), -1, -1), [1])
+    gather.replace_input_with(1, op.Max(op.Sub(gather.inputs[1], back), 0))
+    graph.insert_before(gather, op.nodes)
+    graph.outputs[0].shape = None
+    return (Port(NUM_LOGITS, "int64", ()),)
 
 
 def record_peaks(model: ir.Model, norms: Collection[str]) -> None:

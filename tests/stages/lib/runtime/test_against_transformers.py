@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import pipeline
+from stages.lib.probes.statistics import relative_error
 from stages.lib.runtime.spans import Span
-from stages.validate.measures import TOLERANCE, relative_error
+from stages.validate.measures import TOLERANCE
 from tests.checkpoints import miniature
 from tests.stages.lib.runtime.histories import play
 

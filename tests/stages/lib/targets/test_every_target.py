@@ -18,10 +18,11 @@ from transformers import AutoModelForCausalLM
 import pipeline
 from stages.errors import ValidationError
 from stages.lib.ir.kernel_ops import dialect_faults
+from stages.lib.probes.statistics import relative_error
 from stages.lib.targets import find_target, target_names
 from stages.lib.targets.protocol import Step
 from stages.records import decode
-from stages.validate.measures import TOLERANCE, relative_error
+from stages.validate.measures import TOLERANCE
 from tests.checkpoints import miniature
 from tests.test_docs import ROOT
 

@@ -106,9 +106,3 @@ def test_an_edit_of_its_kernel_is_exported_and_not_taken_from_the_cache(
 
     assert "Reciprocal" in operators_of(source)
     assert "Reciprocal" not in operators_of(source.replace("op.Reciprocal(", "op.Div(1.0, "))
-
-
-def test_it_shares_an_fp32_reference_with_other_targets(build, build_toy):
-    own = build_toy("precision=fp32", "until=reference")
-    cpu = build("model=llama", "hw=cpu", "precision=fp32", "until=reference")
-    assert own.step("reference").key == cpu.step("reference").key

@@ -1,0 +1,127 @@
+"""Turns what validation found into a report, and raises a `ValidationError` where that fails the build."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from stages.errors import ValidationError
+from stages.lib.models.facts import ModelFacts
+from stages.lib.probes.outputs import ReferenceIndex
+from stages.lib.quantize.precision import Precision
+from stages.lib.targets.protocol import NarrowFloats
+from stages.validate.correctness import Correctness
+from stages.validate.cost import Cost
+from stages.validate.coverage import coverage, crossed_boundaries
+from stages.validate.harness import Harness
+from stages.validate.options import ValidateOptions
+from stages.validate.report import ValidationReport, finite
+
+
+def judge_correctness(
+    found: Correctness, harness: Harness, facts: ModelFacts, index: ReferenceIndex, options: ValidateOptions
+) -> ValidationReport:
+    """Return the report so far, or raise if the program is wrong or would overflow on its device."""
+    summary = f"error {found.max_error:.1e} (tolerance {found.tolerance:.1e})"
+    summary += ", one layer at a time" * found.is_layerwise
+    experts = {}
+    if found.experts:
+        reached, total = map(sum, zip(*found.experts.values(), strict=True))
+        experts = {"reached": reached, "total": total, "near_ties": found.near_ties}
+        summary += f", {reached} of {total} experts reached"
+    narrow, notes = options.narrow_floats, (*facts.notes, *harness.notes)
+    overflow = _first_overflow(found.peaks, narrow) if narrow else None
+    if narrow and overflow:
+        notes = (*notes, f"{overflow}. {narrow.waiver or narrow.remedy}")
+    boundaries = crossed_boundaries(harness, options.boundaries)
+    crossed = coverage(harness, facts, index) | boundaries
+    if narrow:
+        crossed[f"the card's own {narrow.name} arithmetic and compiler"] = options.card is not None
+    report = ValidationReport(
+        ok=True,
+        summary=summary,
+        runner=harness.runner,
+        layerwise=found.is_layerwise,
+        max_error=finite(found.max_error),
+        tolerance=found.tolerance,
+        noise=index.noise,
+        weights_checked=index.weights_checked,
+        max_kl=options.max_kl,
+        covered=tuple(what for what, done in crossed.items() if done),
+        not_covered=tuple(what for what, done in crossed.items() if not done),
+        notes=notes,
+        warnings=tuple(
+            f"Validation did not try {what}. Check a prompt of that length against transformers yourself."
+            for what, done in boundaries.items()
+            if not done
+        ),
+        experts=experts,
+        peak_activation=finite(max(found.peaks.values(), default=None)),
+    )
+    if index.weight_faults:
+        raise _failure(report, f"The program is wrong. {index.weight_faults[0]}.")
+    if narrow and overflow and not narrow.waiver:
+        raise _failure(report, f"{overflow}, so the card would give NaN or infinity. {narrow.remedy}")
+    if found.faults:
+        advice = (
+            "" if found.is_layerwise else " validate.layerwise=true shows which layer is at fault, if any."
+        )
+        raise _failure(
+            report,
+            f"The program is wrong. {found.faults[0]}. The tolerance is {found.tolerance:.1e}.{advice}",
+        )
+    return report
+
+
+def _first_overflow(peaks: Mapping[str, float], narrow: NarrowFloats) -> str | None:
+    limit = f"the precision {narrow.name} ends at {narrow.largest:.0f}"
+    for where, peak in peaks.items():
+        if peak > narrow.largest:
+            return f"Activations reach {peak:.3g} in {where}, and {limit}"
+    return None
+
+
+def judge_cost(
+    report: ValidationReport, cost: Cost, precision: Precision, options: ValidateOptions
+) -> ValidationReport:
+    """Add the precision's cost to the report. Past the user's budget that raises, and past ours it warns."""
+    costs, budget = f"{precision} costs {'an estimated ' * report.kl_is_estimate}KL", report.max_kl
+    error = "" if cost.kl.error is None else f" ± {cost.kl.error:.1g}"
+    on_text = f"{cost.kl.value:.2g}{error} over {cost.kl.tokens} tokens"
+    report = replace(
+        report,
+        summary=f"{report.summary}; {costs} {on_text} (budget {budget:g}), top-1 {cost.top1.value:.0%}; "
+        f"on {report.runner}",
+        kl=finite(cost.kl.value),
+        kl_error=cost.kl.error,
+        kl_tokens=cost.kl.tokens,
+        kl_by_kind={kind: finite(kl) for kind, kl in cost.kl_by_kind.items()},
+        kl_after_images=finite(cost.kl_after_images),
+        top1=cost.top1.value,
+        top1_error=cost.top1.error,
+    )
+    worst = max(cost.kl.value, cost.kl_after_images or 0)
+    if math.inf in (worst, cost.drift):
+        remedy = options.narrow_floats.remedy if options.narrow_floats else "Choose a wider precision."
+        raise _failure(report, f"The program gives NaN or infinity: it overflows {precision}. {remedy}")
+    figure = on_text if worst == cost.kl.value else f"{worst:.2g} after images"
+    over = f"The program is right, but {costs} {figure}, which is past the"
+    remedy = "Choose a wider precision"
+    if precision.bits("matrix") < 16:
+        remedy = "Calibrate it with quantize.calibration=self, choose a wider precision"
+    if worst > budget and options.is_users_budget:
+        raise _failure(report, f"{over} budget of {budget:g}. {remedy}, or raise validate.max_kl.")
+    if cost.drift > max(budget, precision.kl_budget) and not report.kl_is_estimate:
+        raise _failure(
+            report,
+            f"The program's graph is right, but on {report.runner} it lies KL {cost.drift:.2g} from "
+            f"transformers with the same weights, past the budget of {budget:g}. Choose a wider precision. "
+            "If that is no better, the compiler or the runtime is at fault.",
+        )
+    if worst > budget:
+        warning = f"{over} default budget of {budget:g}. {remedy}, or set validate.max_kl to what you accept."
+        return replace(report, warnings=(*report.warnings, warning))
+    return report
+
+
+def _failure(report: ValidationReport, message: str) -> ValidationError:
+    return ValidationError(message, replace(report, ok=False, summary=message).as_json())

@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+
+from stages.lib.probes.predictions import Predictions
+from stages.lib.probes.statistics import Mean, divergence
+
+
+def test_divergence_is_measured_from_the_original():
+    original, actual = np.log([[0.9, 0.1]]), np.log([[0.5, 0.5]])
+    assert divergence(actual, original) == pytest.approx(0.9 * np.log(1.8) + 0.1 * np.log(0.2))
+
+
+def test_the_standard_error_counts_passages_and_not_their_tokens():
+    mean = Mean.over([np.full(100, value) for value in (1.0, 2.0, 6.0)])
+    assert (mean.value, mean.tokens) == (3, 300)
+    assert mean.error == pytest.approx(np.std([1, 2, 6], ddof=1) / np.sqrt(3))
+
+
+@pytest.mark.parametrize(("vocabulary", "within"), [(500, 1e-5), (8000, 0.02)])
+def test_sampled_predictions_give_the_divergence_over_the_whole_vocabulary(vocabulary, within):
+    """These predictions are so flat that the likeliest 1024 of 8000 tokens hold only two thirds of them."""
+    original, change = np.random.default_rng(0).normal(size=(2, 200, vocabulary)).astype(np.float32)
+    original *= 1.5
+    actual, kept = original + change / 2, Predictions.of(original, seed=1)
+    assert kept.divergence(actual).mean() == pytest.approx(divergence(actual, original).mean(), rel=within)
+    assert np.array_equal(kept.agreement(actual), actual.argmax(-1) == original.argmax(-1))
+    assert kept.divergence(actual * np.nan).min() == np.inf
