@@ -2,6 +2,9 @@
 
 from typing import Any
 
+LESS_MEMORY = "A smaller ctx_len, prefill_seq_len or batch needs less, and `plan` shows how much."
+"""The remedy for running out of memory."""
+
 
 class BuildError(Exception):
     """Base of every error that is shown without a traceback."""

@@ -6,27 +6,22 @@ from stages.lib.estimates import FP32
 from stages.lib.request import Request
 from stages.reference.options import ReferenceOptions
 from stages.tasks import TORCH_MEMORY, Task
-from stages.validate.settings import boundaries, is_layerwise, resident_weights
+from stages.validate.settings import boundaries_to_probe, is_layerwise, resident_weights
 
-_ALWAYS_CROSSED, _LAST_CROSSED = 2048, 16384
-"""A window up to the first is crossed whatever `ctx_len` is, so that a sweep shares one reference. Past the
-second, the reference's attention mask alone would take gigabytes."""
 _MINIATURE = 10_000_000
 """No model with fewer parameters than this has learnt enough for the cost of a precision to mean much."""
 
 
 def tasks(request: Request) -> list[Task]:
-    windows = [window for window in request.facts.windows if window <= _ALWAYS_CROSSED]
-    positions = {*windows, *(at for at in boundaries(request).values() if at <= _LAST_CROSSED)}
     options = ReferenceOptions(
         request.precision.exported_as,
         request.image_sizes,
         layerwise=is_layerwise(request),
-        boundaries=tuple(sorted(positions)),
+        boundaries=boundaries_to_probe(request),
         passages=_passages(request),
     )
     logits = 256 * request.facts.vocab_size * FP32
-    mask = max(positions, default=0) ** 2 * FP32
+    mask = max(options.boundaries, default=0) ** 2 * FP32
     return [Task(options, disk=logits, memory=TORCH_MEMORY + resident_weights(request) * FP32 + mask)]
 
 

@@ -1,7 +1,5 @@
 """Reports which of the boundaries where exports break the trials crossed."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from stages.lib.models.facts import ModelFacts
@@ -10,16 +8,10 @@ from stages.validate.harness import Harness
 from stages.validate.trials import Trial
 
 
-def crossed_boundaries(harness: Harness, boundaries: Sequence[tuple[str, int]]) -> dict[str, bool]:
-    """Return whether a trial went past each of the positions at which the program changes its ways."""
-    reach = max(trial.length for trial in harness.trials)
-    return {f"positions past {what}": reach > position for what, position in boundaries}
-
-
 def coverage(harness: Harness, facts: ModelFacts, reference: ReferenceIndex) -> dict[str, bool]:
     """Return whether each case was tried, by its description. One that the shapes rule out is not listed."""
     chunk, trials, room = harness.shapes.prefill_seq_len, harness.trials, harness.shapes.ctx_len - 1
-    reach = max(trial.length for trial in trials)
+    reach = harness.reach
     crossed = {
         "a prompt of one token": any(trial.prompt == 1 for trial in trials),
         "a second prompt after the first": len(harness.rounds) > 1,

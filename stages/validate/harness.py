@@ -35,6 +35,8 @@ class Harness:
         index = ReferenceIndex.read(reference)
         self.probes, self.passages = index.probes, index.passages
         self.trials = fit_trials(self.probes, self.shapes.ctx_len)
+        self.reach = max(trial.length for trial in self.trials)
+        """The most tokens that any trial gives a slot."""
         self.rounds = rounds(self.trials, self.shapes.slots)
         self.grids = set(compiled_grids(self._specs["vision"])) if "vision" in programs else set()
         self.runner = ""

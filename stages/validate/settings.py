@@ -3,18 +3,27 @@
 from dataclasses import dataclass
 
 from stages.errors import InputError
+from stages.lib.ir.context_forms import ContextForms
 from stages.lib.probes.memory import needs_layerwise, prefers_layerwise
 from stages.lib.request import Request
+
+_SHARED_WINDOW = 2048
+"""A window up to this length is crossed whatever `ctx_len` is, so that a sweep shares one reference."""
+_ESSAY_REACH = 256
+"""The essay, which every reference has, goes past this position."""
 
 
 @dataclass(frozen=True)
 class ValidateSettings:
     max_kl: float | None = None
     layerwise: bool | None = None
+    max_boundary: int = 4096
 
     def __post_init__(self) -> None:
         if self.max_kl is not None and self.max_kl < 0:
             raise InputError(f"validate.max_kl is {self.max_kl}. Give 0 or more.")
+        if self.max_boundary < 0:
+            raise InputError(f"validate.max_boundary is {self.max_boundary}. Give 0 or more.")
 
 
 def is_layerwise(request: Request) -> bool:
@@ -33,7 +42,27 @@ def may_run_whole(request: Request) -> bool:
 def boundaries(request: Request) -> dict[str, int]:
     """Return the positions within the context at which a program changes its ways, by their description."""
     found = {f"the sliding window of {window}": window for window in request.facts.windows}
+    for context in _contexts(request):
+        found |= context.boundaries()
     return {what: position for what, position in found.items() if position < request.shapes.ctx_len - 1}
+
+
+def boundaries_to_probe(request: Request) -> tuple[int, ...]:
+    """Return the positions that a probe must decode across. They depend on the shapes as little as can be."""
+    limit, windows = request.section("validate", ValidateSettings).max_boundary, request.facts.windows
+    own = {at for at in boundaries(request).values() if at <= limit}
+    stops = own & {*windows, *(at for context in _contexts(request) for at in context.comp_ctx_lengths)}
+    stops |= {window for window in windows if window <= min(limit, _SHARED_WINDOW)}
+    # An attention block's length follows ctx_len, and it is enough to get past it.
+    if (furthest := max(own, default=0)) > max([_ESSAY_REACH, *stops]):
+        stops.add(furthest)
+    return tuple(sorted(stops))
+
+
+def _contexts(request: Request) -> list[ContextForms]:
+    return [
+        forms.context for part in request.language_parts if (forms := request.compile_options(part).forms)
+    ]
 
 
 def resident_weights(request: Request) -> int:

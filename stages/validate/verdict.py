@@ -1,7 +1,7 @@
 """Turns what validation found into a report, and raises a `ValidationError` where that fails the build."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from stages.errors import ValidationError
@@ -11,7 +11,7 @@ from stages.lib.quantize.precision import Precision
 from stages.lib.targets.protocol import NarrowFloats
 from stages.validate.correctness import Correctness
 from stages.validate.cost import Cost
-from stages.validate.coverage import coverage, crossed_boundaries
+from stages.validate.coverage import coverage
 from stages.validate.harness import Harness
 from stages.validate.options import ValidateOptions
 from stages.validate.report import ValidationReport, finite
@@ -32,8 +32,8 @@ def judge_correctness(
     overflow = _first_overflow(found.peaks, narrow) if narrow else None
     if narrow and overflow:
         notes = (*notes, f"{overflow}. {narrow.waiver or narrow.remedy}")
-    boundaries = crossed_boundaries(harness, options.boundaries)
-    crossed = coverage(harness, facts, index) | boundaries
+    crossed = coverage(harness, facts, index)
+    crossed |= {f"positions past {what}": harness.reach > position for what, position in options.boundaries}
     if narrow:
         crossed[f"the card's own {narrow.name} arithmetic and compiler"] = options.card is not None
     report = ValidationReport(
@@ -49,11 +49,7 @@ def judge_correctness(
         covered=tuple(what for what, done in crossed.items() if done),
         not_covered=tuple(what for what, done in crossed.items() if not done),
         notes=notes,
-        warnings=tuple(
-            f"Validation did not try {what}. Check a prompt of that length against transformers yourself."
-            for what, done in boundaries.items()
-            if not done
-        ),
+        warnings=_warn_of_gaps(harness, options.boundaries),
         experts=experts,
         peak_activation=finite(max(found.peaks.values(), default=None)),
     )
@@ -70,6 +66,15 @@ def judge_correctness(
             f"The program is wrong. {found.faults[0]}. The tolerance is {found.tolerance:.1e}.{advice}",
         )
     return report
+
+
+def _warn_of_gaps(harness: Harness, boundaries: Sequence[tuple[str, int]]) -> tuple[str, ...]:
+    if not (missed := {what: position for what, position in boundaries if position >= harness.reach}):
+        return ()
+    return (
+        f"Validation did not try positions past {' or '.join(missed)}. "
+        f"With validate.max_boundary={max(missed.values())} it does, which takes longer.",
+    )
 
 
 def _first_overflow(peaks: Mapping[str, float], narrow: NarrowFloats) -> str | None:

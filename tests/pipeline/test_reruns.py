@@ -68,6 +68,7 @@ CHANGES = {
     "quantize.max_size": (CALIBRATED, "1MB", CALIBRATE),
     "quantize.tokens": (CALIBRATED, "512", CALIBRATE),
     "validate.max_kl": ([], "0.3", VALIDATE),
+    "validate.max_boundary": (["hw=ai100", "ctx_len=8192"], "0", VALIDATE | {"reference"}),
     "validate.layerwise": ([], "true", VALIDATE | {"reference"}),
     "cache.dir": ([], "{folder}/another", STAGES),
     "cache.remote": ([], "{folder}/remote", NONE),

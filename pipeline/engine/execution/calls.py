@@ -12,7 +12,7 @@ from typing import Any
 from pipeline.engine.actions import Action
 from pipeline.engine.declaration import function
 from pipeline.engine.nodes import Node
-from stages.errors import BuildError, StageError
+from stages.errors import LESS_MEMORY, BuildError, StageError
 from stages.progress import Progress
 
 Digests = Mapping[str, str]
@@ -34,7 +34,7 @@ class StageCall:
         except BuildError:
             raise
         except MemoryError as error:
-            raise StageError(f"{self.label} ran out of memory. `plan` shows what it needs.") from error
+            raise StageError(f"{self.label} ran out of memory. {LESS_MEMORY}") from error
         except Exception as error:
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise cannot_write(self.label, self.out.parent, error) from error

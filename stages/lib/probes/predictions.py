@@ -57,7 +57,7 @@ def _pieces(logits: np.ndarray) -> list[slice]:
 
 def _sample(log_probabilities: np.ndarray, chance: np.random.Generator) -> tuple[np.ndarray, ...]:
     probabilities = np.exp(log_probabilities)
-    ids, threshold = np.indices(probabilities.shape)[1], 0.0
+    ids, threshold = np.broadcast_to(np.arange(probabilities.shape[-1]), probabilities.shape), np.zeros(1)
     if probabilities.shape[-1] > _KEPT:
         priorities = probabilities / (1 - chance.random(probabilities.shape))
         highest = np.argpartition(priorities, -_KEPT - 1)[:, -_KEPT - 1 :]

@@ -130,9 +130,8 @@ def test_a_deep_model_gets_the_tolerance_of_its_own_noise_and_a_fault_still_fail
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
     folder = resized("llama", tmp_path, num_hidden_layers=32, **sizes)
     tensors = read_tensors(folder)
-    write_tensors(folder, {name: x * (2 if "q_proj" in name else 1) for name, x in tensors.items()})
-    report = build(f"model={folder}").validation
-    print(report)
+    write_tensors(folder, {name: x * (2.5 if "q_proj" in name else 1) for name, x in tensors.items()})
+    report = build(f"model={folder}", "ctx_len=1024").validation
     assert TOLERANCE < report["max_error"] < report["tolerance"] == pytest.approx(10 * report["noise"])
     assert "The logits differ" in build_with(dropped("past_value.31"), f"model={folder}")
 

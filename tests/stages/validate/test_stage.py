@@ -5,6 +5,7 @@ import pytest
 
 from stages.lib.probes import memory
 from stages.lib.targets import find_target
+from stages.lib.targets.shared import host
 from stages.lib.targets.shared.host import HostSession
 from stages.validate.measures import TOLERANCE, is_near_tie
 from tests.checkpoints import edit_config, miniature, read_config, read_tensors, resized, write_tensors
@@ -123,12 +124,12 @@ def test_a_short_context_takes_a_prefix_and_lists_only_gaps_that_it_allows(build
     assert 0 < report["kl_tokens"] < 60
 
 
-def test_a_window_too_long_to_cross_is_shown_as_a_gap(cli, tmp_path):
-    folder = resized(
-        "mistral", tmp_path, num_hidden_layers=1, sliding_window=20000, max_position_embeddings=32768
-    )
-    ran = cli(f"model={folder}", "ctx_len=20480")
-    assert "Warning: Validation did not try positions past the sliding window of 20000" in ran.stdout
+def test_a_boundary_that_is_not_crossed_is_shown_with_the_remedy(cli):
+    overrides = ("model=llama", "hw=ai100", "ctx_len=512", "comp_ctx_lengths=[400]")
+    ran = cli(*overrides, "validate.max_boundary=300")
+    assert re.search("Warning: .* past the comp_ctx_lengths entry of 400. .*max_boundary=400", ran.stdout)
+    report = cli(*overrides, "--json").json["builds"][0]["validation"]
+    assert "positions past the comp_ctx_lengths entry of 400" in report["covered"] and not report["warnings"]
 
 
 def test_a_vision_model_too_short_for_two_images_validates(build, tmp_path):
@@ -146,6 +147,16 @@ def test_a_large_model_goes_layer_by_layer_unless_its_layers_share_state(
     monkeypatch.setattr(memory, "_LARGEST_WHOLE", 0)
     folder = resized(model, tmp_path, num_kv_shared_layers=2)
     assert build(f"model={folder}", "ctx_len=32").validation["layerwise"] == is_cut
+
+
+def test_running_out_of_memory_gives_advice_and_not_the_allocators_words(cli, monkeypatch):
+    def exhausted(*_):
+        raise RuntimeError("BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer")
+
+    monkeypatch.setattr(host.ort.InferenceSession, "run_with_iobinding", exhausted)
+    ran = cli("model=llama", "ctx_len=19")
+    assert ran.status == 1
+    assert "out of memory. A smaller ctx_len" in ran.stderr and "BFCArena" not in ran.stderr
 
 
 def test_only_a_near_tie_excuses_another_expert():

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.errors import StageError
+from stages.errors import LESS_MEMORY, StageError
 from stages.lib.cores import usable_cores
 from stages.lib.ir.interface import RETAINED
 from stages.lib.ir.program_spec import ProgramSpec
@@ -19,6 +19,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when the library loads.
 import onnxruntime as ort
 
 _FATAL_ONLY = 4
+_OUT_OF_MEMORY = ("bad_alloc", "Failed to allocate memory", "Cannot allocate memory")
 _MANY_WEIGHTS = 1 << 25
 """A model with fewer weights than this is small enough to run exactly as its graph is written."""
 
@@ -42,7 +43,7 @@ class HostSession:
                 graph = regrouped(graph)
             self._session = _load(graph, folder.absolute().parent, self._weights, options)
         except Exception as error:  # Its errors have no common base.
-            raise StageError(f"ONNX Runtime cannot load {folder}: {error}") from error
+            raise _failure(f"cannot load {folder}", error) from error
         inputs = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
         self._inputs = {port.name for port in inputs}
         self._outputs = [port.name for port in self._session.get_outputs()]
@@ -69,7 +70,7 @@ class HostSession:
         try:
             self._session.run_with_iobinding(binding)
         except Exception as error:
-            raise StageError(f"ONNX Runtime failed to run {self._folder}: {error}") from error
+            raise _failure(f"failed to run {self._folder}", error) from error
         values = binding.get_outputs_as_ortvaluevector()
         return {name: values[index].numpy() for index, name in enumerate(self._results)}
 
@@ -119,6 +120,12 @@ class HostSession:
                 if name + RETAINED in self._outputs:
                     binding.bind_output(name + RETAINED, *memory)
         return self._bindings[slot]
+
+
+def _failure(what: str, error: Exception) -> StageError:
+    if isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY):
+        return StageError(f"ONNX Runtime {what}: it ran out of memory. {LESS_MEMORY}")
+    return StageError(f"ONNX Runtime {what}: {error}")
 
 
 def _memory(array: np.ndarray) -> tuple[str, int, type, tuple[int, ...], int]:
