@@ -6,6 +6,7 @@ import onnx_ir as ir
 import pytest
 
 from stages.export import stage as export
+from stages.lib.ir import relowering
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.layers import layer_calls
 from stages.validate.measures import TOLERANCE
@@ -78,7 +79,8 @@ def build_with(cli, cache, monkeypatch):
                 fault(model)
             return model, data
 
-        monkeypatch.setattr(export, "lower", faulty)
+        # On ai100 the export stays right, since only the graph that the compiler gets is judged.
+        monkeypatch.setattr(relowering if "hw=ai100" in overrides else export, "lower", faulty)
         ran = cli("ctx_len=1024", *overrides, f"cache.dir={cache}", "--json")
         assert ran.status == 1
         (build,) = ran.json["builds"]

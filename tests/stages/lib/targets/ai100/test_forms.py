@@ -8,9 +8,10 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import pipeline
+from stages.lib.probes.statistics import relative_error
 from stages.lib.runtime.spans import Span
 from stages.lib.targets.shared import host
-from stages.validate.measures import TOLERANCE, relative_error
+from stages.validate.measures import TOLERANCE
 from tests.checkpoints import miniature
 
 
