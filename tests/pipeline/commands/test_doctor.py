@@ -1,10 +1,12 @@
 import json
 import platform
+from contextlib import chdir, redirect_stderr, redirect_stdout
 
 import pytest
 
 from stages.lib.targets.ai100 import ladder
 from stages.lib.targets.ai100.rungs import RUNGS
+from tests.stages.lib.targets.ai100.standin import compiler as standin
 
 
 @pytest.fixture
@@ -22,6 +24,20 @@ def doctor(cli, tmp_path, monkeypatch):
 @pytest.fixture
 def first_rung_only(monkeypatch):
     monkeypatch.setattr(ladder, "RUNGS", RUNGS[:1])
+
+
+@pytest.fixture
+def compiles_in_this_process(sdk, monkeypatch):
+    """Starting Python for each rung would take longer than all the rest."""
+
+    def run(command, log):
+        with log.open("w") as stream, redirect_stdout(stream), redirect_stderr(stream), chdir(log.parent):
+            try:
+                return standin.main(sdk.root, "qaic-compile", *command[1:])
+            except SystemExit as ending:
+                return ending.code
+
+    monkeypatch.setattr("stages.lib.targets.ai100.compiler.run_guarded", run)
 
 
 def statuses(checks):
@@ -57,6 +73,7 @@ def test_a_runtime_for_another_python_is_named(doctor, sdk):
     assert "cpython-38" in checks["Python"]["remedy"] and "hw.num_cores=14" in checks["Cards"]["remedy"]
 
 
+@pytest.mark.usefixtures("compiles_in_this_process")
 def test_the_one_form_that_is_rejected_is_named_and_the_others_agree_on_the_card(doctor, sdk, monkeypatch):
     monkeypatch.setenv("QAIC_KEY", "not-for-sharing")
     sdk.plug_in(4)
@@ -74,6 +91,7 @@ def test_the_one_form_that_is_rejected_is_named_and_the_others_agree_on_the_card
     assert "not-for-sharing" not in ran.stdout + ran.stderr
 
 
+@pytest.mark.usefixtures("compiles_in_this_process")
 def test_a_card_that_computes_wrongly_fails_the_first_rung_and_no_more_are_tried(doctor, sdk):
     sdk.plug_in()
     runtime = sdk.root / "dev" / "lib" / platform.machine() / "qaicrt.py"

@@ -60,7 +60,7 @@ def _try(rung: Rung, settings: Settings, folder: Path, devices: Sequence[Device]
 
     def failure(finding: str, log: str | None = None) -> Check:
         remedy = f"Avoid it with {rung.avoided_by}." if rung.avoided_by else "No option avoids it."
-        return Check(name, "failed", finding, f"{remedy} Please send us the report.", log)
+        return Check(name, "failed", finding, f"{remedy} The bug report has the details.", log)
 
     try:
         _compile(settings, write_program(rung, folder), folder)
@@ -71,7 +71,9 @@ def _try(rung: Rung, settings: Settings, folder: Path, devices: Sequence[Device]
     expected = run_tokens(folder, HostSession(folder, RunOptions()))
     try:
         actual = run_tokens(folder, open_session(Part.at(folder), run_options(settings)))
-    except BuildError as error:
+    except (
+        Exception
+    ) as error:  # The SDK's runtime raises what it likes, and the report must still be written.
         return failure("It compiles, but does not run on the card.", str(error))
     difference = float(np.abs(actual - expected).max() / np.abs(expected).max())
     if not difference <= rung.tolerance:

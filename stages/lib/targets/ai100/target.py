@@ -122,10 +122,16 @@ class Ai100(Target[Settings, Hardware]):
 
     def narrow_floats(self, programs: Sequence[CompileOptions[Hardware]]) -> NarrowFloats:
         has_fp32_nodes = any(program.hardware.has_fp32_nodes for program in programs)
+        has_searched = any(program.hardware.finds_fp32_nodes for program in programs)
+        advice = (
+            "Add the nodes at fault to hw.fp32_nodes"
+            if has_searched
+            else "Keep the nodes at fault in fp32 with hw.fp32_nodes=auto"
+        )
         return NarrowFloats(
             name="fp16",
             largest=FP16_MAX,
-            remedy="Keep the nodes at fault in fp32 with hw.fp32_nodes=auto, or build with hw=cpu.",
+            remedy=f"{advice}, or build with hw=cpu.",
             waiver="hw.fp32_nodes keeps nodes in fp32 to hold them." if has_fp32_nodes else None,
         )
 
