@@ -99,4 +99,4 @@ def test_a_card_that_computes_wrongly_fails_the_first_rung_and_no_more_are_tried
     runtime.write_text(f"{runtime.read_text()}\n{forgetful}\n")
     ran, checks = doctor("hw=ai100", f"hw.sdk_root={sdk.root}")
     assert (ran.status, statuses(checks)) == (1, "ok ok ok ok ok failed")
-    assert "The card's logits differ from the host's" in ran.stderr
+    assert "The card's results differ from the host's" in ran.stderr

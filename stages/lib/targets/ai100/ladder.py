@@ -16,22 +16,23 @@ from stages.lib.ir.ports import describe
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.scope import GraphOptions
 from stages.lib.quantize.schemes import FP16, FP32
-from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
-from stages.lib.runtime.spans import Span
+from stages.lib.runtime.spans import Span, image_span
+from stages.lib.runtime.tower import encode_image
 from stages.lib.targets.ai100 import arguments, inputs, tiny_graphs
 from stages.lib.targets.ai100.compiler import compile_program
 from stages.lib.targets.ai100.contract import check_contract
 from stages.lib.targets.ai100.dialect import DIALECT
+from stages.lib.targets.ai100.driver import LoadedProgram
 from stages.lib.targets.ai100.forms import choose_forms
 from stages.lib.targets.ai100.node_precision import write_fp32_nodes
-from stages.lib.targets.ai100.options import Hardware, Settings, run_options
+from stages.lib.targets.ai100.options import Hardware, Settings, sdk_root
 from stages.lib.targets.ai100.placement import Placement
 from stages.lib.targets.ai100.rungs import RUNGS, Rung
 from stages.lib.targets.ai100.sdk import Device
-from stages.lib.targets.ai100.session import open_session
+from stages.lib.targets.ai100.session import CardSession
 from stages.lib.targets.ai100.values import node_name
 from stages.lib.targets.checks import Check
 from stages.lib.targets.compile_options import CompileOptions
@@ -66,35 +67,49 @@ def _try(rung: Rung, settings: Settings, folder: Path, devices: Sequence[Device]
         _compile(settings, write_program(rung, folder), folder)
     except BuildError as error:
         return failure("It does not compile.", str(error))
-    if not Placement.read(folder).choose(devices, (), ()):
+    if not (ids := Placement.read(folder).choose(devices, (), ())):
         return Check(name, "ok", f"It compiles. It was not run, which takes {Placement.read(folder)}.")
-    expected = run_tokens(folder, HostSession(folder, RunOptions()))
+    spec = ProgramSpec.read(folder)
+    expected = results(spec, HostSession(folder, RunOptions()))
+    # The SDK's runtime raises what it likes, and the report must still be written.
     try:
-        actual = run_tokens(folder, open_session(Part.at(folder), run_options(settings)))
-    except (
-        Exception
-    ) as error:  # The SDK's runtime raises what it likes, and the report must still be written.
+        actual = results(spec, CardSession(LoadedProgram(folder / inputs.QPC, ids, sdk_root(settings)), spec))
+    except Exception as error:
         return failure("It compiles, but does not run on the card.", str(error))
     difference = float(np.abs(actual - expected).max() / np.abs(expected).max())
     if not difference <= rung.tolerance:
-        return failure(f"The card's logits differ from the host's by {difference:.1%} of their size.")
+        return failure(f"The card's results differ from the host's by {difference:.1%} of their size.")
     return Check(name, "ok", f"It compiles, and the card agrees with the host within {difference:.2%}.")
 
 
 def write_program(rung: Rung, folder: Path) -> CompileOptions[Hardware]:
     """Write the compiler's inputs into `folder` and the weights beside it, with the kernels of any build."""
     options = CompileOptions(
-        "ai100", rung.part, rung.precision, rung.hardware, rung.shapes, comp_ctx_lengths=rung.comp_ctx_lengths
+        "ai100",
+        rung.part,
+        rung.precision,
+        rung.hardware,
+        rung.shapes,
+        (tiny_graphs.IMAGE_SIZE,) * rung.has_images,
+        comp_ctx_lengths=rung.comp_ctx_lengths,
     )
     options = replace(options, forms=(forms := choose_forms(tiny_graphs.FACTS, options)))
-    has_slots = rung.shapes.full_batch_size is not None
+    has_slots = bool(rung.shapes and rung.shapes.full_batch_size)
     lowering = GraphOptions(lambda specs: FP32 if specs[0].role == "vector" else FP16, has_slots, forms)
-    model, data = lower(tiny_graphs.language_model(rung.mixer, rung.window), DIALECT, lowering)
+    is_tower = rung.part == "vision"
+    source = (
+        tiny_graphs.tower()
+        if is_tower
+        else tiny_graphs.language_model(rung.mixer, rung.window, has_images=rung.has_images)
+    )
+    model, data = lower(source, DIALECT, lowering)
     folder.mkdir(parents=True)
     data.write(folder.parent, tiny_graphs.SeededWeights(), Progress())
     (folder / inputs.GRAPH).write_bytes(serialised(model))
     takes, gives = (tuple(map(describe, ports)) for ports in (model.graph.inputs, model.graph.outputs))
-    interface = Interface(takes, gives, vision=None, weights=0, matmul_weights=0)
+    interface = Interface(
+        takes, gives, tiny_graphs.VISION if rung.has_images else None, weights=0, matmul_weights=0
+    )
     spec = ProgramSpec(
         target=options.target,
         part=options.part,
@@ -104,7 +119,7 @@ def write_program(rung: Rung, folder: Path) -> CompileOptions[Hardware]:
         interface=interface,
         graph=inputs.GRAPH,
         static=True,
-        known_forms_only=True,
+        known_forms_only=not is_tower,
         context=forms.context,
     )
     spec.write(folder)
@@ -127,12 +142,21 @@ def _compile(settings: Settings, options: CompileOptions[Hardware], folder: Path
     compile_program(folder, call.options, words, Progress())
 
 
-def run_tokens(folder: Path, session: Session) -> np.ndarray:
-    """Return the logits of a prompt and a few steps in the program's last slot, and close the session."""
-    spec = ProgramSpec.read(folder)
-    tokens = np.random.RandomState(0).randint(tiny_graphs.VOCABULARY, size=_PROMPT + _STEPS)
+def results(spec: ProgramSpec, session: Session) -> np.ndarray:
+    """Return a tower's features of an image, or the logits of a prompt and a few steps. Close the session."""
+    random, vision = np.random.RandomState(0), tiny_graphs.VISION
+    grid = vision.grid(*tiny_graphs.IMAGE_SIZE)
     with closing(session):
+        if spec.part == "vision":
+            pixels = random.uniform(-1, 1, (grid[0] * grid[1], tiny_graphs.PATCH_WIDTH)).astype(np.float32)
+            return encode_image(session, spec, pixels, grid)["vision_embeds"]
+        text = Span(ids := random.randint(vision.image_token_id, size=_PROMPT + _STEPS))
+        if spec.interface.vision:
+            count = vision.tokens(grid)
+            ids[_PROMPT - count : _PROMPT] = vision.image_token_id
+            features = random.standard_normal((count, tiny_graphs.HIDDEN)).astype(np.float32)
+            text = image_span(ids, [grid], {"vision_embeds": features}, vision)
         sequences = Sequences(spec, session, session)
         slot = sequences.slots - 1
-        prompt = [] if spec.part == "decode" else [sequences.extend({slot: Span(tokens[:_PROMPT])})[slot]]
-        return np.concatenate([*prompt, sequences.extend({slot: Span(tokens[_PROMPT:])}, "all")[slot]])
+        prompt = [] if spec.part == "decode" else [sequences.extend({slot: text[:_PROMPT]})[slot]]
+        return np.concatenate([*prompt, sequences.extend({slot: text[_PROMPT:]}, "all")[slot]])

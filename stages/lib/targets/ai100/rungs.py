@@ -12,7 +12,6 @@ from stages.lib.targets.ai100.options import Hardware
 
 _PLAIN, _SHAPES = Hardware(experts="gathered", replicate_kv_heads=False), Shapes(1, 16, 256)
 _SLOTS = replace(_SHAPES, full_batch_size=2)
-_MX_TOLERANCE = 0.25
 
 
 @dataclass(frozen=True)
@@ -23,25 +22,25 @@ class Rung:
     avoided_by: str | None
     mixer: tiny_graphs.Mixer = tiny_graphs.nothing
     hardware: Hardware = _PLAIN
-    shapes: Shapes = _SHAPES
+    shapes: Shapes | None = _SHAPES
     part: str = "lang"
     precision: Precision = Precision.FP16
     comp_ctx_lengths: tuple[int, ...] = ()
     window: int = 0
+    has_images: bool = False
     tolerance: float = 0.03
-    """How far the card's logits may be from the host's, as a share of the largest logit."""
+    """How far the card's results may be from the host's, as a share of the largest."""
 
 
 RUNGS = (
     Rung("a decoder layer with its cache", None),
     Rung("depth-first scheduling", "hw.depth_first=false", hardware=replace(_PLAIN, depth_first=True)),
     Rung("layers as functions", "hw.sub_functions=false", hardware=replace(_PLAIN, sub_functions=True)),
-    Rung("MXFP6 weights", "precision=fp16", precision=Precision.MXFP6, tolerance=_MX_TOLERANCE),
+    Rung("MXFP6 weights", "precision=fp16", precision=Precision.MXFP6, tolerance=0.15),
     Rung(
         "the MXINT8 cache",
         "hw.mxint8_kv_cache=false",
         hardware=replace(_PLAIN, mxint8_kv_cache=True),
-        tolerance=_MX_TOLERANCE,
     ),
     Rung("a layer's nodes in fp32", "hw.fp32_nodes=[]", hardware=replace(_PLAIN, finds_fp32_nodes=True)),
     Rung("continuous batching", "full_batch_size=null", shapes=_SLOTS),
@@ -62,6 +61,8 @@ RUNGS = (
         shapes=replace(_SHAPES, prefill_seq_len=128),
     ),
     Rung("slots of recurrent state", "full_batch_size=null", tiny_graphs.delta_net, shapes=_SLOTS),
+    Rung("images among the tokens", "model.vision=false", has_images=True),
+    Rung("a vision tower", "model.vision=false", shapes=None, part="vision", has_images=True),
     Rung("slicing over devices", "hw.num_devices=1", hardware=replace(_PLAIN, num_devices=2)),
     Rung(
         "replicated KV heads",

@@ -1,4 +1,4 @@
-"""Makes language models of one tiny layer out of kernel ops, with seeded weights and without a checkpoint."""
+"""Makes models of one tiny layer out of kernel ops, with seeded weights and without a checkpoint."""
 
 import zlib
 from collections.abc import Callable
@@ -11,11 +11,21 @@ from onnx_ir import Value
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_spec import KERNELS, WeightSpec
-from stages.lib.models.facts import Layout, ModelFacts, Sizes
+from stages.lib.models.facts import Layout, ModelFacts, Sizes, VisionFacts
 from stages.lib.quantize.precision import Role
 
 VOCABULARY, HIDDEN, HEADS, KV_HEADS, WIDTH, WINDOW = 256, 128, 4, 2, 32, 24
 EXPERTS, CHOSEN = 8, 2
+VISION = VisionFacts(
+    patch_size=4,
+    temporal_patch_size=2,
+    merge_size=2,
+    deepstack_layers=0,
+    image_token_id=VOCABULARY - 1,
+    start_token_id=VOCABULARY - 2,
+    end_token_id=VOCABULARY - 3,
+)
+IMAGE_SIZE, PATCH_WIDTH, _TABLE_SIDE = (24, 40), 3 * 2 * 4 * 4, 8
 FACTS = ModelFacts(
     architecture="Tiny",
     family="Tiny",
@@ -80,25 +90,55 @@ def delta_net(op: Kernels, x: Value, scores: Value) -> Value:
     return result
 
 
-def language_model(mixer: Mixer, window: int) -> ir.Model:
+def language_model(mixer: Mixer, window: int, *, has_images: bool) -> ir.Model:
     """Return a model whose layer attends within that window, or to everything for 0, and then mixes."""
-    op = Kernels()
-    ids, positions = (
-        ir.val(name, ir.DataType.INT64, ["batch_size", "seq_len"]) for name in ("input_ids", "position_ids")
-    )
-    frequencies = np.tile(1e4 ** -np.linspace(0, 1, WIDTH // 2, endpoint=False), 2).tolist()
-    turning = {"frequencies": frequencies, "axes": [0] * WIDTH, "scale": 1.0, "positions": 0}
-    cos, sin = op.kernel("Angles", op.Unsqueeze(op.at_least(positions, 0), [0]), outputs=2, **turning)
+    op, chunk = Kernels(), ["batch_size", "seq_len"]
+    ids = ir.val("input_ids", ir.DataType.INT64, chunk)
+    positions = ir.val("position_ids", ir.DataType.INT64, [4, *chunk] if has_images else chunk)
+    inputs, outputs = [ids, positions], []
     hidden = op.kernel("Embedding", ids, op.weight("embedding", "embedding", VOCABULARY, HIDDEN))
+    if has_images:
+        features = ir.val("vision_embeds", ir.DataType.FLOAT, ["vision_batch_size", "vision_size", HIDDEN])
+        first = ir.val("image_idx", ir.DataType.INT64, [1, 1])
+        is_image, rows, following = op.kernel("ImageRows", ids, first, token=VISION.image_token_id, outputs=3)
+        hidden = op.Where(is_image, op.Gather(op.Reshape(features, [-1, HIDDEN]), rows), hidden)
+        inputs = [ids, features, positions, first]
+        outputs = [_output(following, "image_idx_output", [1, 1], ir.DataType.INT64)]
+    frequencies = np.tile(1e4 ** -np.linspace(0, 1, WIDTH // 2, endpoint=False), 2).tolist()
+    axes = [column % (3 if has_images else 1) for column in range(WIDTH // 2)] * 2
+    turned = op.at_least(op.cut(positions, 0, 1) if has_images else op.Unsqueeze(positions, [0]), 0)
+    cos, sin = op.kernel(
+        "Angles", turned, frequencies=frequencies, axes=axes, scale=1.0, positions=0, outputs=2
+    )
     # Scores that are looked up are the same on a card, so no near-tie can make it choose other experts.
     scores = op.kernel("Embedding", ids, op.weight("scores", "embedding", VOCABULARY, EXPERTS))
     hidden = op.kernel("Layer", hidden, cos, sin, scores, kind="Layer0", prefix="", index=0)
     logits = op.linear(op.kernel("LastToken", hidden), "output", VOCABULARY)
-    logits.name, logits.dtype = "logits", ir.DataType.FLOAT
-    logits.shape = ir.Shape(["batch_size", 1, VOCABULARY])
-    return ir.Model(
-        op.graph([ids, positions], [logits], "lang"), ir_version=8, functions=[_layer(mixer, window)]
-    )
+    outputs.insert(0, _output(logits, "logits", ["batch_size", 1, VOCABULARY]))
+    return ir.Model(op.graph(inputs, outputs, "lang"), ir_version=8, functions=[_layer(mixer, window)])
+
+
+def tower() -> ir.Model:
+    """Return a vision tower that places its patches, lets them attend to each other, and merges them."""
+    op, merge = Kernels(), VISION.merge_size
+    pixels = ir.val("pixel_values", ir.DataType.FLOAT, ["patches", PATCH_WIDTH])
+    grid = ir.val("image_grid_thw", ir.DataType.INT64, ["batch_size", "time", "grid_h", "grid_w"])
+    _, corners, weights = op.kernel("PatchGrid", grid, merge=merge, side=_TABLE_SIDE, outputs=3)
+    places = op.kernel("Embedding", corners, op.weight("places", "embedding", _TABLE_SIDE**2, HIDDEN))
+    place = op.kernel("Sum", op.Mul(places, op.Unsqueeze(weights, [2])), rank=3, axes=[1], keepdims=0)
+    hidden = op.Add(op.kernel("Linear", pixels, op.weight("patches", "matrix", HIDDEN, PATCH_WIDTH)), place)
+    x = op.LayerNormalization(hidden, op.weight("norm", "vector", HIDDEN), axis=-1)
+    heads = (op.Reshape(op.linear(x, name, HIDDEN), [-1, HEADS, WIDTH]) for name in ("query", "key", "value"))
+    hidden = op.Add(hidden, op.kernel("PatchAttention", *heads, heads=HEADS, scale=WIDTH**-0.5))
+    merged = op.kernel("Gelu", op.Reshape(hidden, [1, -1, merge**2 * HIDDEN]), tanh=1)
+    features = op.kernel("Linear", merged, op.weight("merger", "matrix", HIDDEN, merge**2 * HIDDEN))
+    outputs = [_output(features, "vision_embeds", [1, "tokens", HIDDEN])]
+    return ir.Model(op.graph([pixels, grid], outputs, "vision"), ir_version=8)
+
+
+def _output(value: Value, name: str, shape: list[Any], dtype: ir.DataType = ir.DataType.FLOAT) -> Value:
+    value.name, value.dtype, value.shape = name, dtype, ir.Shape(shape)
+    return value
 
 
 def _layer(mixer: Mixer, window: int) -> ir.Function:
