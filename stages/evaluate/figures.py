@@ -55,6 +55,8 @@ class TaskScores(Record):
 
     runner: str
     scores: tuple[Score, ...]
+    cut_prompts: int
+    """How many prompts lost their start, because they did not fit the context."""
 
 
 def finite(number: object) -> float | None:

@@ -45,7 +45,7 @@ def measure_tasks(program: Program, suite: Suite, progress: Progress) -> TaskSco
                 apply_chat_template=suite.apply_chat_template,
                 fewshot_as_multiturn=True,
             )
-    return TaskScores(program.runner, tuple(_scores(results)))
+    return TaskScores(program.runner, tuple(_scores(results)), model.cut_prompts)
 
 
 def _manager(suite: Suite) -> TaskManager:

@@ -37,6 +37,8 @@ class ProgramLM(TemplateLM):
         self._program, self._seed, self._progress = program, seed, progress or Progress()
         self.tokenizer: Any = program.tokenizer
         self.max_length = program.sequences.max_length
+        self.cut_prompts = 0
+        """How many prompts have lost their start, because they were too long."""
 
     @property
     def eot_token_id(self) -> int:
@@ -138,6 +140,7 @@ class ProgramLM(TemplateLM):
         return self.max_length - following
 
     def _note_cut(self, count: int) -> None:
+        self.cut_prompts += count
         if count:
             self._progress.note(
                 f"Warning: {count} prompts lose their start to fit ctx_len={self._program.ctx_len}."

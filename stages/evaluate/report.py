@@ -26,6 +26,8 @@ def judge(text: TextFigures | None, tasks: TaskScores | None, budgets: Budgets) 
     ]
     if more := scores[MOST_SCORES_IN_SUMMARY:]:
         parts.append(f"{len(more)} more scores")
+    if tasks and tasks.cut_prompts:
+        parts.append(f"{tasks.cut_prompts} prompts were cut to fit ctx_len")
     report = {
         "format": FORMAT,
         "ok": not failures,
@@ -34,6 +36,7 @@ def judge(text: TextFigures | None, tasks: TaskScores | None, budgets: Budgets) 
         "runner": measured.runner,
         "worst_passages": [asdict(passage) for passage in text.worst_passages] if text else [],
         "tasks": [asdict(score) for score in scores],
+        "cut_prompts": tasks.cut_prompts if tasks else 0,
         "budgets": asdict(budgets),
     }
     if failures:
@@ -45,7 +48,16 @@ def with_error(value: float | None, error: float | None, form: str = ".4g") -> s
     """Return a figure and its standard error, as people read them."""
     if value is None:
         return "not finite"
-    return f"{value:{form}}" + ("" if error is None else f" +/- {error:{form if '%' in form else '.2g'}}")
+    shown = [
+        _rounded(value, form),
+        *([] if error is None else [_rounded(error, form if "%" in form else ".2g")]),
+    ]
+    return " +/- ".join(shown)
+
+
+def _rounded(number: float, form: str) -> str:
+    """Round as the format says, but write 120 and not 1.2e+02."""
+    return f"{number:{form}}" if "%" in form else f"{float(f'{number:{form}}'):g}"
 
 
 def score_name(score: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from stages.evaluate.figures import TextFigures, WorstPassage, finite
 from stages.evaluate.predictions import OriginalPredictions
 from stages.evaluate.scoring import Pair, log_probabilities, predict
-from stages.evaluate.windows import Passage, Windows
+from stages.evaluate.windows import PASSAGE_TOKENS, Passage, Windows
 from stages.lib.probes.statistics import Mean, divergence
 from stages.lib.runtime.program import Program
 from stages.progress import Progress
@@ -59,5 +59,7 @@ def _perplexity(name: str, losses: list[np.ndarray]) -> dict[str, Any]:
 
 
 def _worst(passages: list[Passage], divergences: list[np.ndarray]) -> tuple[WorstPassage, ...]:
-    ranked = sorted(zip(passages, (kl.mean() for kl in divergences), strict=True), key=lambda each: -each[1])
-    return tuple(WorstPassage(**vars(passage), kl=finite(kl)) for passage, kl in ranked[:WORST_PASSAGES])
+    """Rank passages by their mean KL. A very short one is discounted, or single tokens would lead."""
+    harm = np.array([kl.sum() / max(len(kl), PASSAGE_TOKENS // 2) for kl in divergences])
+    worst = np.argsort(-harm, kind="stable")[:WORST_PASSAGES]
+    return tuple(WorstPassage(**vars(passages[at]), kl=finite(divergences[at].mean())) for at in worst)

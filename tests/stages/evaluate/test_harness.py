@@ -106,6 +106,7 @@ def test_the_scores_are_those_of_the_harnesss_own_model(build, checkpoint, journ
         assert score["error"] == (None if error == "N/A" else pytest.approx(error, rel=1e-3))
         assert score["samples"] == options.get("limit", len(ROWS))
     assert expected["write"]["checksum,none"] > 0
+    assert found["cut_prompts"] > 0
     assert any("prompts lose their start" in note for note in journal.notes)
 
 
