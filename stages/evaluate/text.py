@@ -31,7 +31,7 @@ def measure_text(
             if original:
                 expected = original.logits(start, stop)
                 original_loss[start:stop] = -log_probabilities(expected, token_ids)
-                kl[start:stop] = divergence(logits, expected)
+                kl[start:stop] = list(map(divergence, logits, expected))  # Whole pieces take much memory.
                 agrees[start:stop] = logits.argmax(-1) == expected.argmax(-1)
             advance(len(logits))
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +12,10 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
-from stages.evaluate.options import TextOptions
-from stages.evaluate.windows import cut_text
+from stages.evaluate.options import Budgets, TextOptions
+from stages.evaluate.report import judge
+from stages.evaluate.text import measure_text
+from stages.evaluate.windows import Passage, Window, Windows, cut_text
 
 TEXT = "".join(f"Line {n} of the notes tells of {n * 37 % 11} <b>sheep</b> | goats.\n" for n in range(1, 9))
 TURNS = [{"role": "user", "content": "How many?"}, {"role": "assistant", "content": "Seven, or so."}]
@@ -92,6 +95,24 @@ def test_every_window_starts_with_the_token_that_the_tokenizer_puts_first(checkp
     first, second, *rest = cut_text(notes, tokenizer, 512, TextOptions(50), pipeline.Progress()).windows
     assert (first.context, second.context, len(second.scored)) == ([bos], [bos, token_ids[49]], 48)
     assert [token for window in (first, second, *rest) for token in window.scored] == token_ids[1:]
+
+
+def test_logits_that_overflow_fail_without_any_budget():
+    def extend(spans, logits="last"):
+        return {slot: np.full((len(span), 4), np.nan, np.float32) for slot, span in spans.items()}
+
+    sequences = SimpleNamespace(slots=1, chunk_length=8, release_all=lambda: None, extend=extend)
+    original = SimpleNamespace(logits=lambda start, stop: np.zeros((stop - start, 4), np.float32))
+    text = Windows([Window([0], [1, 2], [Passage("line 1", "ab", 2)])])
+    program = SimpleNamespace(sequences=sequences, runner="a toy")
+    with pytest.raises(pipeline.ValidationError, match="NaN or infinity") as raised:
+        judge(measure_text(program, text, original, pipeline.Progress()), None, Budgets())
+    report = json.loads(json.dumps(raised.value.report, allow_nan=False))
+    assert (report["perplexity"], report["kl"], report["original_perplexity"]) == (
+        None,
+        None,
+        pytest.approx(4),
+    )
 
 
 def test_only_what_changed_is_measured_again(checkpoint, tmp_path, journal):
