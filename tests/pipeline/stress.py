@@ -1,10 +1,11 @@
 """Kill builds and fill their disk, and check that the next run ends with the bytes of a clean build.
 
-Each build is forked from this process, which has imported the stages, so faults land in real work.
+Each build is forked from this process, which has run the stages once, so faults land in real work.
 """
 
 import argparse
 import errno
+import gc
 import itertools
 import os
 import random
@@ -20,11 +21,8 @@ from pathlib import Path
 
 from pipeline.cli.main import main
 from pipeline.cli.process import QUIET
-from pipeline.config.files import BUILT_IN
-from pipeline.config.stages import read_stages
 from pipeline.engine.cache.collection import collect
 from pipeline.engine.cache.store import Store
-from pipeline.engine.declaration import function
 from stages.progress import Progress
 from tests.pipeline.toy import Toy, artifacts
 
@@ -178,16 +176,11 @@ def _trust_the_disk():
     shutil.disk_usage = lambda path: usage
 
 
-def _import_stages():
-    os.environ.update(QUIET)
-    for stage in read_stages([BUILT_IN]).values():
-        function(stage.run)
-    for name in (
-        "stages.lib.models.miniatures",
-        "stages.lib.targets.cpu.dialect",
-        "transformers.models.llama.modeling_llama",
-    ):
-        function(name)
+def _warm_up(folder, arguments):
+    """Build once in this process, so that no fork imports or parses anything. A fork would lose threads."""
+    os.environ.update(QUIET, OMP_NUM_THREADS="1", PIPELINE_THREADS="1", TOKENIZERS_PARALLELISM="false")
+    main([*arguments, f"cache.dir={folder / 'warm'}"], StringIO(), StringIO())
+    gc.freeze()
 
 
 def run():
@@ -204,8 +197,7 @@ def run():
         if options.toy:
             toy = Toy(folder)
             os.environ["TOY_SCRIPT"], arguments = str(toy.script), toy.arguments
-        else:
-            _import_stages()
+        _warm_up(folder, arguments)
         stress = Stress(folder, arguments, options.seed)
         if options.kills:
             stress.kill(options.kills)
