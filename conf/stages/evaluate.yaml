@@ -1,6 +1,6 @@
 run: stages.evaluate.stage:run
 tasks: stages.evaluate.tasks:tasks
-settings: stages.evaluate.options:EvaluateSettings
+settings: stages.evaluate.settings:EvaluateSettings
 report: evaluation
 on_request: true
 inputs:

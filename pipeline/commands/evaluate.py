@@ -11,7 +11,7 @@ from pipeline.report import evaluation
 from pipeline.results import EVALUATION, Build
 from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import InputError
-from stages.evaluate.options import EvaluateSettings
+from stages.evaluate.settings import EvaluateSettings
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:

@@ -1,12 +1,15 @@
 """These two steps of the evaluate stage open a build's programs and measure them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from stages.evaluate.options import Device, HarnessOptions
 from stages.evaluate.predictions import OriginalPredictions
 from stages.evaluate.text import measure_text
 from stages.evaluate.windows import Windows
+from stages.lib.ir.interface import Port
+from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.parameters import Parameters
 from stages.lib.runtime.bundle import Bundle, Part
@@ -50,13 +53,17 @@ def run_on_tasks(
 
 
 def _open(model: Path, programs: Mapping[str, Path], device: Device, progress: Progress) -> Program:
-    target = find_target(device.target)
+    target, added = find_target(device.target), list[Port]()
 
     def open_session(part: Part) -> Session:
-        if device.simulate:
-            return target.open_inspected(part, device.run, Inspection(simulate=True)).session
-        return target.open_session(part, device.run)
+        if not device.simulate:
+            return target.open_session(part, device.run)
+        opened = target.open_inspected(part, device.run, Inspection(simulate=True, all_logits=True))
+        added[:] = opened.added_inputs
+        return opened.session
 
-    return Program(
-        Bundle(model, {name: Part.at(at) for name, at in programs.items()}), open_session, progress
-    )
+    def as_opened(spec: ProgramSpec) -> ProgramSpec:
+        return replace(spec, interface=replace(spec.interface, inputs=(*spec.interface.inputs, *added)))
+
+    bundle = Bundle(model, {name: Part.at(folder) for name, folder in programs.items()})
+    return Program(bundle, open_session, progress, as_opened)

@@ -6,7 +6,7 @@ from typing import Any
 
 from stages.errors import InputError, ValidationError
 from stages.evaluate.figures import Score, TaskScores, TextFigures
-from stages.evaluate.options import Budgets
+from stages.evaluate.settings import Budgets
 from stages.spelling import hint
 
 FORMAT = 2

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from stages.evaluate.figures import TaskScores, TextFigures
-from stages.evaluate.options import Budgets
 from stages.evaluate.report import judge
+from stages.evaluate.settings import Budgets
 from stages.progress import Progress
 
 

@@ -1,4 +1,7 @@
-"""These functions say what each step of evaluating must do for a request. Unless asked, that is nothing."""
+"""These functions say what each step of evaluating must do for a request. Unless asked, that is nothing.
+
+Every build imports this module, so it imports the rest of the stage only where there is work.
+"""
 
 import os
 from dataclasses import replace
@@ -7,14 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from stages.errors import InputError
-from stages.evaluate.options import (
-    DEFAULT_WINDOW,
-    Device,
-    EvaluateSettings,
-    HarnessOptions,
-    Suite,
-    TextOptions,
-)
+from stages.evaluate.settings import DEFAULT_WINDOW, EvaluateSettings
 from stages.lib.estimates import FP32, device_bytes
 from stages.lib.request import Request
 from stages.tasks import MIB, TORCH_MEMORY, Task
@@ -27,6 +23,8 @@ def text_tasks(request: Request) -> list[Task]:
     settings, ctx_len = _settings(request), request.shapes.ctx_len
     if (path := _data(settings)) is None:
         return []
+    from stages.evaluate.options import TextOptions
+
     window = settings.window or min(ctx_len, DEFAULT_WINDOW)
     if window > ctx_len or window < 3:
         raise InputError(f"Windows of {max(window, 3)} tokens do not fit. Raise ctx_len, which is {ctx_len}.")
@@ -55,6 +53,7 @@ def data_tasks(request: Request) -> list[Task]:
 def harness_tasks(request: Request) -> list[Task]:
     if not (settings := _settings(request)).tasks:
         return []
+    from stages.evaluate.options import HarnessOptions, Suite
     from stages.evaluate.task_files import files_of
 
     suite = Suite(
@@ -88,6 +87,8 @@ def _data(settings: EvaluateSettings) -> Path | None:
 
 
 def _running_the_program(request: Request, further_memory: int) -> Task:
+    from stages.evaluate.options import Device
+
     target, card = request.target, request.card
     narrow = target.narrow_floats([request.compile_options(part) for part in request.program_parts])
     return Task(

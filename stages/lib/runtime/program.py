@@ -30,8 +30,13 @@ class Program:
     """A loaded model. Use it in a `with` block, or call `close`. One thread at a time may generate."""
 
     def __init__(
-        self, bundle: Bundle, open_session: Callable[[Part], Session], progress: Progress | None = None
+        self,
+        bundle: Bundle,
+        open_session: Callable[[Part], Session],
+        progress: Progress | None = None,
+        as_opened: Callable[[ProgramSpec], ProgramSpec] = lambda spec: spec,
     ) -> None:
+        """`as_opened` amends the language half's spec, once `open_session` has opened an edited graph."""
         self._bundle, self._open_session, self._progress = bundle, open_session, progress or Progress()
         self._facts = ModelFacts.read(bundle.model)
         self._specs = {part: ProgramSpec.read(files.folder) for part, files in bundle.programs.items()}
@@ -46,7 +51,7 @@ class Program:
                     "hold state differently, so build both for the devices that this machine has."
                 )
             self._sessions = self._sessions.pop_all()
-        spec = self._specs[parts[0]]
+        spec = as_opened(self._specs[parts[0]])
         self._sequences = Sequences(spec, sessions[0], sessions[-1])
         assert spec.shapes is not None
         self.ctx_len = spec.shapes.ctx_len

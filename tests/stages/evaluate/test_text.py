@@ -12,8 +12,9 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
-from stages.evaluate.options import Budgets, TextOptions
+from stages.evaluate.options import TextOptions
 from stages.evaluate.report import judge
+from stages.evaluate.settings import Budgets
 from stages.evaluate.text import measure_text
 from stages.evaluate.windows import Passage, Window, Windows, cut_text
 
