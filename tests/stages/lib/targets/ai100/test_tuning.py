@@ -54,7 +54,8 @@ def test_the_nodes_at_fault_are_kept_with_those_that_feed_them(body, expected):
     assert sorted(name.removeprefix("layer/").partition("_")[0] for name in losses.fp32_nodes()) == expected
 
 
-def test_a_planted_overflow_names_its_layer_and_passes_once_the_nodes_are_found(cli, sdk, tmp_path):
+def test_a_planted_overflow_passes_once_the_nodes_are_found(cli, sdk, tmp_path):
+    """The tests of validation plant the same overflow, and see it fail without them."""
     folder = miniature("qwen3_moe", tmp_path)
     tensors = read_tensors(folder)
     for name in tensors:
@@ -62,14 +63,11 @@ def test_a_planted_overflow_names_its_layer_and_passes_once_the_nodes_are_found(
             tensors[name] *= 1000
     write_tensors(folder, tensors)
     arguments = (f"model={folder}", "model.layers=2", *SMALL, f"hw.sdk_root={sdk.root}", "--json")
-    ran = cli(*arguments[:-2])
-    assert ran.status == 1 and "in layer 1" in ran.stderr and "hw.fp32_nodes=auto" in ran.stderr
-
     ran = cli(*arguments, "hw.fp32_nodes=auto")
     assert ran.status == 0, ran.stderr
     report = ran.json["builds"][0]["validation"]
     assert report["peak_activation"] > 65504 and report["kl"] < 0.01
-    assert any("nodes in fp32" in note for note in report["notes"])
+    assert all(words in " ".join(report["notes"]) for words in ("in layer 1", "nodes in fp32"))
     assert any(word.startswith("-node-precision-info=") for word in sdk.calls[-1])
 
 
