@@ -93,5 +93,18 @@ def test_the_state_is_that_of_the_built_program_and_reports_give_the_figures(cli
     assert "Work and ceilings" in (tmp_path / "a.md").read_text()
 
 
+def test_a_tower_is_sized_by_the_attention_of_its_largest_image(cli):
+    words = (
+        "plan",
+        "-m",
+        "model=qwen3_vl_moe",
+        "hw=ai100",
+        "image_sizes=[[64,64]],[[64,64],[64,128]]",
+        "--json",
+    )
+    small, large = (sized(build)["vision"] for build in cli(*words).json["builds"])
+    assert large["activation_bytes"] == 4 * small["activation_bytes"] > 0 == large["state_bytes"]
+
+
 def test_a_word_other_than_auto_is_refused(cli):
     assert "Did you mean auto" in cli("hw=ai100", "hw.num_devices=atuo").stderr
