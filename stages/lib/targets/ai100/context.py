@@ -15,7 +15,8 @@ MAX_LENGTHS = 5
 BLOCK_BYTES = 6 * 2**20
 """A core has 8 MB of fast memory. The rest is left for what a block is multiplied with."""
 BLOCK_SIZES = tuple(2**power for power in range(7, 15))
-"""Smaller blocks would multiply the graph's nodes for too little work each."""
+MAX_BLOCKS = 64
+"""Blocks are unrolled, at about 25 nodes each in every layer. More or smaller ones would swamp the graph."""
 _FP16_BYTES, _INDEX_BYTES = 2, 8
 
 
@@ -27,10 +28,19 @@ def choose_context(facts: ModelFacts, options: CompileOptions[Hardware]) -> Cont
     copies = kv_copies(layout.heads, layout.kv_heads, devices) if hardware.replicate_kv_heads else 1
     block = hardware.attention_block_size
     if block is None and shapes.ctx_len > SHORT_CONTEXT:
-        block = fitting_block(facts, shapes, options.part, copies)
+        shortest = min(-(-shapes.ctx_len // MAX_BLOCKS), BLOCK_SIZES[-1])
+        block = max(fitting_block(facts, shapes, options.part, copies), shortest)
+    longest_state = shapes.ctx_len
+    if (
+        facts.sliding_window
+        and layout.window_layers == layout.attention_layers
+        and not hardware.retain_full_kv
+    ):
+        longest_state = min(facts.sliding_window, shapes.ctx_len)
+    lengths = comp_ctx_lengths(options.comp_ctx_lengths, shapes.ctx_len)
     return ContextForms(
-        comp_ctx_lengths=comp_ctx_lengths(options.comp_ctx_lengths, shapes.ctx_len),
-        attention_block=block if block and block < shapes.ctx_len else None,
+        comp_ctx_lengths=lengths if longest_state == shapes.ctx_len else (),
+        attention_block=block if block and block < longest_state else None,
         window_states=not hardware.retain_full_kv,
         kv_copies=copies,
         tag=hardware.state_tag,

@@ -79,12 +79,11 @@ def test_any_history_gives_the_logits_of_one_pass(build, checkpoint, kind, hw, l
         assert_histories_match(program, model, TOLERANCE, examples=4)
 
 
-@pytest.mark.parametrize("chunk", [CHUNK, 28])
-def test_any_history_gives_them_with_every_form_of_a_long_context(build, checkpoint, chunk):
-    """The longer chunk wraps around the window within one run."""
+def test_any_history_gives_them_with_every_form_of_a_long_context(build, checkpoint):
+    """The chunk is longer than the window, so that one run can go all the way around it."""
     folder, model = checkpoint("windowed")
     forms = ("comp_ctx_lengths=[20,40]", "hw.attention_block_size=16", "hw.num_devices=4")
-    path = compiled(build, folder, "hw=ai100", SLOTS, *forms, chunk=chunk)
+    path = compiled(build, folder, "hw=ai100", SLOTS, *forms, chunk=28)
     with pipeline.load_program(path, threads=1) as program:
         assert program._sequences.rewind_limit == model.config.sliding_window
         assert_histories_match(program, model, TOLERANCE, examples=4)

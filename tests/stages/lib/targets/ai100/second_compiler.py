@@ -57,5 +57,5 @@ def run_on_both(graph, feeds):
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
-    theirs = compiled([feeds[port.any_name] for port in compiled.inputs])
+    theirs = compiled([feeds[min(port.names & feeds.keys())] for port in compiled.inputs])
     return theirs.to_tuple(), ort.InferenceSession(graph, options).run(None, feeds), rank

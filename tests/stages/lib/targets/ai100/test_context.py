@@ -1,5 +1,7 @@
 """Long contexts: what is chosen for them, and that every form gives transformers' logits."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,10 +9,14 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import pipeline
 from stages.lib.ir.context_forms import ContextForms
-from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.ir.program_spec import ProgramSpec, Shapes
+from stages.lib.models.facts import Layout
+from stages.lib.probes.statistics import relative_error
 from stages.lib.runtime.spans import Span
-from stages.lib.targets.ai100.context import comp_ctx_lengths, kv_copies
-from stages.validate.measures import TOLERANCE, relative_error
+from stages.lib.targets.ai100.context import choose_context, comp_ctx_lengths, kv_copies
+from stages.lib.targets.ai100.options import Hardware
+from stages.lib.targets.compile_options import CompileOptions
+from stages.validate.measures import TOLERANCE
 from tests.checkpoints import miniature
 
 WINDOW = 24
@@ -77,6 +83,7 @@ def test_a_sliding_layer_keeps_its_window_and_goes_around_it(build, tmp_path, mo
     (path,) = compiled(build, folder, "ctx_len=96", *overrides.split())
     spec = ProgramSpec.read(path)
     assert {port.sized(spec.specializations[0])[2] for port in spec.interface.states} == lengths
+    assert bool(spec.context.comp_ctx_lengths) == ("comp_ctx_lengths" in spec.interface.names)
     with pipeline.load_program(path, threads=1) as program:
         assert_continues_like(program._sequences, ids[: 3 + 2 * WINDOW + 1], expected, prompt=3)
         assert_continues_like(program._sequences, ids, expected, prompt=90)
@@ -102,6 +109,22 @@ def test_both_programs_replicate_kv_heads_for_the_devices_that_decode(build, tmp
 )
 def test_kv_heads_are_copied_only_where_devices_and_query_heads_then_divide(heads, kv_heads, devices, copies):
     assert kv_copies(heads, kv_heads, devices) == copies
+
+
+@pytest.mark.parametrize(
+    ("part", "shapes", "block"),
+    [
+        ("lang", Shapes(1, 128, 4096), None),
+        ("prefill", Shapes(1, 128, 32768), 1024),
+        ("decode", Shapes(1, 128, 32768), 2048),
+        ("lang", Shapes(1, 128, 32768, full_batch_size=4), 512),
+        ("lang", Shapes(1, 128, 262144), 4096),
+    ],
+)
+def test_the_blocks_of_qwen3_5_35b_on_an_ultra(part, shapes, block):
+    facts = SimpleNamespace(layout=Layout(heads=16, kv_heads=2, head_width=256), sliding_window=None)
+    options = CompileOptions("ai100", part, "mxfp6", Hardware(num_devices=4), shapes)
+    assert choose_context(facts, options).attention_block == block
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ def test_the_card_gives_the_tokens_of_the_host(load, sdk, devices, overrides, ru
 
 
 def test_state_stays_on_the_named_device(load, sdk):
+    sdk.behave("prefixed names")
     sdk.plug_in(3)
     tokens(load(*HYBRID, device_ids=[2]))
     assert {(*ids, *sorted(names)) for ids, names in transfers()} == {

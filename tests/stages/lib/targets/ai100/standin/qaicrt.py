@@ -109,9 +109,10 @@ class Qpc:
             ]
             for n in range(len(next(iter(self.ports.values()))["shapes"]))
         ]
+        prefix = "network/" if (ROOT / "behaviour").read_text() == "prefixed names" else ""
         bindings = [
             {
-                "name": name,
+                "name": prefix + name,
                 "size": host_bytes(port),
                 "index": index,
                 "dir": int(port["dir"] == "output"),

@@ -41,6 +41,7 @@ class StandInSdk:
         """`well`, `reject`, `no binary`, `empty binary`, `deprecated`, `hang` or `no partial buffers`.
 
         `reject NAME` refuses only the calls that have this flag, or whose graph has this operator.
+        With `prefixed names`, the runtime puts a prefix before each binding's name, as it sometimes does.
         """
         self._write("behaviour", how)
 
