@@ -23,7 +23,7 @@ from pipeline.config import files
 from pipeline.config.conversion import Converter, leaves
 from pipeline.config.overrides import Setting, expand
 from pipeline.config.source import search_path
-from pipeline.config.stages import DeclaredStage, read_stages
+from pipeline.config.stages import DeclaredStage, read_stages, settings_owners
 from stages.errors import InputError
 from stages.lib.settings import Config
 from stages.lib.targets import find_target, target_names
@@ -63,8 +63,8 @@ class Composer:
         if own and not own[0].is_dir():
             raise InputError(f"--config-dir {own[0]} is not a folder. Check the path.")
         self.folders = [*own, files.BUILT_IN]
-        self.stages = read_stages(self.folders)
-        self.schema = _with_sections(self.stages.values())
+        self.stages = read_stages(own)
+        self.schema = _with_sections(settings_owners(self.stages))
         self._primary = _read_primary(own, config_name)
         self._choices = _take_choices(self._primary)
         self._trees: dict[tuple[str, ...], dict[str, Any]] = {}
@@ -219,7 +219,7 @@ def _with_sections(stages: Iterable[DeclaredStage]) -> type[Config]:
     """Return the config's schema, with a section for each stage that has settings of its own."""
     taken = {field.name for field in dataclasses.fields(Config)}
     sections: list[tuple[str, Any]] = []
-    for stage in (stage for stage in stages if stage.settings):
+    for stage in stages:
         if (name := stage.section or stage.name) in taken or not name.isidentifier():
             raise InputError(
                 f"stages/{stage.name} cannot have a config section of that name. Rename the file."
@@ -227,7 +227,6 @@ def _with_sections(stages: Iterable[DeclaredStage]) -> type[Config]:
         if not dataclasses.is_dataclass(settings := stage.resolve("settings")):
             raise InputError(f"stages/{stage.name}.settings must name a dataclass, as `module:Class`.")
         sections.append((name, settings))
-        taken.add(name)
     return _schema(tuple(sections))
 
 

@@ -1,7 +1,8 @@
 """The files in conf/stages/ declare the stage graph. docs/extending.md explains their fields."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -54,12 +55,41 @@ class DeclaredStage(Stage):
 
 
 def read_stages(folders: Sequence[Path]) -> dict[str, DeclaredStage]:
-    """Return every declared stage, each after those that it reads."""
+    """Return the built-in stages and those in the user's folders, each after those that it reads."""
+    stages, own = _built_in(), _declared(folders)
+    for name, theirs in own.items():
+        if name in stages and stages[name].on_request and not theirs.on_request:
+            stages = _without(stages, name)
+    return in_order(dict(sorted((stages | own).items())), first=LOAD)
+
+
+def settings_owners(stages: dict[str, DeclaredStage]) -> list[DeclaredStage]:
+    """Return the stages that have a config section. Ours keep theirs even where they are replaced."""
+    every = (*_built_in().values(), *stages.values())
+    return list({stage.section or stage.name: stage for stage in every if stage.settings}.values())
+
+
+@cache
+def _built_in() -> dict[str, DeclaredStage]:
+    return _declared([files.BUILT_IN])
+
+
+def _declared(folders: Sequence[Path]) -> dict[str, DeclaredStage]:
     stages = {}
     for name in files.names_in(folders, "stages"):
         path = files.find(folders, f"stages/{name}")
         assert path is not None
-        stages[name] = Converter().convert(
-            DeclaredStage, {**files.read(path), "name": name}, f"stages/{name}"
+        fields = {**files.read(path), "name": name}
+        stages[name] = Converter().convert(DeclaredStage, fields, f"stages/{name}")
+    return stages
+
+
+def _without(stages: dict[str, DeclaredStage], name: str) -> dict[str, DeclaredStage]:
+    """Leave out an optional stage of ours, since a user's unrelated stage had that name before it did."""
+    return {
+        stage.name: replace(
+            stage, inputs={key: each for key, each in stage.inputs.items() if each.stage != name}
         )
-    return in_order(stages, first=LOAD)
+        for stage in stages.values()
+        if stage.shown_as != name
+    }

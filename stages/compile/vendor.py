@@ -29,7 +29,7 @@ def run(
 @contextmanager
 def _beside_the_weights(graph: Path, export: Path) -> Iterator[Path]:
     """Lend a copy of the graph in the export's folder. ONNX takes no weights from above, or through links."""
-    with NamedTemporaryFile(prefix=".compiling-", suffix=".onnx", dir=export) as copy:
+    with NamedTemporaryFile(prefix=".compiling-", suffix=".partial.onnx", dir=export) as copy:
         copy.write(graph.read_bytes())
         copy.flush()
         yield Path(copy.name)

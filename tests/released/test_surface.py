@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import json
 import re
+import shutil
 from functools import reduce
 from pathlib import Path
 
@@ -100,3 +101,11 @@ def test_the_example_of_a_stage_runs_unchanged(build, monkeypatch):
     assert len(json.loads((census / "census.json").read_text())) == 5
     again = build(*MODEL, config_dir=HERE / "team")
     assert (again.step("census").status, again.validation["ok"]) == ("cached", True)
+
+
+@pytest.mark.parametrize("name", ["evaluate", "calibrate"])
+def test_a_users_stage_keeps_a_name_that_we_have_since_taken(build, monkeypatch, tmp_path, name):
+    monkeypatch.syspath_prepend(HERE / "team")
+    (tmp_path / "stages").mkdir()
+    shutil.copy(HERE / "team/stages/census.yaml", tmp_path / f"stages/{name}.yaml")
+    assert (build(*MODEL, config_dir=tmp_path).step(name).path / "census.json").exists()

@@ -15,6 +15,9 @@ from pipeline.engine.keys import Recipe
 from stages.errors import InputError
 from stages.records import NewerFormatError, RecordError
 
+LENT = ".*.partial.*"
+"""A stage that must put a file beside those of an input names it so. It is debris if the stage is killed."""
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -107,6 +110,7 @@ def _walk(
             digest = named["digest"]
             if entry := _read_entry(store, path, digest, records.get(digest, [])):
                 catalogue.entries[path] = entry
+                catalogue.debris.extend((digest, path / lent.name) for lent in (store.root / path).glob(LENT))
             elif _is_abandoned(store.root / path):
                 catalogue.debris.append((digest, path))
             _walk(store, path, records, catalogue)

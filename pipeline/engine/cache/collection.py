@@ -104,7 +104,9 @@ def _remove_debris(store: Store, path: PurePosixPath) -> bool:
     folder = store.root / path
     if not folder.exists() or (not SCRATCH_NAME.fullmatch(path.name) and (folder / MANIFEST).exists()):
         return False  # Its build has finished since the walk.
-    if SCRATCH_NAME.fullmatch(path.name):
+    if folder.is_file():
+        folder.unlink()
+    elif SCRATCH_NAME.fullmatch(path.name):
         shutil.rmtree(folder, ignore_errors=True)
     else:
         empty_entry(folder)

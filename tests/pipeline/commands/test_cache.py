@@ -105,3 +105,10 @@ def test_gc_of_a_folder_that_is_no_cache_changes_nothing(cli, tmp_path):
         (tmp_path / name).write_text("mine")
     assert cli("cache", "gc", "--max-size=0", f"cache.dir={tmp_path}").status == 0
     assert sum(path.is_file() and path.read_bytes() == b"mine" for path in tmp_path.rglob("*")) == 3
+
+
+def test_gc_removes_the_graph_that_a_killed_compile_left_beside_the_weights(toy, toy_cli):
+    lent = toy.build().onnx_path.with_name(".compiling-1234.partial.onnx")
+    lent.touch()
+    assert toy_cli("cache", "gc", "--json").json["debris"] == [str(lent)]
+    assert (lent.exists(), having("cached", toy.build())) == (False, STAGES)

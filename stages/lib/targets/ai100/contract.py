@@ -51,7 +51,10 @@ def check_contract(path: Path, spec: ProgramSpec, hardware: Hardware) -> list[st
             nearest = "".join(
                 f" Did you mean {each!r}?" for each in difflib.get_close_matches(name, walk.outputs, 1)
             )
-            raise InputError(f"fp32_nodes has {name!r}, which is no node's first output in {path}.{nearest}")
+            raise InputError(
+                f"fp32_nodes has {name!r}, which is no node's first output in {path}.{nearest} "
+                "Names change with the graph, and hw.fp32_nodes=auto finds them for you."
+            )
     if spec.part == "vision" or not walk.unproven:
         return []
     return [
