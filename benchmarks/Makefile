@@ -1,8 +1,8 @@
-# Every benchmark, in an environment that also holds the peers. It takes about an hour and 45 GB of disk.
+# Every benchmark, in an environment that also holds the peers. It takes about two hours and 45 GB of disk.
 PYTHON ?= python3
 BIN := .venv-bench/bin
 READY := ../.venv-bench/.installed
-SUITES ?= builds generation large_cache full_size
+SUITES ?= builds generation accuracy large_cache full_size
 
 .PHONY: all
 

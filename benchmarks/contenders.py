@@ -33,6 +33,8 @@ class Run:
     gib: float
     """The process's peak resident memory."""
     stdout: str
+    cpu_seconds: float
+    """The time of all its threads, which other work on the machine changes far less than `seconds`."""
 
     @property
     def build(self) -> dict:
@@ -53,7 +55,7 @@ def run(*command: object) -> Run:
         stderr.seek(0)
         if status:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{stderr.read()[-2000:]}")
-        return Run(seconds, usage.ru_maxrss / 2**20, stdout.read())
+        return Run(seconds, usage.ru_maxrss / 2**20, stdout.read(), usage.ru_utime + usage.ru_stime)
 
 
 def ours(checkpoint: Path, cache: Path, *overrides: str, until: str = "compile") -> Run:

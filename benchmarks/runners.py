@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter, sleep
+from typing import Any
 
 import numpy as np
-import onnxruntime_genai as og
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -48,6 +48,8 @@ class Ours:
 
 class Genai:
     def __init__(self, folder: Path) -> None:
+        import onnxruntime_genai as og  # The suites without this peer run without it.
+
         og.disable_telemetry_events()
         config = og.Config(str(folder))
         config.overlay(
@@ -55,7 +57,9 @@ class Genai:
         )
         self._model = og.Model(config)
 
-    def _generator(self, length: int) -> og.Generator:
+    def _generator(self, length: int) -> Any:
+        import onnxruntime_genai as og
+
         settings = og.GeneratorParams(self._model)
         settings.set_search_options(max_length=length, min_length=length, do_sample=False)
         return og.Generator(self._model, settings)
