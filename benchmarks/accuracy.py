@@ -11,10 +11,9 @@ from collections.abc import Generator, Iterator
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from stages.lib.probes.passages import PASSAGES
-
 from benchmarks.contenders import THREADS, Run, ours, published, run, scratch
 from benchmarks.figures import Figure, run_suite
+from stages.lib.probes.passages import PASSAGES
 
 WINDOW, WINDOWS = 256, 8
 FORMATS = {"Q4_0": ("int4", 0.5), "Q4_K_M": ("int4", 0.8), "Q8_0": ("int8", 1)}

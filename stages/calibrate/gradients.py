@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from stages.calibrate.observer import Observer
 from stages.calibrate.spill import spilled
-from stages.calibrate.wrapping import wrapped
+from stages.lib.models.wrapping import wrapped
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.progress import Advance
 

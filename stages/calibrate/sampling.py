@@ -13,7 +13,7 @@ from transformers import Cache
 
 from stages.calibrate.spill import spilled
 from stages.calibrate.text import start_token
-from stages.calibrate.wrapping import wrapped
+from stages.lib.models.wrapping import wrapped
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.progress import Progress
 

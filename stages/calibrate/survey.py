@@ -22,7 +22,7 @@ from stages.lib.ir.weight_spec import WeightSpec, WeightSpecs
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.reference_model import ReferenceModel
-from stages.lib.quantize.precision import Precision
+from stages.lib.quantize.precision import QUANTISED_ROLES
 from stages.lib.runtime.text import TextCodec
 from stages.progress import Progress
 
@@ -63,7 +63,7 @@ def run(
 
 
 def _can_be_quantised(spec: WeightSpec) -> bool:
-    return Precision.INT4.bits(spec.role) < 16 and bool(candidates(spec.shape[-1]))
+    return spec.role in QUANTISED_ROLES and bool(candidates(spec.shape[-1]))
 
 
 def _tokenizer(model: Path, file: Path | None) -> Any:

@@ -1,8 +1,8 @@
 """One uncached, unpadded pass of transformers over every probe."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from stages.lib.models.facts import VisionFacts
+from stages.lib.models.wrapping import wrapped
 from stages.lib.probes.inputs import Probe, probe_pixels
 from stages.lib.probes.outputs import ByProbe, hidden_name, route_names
 from stages.lib.probes.reference_model import ReferenceModel
@@ -67,9 +68,9 @@ class Pass(ExitStack):
         if self._keep:
             self.callback(self._flush, self._keep)
             for index, layer in enumerate(self._reference.layers):
-                self.enter_context(_wrapped(layer, partial(self._layer, index)))
+                self.enter_context(wrapped(layer, partial(self._layer, index)))
             if self._vision:
-                self.enter_context(_wrapped(self._reference.network.base_model.visual, self._tower))
+                self.enter_context(wrapped(self._reference.network.base_model.visual, self._tower))
         return self
 
     def _forward(self, call: _Call) -> None:
@@ -134,12 +135,3 @@ class Pass(ExitStack):
     def _flush(self, keep: Callable[[str, ByProbe], None]) -> None:
         while self._seen:
             keep(*self._seen.popitem())
-
-
-@contextmanager
-def _wrapped(module: torch.nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
-    module.forward = partial(wrapper, module.forward)
-    try:
-        yield
-    finally:
-        del module.forward

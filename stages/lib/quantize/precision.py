@@ -64,6 +64,8 @@ class _Meaning:
 _HALVES: dict[Role, int] = {"matrix": 16, "experts": 16, "sensitive": 16, "embedding": 16, "control": 16}
 _BYTES: dict[Role, int] = {"matrix": 8, "experts": 8, "sensitive": 8, "embedding": 8}
 _NIBBLES: dict[Role, int] = {"matrix": 4, "experts": 4, "sensitive": 8, "embedding": 8}
+QUANTISED_ROLES = frozenset(_BYTES | _NIBBLES)
+"""The roles that some precision stores as integers."""
 _MEANINGS = {
     Precision.FP32: _Meaning(Precision.FP32, Precision.FP32, {}, 4, 1e-4),
     Precision.INT8: _Meaning(Precision.INT8, Precision.FP32, _BYTES, 1.07, 0.05),
