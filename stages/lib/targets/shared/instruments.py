@@ -62,6 +62,11 @@ def record_peaks(model: ir.Model, norms: Collection[str]) -> None:
     """Make each layer report its largest activation, which does not overflow in the host's float32."""
     for function in _layer_functions(model):
         peak = _peak(function.graph, GraphBuilder("peak/"), {*_READERS, *norms}, function.outputs[:1])
+        # A peak is never negative. Unless the layer's output waits for it, ONNX Runtime leaves all peaks to
+        # the end of a run, and holds every layer's attention scores until then.
+        op = GraphBuilder("after_peak/")
+        function.outputs[0] = op.Where(op.Less(peak, 0.0), peak, function.outputs[0])
+        function.graph.extend(op.nodes)
         add_layer_output(model, function, peak, f"{PEAK}.{{}}.0", ir.DataType.FLOAT)
 
 
