@@ -2,9 +2,18 @@
 
 from stages.lib.estimates import FP32, state_bytes
 from stages.lib.request import Request
-from stages.tasks import MIB, Task
+from stages.tasks import TORCH_MEMORY, Task
 from stages.validate.options import ValidateOptions
-from stages.validate.settings import ValidateSettings, boundaries, may_run_whole, resident_weights
+from stages.validate.settings import (
+    ValidateSettings,
+    boundaries,
+    boundaries_to_probe,
+    may_run_whole,
+    resident_weights,
+)
+
+_COPIES_OF_SCORES = 8
+"""This is what ONNX Runtime was measured to hold of a layer's scores, with their masks and softmax."""
 
 
 def tasks(request: Request) -> list[Task]:
@@ -21,10 +30,25 @@ def tasks(request: Request) -> list[Task]:
         ),
         run=request.run_options,
     )
-    memory = 200 * MIB + resident_weights(request) * FP32 + state_bytes(request)
+    # A process that has run the reference keeps torch.
+    memory = (
+        TORCH_MEMORY + resident_weights(request) * FP32 + state_bytes(request) + _attention_bytes(request)
+    )
     card = request.target.card_resource if request.card else None
     return [
         Task(
             options, memory=memory, resource=card, exclusive=bool(card), code=request.target_code("validate")
         )
     ]
+
+
+def _attention_bytes(request: Request) -> int:
+    """Return the memory of attention at fixed shapes, where it scores all of the cache that it reads."""
+    if not request.target.static_shapes:
+        return 0
+    shapes, forms = request.shapes, request.compile_options(request.language_parts[0]).forms
+    furthest = max(boundaries_to_probe(request), default=0)
+    lengths = forms.context.comp_ctx_lengths if forms else ()
+    read = next((length for length in lengths if length > furthest), shapes.ctx_len)
+    rows = 1 if shapes.full_batch_size else shapes.batch_size
+    return _COPIES_OF_SCORES * rows * request.facts.layout.heads * shapes.prefill_seq_len * read * FP32

@@ -149,6 +149,17 @@ def test_a_large_model_goes_layer_by_layer_unless_its_layers_share_state(
     assert build(f"model={folder}", "ctx_len=32").validation["layerwise"] == is_cut
 
 
+def test_the_plan_counts_the_scores_of_attention_over_a_long_context(cli, build):
+    build("model=llama", "until=load")
+
+    def planned(*more):
+        ran = cli("plan", "model=llama", "hw=ai100", "batch_size=8", "ctx_len=16384", *more, "--json")
+        return ran.json["builds"][0]["memory_bytes"]
+
+    scores = 8 * 4 * 128 * 16384 * 4
+    assert planned("comp_ctx_lengths=[]", "hw.attention_block_size=0") > 8 * scores > planned() > 2**30
+
+
 def test_running_out_of_memory_gives_advice_and_not_the_allocators_words(cli, monkeypatch):
     def exhausted(*_):
         raise RuntimeError("BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer")
