@@ -21,7 +21,7 @@ def scales_too_large(patch):
 
 
 def nibbles_swapped(patch):
-    patch.setattr(Blocks, "_pack", lambda self, v: v if self.bits == 8 else v[..., 1::2] | v[..., ::2] << 4)
+    patch.setattr(Blocks, "pack", lambda self, v: v if self.bits == 8 else v[..., 1::2] | v[..., ::2] << 4)
 
 
 def gate_and_up_not_interleaved(patch):
