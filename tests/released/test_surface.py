@@ -18,6 +18,8 @@ from pipeline.config.composition import Composer
 
 HERE = Path(__file__).parent
 SURFACE = yaml.safe_load((HERE / "surface.yaml").read_text())
+NOW_CHOSEN = {"hw.depth_first": None}
+"""Unless it is given, it is now on except for a program that only prefills."""
 MODEL = ("model=llama", "seq=short")
 
 
@@ -40,7 +42,9 @@ def test_presets_and_config_keys_keep_their_defaults(cli):
         assert has(Composer().presets(group), names)
     for hw, defaults in SURFACE["config"].items():
         config = yaml.safe_load(cli(f"hw={hw}", "--cfg", "job").stdout)
-        assert {key: reduce(dict.get, key.split("."), config) for key in defaults} == defaults
+        for key, default in defaults.items():
+            assert reduce(dict.get, key.split("."), config) == NOW_CHOSEN.get(key, default), key
+    assert cli("hw=ai100", "hw.depth_first=false", "--cfg", "job", "-p", "hw.depth_first").stdout == "false\n"
 
 
 def test_the_python_names():
