@@ -28,6 +28,4 @@ def tasks(request: Request) -> list[Task]:
 def _passages(request: Request) -> Literal["all", "few", "none"]:
     if not request.precision.rounds:
         return "none"
-    # With fixed shapes every run is padded, and a card takes one for each token.
-    is_dear = request.target.static_shapes and request.facts.sizes.parameters < _MINIATURE
-    return "few" if is_dear else "all"
+    return "few" if request.facts.sizes.parameters < _MINIATURE else "all"

@@ -7,6 +7,7 @@ from stages.lib.probes import memory
 from stages.lib.targets import find_target
 from stages.lib.targets.shared import host
 from stages.lib.targets.shared.host import HostSession
+from stages.reference import tasks as reference_tasks
 from stages.validate.measures import TOLERANCE, is_near_tie
 from tests.checkpoints import edit_config, miniature, read_config, read_tensors, resized, write_tensors
 
@@ -42,8 +43,9 @@ def test_mxfp6_is_estimated_and_says_so(build):
     assert "the card's own fp16 arithmetic and compiler" in report["not_covered"]
 
 
-def test_the_cost_rests_on_2000_tokens_of_several_kinds_and_shows_its_count_and_error(build):
-    report = build(*HYBRID, "precision=int4").validation
+def test_the_cost_rests_on_2000_tokens_of_several_kinds_and_shows_its_count_and_error(build, monkeypatch):
+    monkeypatch.setattr(reference_tasks, "_MINIATURE", 0)
+    report = build("model=llama", "precision=int4", "ctx_len=128").validation
     assert report["kl_tokens"] >= 2000 and report["warnings"] == []
     assert set(report["kl_by_kind"]) == {"prose", "code", "chat", "other languages"}
     assert 0 < report["kl_error"] < report["kl"] / 5
@@ -59,7 +61,7 @@ def test_a_cost_over_the_users_budget_fails_although_the_program_is_right(cli):
 def test_a_cost_over_the_default_budget_warns_and_names_calibration(cli, tmp_path):
     folder = resized("llama", tmp_path, num_hidden_layers=2, tie_word_embeddings=False)
     tensors = read_tensors(folder)
-    tensors["lm_head.weight"] *= 12
+    tensors["lm_head.weight"] *= 30
     write_tensors(folder, tensors)
     ran = cli(f"model={folder}", "precision=int4", "ctx_len=32")
     assert ran.status == 0
