@@ -9,7 +9,7 @@ def node(op_type, inputs, outputs=1, **attributes):
 
 
 @pytest.mark.parametrize(
-    "fitting", [node("Linear", 2), node("Linear", 3), node("CausalConv", 2, groups=1, silu=0)], ids=str
+    "fitting", [node("Linear", 2), node("Linear", 3), node("CausalConv", 2, groups=1, silu=0)]
 )
 def test_a_node_may_leave_out_what_is_optional(fitting):
     assert node_fault(fitting) is None
@@ -18,7 +18,6 @@ def test_a_node_may_leave_out_what_is_optional(fitting):
 @pytest.mark.parametrize(
     "faulty",
     [node("Linear", 1), node("Linear", 4), node("Linear", 2, 2), node("Linear", 2, axis=1), node("Gelu", 1)],
-    ids=str,
 )
 def test_a_node_with_other_inputs_outputs_or_attributes_is_told_the_schema(faulty):
     assert f"{faulty.op_type} takes (scope, x" in node_fault(faulty)

@@ -64,7 +64,8 @@ def test_sweeps_over_shapes_and_cards_export_each_half_once(cli, tmp_path):
     common = ("model=qwen3_vl_moe", "hw=ai100", f"cache.dir={tmp_path}", "until=compile", "--json")
     contexts = cli("-m", *common, "ctx_len=512,4096").json["builds"]
     assert {"export lang", "export vision", "compile vision"} <= set(built(contexts[0]))
-    assert built(contexts[1]) == ["compile lang"]
+    assert built(contexts[1]) == ["compile lang", "compile vision"]  # The tower's program names another half.
+    assert len(list(tmp_path.glob("*/*EncoderWrapper-*/prepared-*"))) == 1
     others = cli("-m", *common, "hw.num_cores=8,16", "hw.num_devices=1,4", "image_sizes=[[64,64]]").json[
         "builds"
     ]
@@ -104,8 +105,9 @@ def test_a_failed_compile_is_not_cached_and_keeps_its_log(cli, sdk, behaviour, w
 
 def test_a_model_too_large_for_the_card_is_refused_before_it_is_exported(cli, tmp_path):
     ran = cli("model=llama", "hw=ai100_standard", "hw.device_memory_gib=0.002", f"cache.dir={tmp_path}")
-    assert (ran.status, "hw.num_devices=3" in ran.stderr) == (2, True)
-    assert not list(tmp_path.rglob("*.onnx"))
+    assert (ran.status, list(tmp_path.rglob("*.onnx"))) == (2, [])
+    enough = re.search(r"hw\.num_devices=\d+", ran.stderr)[0]
+    assert cli("plan", "model=llama", "hw=ai100_standard", "hw.device_memory_gib=0.002", enough).status == 0
 
 
 @pytest.mark.parametrize(("preset", "devices", "cores"), [("ai100_standard", 1, 14), ("ai100_ultra", 4, 16)])
