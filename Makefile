@@ -9,8 +9,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 run: $(RUNS)
 	@$(BIN)/python -m pipeline $(ARGS)
 
+# SLOW=1 adds the slow tests. Waiting threads of OpenBLAS and OpenMP would starve the other process.
 test: lint
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(if $(SLOW),,-m 'not slow') $(ARGS)
 
 lint: $(TESTS)
 	$(BIN)/ruff check .

@@ -55,6 +55,7 @@ def assert_decoding_matches(program, folder, length, steps):
 
 @pytest.mark.parametrize("batch_size", [1, 5])
 @pytest.mark.parametrize("chunk", [8, 64, 128])
+@pytest.mark.slow
 def test_hybrid_state_carries_over_chunks_and_ignores_padding(build, checkpoint, hw, chunk, batch_size):
     folder = checkpoint("qwen3_5_moe")
     with open_program(build, folder, hw, f"prefill_seq_len={chunk}", f"batch_size={batch_size}") as program:

@@ -23,6 +23,7 @@ OTHERS = ["deepseek_v2", "gemma4_text", "gptj", "lfm2", "olmo_hybrid"]
 
 @pytest.mark.parametrize("target", models.TARGETS)
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_a_named_family_validates(family, target, build):
     built = build(f"model={family}", f"hw={target}", "image_sizes=[[64,96]]", *models.SHAPES)
     assert built.validation["ok"]
@@ -30,6 +31,7 @@ def test_a_named_family_validates(family, target, build):
 
 
 @pytest.mark.parametrize("model_type", OTHERS)
+@pytest.mark.slow
 def test_a_type_without_a_preset_validates(model_type):
     assert [outcome.verdict for outcome in models.try_type(model_type).values()] == ["validated"] * 2
 
@@ -72,6 +74,7 @@ def expected(published, logits_of):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_every_layout_gives_the_same_logits(layout, published, expected, logits_of, tmp_path):
     folder = shutil.copytree(published, tmp_path / "model")
     LAYOUTS[layout](folder)

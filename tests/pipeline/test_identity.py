@@ -34,6 +34,7 @@ def edit_json(path, **fields):
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | fields))
 
 
+@pytest.mark.slow
 def test_an_upgrade_that_changes_no_bytes_keeps_the_programs_and_the_compile(sdk, tmp_path):
     for name in ("pipeline", "stages", "conf"):
         shutil.copytree(REPOSITORY / name, tmp_path / name)

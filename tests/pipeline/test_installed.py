@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 import pipeline
@@ -21,6 +22,7 @@ sys.exit(status or sorted({"torch", "transformers", "onnx", "onnxruntime", "nump
 """
 
 
+@pytest.mark.slow
 def test_a_wheel_elsewhere_builds_the_same_bytes_and_leaves_nothing_behind(tmp_path):
     (wheel,) = WheelBuilder(str(REPOSITORY)).build(directory=str(tmp_path), versions=["standard"])
     site, empty, theirs, ours = (tmp_path / name for name in ("some site", "empty", "theirs", "ours"))

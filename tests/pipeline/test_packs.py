@@ -49,6 +49,7 @@ def write(build, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["cpu", "ai100"])
+@pytest.mark.slow
 def test_a_pack_works_elsewhere_without_the_cache(cli, sdk, tmp_path, target):
     Image.linear_gradient("L").save(photo := tmp_path / "photo.png")
     overrides = (*MODEL, f"hw={target}", f"cache.dir={tmp_path / 'cache'}")

@@ -59,7 +59,7 @@ CHANGES = {
     "prefill_seq_len": ([], "64", COMPILE),
     "ctx_len": ([], "512", COMPILE),
     "full_batch_size": (AI100, "2", EXPORT),
-    "comp_ctx_lengths": (AI100, "[64]", COMPILE),
+    "comp_ctx_lengths": (AI100, "[64]", COMPILE | {"reference"}),
     "precision": ([], "int8", EXPORT | {"reference"}),
     "mode": ([], "disaggregated", COMPILE),
     "image_sizes": ([], "[[64,64]]", COMPILE | {"reference"}),
@@ -123,7 +123,7 @@ def test_a_miss_is_explained_by_the_nearest_earlier_artifact(toy):
 
 
 def test_an_edit_to_what_a_stage_imports_reruns_it(toy, monkeypatch):
-    package = toy.folder / "notice"
+    package = toy.folder / "legal"
     package.mkdir()
     (package / "__init__.py").touch()
     (package / "words.py").write_text("TEXT = 'one'")
@@ -135,8 +135,8 @@ def test_an_edit_to_what_a_stage_imports_reruns_it(toy, monkeypatch):
         "    from .words import TEXT\n"
         "    (out / 'NOTICE').write_text(TEXT)\n"
     )
-    declared = {"run": "notice.stage:run", "tasks": "notice.stage:tasks"}
-    (toy.conf / "stages/notice.yaml").write_text(yaml.safe_dump(declared))
+    declared = {"run": "legal.stage:run", "tasks": "legal.stage:tasks"}
+    (toy.conf / "stages/legal.yaml").write_text(yaml.safe_dump(declared))
     monkeypatch.syspath_prepend(toy.folder)
     toy.build()
     (package / "unused.py").write_text("EDITED = True")
@@ -144,5 +144,5 @@ def test_an_edit_to_what_a_stage_imports_reruns_it(toy, monkeypatch):
     assert having("built", toy.build()) == NONE
     (package / "words.py").write_text("TEXT = 'two'")
     build = toy.build()
-    assert having("built", build) == {"notice"}
-    assert build.step("notice").reason == "notice/words.py changed"
+    assert having("built", build) == {"legal"}
+    assert build.step("legal").reason == "legal/words.py changed"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from stages.lib.models.portable_math import PortableMath
@@ -52,6 +53,7 @@ def computed_constants(scratch):
     return found
 
 
+@pytest.mark.slow
 def test_computed_constants_are_the_same_without_the_processors_vector_instructions(tmp_path):
     script = f"import json, sys, {__name__} as test; print(json.dumps(test.computed_constants(sys.argv[1])))"
     plain = {"ATEN_CPU_CAPABILITY": "default", "PYTHONPATH": str(ROOT)}

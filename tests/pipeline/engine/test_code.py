@@ -4,6 +4,8 @@ import pickle
 import subprocess
 import sys
 
+import pytest
+
 from pipeline.engine.execution.calls import call_for
 from pipeline.executor import Executor, Policy
 from pipeline.workspace import Invocation, Workspace
@@ -25,6 +27,7 @@ for path in map(pathlib.Path, sys.argv[1:]):
 """
 
 
+@pytest.mark.slow
 def test_a_key_has_every_file_that_its_stage_imports(tmp_path):
     sweep = Invocation(("model=qwen3_5_moe", "hw=cpu,ai100", "seq=short"), multirun=True)
     with Workspace(sweep, Progress()) as workspace:

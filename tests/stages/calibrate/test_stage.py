@@ -56,6 +56,7 @@ def test_a_size_that_is_too_small_names_the_least_that_will_do(build):
 
 
 @pytest.mark.parametrize("model", ["gpt2", "gpt_oss", "qwen3_5_moe"])
+@pytest.mark.slow
 def test_every_matrix_is_calibrated_whatever_its_layout(build, text, model):
     built = build(f"model={model}", *INT4, f"quantize.calibration={text}", "quantize.tokens=256")
     assert built.validation["ok"]

@@ -70,6 +70,7 @@ def test_a_packed_checkpoint_passes_through_bit_for_bit(build, packed_checkpoint
         assert (both[0::2].tobytes(), both[1::2].tobytes()) == (gate.tobytes(), up.tobytes())
 
 
+@pytest.mark.slow
 def test_a_target_that_holds_no_blocks_gets_the_values_that_they_stand_for(build, packed_checkpoint, reader):
     assert build(f"model={packed_checkpoint}", "hw=ai100", "ctx_len=64").validation["ok"]
 
@@ -93,6 +94,7 @@ def with_packing_stage(tmp_path_factory):
 
 
 @pytest.mark.parametrize("model", ["mixtral", "gpt2"])
+@pytest.mark.slow
 def test_a_stage_chooses_each_layers_scheme_and_packs_weights_itself(build, with_packing_stage, model):
     overrides = f"model={model}", "precision=int4", "ctx_len=64", "validate.max_kl=10"
     built = build(*overrides, config_dir=with_packing_stage)

@@ -63,6 +63,7 @@ def test_a_tied_embedding_is_stored_once(build, precision):
 
 @pytest.mark.parametrize("overrides", EXPORTS[::3], ids=" ".join)
 @pytest.mark.parametrize("model", ["qwen3_5_moe", "gpt2", "gpt_oss"])
+@pytest.mark.slow
 def test_the_bytes_do_not_depend_on_how_the_work_is_cut_up(build, monkeypatch, tmp_path, model, overrides):
     overrides = (f"model={model}", "until=export", *overrides)
     whole = folder(build, *overrides) / WEIGHTS_FILE

@@ -65,6 +65,7 @@ def cache(tmp_path_factory):
         (floats_cut_short, ["hw=ai100"]),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_of_the_quantiser_or_the_writer_fails_validation(cli, cache, monkeypatch, fault, overrides):
     for folder in (*cache.glob("*/*Wrapper-*"), *cache.glob("*/reference-*")):
         shutil.rmtree(folder)

@@ -106,6 +106,7 @@ def build_with(cli, cache, monkeypatch):
         pytest.param("qwen3_vl_moe", dropped("deepstack_features"), id="deepstack"),
     ],
 )
+@pytest.mark.slow
 def test_a_planted_fault_fails_the_build(build_with, hw, model, fault):
     assert "The program is wrong. The logits differ" in build_with(fault, f"model={model}", f"hw={hw}")
 

@@ -22,6 +22,7 @@ IMAGES = {
 
 @pytest.mark.parametrize("hw", ["cpu", "ai100"])
 @pytest.mark.parametrize("model", ["qwen3_5_moe", "qwen3_vl_moe"])
+@pytest.mark.slow
 def test_images_are_validated_across_every_boundary(build, model, hw):
     report = build(f"model={model}", f"hw={hw}").validation
     assert set(report["covered"]) >= IMAGES | {"a prompt of more than two chunks", "decode steps"}
@@ -31,6 +32,7 @@ def test_images_are_validated_across_every_boundary(build, model, hw):
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.slow
 def test_rounding_alone_passes_and_both_figures_are_reported(build, precision):
     report = build(*HYBRID, f"precision={precision}").validation
     assert report["max_error"] <= TOLERANCE < report["kl"] < report["max_kl"]
@@ -112,6 +114,7 @@ def test_layer_by_layer_measures_the_same_cost_as_the_whole(build):
     ],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_batches_with_images_are_validated_with_unequal_rows(build, overrides):
     report = build("model=qwen3_vl_moe", "ctx_len=1024", *overrides).validation
     assert set(report["covered"]) >= IMAGES | {"unequal rows in a batch", "a second prompt after the first"}

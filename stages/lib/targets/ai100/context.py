@@ -33,7 +33,7 @@ def choose_context(facts: ModelFacts, options: CompileOptions[Hardware]) -> Cont
     longest_state = shapes.ctx_len
     if (
         facts.sliding_window
-        and layout.window_layers == layout.attention_layers
+        and 0 < layout.window_layers == layout.attention_layers
         and not hardware.retain_full_kv
     ):
         longest_state = min(facts.sliding_window, shapes.ctx_len)

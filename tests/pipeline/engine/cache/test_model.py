@@ -6,6 +6,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
@@ -25,6 +26,7 @@ def own_files(build):
     }
 
 
+@pytest.mark.slow
 def test_no_sequence_gives_a_stale_result(tmp_path, monkeypatch):
     clean = {}
 

@@ -11,6 +11,8 @@ from pipeline.engine.execution import cluster
 from tests.pipeline.servers import ray_cluster
 from tests.pipeline.toy import STAGES, Toy, artifacts, having
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):

@@ -100,6 +100,7 @@ def test_a_workers_error_keeps_its_type_and_report(toy):
     assert build.validation["ok"] is False
 
 
+@pytest.mark.slow
 def test_the_stress_command_in_short():
     command = [sys.executable, "-m", "tests.pipeline.stress", "--toy", "--kills=10", "--every=13"]
     ran = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, check=False)

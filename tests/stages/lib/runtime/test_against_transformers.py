@@ -72,6 +72,7 @@ def assert_histories_match(program, model, tolerance, examples):
 
 @pytest.mark.parametrize("hw", ["cpu", "ai100"])
 @pytest.mark.parametrize(("kind", "layout"), CASES)
+@pytest.mark.slow
 def test_any_history_gives_the_logits_of_one_pass(build, checkpoint, kind, hw, layout):
     folder, model = checkpoint(kind)
     path = compiled(build, folder, f"hw={hw}", *layout.split())
@@ -90,6 +91,7 @@ def test_any_history_gives_them_with_every_form_of_a_long_context(build, checkpo
 
 
 @pytest.mark.parametrize("layout", [BATCH, SPLIT])
+@pytest.mark.slow
 def test_any_history_gives_them_on_the_stand_in_card(build, checkpoint, sdk, layout):
     """The model has no experts, whose choice a rounded state could flip."""
     folder, model = checkpoint("hybrid without experts")

@@ -51,6 +51,7 @@ def alone(originals):
 @both_targets
 @pytest.mark.parametrize("mode", ["mode=combined", "mode=disaggregated"])
 @pytest.mark.parametrize("batching", ["batch_size=1", "batch_size=3", "full_batch_size=2"])
+@pytest.mark.slow
 def test_five_unequal_prompts_each_give_the_tokens_that_they_give_alone(build, alone, hw, mode, batching):
     with program_of(build("model=qwen3_5_moe", hw, mode, batching, *SHAPES, "until=compile")) as program:
         assert tokens(program, PROMPTS) == alone
@@ -108,6 +109,7 @@ def test_an_image_that_cannot_be_used_is_refused_before_the_export(cli, tmp_path
 
 
 @pytest.mark.parametrize(("preset", "chat"), [("smollm2_135m", True), ("distilgpt2", False)])
+@pytest.mark.slow
 def test_a_real_model_gives_transformers_greedy_tokens_after_a_long_prompt(build, cli, preset, chat):
     source = cli(f"model={preset}", "--cfg", "job", "--json").json["configs"][0]["model"]
     pinned = {"pretrained_model_name_or_path": source["source"], "revision": source["revision"]}

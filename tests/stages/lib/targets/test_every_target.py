@@ -94,6 +94,7 @@ def test_its_dialect_implements_the_schema(target):
     assert list(dialect_faults(dialect.kernels, has_fusions=bool(dialect.fusions))) == []
 
 
+@pytest.mark.slow
 def test_every_precision_that_it_offers_validates(target, build_for, llama):
     for precision in target.precisions:
         report = build_for(f"model={llama}", f"precision={precision}").validation
@@ -108,6 +109,7 @@ def test_activations_are_watched_only_if_it_declares_narrow_floats(target, build
         assert any("card" in gap for gap in report["not_covered"]) == is_narrow
 
 
+@pytest.mark.slow
 def test_a_hybrid_mixture_with_images_validates_in_slots(build_for):
     report = build_for("model=qwen3_5_moe", "full_batch_size=2", "image_sizes=[[64,96]]").validation
     assert report["ok"] and report["experts"]["reached"] > 0

@@ -73,7 +73,7 @@ def test_sweeps_over_shapes_and_cards_export_each_half_once(cli, tmp_path):
     assert len(list(tmp_path.rglob("model.onnx.data"))) == 2
 
 
-def test_an_sdk_upgrade_reruns_only_compile_and_validate(cli, sdk, tmp_path):
+def test_an_sdk_upgrade_reruns_only_compile(cli, sdk, tmp_path):
     def rebuilt(*overrides):
         ran = cli(
             "model=llama", *SMALL, f"hw.sdk_root={sdk.root}", f"cache.dir={tmp_path}", *overrides, "--json"
@@ -84,7 +84,7 @@ def test_an_sdk_upgrade_reruns_only_compile_and_validate(cli, sdk, tmp_path):
     sdk.install("1.17.2.0", "qaic-exec")
     assert "export lang" in rebuilt()
     sdk.install("1.22.2.0")
-    assert rebuilt() == ["compile lang", "validate"]
+    assert rebuilt() == ["compile lang"]  # The stand-in writes the same binary, so the verdict stands.
     assert rebuilt("hw.device_ids=[3]") == []
     assert rebuilt(f"hw.sdk_root={tmp_path}", "hw.sdk_version=1.17.2.0") == []
     assert [call[0] for call in sdk.calls] == ["qaic-exec", "qaic-compile"]

@@ -44,6 +44,7 @@ def inlined(folder):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("model", LAYERS)
+@pytest.mark.slow
 def test_a_graph_has_known_operators_and_a_second_compiler_agrees_on_it(build, model, layout):
     built = build(*fewest_layers(model), *layout.split(), "until=compile")
     assert not any("known to compile" in note for note in built.notes)

@@ -44,6 +44,7 @@ def transfers():
     ],
     ids=["plain", "batch", "slots on two devices", "a device each", "taking turns"],
 )
+@pytest.mark.slow
 def test_the_card_gives_the_tokens_of_the_host(load, sdk, devices, overrides, runner):
     on_host = load(*HYBRID, *overrides)
     sdk.plug_in(devices)

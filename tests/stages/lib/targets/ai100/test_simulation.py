@@ -72,13 +72,14 @@ def test_mxfp6_takes_the_experts_and_the_output_matrix_but_no_table_or_norm(buil
     ir.external_data.set_base_dir(model.graph, folder.parent)
     stored = {name: value.const_value for name, value in model.graph.initializers.items()}
     rounded = simulate(model, Arithmetic.read(folder), folder.parent)
-    assert set(rounded) == {name for name in stored if name.endswith(".T")}, path
+    assert set(rounded) == {name for name in stored if "T" in name.split(".")}, path
     experts = next(name for name in rounded if "experts" in name)
     last = stored[experts].numpy().reshape(-1, *rounded[experts].shape[-2:])[-1].astype(np.float32)
     assert np.array_equal(rounded[experts].reshape(-1, *last.shape)[-1], round_to_mxfp6(last))
 
 
 @pytest.mark.parametrize("setting", ["precision=mxfp6", "hw.mxint8_kv_cache=true"])
+@pytest.mark.slow
 def test_each_narrower_format_costs_more_and_the_cost_is_called_an_estimate(build, setting):
     plain, narrower = (
         build("model=llama", "hw=ai100", "ctx_len=128", *more).validation for more in ([], [setting])

@@ -24,6 +24,7 @@ def settings(program):
     ("model", "overrides"),
     [("qwen3_5_moe", ["comp_ctx_lengths=[64]", "hw.state_tag=vllmKvCache"]), ("gemma2", [])],
 )
+@pytest.mark.slow
 def test_each_prompt_gets_its_own_tokens_beside_idle_rows_and_in_reused_slots(build, sdk, model, overrides):
     overrides = (f"model={model}", *SHAPES, "full_batch_size=3", f"hw.sdk_root={sdk.root}", *overrides)
     path = build(*overrides).step("compile", "lang").path

@@ -32,6 +32,7 @@ def memory_full_of_nans(monkeypatch):
 @pytest.mark.parametrize(
     "overrides", ["batch_size=1", "batch_size=2", "full_batch_size=2", "batch_size=2 precision=int4"]
 )
+@pytest.mark.slow
 def test_a_hybrid_model_validates(build, memory_full_of_nans, overrides):
     shapes = ("prefill_seq_len=16", "ctx_len=192", *overrides.split())
     assert build("model=qwen3_5_moe", "model.vision=false", *shapes, force="validate").validation["ok"]

@@ -70,6 +70,7 @@ def test_the_tool_and_its_children_stop_when_their_caller_is_killed(tmp_path, nu
     ("jobs", "victim", "number"),
     [(1, "build", "SIGKILL"), (2, "build", "SIGHUP"), (2, "build", "SIGKILL"), (2, "worker", "SIGKILL")],
 )
+@pytest.mark.slow
 def test_the_vendors_compiler_stops_with_a_build_or_its_worker(build, sdk, jobs, victim, number):
     overrides = ("model=llama", "hw=ai100", "prefill_seq_len=16", "ctx_len=32", f"hw.sdk_root={sdk.root}")
     build(*overrides, "until=export")
