@@ -8,16 +8,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline.cli.console import Console
 from pipeline.engine.atomic import replace_file
 from pipeline.engine.cache.index import nearest_existing
 from pipeline.engine.cache.remote_files import redact
-from pipeline.report.content import Bench, ReportedBuild, SweepReport
 from pipeline.results import Build, Result
 from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import InputError
 from stages.lib.estimates import device_bytes
+
+if TYPE_CHECKING:  # Only a build that writes a report pays for importing it.
+    from pipeline.report.content import Bench, ReportedBuild
 
 FORMATS = {".html": "page", ".md": "markdown", ".csv": "spreadsheet"}
 """The module of `pipeline.report` that renders each."""
@@ -33,11 +36,13 @@ def write_reports(
     console: Console,
     workspace: Workspace,
     result: Result,
-    benches: Mapping[SweepBuild, Bench] | None = None,
+    benches: "Mapping[SweepBuild, Bench] | None" = None,
 ) -> None:
     """`benches` is None unless the command is `bench`."""
     if not arguments.report:
         return
+    from pipeline.report.content import SweepReport
+
     builds = workspace.builds
     entries = [
         _entry(workspace.swept(build), build, done, (benches or {}).get(build))
@@ -64,7 +69,9 @@ def _destination(text: str) -> Path:
     return path
 
 
-def _entry(name: str, build: SweepBuild, done: Build, bench: Bench | None) -> ReportedBuild:
+def _entry(name: str, build: SweepBuild, done: Build, bench: "Bench | None") -> "ReportedBuild":
+    from pipeline.report.content import ReportedBuild
+
     settings: dict[str, str | int | None] = {}
     memory, size, sizing = None, None, []
     # A build may have failed at any of these, and the report gives that error.

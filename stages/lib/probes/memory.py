@@ -1,5 +1,6 @@
 """Decides whether a model is run whole or one layer at a time."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,9 +24,7 @@ def needs_layerwise(facts: ModelFacts) -> bool:
 
     This goes by the machine's memory, not by what is free, so that the answer and its key stay the same.
     """
-    import psutil
-
-    memory = psutil.virtual_memory().total
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # Importing psutil would slow a hit.
     with suppress(OSError, ValueError):
         memory = min(memory, int(_CONTAINER_LIMIT.read_text()))
     return _weight_bytes(facts) * _COPIES > memory
