@@ -1,6 +1,7 @@
 """These modules lower kernel ops to ONNX Runtime's own operators."""
 
-CONTRIB = "com.microsoft"
+from stages.lib.targets.shared.contrib import CONTRIB as CONTRIB
+
 INT8_ACTIVATIONS = 4
 """The `accuracy_level` at which a quantised product uses the processor's integer dot products."""
 CLEAR_PADDING = "clear_padding"

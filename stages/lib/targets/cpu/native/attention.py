@@ -55,11 +55,6 @@ def attention(
     return _resize(op, result, width, value_width)
 
 
-def patch_attention(op: Scope, *chunk: Value, heads: int, scale: float) -> Value:
-    flat = [op.Unsqueeze(op.Flatten(x), [0]) for x in chunk]
-    return op.Squeeze(op.MultiHeadAttention(*flat, domain=CONTRIB, num_heads=heads, scale=scale), [0])
-
-
 def _resize(op: Scope, x: Value, width: int, wanted: int) -> Value:
     if width == wanted:
         return x

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx_ir import Value
 
-from stages.lib.ir.scope import MainScope, Scope
-from stages.lib.targets.cpu.native import CONTRIB
+from stages.lib.ir.scope import Scope
 
 
 def angles(
@@ -23,17 +22,3 @@ def angles(
     radians = op.Mul(own, np.array(frequencies))
     cos, sin = op.Cos(radians), op.Sin(radians)
     return (cos, sin) if scale == 1 else (op.Mul(cos, scale), op.Mul(sin, scale))
-
-
-def rotate(op: Scope, x: Value, cos: Value, sin: Value, *, heads: int, width: int, turned: int = 0) -> Value:
-    """Rotate each head. The operator looks angles up by position, so it gets a row for each token."""
-    turned = turned or width
-    tables = [op.Flatten(op.cut(table, 2, 0, turned // 2), axis=2) for table in (cos, sin)]
-    return op.RotaryEmbedding(
-        x, op.shared(_token_numbers), *tables, domain=CONTRIB, num_heads=heads, rotary_embedding_dim=turned
-    )
-
-
-def _token_numbers(main: MainScope) -> Value:
-    ids = main.inputs["input_ids"]
-    return main.Reshape(main.Range(0, main.Size(ids), 1), main.Shape(ids))

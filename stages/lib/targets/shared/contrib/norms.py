@@ -9,7 +9,7 @@ from stages.lib.ir.builder import GraphBuilder, attributes
 from stages.lib.ir.patterns import prune, replace
 from stages.lib.ir.scope import Scope
 from stages.lib.ir.weight_spec import KERNELS
-from stages.lib.targets.cpu.native import CONTRIB
+from stages.lib.targets.shared.contrib import CONTRIB
 
 
 def rms_norm(op: Scope, x: Value, weight: Any, *, epsilon: float) -> Value:
