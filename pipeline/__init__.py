@@ -3,11 +3,13 @@
 from pipeline.api import build, load_program
 from pipeline.results import Build, Result, Step
 from stages.errors import BuildError, InputError, StageError, UnsupportedError, ValidationError
+from stages.lib.runtime.conversation import Conversation
 from stages.progress import Progress
 
 __all__ = [
     "Build",
     "BuildError",
+    "Conversation",
     "InputError",
     "Progress",
     "Result",

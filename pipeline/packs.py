@@ -1,7 +1,7 @@
 """A pack is a standalone copy of a validated build, to ship.
 
 pack.json, SHA256SUMS, validation.json, provenance.json
-model/                     facts, config and tokenizer
+model/                     facts, config, generation settings and tokenizer
 language/, vision/         an export's graph and weights
     <part>/                a program
 """
@@ -26,7 +26,7 @@ from stages.errors import InputError, StageError, ValidationError
 from stages.lib.ir.interface import WEIGHTS_FILE, WEIGHTS_FILES
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
-from stages.lib.runtime.bundle import BINARY_FOLDER, Bundle, Part, Parts
+from stages.lib.runtime.bundle import BINARY_FOLDER, GENERATION_CONFIG, Bundle, Part, Parts
 from stages.progress import Advance, Progress
 from stages.records import Record
 from stages.user_cache import cache_root
@@ -102,6 +102,7 @@ def _contents(bundle: Bundle) -> Files:
     model = [
         bundle.model / ModelFacts.FILE,
         bundle.model / "config.json",
+        *bundle.model.glob(GENERATION_CONFIG),
         *_tree(bundle.model / TOKENIZER_FOLDER),
     ]
     files: Files = {MODEL / path.relative_to(bundle.model).as_posix(): path for path in model}

@@ -3,4 +3,4 @@ tasks: stages.evaluate.tasks:text_tasks
 step_of: evaluate
 inputs:
   model: {stage: load, files: [config.json, model.json, tokenizer/]}
-tools: [transformers, tokenizers]
+tools: [transformers, tokenizers, jinja2]

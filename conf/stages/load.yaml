@@ -4,4 +4,4 @@ describe: stages.load.stage:describe
 tasks: stages.load.tasks:tasks
 checkpoint: all
 imports: [stages.lib.models.families.*]
-tools: [transformers, torch]
+tools: [transformers, torch, tokenizers, sentencepiece, tiktoken]

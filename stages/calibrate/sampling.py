@@ -12,9 +12,11 @@ import torch
 from transformers import Cache
 
 from stages.calibrate.spill import spilled
-from stages.calibrate.text import start_token
+from stages.errors import InputError
 from stages.lib.models.wrapping import wrapped
 from stages.lib.probes.reference_model import ReferenceModel
+from stages.lib.runtime.conversation import Conversation
+from stages.lib.runtime.text import TextCodec
 from stages.progress import Progress
 
 _PASSAGE = 128
@@ -27,12 +29,17 @@ _RESIDENT_PARAMETERS = 1 << 28
 
 
 def sample_tokens(
-    model: ReferenceModel, tokenizer: Any, wanted: int, longest: int, scratch: Path, progress: Progress
+    model: ReferenceModel,
+    codec: TextCodec | None,
+    wanted: int,
+    longest: int,
+    scratch: Path,
+    progress: Progress,
 ) -> torch.Tensor:
     """Return at least `wanted` tokens, as passages drawn from the model's own distribution."""
     length, generator = min(_PASSAGE, longest), torch.Generator().manual_seed(0)
     vocabulary = len(model.network.get_input_embeddings().weight)
-    openings = _openings(tokenizer, vocabulary, math.ceil(wanted / length), length, generator)
+    openings = _openings(codec, vocabulary, math.ceil(wanted / length), length, generator)
     groups = openings.split(_ROWS)
     with ExitStack() as stack, progress.task("Sampling text", len(groups) * (length - 1)) as advance:
         is_small = model.network.num_parameters() <= _RESIDENT_PARAMETERS
@@ -43,26 +50,27 @@ def sample_tokens(
 
 
 def _openings(
-    tokenizer: Any, vocabulary: int, count: int, length: int, generator: torch.Generator
+    codec: TextCodec | None, vocabulary: int, count: int, length: int, generator: torch.Generator
 ) -> torch.Tensor:
     """Return passages with -1 wherever the model is to write. A random first word spreads their topics."""
     passages = torch.full((count, length), -1)
-    start, chat = start_token(tokenizer), _user_turn(tokenizer)[-(length // 2) :]
-    words = torch.randint(min(vocabulary, len(tokenizer or ()) or vocabulary), (count,), generator=generator)
+    start, chat = (codec.opening, _user_turn(codec)[-(length // 2) :]) if codec else ([], [])
+    words = torch.randint(
+        min(vocabulary, codec.facts.size if codec else vocabulary), (count,), generator=generator
+    )
     for row, word in enumerate(words.tolist()):
-        plain = [word] if start is None else [start, word]
-        opening = chat if chat and row % _CHAT_SHARE == 1 else plain
+        opening = chat if chat and row % _CHAT_SHARE == 1 else [*start, word]
         passages[row, : len(opening)] = torch.tensor(opening)
     return passages
 
 
-def _user_turn(tokenizer: Any) -> list[int]:
+def _user_turn(codec: TextCodec) -> list[int]:
     """Return the tokens that come before a user's first words, or none without a template that works."""
     marker = "\N{OBJECT REPLACEMENT CHARACTER}"
     try:
-        turn = tokenizer.apply_chat_template([{"role": "user", "content": marker}], tokenize=False)
-        return list(tokenizer(turn[: turn.index(marker)], add_special_tokens=False)["input_ids"])
-    except Exception:  # A template raises whatever its expressions do.
+        turn = codec.render(Conversation([{"role": "user", "content": marker}]))
+        return codec.encode(turn[: turn.index(marker)], add_special_tokens=False)
+    except (InputError, ValueError):
         return []
 
 

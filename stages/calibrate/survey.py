@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from stages.calibrate.observer import Observer
 from stages.calibrate.options import SurveyOptions
 from stages.calibrate.sampling import sample_tokens
 from stages.calibrate.statistics import Statistics
-from stages.calibrate.text import WINDOW, cut, file_tokens, start_token
+from stages.calibrate.text import WINDOW, cut, file_tokens
 from stages.errors import InputError
 from stages.lib.ir.weight_spec import WeightSpec, WeightSpecs
 from stages.lib.models.checkpoints.folder import Checkpoint
@@ -47,7 +47,7 @@ def run(
         original = ReferenceModel(model, checkpoint, progress, layerwise=True)
         if original.network._supports_sdpa:
             original.network.set_attn_implementation("sdpa")
-    windows = _windows(original, _tokenizer(model, file), file, facts, options.tokens, out, progress)
+    windows = _windows(original, _codec(model, file), file, facts, options.tokens, out, progress)
     rows = min(_BATCH_TOKENS, _BATCH_LOGITS // facts.vocab_size) // windows.shape[1]
     passes = Backpropagation(original, windows.split(max(1, rows)), out)
     observer = Observer(original.network, filter(_can_be_quantised, WeightSpecs.read(graph).weights))
@@ -66,10 +66,11 @@ def _can_be_quantised(spec: WeightSpec) -> bool:
     return spec.role in QUANTISED_ROLES and bool(candidates(spec.shape[-1]))
 
 
-def _tokenizer(model: Path, file: Path | None) -> Any:
-    """Return transformers' tokenizer. A model can sample its own text without one."""
+def _codec(model: Path, file: Path | None) -> TextCodec | None:
+    """Return the checkpoint's tokenizer. A model can sample its own text without one."""
     try:
-        return TextCodec(model).load_encoder()
+        (codec := TextCodec(model)).load()
+        return codec
     except InputError as error:
         if file is None:
             return None
@@ -80,7 +81,7 @@ def _tokenizer(model: Path, file: Path | None) -> Any:
 
 def _windows(
     original: ReferenceModel,
-    tokenizer: Any,
+    codec: TextCodec | None,
     file: Path | None,
     facts: ModelFacts,
     wanted: int,
@@ -88,11 +89,11 @@ def _windows(
     progress: Progress,
 ) -> torch.Tensor:
     length = min(WINDOW, facts.max_context or WINDOW)
-    if file is None:
-        return cut(sample_tokens(original, tokenizer, wanted, length, scratch, progress), length)
-    windows = file_tokens(file, tokenizer, wanted, length)
-    if (start := start_token(tokenizer)) is not None:
-        windows[:, 0] = start
+    if file is None or codec is None:
+        return cut(sample_tokens(original, codec, wanted, length, scratch, progress), length)
+    windows = file_tokens(file, codec, wanted, length)
+    if codec.opening:
+        windows[:, 0] = codec.opening[0]
     if windows.numel() < wanted // 2:
         progress.note(
             f"Warning: {file} gives only {windows.numel()} tokens. Calibration does better on {wanted}."

@@ -2,24 +2,24 @@
 
 import random
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from stages.errors import InputError
 from stages.lib.corpus import encode, read_documents
+from stages.lib.runtime.text import TextCodec
 
 WINDOW = 256
 _FEWEST_TOKENS = 32
 
 
-def file_tokens(path: Path, tokenizer: Any, wanted: int, length: int) -> torch.Tensor:
+def file_tokens(path: Path, codec: TextCodec, wanted: int, length: int) -> torch.Tensor:
     """Return at most `wanted` tokens, drawn from all over the file in runs of `length`."""
     documents, shuffler = read_documents(path), random.Random(0)
     shuffler.shuffle(documents)
     tokens: list[int] = []
     for document in documents:
-        tokens += encode(document, tokenizer, path)
+        tokens += encode(document, codec, path)
         if len(tokens) >= 16 * wanted:  # A few long documents must not stand for the whole file.
             break
     if len(tokens) < _FEWEST_TOKENS:
@@ -35,10 +35,3 @@ def cut(tokens: torch.Tensor, length: int) -> torch.Tensor:
     """Return the tokens as rows of `length`, without what is left over, or as one shorter row."""
     length = min(length, tokens.numel())
     return tokens.flatten().unfold(0, length, length).clone()
-
-
-def start_token(tokenizer: Any) -> int | None:
-    """Return the token that the tokenizer puts before every text, if it has one."""
-    if tokenizer is None or tokenizer.bos_token_id is None:
-        return None
-    return tokenizer.bos_token_id if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else None

@@ -15,6 +15,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from stages.errors import InputError, StageError, UnsupportedError
 from stages.evaluate.scoring import Pair, log_probabilities, predict
+from stages.lib.runtime.conversation import Conversation
 from stages.lib.runtime.generation import Completion, complete
 from stages.lib.runtime.program import Program
 from stages.lib.runtime.sampling import Sampler, Sampling
@@ -35,40 +36,39 @@ class ProgramLM(TemplateLM):
     def __init__(self, program: Program, *, seed: int = 0, progress: Progress | None = None) -> None:
         super().__init__()
         self._program, self._seed, self._progress = program, seed, progress or Progress()
-        self.tokenizer: Any = program.tokenizer
+        self._codec = program.codec
+        self._codec.load()
+        self._spell = partial(self._codec.decode, skip_special_tokens=False)
         self.max_length = program.sequences.max_length
         self.cut_prompts = 0
         """How many prompts have lost their start, because they were too long."""
 
     @property
-    def eot_token_id(self) -> int:
-        return self.tokenizer.eos_token_id
+    def eot_token_id(self) -> Any:
+        return self._codec.facts.eos_token_id
 
     @property
     def prefix_token_id(self) -> int:
         """The token that stands in for an empty context."""
-        return self.eot_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+        bos = self._codec.facts.bos_token_id
+        return self.eot_token_id if bos is None else bos
 
     @property
     def tokenizer_name(self) -> str:
-        return str(self.tokenizer.name_or_path).replace("/", "__")
+        return self._codec.facts.tokenizer_class
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
-            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
-        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+            add_special_tokens = not string.startswith(self._spell([self.prefix_token_id]))
+        return self._codec.encode(string, add_special_tokens=add_special_tokens)
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        if not self.tokenizer.chat_template:
+        if not self._codec.has_template:
             raise InputError("The checkpoint has no chat template. Evaluate it without apply_chat_template.")
-        return self.tokenizer.apply_chat_template(
-            chat_history,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-        )
+        arguments = {"continue_final_message": not add_generation_prompt}
+        return self._codec.render(Conversation(chat_history, template_arguments=arguments))
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
         return super().loglikelihood(requests, disable_tqdm)
@@ -102,7 +102,7 @@ class ProgramLM(TemplateLM):
             ]
             if completions:
                 complete(self._program.sequences, completions, (), perf_counter())
-        texts = (self.tokenizer.decode(each.token_ids, skip_special_tokens=True) for each in completions)
+        texts = (self._codec.decode(each.token_ids) for each in completions)
         return [
             postprocess_generated_text(text, each["until"], None)
             for text, each in zip(texts, settings, strict=True)
@@ -161,7 +161,7 @@ class ProgramLM(TemplateLM):
     def _has_ended(self, settings: dict[str, Any], advance: Advance, token_ids: list[int]) -> bool:
         stops = [stop for stop in settings["until"] if stop]
         # A token has at least one byte, so a new stop string lies within this many.
-        tail = self.tokenizer.decode(token_ids[-max((len(stop.encode()) for stop in stops), default=0) - 1 :])
+        tail = self._spell(token_ids[-max((len(stop.encode()) for stop in stops), default=0) - 1 :])
         has_ended = (
             token_ids[-1] in (self.eot_token_id, *self._program.stop_token_ids)
             or len(token_ids) == settings["max_gen_toks"]

@@ -1,10 +1,10 @@
 """Tokenizes a user's text and cuts it into windows, each of which a model reads with no other context."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -55,27 +55,26 @@ def run(
     out: Path, options: TextOptions, progress: Progress, *, model: Path, files: Mapping[str, Path]
 ) -> None:
     (path,) = files.values()
-    with progress.task("Loading the tokenizer"):
-        tokenizer = TextCodec(model).load_encoder()
-    cut_text(path, tokenizer, ModelFacts.read(model).vocab_size, options, progress).write(out)
+    cut_text(path, TextCodec(model), ModelFacts.read(model).vocab_size, options, progress).write(out)
 
 
 def cut_text(
-    path: Path, tokenizer: Any, vocab_size: int, options: TextOptions, progress: Progress
+    path: Path, codec: TextCodec, vocab_size: int, options: TextOptions, progress: Progress
 ) -> Windows:
     """Return windows in which every token of a document but its first is scored exactly once."""
-    documents, opening = read_documents(path, options.field), _opening(tokenizer)
+    documents = read_documents(path, options.field)
+    spell = partial(codec.decode, skip_special_tokens=False)
     windows: list[Window] = []
     room = options.max_tokens
     with progress.task("Tokenizing the text", len(documents)) as advance:
         for document in documents:
-            token_ids = encode(document, tokenizer, path)[: None if room is None else room + 1]
+            token_ids = encode(document, codec, path)[: None if room is None else room + 1]
             if (largest := max(token_ids, default=0)) >= vocab_size:
                 raise InputError(
                     f"{', '.join(filter(None, [str(path), document.where]))}: the tokenizer knows "
-                    f"{tokenizer.decode([largest])!r}, but the model does not. Remove it from the text."
+                    f"{spell([largest])!r}, but the model does not. Remove it from the text."
                 )
-            windows += _windows(document, token_ids, opening, options.window, tokenizer)
+            windows += _windows(document, token_ids, codec.opening, options.window, spell)
             advance(1)
             if room is not None and not (room := room - len(token_ids[1:])):
                 break
@@ -84,22 +83,20 @@ def cut_text(
     return Windows(windows)
 
 
-def _opening(tokenizer: Any) -> list[int]:
-    """Return the beginning-of-sequence token, if the tokenizer starts every text with it."""
-    first = tokenizer("a")["input_ids"][:1]
-    return list(first) if first == [tokenizer.bos_token_id] else []
-
-
 def _windows(
-    document: Document, token_ids: list[int], opening: list[int], length: int, tokenizer: Any
+    document: Document,
+    token_ids: list[int],
+    opening: list[int],
+    length: int,
+    spell: Callable[[list[int]], str],
 ) -> Iterator[Window]:
-    start, line = 1, 1 + tokenizer.decode(token_ids[:1]).count("\n")
+    start, line = 1, 1 + spell(token_ids[:1]).count("\n")
     while start < len(token_ids):
         context = [*(opening if start > 1 else ()), token_ids[start - 1]]
         scored = token_ids[start : start + length - len(context)]
         passages = []
         for part in np.array_split(scored, math.ceil(len(scored) / PASSAGE_TOKENS)):
-            text = tokenizer.decode(part.tolist())
+            text = spell(part.tolist())
             passages.append(Passage(document.where or f"line {line}", text, len(part)))
             line += text.count("\n")
         yield Window(context, scored, passages)

@@ -4,11 +4,13 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from stages.errors import InputError, UnsupportedError
+from stages.lib.runtime.conversation import Conversation, Message
+from stages.lib.runtime.text import TextCodec
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 OTHER_SUFFIXES = (
@@ -28,15 +30,6 @@ FIELDS = ("messages", "conversations", "conversation", "text")
 """A record's content is in the first of these that it has, or else in `prompt` and `completion`."""
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
-
-Message = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[Message]
-    """Each has a `role` and a `content` that is text, and may have more, such as `tool_calls`."""
-    tools: list[Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -70,29 +63,22 @@ def read_documents(path: Path, field: str | None = None) -> list[Document]:
     return documents
 
 
-def render(document: Document, tokenizer: Any, path: Path) -> str:
-    """Return the text that the model reads. A conversation goes through the tokenizer's chat template."""
+def encode(document: Document, codec: TextCodec, path: Path) -> list[int]:
+    """Return the document's token ids. Errors name `path`."""
     if isinstance(content := document.content, str):
-        return content
-    if not tokenizer.chat_template:
+        return codec.encode(content)
+    if not codec.has_template:
         raise InputError(
             f"{path}, {document.where}: this is a conversation, and the checkpoint has no chat template. "
             'Give texts, as {"text": "..."}.'
         )
     try:
-        return str(tokenizer.apply_chat_template(content.messages, tools=content.tools, tokenize=False))
-    except Exception as error:  # A template raises whatever its expressions do.
+        return codec.encode_chat(replace(content, template_arguments={"add_generation_prompt": False}))
+    except InputError as error:
         raise InputError(
-            f"{path}, {document.where}: the checkpoint's chat template refuses this conversation ({error}). "
-            "Correct it, or remove it."
+            f"{path}, {document.where}: the checkpoint's chat template refuses this conversation "
+            f"({error.__cause__ or error}). Correct it, or remove it."
         ) from error
-
-
-def encode(document: Document, tokenizer: Any, path: Path) -> list[int]:
-    """Return the document's token ids, given transformers' tokenizer. `path` is named in errors."""
-    is_text = isinstance(document.content, str)  # A chat template writes the special tokens itself.
-    encoded = tokenizer(render(document, tokenizer, path), add_special_tokens=is_text, verbose=False)
-    return list(encoded["input_ids"])
 
 
 def _read_text(path: Path) -> str:
@@ -173,10 +159,7 @@ def _message(message: Any) -> Message:
     if content is None and not message.get("tool_calls"):
         raise InputError(f"a message of the {message['role']} has no field 'content'. Add it.")
     parts = content if isinstance(content, list) else [] if content is None else [content]
-    given = {name: value for name, value in message.items() if value is not None}
-    if isinstance(calls := given.get("tool_calls"), list):
-        given["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
-    return given | {"content": "".join(map(_text_of, parts))}
+    return message | {"content": "".join(map(_text_of, parts))}
 
 
 def _text_of(part: Any) -> str:
@@ -184,15 +167,6 @@ def _text_of(part: Any) -> str:
     if not isinstance(text, str):
         raise UnsupportedError(f"a message has {_shown(part)}, and only text can be read. Remove it.")
     return text
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI's format holds a tool call's arguments as JSON text, and chat templates expect a mapping."""
-    try:
-        function = call["function"]
-        return call | {"function": function | {"arguments": json.loads(function["arguments"])}}
-    except (KeyError, TypeError, ValueError):
-        return call
 
 
 def _shown(value: Any) -> str:

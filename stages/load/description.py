@@ -19,7 +19,6 @@ _WITHOUT_KV = ("linear_attention", "mamba", "conv")
 def model_facts(
     model: PreTrainedModel,
     architectures: Any,
-    stop_token_ids: tuple[int, ...],
     vision: bool,
     notes: tuple[str, ...],
 ) -> ModelFacts:
@@ -38,7 +37,7 @@ def model_facts(
         context_limit_reason=reason,
         sliding_window=max((_first(layer, ("sliding_window",)) for layer in layers), default=0) or None,
         experts=experts,
-        stop_token_ids=stop_token_ids,
+        stop_token_ids=(),
         sizes=_sizes(model, layers, vision),
         vision=_vision_facts(config) if vision else None,
         notes=notes,

@@ -28,6 +28,7 @@ from stages.load.tokenizer import (
     image_settings,
     optional_document,
     stop_token_ids,
+    write_generation_config,
     write_tokenizer,
 )
 from stages.progress import Progress
@@ -41,7 +42,6 @@ class _Model:
     published: dict[str, Any]
     normalised: dict[str, Any]
     empty: PreTrainedModel
-    stop_token_ids: tuple[int, ...]
     fp8_block: tuple[int, int]
     notes: tuple[str, ...]
 
@@ -53,14 +53,16 @@ def run(out: Path, options: LoadOptions, progress: Progress, *, checkpoint: Chec
     if checkpoint.weights:
         model, pieces = _with_weights(model, checkpoint, options, progress)
     tower_stored = not checkpoint.weights or tower_names(model.empty) <= pieces.keys()
-    _facts(model, checkpoint, options, tower_stored, progress).write(out)
+    text = write_tokenizer(out / TOKENIZER_FOLDER, checkpoint, model.published, progress)
+    write_generation_config(out, checkpoint, model.published, progress)
+    stops = stop_token_ids(checkpoint, parse_config(model.published), text, progress)
+    replace(_facts(model, checkpoint, options, tower_stored, progress), stop_token_ids=stops).write(out)
     (out / CONFIG_FILE).write_bytes(f"{json.dumps(model.normalised, indent=1, sort_keys=True)}\n".encode())
     ParameterIndex(pieces).write(out)
-    write_tokenizer(out / TOKENIZER_FOLDER, checkpoint, progress)
 
 
 def describe(checkpoint: Checkpoint, options: LoadOptions) -> ModelFacts:
-    """Return the facts that the small files give, without touching the weights."""
+    """Return the facts that the small files give, without the weights or the tokenizer's stop tokens."""
     progress = Progress()
     return _facts(_from_config(checkpoint, options, progress), checkpoint, options, True, progress)
 
@@ -71,12 +73,11 @@ def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progres
     config = parse_config(published)
     text = config.get_text_config()
     notes = _miniature_notes(checkpoint, progress) + _rope_notes(published, text)
-    stops = stop_token_ids(checkpoint, getattr(text, "eos_token_id", None), progress)
     if options.layers is not None and options.layers != (total := text.num_hidden_layers):
         config = cut_layers(config, options.layers)
         notes.append(f"Cut to the first {options.layers} of {total} layers: for trials, not for real output.")
     normalised = normalise(config)
-    return _Model(published, normalised, instantiate(parse_config(normalised)), stops, block, tuple(notes))
+    return _Model(published, normalised, instantiate(parse_config(normalised)), block, tuple(notes))
 
 
 def _with_weights(
@@ -113,7 +114,7 @@ def _facts(
     if obstacle and has_tower and options.vision is None:
         notes += (f"Built for text only, because {obstacle}.",)
     vision = not obstacle and options.vision is not False
-    return model_facts(model.empty, model.published.get("architectures"), model.stop_token_ids, vision, notes)
+    return model_facts(model.empty, model.published.get("architectures"), vision, notes)
 
 
 def _miniature_notes(checkpoint: Checkpoint, progress: Progress) -> list[str]:

@@ -1,18 +1,22 @@
-"""A checkpoint's tokenizer, chat template and image settings, and the tokens that end a reply."""
+"""Stores a checkpoint's tokenizer as transformers reads it, with its image and generation settings."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from transformers import GenerationConfig, PreTrainedConfig
+
+from stages.errors import InputError
 from stages.lib.models.checkpoints.documents import MAX_TABLE_BYTES, read_document, read_text
-from stages.lib.models.checkpoints.files import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
+from stages.lib.models.checkpoints.files import CONFIG, GENERATION_CONFIG, is_tokenizer_file
 from stages.lib.models.checkpoints.folder import Checkpoint
-from stages.lib.models.config import sections
+from stages.lib.models.config import parse_config, sections
+from stages.lib.models.text_facts import VOCABULARY_FILE, TextFacts
+from stages.lib.models.tokenizer import class_as_written, open_tokenizer, text_facts
 from stages.progress import Progress
 
 _IMAGE_SETTINGS = "preprocessor_config.json"
-_TEMPLATE = "chat_template.jinja"
 
 
 def optional_document(checkpoint: Checkpoint, name: str, progress: Progress) -> dict[str, Any]:
@@ -26,28 +30,59 @@ def image_settings(checkpoint: Checkpoint, progress: Progress) -> dict[str, Any]
     return nested if isinstance(nested, dict) else optional_document(checkpoint, _IMAGE_SETTINGS, progress)
 
 
-def write_tokenizer(folder: Path, checkpoint: Checkpoint, progress: Progress) -> None:
-    """Copy the files, with text as plain UTF-8 and each setting under one name."""
+def write_tokenizer(
+    folder: Path, checkpoint: Checkpoint, published: dict[str, Any], progress: Progress
+) -> TextFacts:
+    """Copy the tokenizer's files with their text as plain UTF-8, and add what transformers makes of them.
+
+    A tokenizer that does not load stops no build, since token ids need none. The result names the problem.
+    """
     folder.mkdir()
-    for name in TOKENIZER_FILES:
-        if name in checkpoint.files:
-            path = checkpoint.path(name, progress)
-            (folder / name).write_bytes(
-                path.read_bytes() if path.suffix == ".model" else read_text(path).encode()
-            )
+    for name in filter(is_tokenizer_file, checkpoint.files):
+        path = checkpoint.path(name, progress)
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(
+            path.read_bytes() if name.endswith(".model") else read_text(path).encode()
+        )
     if settings := image_settings(checkpoint, progress):
-        (folder / _IMAGE_SETTINGS).write_bytes(json.dumps(settings, indent=1, sort_keys=True).encode())
-    template = optional_document(checkpoint, "chat_template.json", progress).get("chat_template")
-    if isinstance(template, str) and _TEMPLATE not in checkpoint.files:
-        (folder / _TEMPLATE).write_bytes(template.encode())
+        _write_json(folder / _IMAGE_SETTINGS, settings)
+    _write_json(folder / CONFIG, published)  # transformers looks for it there, but it is not kept.
+    try:
+        facts = _resolve(folder, parse_config(published))
+    except InputError as error:
+        facts = TextFacts(problem=str(error))
+    (folder / CONFIG).unlink()
+    facts.write(folder)
+    return facts
 
 
-def stop_token_ids(checkpoint: Checkpoint, default: Any, progress: Progress) -> tuple[int, ...]:
-    """Return every file's stop tokens, since a chat model's config often names only the end of a document."""
+def _resolve(folder: Path, config: PreTrainedConfig) -> TextFacts:
+    tokenizer = open_tokenizer(folder, config, class_as_written(folder, config))
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
+        (folder / VOCABULARY_FILE).write_bytes(backend.to_str().encode())
+    return text_facts(tokenizer, folder)
+
+
+def write_generation_config(
+    out: Path, checkpoint: Checkpoint, published: dict[str, Any], progress: Progress
+) -> None:
+    """Store the generation settings. Where they have no file, transformers takes them from config.json."""
+    if GENERATION_CONFIG in checkpoint.files:
+        settings = optional_document(checkpoint, GENERATION_CONFIG, progress)
+    else:
+        known = GenerationConfig._get_default_generation_params()
+        settings = {name: published[name] for name in known.keys() & published.keys() - {"use_cache"}}
+    _write_json(out / GENERATION_CONFIG, settings)
+
+
+def stop_token_ids(
+    checkpoint: Checkpoint, config: PreTrainedConfig, text: TextFacts, progress: Progress
+) -> tuple[int, ...]:
+    """Return the stop tokens of the tokenizer and both configs, since each may name only one of them."""
     documents = (optional_document(checkpoint, name, progress) for name in (CONFIG, GENERATION_CONFIG))
     named = [section.get("eos_token_id") for document in documents for section in sections(document)]
-    ids = {*_integers(named), *_tokenizer_stop(checkpoint, progress)}
-    return tuple(sorted(ids or _integers([default])))
+    default = getattr(config.get_text_config(), "eos_token_id", None)
+    return tuple(sorted({*_integers([*named, text.eos_token_id])} or _integers([default])))
 
 
 def _integers(values: list[Any]) -> Iterator[int]:
@@ -58,23 +93,5 @@ def _integers(values: list[Any]) -> Iterator[int]:
             yield value
 
 
-def _tokenizer_stop(checkpoint: Checkpoint, progress: Progress) -> Iterator[int]:
-    settings = optional_document(checkpoint, "tokenizer_config.json", progress)
-    token = settings.get("eos_token")
-    text = token.get("content") if isinstance(token, dict) else token
-    if not text:
-        return
-    for index, entry in _added_tokens(settings, checkpoint, progress):
-        if isinstance(entry, dict) and entry.get("content") == text and str(index).isdecimal():
-            yield int(index)
-
-
-def _added_tokens(
-    settings: dict[str, Any], checkpoint: Checkpoint, progress: Progress
-) -> list[tuple[Any, Any]]:
-    """Return the added tokens with their ids. transformers 5 lists them only in the large tokenizer.json."""
-    if isinstance(decoder := settings.get("added_tokens_decoder"), dict):
-        return list(decoder.items())
-    added = optional_document(checkpoint, "tokenizer.json", progress).get("added_tokens")
-    entries = added if isinstance(added, list) else []
-    return [(entry.get("id"), entry) for entry in entries if isinstance(entry, dict)]
+def _write_json(path: Path, document: dict[str, Any]) -> None:
+    path.write_bytes(json.dumps(document, indent=1, sort_keys=True).encode())

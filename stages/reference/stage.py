@@ -97,7 +97,7 @@ def _encoder(model: Path) -> Callable[[str], Sequence[int]] | None:
     """Return the tokenizer's `encode`, or None if the checkpoint has no tokenizer that works."""
     codec = TextCodec(model)
     try:
-        codec.load_encoder()
+        codec.load()
     except InputError:
         return None
     return codec.encode

@@ -1,14 +1,16 @@
 """A bundle is the folders that a program generates from, in the cache or in a pack."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from stages.records import Record
 
 BINARY_FOLDER = "qpc"
+GENERATION_CONFIG = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,16 @@ class Part:
 @dataclass(frozen=True)
 class Bundle:
     model: Path
-    """Holds model.json, config.json and tokenizer/."""
+    """Holds model.json, config.json, generation_config.json and tokenizer/."""
     programs: Mapping[str, Part]
     notes: tuple[str, ...] = ()
     """What whoever runs it should know, such as that it failed validation."""
+
+
+def read_generation_config(model: Path) -> dict[str, Any]:
+    """Return the checkpoint's generation settings. Format 1 kept none."""
+    path = model / GENERATION_CONFIG
+    return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 @dataclass(frozen=True)

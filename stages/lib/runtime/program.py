@@ -13,15 +13,24 @@ from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
 from stages.lib.runtime.bundle import Bundle, Part
+from stages.lib.runtime.conversation import Conversation
 from stages.lib.runtime.generation import Completion, complete
 from stages.lib.runtime.images import Picture, load_processor, pixel_values
-from stages.lib.runtime.prompts import Prompt, listed, new_token_budget, open_pictures, tokenize
+from stages.lib.runtime.prompts import (
+    Prompt,
+    Prompts,
+    answer_stream,
+    listed,
+    new_token_budget,
+    open_pictures,
+    tokenize,
+)
 from stages.lib.runtime.results import Generation, Output
 from stages.lib.runtime.sampling import Sampler, Sampling
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Span, image_span, join_features
-from stages.lib.runtime.text import TextCodec, TextStream
+from stages.lib.runtime.text import TextCodec
 from stages.lib.runtime.tower import compiled_grids, encode_image
 from stages.progress import Progress
 
@@ -40,7 +49,7 @@ class Program:
         self._bundle, self._open_session, self._progress = bundle, open_session, progress or Progress()
         self._facts = ModelFacts.read(bundle.model)
         self._specs = {part: ProgramSpec.read(files.folder) for part, files in bundle.programs.items()}
-        self._codec = TextCodec(bundle.model)
+        self.codec = TextCodec(bundle.model)
         self._closed = False
         parts = ["lang"] if "lang" in self._specs else ["prefill", "decode"]
         with ExitStack() as self._sessions:
@@ -68,14 +77,9 @@ class Program:
         self._check_open()
         return self._sequences
 
-    @property
-    def tokenizer(self) -> Any:
-        """The checkpoint's tokenizer, as transformers loads it."""
-        return self._codec.load_encoder()
-
     def generate(
         self,
-        prompts: str | Sequence[Prompt],
+        prompts: Prompts,
         *,
         images: Sequence[Path] = (),
         max_new_tokens: int | None = None,
@@ -91,27 +95,39 @@ class Program:
         `on_text` gets a prompt's index and the next piece of its answer.
         """
         sampling = Sampling(temperature, top_p, seed)
-        prompts = listed(prompts)
-        pictures = self._prepare(prompts, images)
-        decode = self._codec.decoder()
-        streams = [TextStream(decode, partial(on_text, n)) for n in range(len(prompts))] if on_text else []
+        asked = listed(prompts)
+        pictures = self._prepare(asked, images)
+        self.codec.decode([])
         stops = () if ignore_stop else self._facts.stop_token_ids
 
         started = perf_counter()
+        spans = self._spans(asked, pictures, chat=chat)
+        streams = [
+            answer_stream(prompt, span.token_ids, self.codec, chat=chat)
+            for prompt, span in zip(asked, spans, strict=True)
+        ]
+        texts = [""] * len(spans)
+
+        def show(index: int, token: int | None) -> None:
+            piece = streams[index].flush() if token is None else streams[index].push(token)
+            texts[index] += piece
+            if piece and on_text:
+                on_text(index, piece)
+
         completions = [
             Completion(
                 span,
                 new_token_budget(len(span), self.ctx_len, max_new_tokens),
                 Sampler(sampling, index),
-                streams[index].push if streams else None,
+                partial(show, index),
             )
-            for index, span in enumerate(self._spans(prompts, pictures, chat=chat))
+            for index, span in enumerate(spans)
         ]
         metrics = complete(self._sequences, completions, stops, started)
 
-        for stream in streams:
-            stream.flush()
-        outputs = [Output(each.token_ids, decode(each.token_ids)) for each in completions]
+        for index in range(len(spans)):
+            show(index, None)
+        outputs = [Output(each.token_ids, text) for each, text in zip(completions, texts, strict=True)]
         return Generation(outputs, metrics, tuple(picture.note for picture in pictures if picture.note))
 
     def logits(self, rows: Sequence[Sequence[int]]) -> np.ndarray:
@@ -157,9 +173,9 @@ class Program:
     def _prepare(self, prompts: Sequence[Prompt], images: Sequence[Path]) -> list[Picture]:
         """Load whatever these prompts need, so that loading stays out of the metrics."""
         self._check_open()
-        if any(isinstance(prompt, str) for prompt in prompts):
+        if any(isinstance(prompt, str | Conversation) for prompt in prompts):
             with self._progress.task("Loading the tokenizer"):
-                self._codec.load_encoder()
+                self.codec.load()
         grids = compiled_grids(self._specs["vision"]) if "vision" in self._specs else []
         pictures = open_pictures(images, grids, self._facts.vision if grids else None)
         if pictures:
@@ -168,7 +184,7 @@ class Program:
 
     def _spans(self, prompts: Sequence[Prompt], pictures: Sequence[Picture], *, chat: bool) -> list[Span]:
         grids = [picture.grid for picture in pictures]
-        token_ids = [tokenize(prompt, self._codec, self._facts, grids, chat=chat) for prompt in prompts]
+        token_ids = [tokenize(prompt, self.codec, self._facts, grids, chat=chat) for prompt in prompts]
         if not pictures or self._facts.vision is None:
             return [Span(ids) for ids in token_ids]
         session, processor = self._tower

@@ -1,24 +1,31 @@
 """Checks prompts and images against what a program was built for, and tokenizes them."""
 
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from stages.errors import InputError
 from stages.lib.models.facts import ModelFacts, VisionFacts, image_grids
+from stages.lib.runtime.conversation import Conversation, Message
 from stages.lib.runtime.images import Picture, open_picture
 from stages.lib.runtime.spans import Grid
 from stages.lib.runtime.text import TextCodec
+from stages.lib.runtime.text_stream import TextStream
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Conversation
+Prompts = str | Message | Conversation | Sequence[Prompt | Message | Sequence[Message]]
+"""One prompt, or a list of them. A list of messages is one conversation."""
 DEFAULT_NEW_TOKENS = 256
 
 
 def check_prompts(
     model: Path,
-    prompts: str | Sequence[Prompt],
+    prompts: Prompts,
     *,
     images: Sequence[Path],
     image_sizes: Sequence[Sequence[int]],
@@ -29,25 +36,75 @@ def check_prompts(
     """Raise what `Program.generate` would raise for this input, with no program built yet."""
     facts = ModelFacts.read(model)
     sizes = tuple((height, width) for height, width in image_sizes)
-    compiled = image_grids(sizes, facts.vision) if images and facts.vision else []
-    grids = [picture.grid for picture in open_pictures(images, compiled, facts.vision)]
+    compiled = image_grids(sizes, facts.vision) if facts.vision else []
     codec = TextCodec(model)
     for prompt in listed(prompts):
+        grids = [picture.grid for picture in open_pictures(images_of(prompt, images), compiled, facts.vision)]
         new_token_budget(len(tokenize(prompt, codec, facts, grids, chat=chat)), ctx_len, max_new_tokens)
 
 
-def listed(prompts: str | Sequence[Prompt]) -> list[Prompt]:
-    """Return the prompts as a list. A single text counts as one prompt."""
-    if isinstance(prompts, str):
-        return [prompts]
-    if not len(prompts) or any(isinstance(prompt, Integral) for prompt in prompts):
+def listed(
+    prompts: Prompts,
+    *,
+    system: str | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    template_arguments: Mapping[str, Any] | None = None,
+) -> list[Prompt]:
+    """Return the prompts as a list. With any of the keywords, each text becomes a conversation."""
+    if isinstance(prompts, str | Mapping | Conversation) or _is_messages(prompts):
+        given: Any = [prompts]
+    elif _is_list(prompts) and len(prompts) and not any(isinstance(each, Integral) for each in prompts):
+        given = prompts
+    else:
         raise InputError(
-            "Give a text, or a list of prompts, each a text or a list of token ids: [[1, 2, 3]]."
+            f"Cannot read the prompts {reprlib.repr(prompts)}. Give a text, a list of messages, or a list of "
+            "prompts, each a text, a list of messages or a list of token ids: [[1, 2, 3]]."
         )
-    return list(prompts)
+    if system is None and not tools and not template_arguments:
+        return [_prompt(each) for each in given]
+    return [_extended(_prompt(each), system, tools, template_arguments or {}) for each in given]
 
 
-def open_pictures(images: Sequence[Path], grids: Sequence[Grid], vision: VisionFacts | None) -> list[Picture]:
+def _prompt(given: Any) -> Prompt:
+    if isinstance(given, Mapping):
+        return Conversation([given])
+    if _is_messages(given):
+        return Conversation(given)
+    if isinstance(given, str | Conversation) or _is_list(given):
+        return given
+    raise InputError(f"The prompt {reprlib.repr(given)} is neither a text, messages nor a list of token ids.")
+
+
+def _is_list(given: Any) -> bool:
+    is_bytes = isinstance(given, bytes | bytearray | memoryview)
+    return not is_bytes and (isinstance(given, Sequence) or getattr(given, "ndim", 0) > 0)
+
+
+def _is_messages(given: Any) -> bool:
+    return isinstance(given, list | tuple) and bool(given) and isinstance(given[0], Mapping)
+
+
+def _extended(prompt: Prompt, system: str | None, tools: Any, arguments: Any) -> Conversation:
+    if isinstance(prompt, str):
+        prompt = Conversation([{"role": "user", "content": prompt}])
+    if not isinstance(prompt, Conversation):
+        raise InputError("Token ids take no system prompt, tools or template arguments. Give a text.")
+    if system is not None and prompt.messages[0]["role"] == "system":
+        raise InputError("The messages already start with a system prompt. Give only one.")
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    given = Conversation([*opening, *prompt.messages], tools or prompt.tools, arguments)
+    return replace(given, template_arguments={**given.template_arguments, **prompt.template_arguments})
+
+
+def images_of(prompt: Prompt, images: Sequence[Any]) -> list[Any]:
+    """Return a prompt's images in their order: those of its messages, and those shown to every prompt."""
+    own = prompt.showing(images).images if isinstance(prompt, Conversation) else list(images)
+    if any(image is None for image in own):
+        raise InputError('A message has an image part with no image. Give {"type": "image", "image": ...}.')
+    return own
+
+
+def open_pictures(images: Sequence[Any], grids: Sequence[Grid], vision: VisionFacts | None) -> list[Picture]:
     """Read the images, or refuse them if the build is text only."""
     if not images:
         return []
@@ -63,7 +120,8 @@ def tokenize(
     prompt: Prompt, codec: TextCodec, facts: ModelFacts, grids: Sequence[Grid], *, chat: bool
 ) -> np.ndarray:
     """Return a prompt's token ids, with a placeholder for every token of every image."""
-    ids = _encode(prompt, codec, facts.vision, len(grids), chat=chat) if isinstance(prompt, str) else prompt
+    is_text = isinstance(prompt, str | Conversation)
+    ids: Any = _encode(prompt, codec, facts.vision, len(grids), chat=chat) if is_text else prompt
     if not len(ids):
         raise InputError("The prompt is empty. Give at least one token.")
     for token in ids:
@@ -75,8 +133,29 @@ def tokenize(
     return _expand_images(tokens, grids, facts.vision) if grids and facts.vision else tokens
 
 
-def _encode(text: str, codec: TextCodec, vision: VisionFacts | None, images: int, *, chat: bool) -> list[int]:
-    ids = (codec.encode_chat(text, images) if chat else None) or codec.encode(text)
+def answer_stream(prompt: Prompt, token_ids: Sequence[int], codec: TextCodec, *, chat: bool) -> TextStream:
+    """Return the decoder of a prompt's answer, which starts a text in a chat and otherwise continues one."""
+    turn = _as_conversation(prompt, codec, chat=chat)
+    starts_text = turn is not None and not turn.template_arguments.get("continue_final_message")
+    return codec.stream(() if starts_text else token_ids)
+
+
+def _as_conversation(prompt: Prompt, codec: TextCodec, *, chat: bool) -> Conversation | None:
+    if isinstance(prompt, str) and chat and codec.has_template:
+        return Conversation([{"role": "user", "content": prompt}])
+    if isinstance(prompt, Conversation) and not chat:
+        raise InputError("Messages, a system prompt and tools need the chat template. Leave out --no-chat.")
+    return prompt if isinstance(prompt, Conversation) else None
+
+
+def _encode(
+    prompt: Any, codec: TextCodec, vision: VisionFacts | None, images: int, *, chat: bool
+) -> list[int]:
+    if conversation := _as_conversation(prompt, codec, chat=chat):
+        own = sum(image is not None for image in conversation.images)
+        ids = codec.encode_chat(conversation.showing([None] * (images - own)))
+    else:
+        ids = codec.encode(prompt)
     if vision is None or vision.image_token_id in ids:
         return ids
     return [vision.start_token_id, vision.image_token_id, vision.end_token_id] * images + ids

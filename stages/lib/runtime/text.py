@@ -1,110 +1,149 @@
-"""Turns text into tokens and back, with the checkpoint's own tokenizer and chat template."""
+"""Turns text and conversations into tokens and back, as transformers did when the checkpoint was loaded."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 
 from stages.errors import InputError
 from stages.lib.models.facts import TOKENIZER_FOLDER
+from stages.lib.models.text_facts import VOCABULARY_FILE, TextFacts
+from stages.lib.runtime.conversation import Conversation, valid_text
+from stages.lib.runtime.text_stream import TextStream
+from stages.lib.runtime.vocabulary import Decoder, PythonVocabulary, Vocabulary
 
-INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+if TYPE_CHECKING:
+    from stages.lib.runtime.chat_template import ChatTemplate
 
 
 class TextCodec:
-    """Encodes and decodes text. Only encoding imports transformers, which takes seconds."""
+    """Encodes and decodes text. Threads may share it.
+
+    It imports transformers only for a program of format 1, and for the few tokenizers that run Python code.
+    """
 
     def __init__(self, model: Path) -> None:
-        self._model = model
-        self._folder = model / TOKENIZER_FOLDER
-        self._encoder: Any = None
-
-    def load_encoder(self) -> Any:
-        """Return transformers' tokenizer, which is loaded on the first call."""
-        if self._encoder is None:
-            self._encoder = self._read_encoder()
-        return self._encoder
-
-    def _read_encoder(self) -> Any:
-        if not any(self._folder.glob("tokenizer*")) and not any(self._folder.glob("vocab*")):
-            raise InputError(
-                "The checkpoint has no tokenizer files, so it cannot read text. Use --token-ids."
-            )
-        from transformers import AutoConfig, AutoTokenizer
-
-        try:
-            config = AutoConfig.from_pretrained(self._model, trust_remote_code=False)
-            return AutoTokenizer.from_pretrained(self._folder, config=config, trust_remote_code=False)
-        except Exception as error:  # tokenizers raises plain Exception
-            raise InputError(
-                f"The checkpoint's tokenizer does not load ({error}). Use --token-ids."
-            ) from error
-
-    def encode(self, text: str) -> list[int]:
-        """Return the tokens of plain text, with the special tokens that the tokenizer adds."""
-        return list(self.load_encoder()(_valid(text), verbose=False)["input_ids"])
-
-    def encode_chat(self, text: str, images: int) -> list[int] | None:
-        """Return a user's turn with a token for each image, or None without a template."""
-        encoder = self.load_encoder()
-        if not encoder.chat_template:
-            return None
-        content = [*[{"type": "image"}] * images, {"type": "text", "text": text}] if images else text
-        try:
-            turn = encoder.apply_chat_template(
-                [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # A template raises whatever its expressions do.
-            raise InputError(
-                f"The checkpoint's chat template fails ({error}). Skip it with --no-chat."
-            ) from error
-        return list(encoder(_valid(turn), add_special_tokens=False, verbose=False)["input_ids"])
+        self._model, self._folder = model, model / TOKENIZER_FOLDER
+        self._is_format_1 = not (self._folder / TextFacts.FILE).is_file()
+        self._template = cache(self._compile)
 
     @cached_property
-    def _vocabulary(self) -> Tokenizer | None:
+    def facts(self) -> TextFacts:
+        """What is known of the tokenizer. Raises `InputError` if the checkpoint has none that works."""
         try:
-            return Tokenizer.from_file(str(self._folder / "tokenizer.json"))
-        except Exception:  # Absent or damaged: token ids are generated all the same.
-            return None
+            if self._is_format_1:
+                from stages.lib.models.tokenizer import text_facts
 
-    def decoder(self) -> Callable[[Sequence[int]], str]:
-        """Return a function from token ids to text. Without a tokenizer, the text is empty."""
-        vocabulary = self._encoder or self._vocabulary
-        if vocabulary is None:
-            return lambda ids: ""
-        return lambda ids: vocabulary.decode(ids, skip_special_tokens=True)
+                return text_facts(self._transformers.tokenizer, self._folder)
+            if (facts := TextFacts.read(self._folder)).problem:
+                raise InputError(facts.problem)
+            return facts
+        except InputError as error:
+            raise InputError(f"{error} Use --token-ids.") from error
 
+    def load(self) -> None:
+        """Read the tokenizer now, or raise `InputError` if the checkpoint has none that works."""
+        _ = self._vocabulary
 
-def _valid(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError("The prompt has bytes that are not text. Give it in UTF-8.") from error
-    return text
+    @cached_property
+    def opening(self) -> list[int]:
+        """The BOS token, if the tokenizer starts every text with it."""
+        first = self._vocabulary.encode("a", True)[:1]
+        return first if first == [self.facts.bos_token_id] else []
 
+    @property
+    def has_template(self) -> bool:
+        return bool(self.facts.templates or self.facts.image_templates)
 
-class TextStream:
-    """Passes text on as its tokens arrive, holding back a character until all its bytes are there."""
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Return the tokens of plain text. One that starts with the BOS token gets no second one."""
+        is_infill = self.facts.fill_token is not None and self.facts.fill_token in text
+        vocabulary = self._transformers if is_infill else self._vocabulary
+        ids = vocabulary.encode(valid_text(text), add_special_tokens)
+        return ids[1:] if add_special_tokens and self.opening and ids[:2] == self.opening * 2 else ids
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], emit: Callable[[str], None]) -> None:
-        self._decode, self._emit = decode, emit
-        self._context: list[int] = []
-        """The tokens last shown: how a token is spelt can depend on the one before it."""
-        self._held: list[int] = []
+    def template_source(self, conversation: Conversation) -> str | None:
+        """Return the chat template that transformers would choose, or None if the checkpoint has none."""
+        own, processors = self.facts.templates, self.facts.image_templates
+        templates = (processors or own) if conversation.images else (own or processors)
+        name = "tool_use" if conversation.tools and "tool_use" in templates else "default"
+        if templates and name not in templates:
+            raise InputError(
+                f"None of the checkpoint's chat templates ({', '.join(templates)}) is named 'default'. "
+                "Give a plain text, with --no-chat."
+            )
+        return templates.get(name)
 
-    def push(self, token: int) -> None:
-        """Take the next token, and pass on whatever text it completes."""
-        self._held.append(token)
-        if (text := self._unshown()) and not text.endswith(INCOMPLETE):
-            self._context, self._held = self._held, []
-            self._emit(text)
+    def render(self, conversation: Conversation) -> str:
+        """Return the text that the model reads, which ends where its answer starts."""
+        return self._template(self.template_source(conversation)).render(conversation)
 
-    def flush(self) -> None:
-        """Pass on the text that is still held back."""
-        if text := self._unshown():
-            self._emit(text)
+    def encode_chat(self, conversation: Conversation) -> list[int]:
+        """Return the tokens of the rendered conversation, in which the template has marked each image."""
+        text = self.render(conversation)
+        if self.facts.escapes_messages:
+            source, quoted = self.template_source(conversation), repr(conversation)
+            if any(token.content in quoted for token in self._vocabulary.added_tokens.values()):
+                template = self._template(source)
+                arguments = {"chat_template": source} | template.arguments(conversation)
+                return self._transformers.encode_chat(template.messages(conversation), **arguments)
+        return self.encode(text, add_special_tokens=False)
 
-    def _unshown(self) -> str:
-        return self._decode(self._context + self._held)[len(self._decode(self._context)) :]
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """Return the text of the tokens. Without a tokenizer, it is empty."""
+        return self._decoder.decode(token_ids, skip_special_tokens)
+
+    def stream(self, after: Sequence[int] = ()) -> TextStream:
+        """Return a decoder of one token at a time. `after` is the prompt, if the text continues it."""
+        return TextStream(self._decoder, after)
+
+    def token_bytes(self, token: int) -> bytes:
+        """Return the bytes that a token adds in the middle of a text. They may be part of a character."""
+        return self._decoder.token_bytes(token)
+
+    def vocabulary_json(self) -> str:
+        """Return the tokenizer in the format of the `tokenizers` library, which grammar libraries read."""
+        return self._vocabulary.to_json()
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary | PythonVocabulary:
+        facts = self.facts
+        if (path := self._folder / VOCABULARY_FILE).is_file():
+            return Vocabulary(Tokenizer.from_buffer(path.read_bytes()), facts)
+        backend = getattr(self._transformers.tokenizer, "backend_tokenizer", None)
+        return self._transformers if backend is None else Vocabulary(backend, facts)
+
+    @property
+    def _decoder(self) -> Decoder:
+        return vars(self).get("_vocabulary") or self._decoder_of_ids
+
+    @cached_property
+    def _decoder_of_ids(self) -> Decoder:
+        """Token ids need no tokenizer that works, and in format 1 they are spared transformers."""
+        with suppress(OSError, ValueError, InputError):
+            if not self._is_format_1:
+                return self._vocabulary
+            written = Tokenizer.from_buffer((self._folder / "tokenizer.json").read_bytes())
+            return Vocabulary(written, TextFacts())
+        return Decoder()
+
+    @cached_property
+    def _transformers(self) -> PythonVocabulary:
+        from stages.lib.models.tokenizer import open_format_1, open_tokenizer
+
+        if self._is_format_1:
+            return PythonVocabulary(open_format_1(self._model))
+        return PythonVocabulary(open_tokenizer(self._folder, class_name=self.facts.tokenizer_class))
+
+    def _compile(self, source: str | None) -> "ChatTemplate":
+        from stages.lib.runtime.chat_template import ChatTemplate  # A prompt of ids is spared Jinja.
+
+        if source is None:
+            raise InputError(
+                "The checkpoint has no chat template, so it takes no messages, system prompt or tools. "
+                "Give a plain text."
+            )
+        return ChatTemplate(source, self.facts.special_tokens)

@@ -88,12 +88,15 @@ def test_the_divergence_its_error_and_the_worst_passage(build, checkpoint, notes
     assert found["worst_passages"][0]["where"] == f"line {line}"
 
 
-def test_every_window_starts_with_the_token_that_the_tokenizer_puts_first(checkpoint, notes):
+def test_every_window_starts_with_the_token_that_the_tokenizer_puts_first(checkpoint, notes, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(checkpoint("llama"), bos_token="<|endoftext|>")
     bos = tokenizer.bos_token_id
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing("B $A", special_tokens=[("B", bos)])
     token_ids = tokenizer(TEXT)["input_ids"]
-    first, second, *rest = cut_text(notes, tokenizer, 512, TextOptions(50), pipeline.Progress()).windows
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    first, second, *rest = cut_text(
+        notes, TextCodec(tmp_path), 512, TextOptions(50), pipeline.Progress()
+    ).windows
     assert (first.context, second.context, len(second.scored)) == ([bos], [bos, token_ids[49]], 48)
     assert [token for window in (first, second, *rest) for token in window.scored] == token_ids[1:]
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from stages.errors import InputError
-from stages.lib.corpus import Conversation, Document, read_documents, render
+from stages.lib.corpus import Conversation, Document, encode, read_documents
 
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Grüß dich"}]
 SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Grüß dich"}]
@@ -99,4 +99,4 @@ def test_what_cannot_be_read_is_refused_by_name(read, tmp_path):
     with pytest.raises(InputError, match="Is a directory"):
         read_documents(tmp_path)
     with pytest.raises(InputError, match=r"line 7: .* no chat template"):
-        render(Document(Conversation(TURNS), "line 7"), SimpleNamespace(chat_template=None), tmp_path)
+        encode(Document(Conversation(TURNS), "line 7"), SimpleNamespace(has_template=False), tmp_path)

@@ -16,26 +16,26 @@ MINIATURE = "miniature.json"
 TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "emoji.json",
     "merges.txt",
     "preprocessor_config.json",
+    "processor_config.json",
     "sentencepiece.bpe.model",
+    "sentencepiece.model",
     "special_tokens_map.json",
     "spiece.model",
+    "tekken.json",
+    "tiktoken.model",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
     "vocab.json",
     "vocab.txt",
 )
-_SMALL_FILES = (
-    CONFIG,
-    GENERATION_CONFIG,
-    MODELOPT_CONFIG,
-    MINIATURE,
-    "chat_template.json",
-    "processor_config.json",
-    *TOKENIZER_FILES,
-)
+TEMPLATE_FOLDER = "additional_chat_templates"
+_NAMED_TEMPLATE = re.compile(rf"{TEMPLATE_FOLDER}/\w[\w.+ -]{{0,200}}\.jinja")
+_SMALL_FILES = (CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, MINIATURE)
 # These are in transformers' order of preference.
 _ENTRY_POINTS = (
     "model.safetensors",
@@ -74,7 +74,7 @@ def select_files(
     where: str, present: Collection[str], fetch: Callable[[str], Path]
 ) -> tuple[list[str], list[str]]:
     """Return the names of the small files, and of the weight files, among those `present`."""
-    small = sorted(name for name in _SMALL_FILES if name in present)
+    small = sorted(name for name in present if name in _SMALL_FILES or is_tokenizer_file(name))
     entry = next((name for name in _ENTRY_POINTS if name in present), None)
     if entry is None:
         _refuse_other_weights(where, present)
@@ -85,6 +85,10 @@ def select_files(
     if not entry.endswith(".json"):
         return small, [entry]
     return [*small, entry], _shards(where, fetch(entry), present)
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return name in TOKENIZER_FILES or _NAMED_TEMPLATE.fullmatch(name) is not None
 
 
 def refuse_lfs_pointer(path: Path) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from stages.errors import InputError, StageError
-from stages.lib.models.checkpoints.files import refuse_lfs_pointer, select_files
+from stages.lib.models.checkpoints.files import TEMPLATE_FOLDER, refuse_lfs_pointer, select_files
 from stages.progress import Progress
 
 Stamp = tuple[int, int, int, int]
@@ -81,6 +81,7 @@ def open_folder(root: Path, label: str, memo: Memo, progress: Progress) -> Check
     """Open the checkpoint in a folder, and identify each of its files by content."""
     try:
         present = {path.name for path in root.iterdir() if path.is_file()}
+        present |= {f"{TEMPLATE_FOLDER}/{path.name}" for path in root.glob(f"{TEMPLATE_FOLDER}/*.jinja")}
         small, weights = select_files(str(root), present, root.joinpath)
         names = [*small, *weights]
         stamps = stamps_of(root, names)

@@ -3,16 +3,15 @@ import shutil
 import pytest
 
 from stages.lib.models.facts import ModelFacts, Sizes, VisionFacts
-from stages.lib.models.miniatures import write_miniature
 from stages.lib.models.miniatures.tokenizer import SPECIAL_IDS, VOCAB_SIZE
+from tests.checkpoints import load, miniature
 
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """What generation reads of a load artifact."""
-    folder = tmp_path_factory.mktemp("model")
-    write_miniature("qwen3_vl", folder / "tokenizer")
-    (folder / "tokenizer" / "config.json").rename(folder / "config.json")
+    scratch = tmp_path_factory.mktemp("model")
+    folder = load(miniature("qwen3_vl", scratch), scratch).folder
     markers = (SPECIAL_IDS[name] for name in ("image_pad", "vision_start", "vision_end"))
     vision, sizes = VisionFacts(16, 2, 2, 0, *markers), Sizes(0, 0, False, 0, 0, 0, 0)
     ModelFacts("Toy", "Toy", "qwen3_vl", 1, VOCAB_SIZE, None, "", None, 0, (), sizes, vision).write(folder)

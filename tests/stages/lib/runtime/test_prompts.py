@@ -4,7 +4,8 @@ import pytest
 from PIL import Image
 
 from stages.errors import InputError
-from stages.lib.runtime.prompts import check_prompts, new_token_budget, tokenize
+from stages.lib.runtime.conversation import Conversation
+from stages.lib.runtime.prompts import check_prompts, images_of, listed, new_token_budget, tokenize
 from stages.lib.runtime.text import TextCodec
 
 
@@ -26,6 +27,11 @@ def photo(tmp_path):
         ([[]], "is empty"),
         ([], "list of prompts"),
         ([1, 2], "list of prompts"),
+        (None, "list of prompts"),
+        (b"Hi", "list of prompts"),
+        ([None], "neither a text"),
+        ([b"Hi"], "neither a text"),
+        ({"role": "user", "content": "Hi"}, "need the chat template"),
         ([[1, 512]], "id 512.*0 to 511"),
         ([[-1]], "id -1"),
         ([[1.5]], "id 1.5"),
@@ -35,6 +41,30 @@ def photo(tmp_path):
 def test_bad_prompts_are_refused_before_a_build(model, prompts, message):
     with pytest.raises(InputError, match=message):
         check(model, prompts)
+
+
+def test_a_message_or_a_list_of_them_is_one_conversation():
+    hi, brief = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief."}
+    assert listed(hi) == listed([hi]) == listed(Conversation([hi])) == [Conversation([hi])]
+    assert listed([[brief, hi], "Hi", [1]]) == [Conversation([brief, hi]), "Hi", [1]]
+    options = {"tools": [{"name": "f"}], "template_arguments": {"enable_thinking": False}}
+    assert listed(["Hi", [hi]], system="Be brief.", **options) == [Conversation([brief, hi], **options)] * 2
+    for prompts, message in (([brief, hi], "only one"), ([[1]], "Token ids take no")):
+        with pytest.raises(InputError, match=message):
+            listed(prompts, system="Be brief.")
+
+
+def test_images_stand_where_their_messages_have_them(model, facts):
+    later = {"role": "user", "content": ["And", {"type": "image", "image": "own"}, {"type": "image"}]}
+    prompt = Conversation([{"role": "system", "content": "S"}, {"role": "user", "content": "Why?"}, later])
+    assert images_of(prompt, ["marked", "extra"]) == ["extra", "own", "marked"]
+    codec = TextCodec(model)
+    one, two, three = (f"<|vision_start|>{'<|image_pad|>' * count}<|vision_end|>" for count in (1, 2, 3))
+    turns = ["system\nS", f"user\n{one}Why?", f"user\nAnd{two}{three}"]
+    text = "".join(f"<|im_start|>{turn}<|im_end|>\n" for turn in turns) + "<|im_start|>assistant\n"
+    assert tokenize(prompt, codec, facts, [(2, 2), (2, 4), (2, 6)], chat=True).tolist() == codec.encode(text)
+    with pytest.raises(InputError, match="image part with no image"):
+        images_of(prompt, [])
 
 
 def test_an_images_tokens_count_against_the_context(model, facts, photo):

@@ -1,84 +1,133 @@
+"""The runtime's ids and text are transformers' own, whatever the layout of the tokenizer."""
+
 import json
+import random
 
 import pytest
-from hypothesis import given, settings, strategies
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from stages.errors import InputError
-from stages.lib.runtime.text import TextCodec, TextStream
+from stages.lib.runtime.conversation import Conversation
+from stages.lib.runtime.prompts import answer_stream
+from stages.lib.runtime.text import TextCodec
+from tests import tokenizer_layouts as layouts
+from tests.checkpoints import edit_config
+from tests.tokenizer_layouts import new_checkpoint, stored
+
+TEXTS = [
+    "the sky is blue , is n't it ? It 's !",
+    "  two  spaces\n\ttab 12345 ",
+    "cafe\u0301 \N{SNOWMAN} 模型 \N{ROCKET}",
+    "<think>a<|im_end|>b</s> c<end>",
+    "def f(<FILL_ME>): pass",
+    "",
+]
+
+
+@pytest.fixture(scope="module", params=layouts.LAYOUTS, ids=lambda layout: layout.__name__)
+def both(request, tmp_path_factory):
+    folder = new_checkpoint(tmp_path_factory.mktemp("tokenizer"), request.param)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TIKTOKEN_CACHE_DIR", "")
+        return stored(folder), AutoTokenizer.from_pretrained(folder)
 
 
 @pytest.fixture(scope="module")
-def codec(model):
-    return TextCodec(model)
+def llama_2(tmp_path_factory):
+    return stored(new_checkpoint(tmp_path_factory.mktemp("tokenizer"), layouts.llama_2))
 
 
-def with_template(model, template):
-    path = model / "tokenizer" / "tokenizer_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"chat_template": template}))
-    return TextCodec(model)
+def pieces(stream, ids):
+    return [piece for piece in [*map(stream.push, ids), stream.flush()] if piece]
 
 
-def streamed(decode, ids):
-    pieces = []
-    stream = TextStream(decode, pieces.append)
-    for token in ids:
-        stream.push(token)
-    stream.flush()
-    return pieces
+def test_ids_text_and_the_stop_token_are_transformers_own(both):
+    codec, tokenizer = both
+    for text in TEXTS:
+        assert (ids := codec.encode(text)) == tokenizer.encode(text)
+        assert codec.decode(ids) == tokenizer.decode(ids, skip_special_tokens=True)
+    assert len(codec.encode(TEXTS[0])) > 10
+    assert codec.facts.eos_token_id == tokenizer.eos_token_id
 
 
-@pytest.mark.parametrize("images", [0, 2])
-def test_a_prompt_becomes_one_user_turn_that_awaits_its_answer(codec, images):
-    pictures = "<|vision_start|><|image_pad|><|vision_end|>" * images
-    turn = f"<|im_start|>user\n{pictures}{{{{ 1 + 1 }}}}?<|im_end|>\n<|im_start|>assistant\n"
-    assert codec.encode_chat("{{ 1 + 1 }}?", images) == codec.encode(turn)
+def test_a_stream_adds_up_to_transformers_text_wherever_it_is_cut(both):
+    codec, tokenizer = both
+    ids, chance = [token for text in TEXTS for token in codec.encode(text)], random.Random(0)
+    runs = [ids[:end] for end in range(0, len(ids), 3)]
+    runs += [chance.choices(pool, k=12) for pool in (ids, range(len(tokenizer))) for _ in range(30)]
+    for run in runs:
+        assert "".join(pieces(codec.stream(), run)) == tokenizer.decode(run, skip_special_tokens=True)
 
 
-def test_a_checkpoint_may_have_no_template(model_copy):
-    assert with_template(model_copy, None).encode_chat("Hello", 0) is None
+@pytest.mark.parametrize("layout", [layouts.byte_level, layouts.llama_2])
+def test_a_character_is_held_until_it_is_whole_and_its_tokens_have_their_bytes(layout, tmp_path):
+    codec = stored(new_checkpoint(tmp_path, layout))
+    start, ids = codec.encode("the"), codec.encode("the \N{SNOWMAN} sky")
+    rest = ids[len(start) :]
+    shown = pieces(codec.stream(start), [*rest, codec.facts.eos_token_id, 10**6])
+    assert "".join(shown) == " \N{SNOWMAN} sky" and len(shown) > 2
+    assert b"".join(map(codec.token_bytes, rest)) == " \N{SNOWMAN} sky".encode()
+    assert codec.token_bytes(codec.facts.eos_token_id).decode() == codec.facts.special_tokens["eos_token"]
 
 
-@pytest.mark.parametrize("template", ["{{ raise_exception('No') }}", "{% if %}", "{{ 1 / 0 }}"])
-def test_a_template_that_fails_can_be_skipped(model_copy, template):
-    with pytest.raises(InputError, match="--no-chat"):
-        with_template(model_copy, template).encode_chat("Hello", 0)
+def test_a_continuation_keeps_its_first_space_and_a_reply_has_none(llama_2):
+    prompt = llama_2.encode("the")
+    answer = llama_2.encode("the sky is blue")[len(prompt) :]
+
+    def text(given, chat):
+        return "".join(pieces(answer_stream(given, prompt, llama_2, chat=chat), answer))
+
+    assert text("the", False) == text(prompt, True) == " sky is blue"
+    assert text("the", True) == "sky is blue"
 
 
-def test_bytes_that_are_not_text_are_refused(codec):
-    with pytest.raises(InputError, match="UTF-8"):
-        codec.encode(b"caf\xe9".decode(errors="surrogateescape"))
+def test_a_rendered_turn_gets_no_second_bos(llama_2):
+    turn = Conversation([{"role": "user", "content": "Hi"}])
+    ids = llama_2.encode(llama_2.render(turn))
+    assert ids == llama_2.encode_chat(turn) and ids.count(1) == 1
+    assert llama_2.encode("Hi")[0] == 1
 
 
-def test_token_ids_need_no_tokenizer(tmp_path):
-    codec = TextCodec(tmp_path)
-    assert codec.decoder()([1, 2]) == ""
-    with pytest.raises(InputError, match=r"no tokenizer files.*--token-ids"):
+@pytest.mark.parametrize("model_type", ["llama", "qwen2"])
+def test_a_byte_level_tokenizer_that_names_llamas_class_is_used_as_written(model_type, tmp_path):
+    folder = new_checkpoint(tmp_path, layouts.byte_level, tokenizer_class="LlamaTokenizerFast")
+    codec, written = (
+        stored(edit_config(folder, model_type=model_type)),
+        Tokenizer.from_file(f"{folder}/tokenizer.json"),
+    )
+    for text in TEXTS[:3]:
+        assert codec.encode(text) == written.encode(text).ids
+        assert codec.decode(codec.encode(text)) == text
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "no tokenizer files"),
+        ({"tokenizer_config.json": json.dumps({"tokenizer_class": "LlamaTokenizer"})}, "no vocabulary"),
+        ({"tokenizer.json": "{"}, "tokenizer does not load"),
+    ],
+)
+def test_without_a_tokenizer_that_works_text_is_refused_and_ids_are_not(files, message, tmp_path):
+    folder = new_checkpoint(
+        tmp_path, lambda at: [(at / name).write_text(text) for name, text in files.items()]
+    )
+    codec = stored(folder)
+    assert codec.decode([1, 2]) == "" and pieces(codec.stream([1]), [1, 2]) == []
+    with pytest.raises(InputError, match=f"{message}.*--token-ids"):
         codec.encode("Hello")
 
 
-def test_a_damaged_tokenizer_is_named(model_copy):
-    (model_copy / "tokenizer" / "tokenizer.json").write_text("{")
-    with pytest.raises(InputError, match="tokenizer does not load"):
-        TextCodec(model_copy).encode("Hello")
+def test_bytes_that_are_not_text_are_refused(llama_2):
+    with pytest.raises(InputError, match="UTF-8"):
+        llama_2.encode(b"caf\xe9".decode(errors="surrogateescape"))
 
 
-@given(strategies.text(max_size=30))
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
-def test_streamed_pieces_add_up_to_the_text(codec, text):
-    ids = codec.encode(text)
-    assert "".join(streamed(codec.decoder(), ids)) == text
-
-
-def test_a_character_is_held_until_it_is_whole_and_stop_tokens_are_not_shown(model, codec):
-    assert streamed(TextCodec(model).decoder(), codec.encode("A\N{SNOWMAN}B<|im_end|>")) == [
-        "A",
-        "\N{SNOWMAN}",
-        "B",
-    ]
-
-
-def test_spaces_survive_a_tokenizer_that_drops_the_first():
-    tokenizer = Tokenizer(models.WordLevel({"\u2581one": 0, "\u2581two": 1}))
-    tokenizer.decoder = decoders.Metaspace()
-    assert streamed(tokenizer.decode, [0, 1, 0]) == ["one", " two", " one"]
+def test_format_1_has_only_the_checkpoints_files_and_gives_the_same(tmp_path):
+    folder = new_checkpoint(tmp_path, layouts.padded_and_truncated)
+    new, turn = stored(folder), Conversation([{"role": "user", "content": TEXTS[2]}])
+    (folder / "config.json").rename(tmp_path / "config.json")
+    folder.rename(tmp_path / "tokenizer")
+    ids, old = new.encode_chat(turn), TextCodec(tmp_path)
+    assert (old.decode(ids), old.encode_chat(turn)) == (new.decode(ids), ids)

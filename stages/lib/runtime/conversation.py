@@ -1,0 +1,141 @@
+"""A conversation is messages with roles, and the other things that a chat template reads."""
+
+import json
+import reprlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from stages.errors import InputError, UnsupportedError
+
+Message = Mapping[str, Any]
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """The messages that a model is to answer, in the form that transformers and OpenAI's API share."""
+
+    messages: Sequence[Message]
+    """Each has a `role` and a `content`, and may have more, such as `tool_calls`.
+
+    A content is a text, or a list of parts: `{"type": "text", "text": ...}` and
+    `{"type": "image", "image": ...}`, where an image is a path, a file's bytes or a Pillow image.
+    """
+    tools: Sequence[Mapping[str, Any]] | None = None
+    """The JSON schemas of the functions that the model may call."""
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    """The template's own variables, such as `enable_thinking`."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.messages, list | tuple) or not self.messages:
+            raise InputError('Give a list of messages, such as [{"role": "user", "content": "Hi"}].')
+        tools, arguments = _plain(self.tools, "The tools"), _plain(self.template_arguments, "The arguments")
+        if tools is not None and not (isinstance(tools, list) and all(type(each) is dict for each in tools)):
+            raise InputError("The tools must be a list of JSON schemas, one for each function.")
+        if not isinstance(arguments, dict) or arguments.keys() & {"messages", "tools"}:
+            raise InputError("The template's arguments must map names to values, without messages or tools.")
+        object.__setattr__(self, "messages", [_message(message) for message in self.messages])
+        object.__setattr__(self, "tools", tools or None)
+        object.__setattr__(self, "template_arguments", arguments)
+
+    @property
+    def images(self) -> list[Any]:
+        """The images of all the messages, in their order. A part that only marks a place gives None."""
+        return [part.get("image") for each in self.messages for part in parts(each) if is_image(part)]
+
+    def showing(self, images: Sequence[Any]) -> Self:
+        """Return the conversation with more images.
+
+        They go to the parts that mark a place for one, and the rest to the start of the first user message.
+        """
+        if not images:
+            return self
+        waiting, messages = list(images), [dict(message) for message in self.messages]
+        for message in messages:
+            if not isinstance(message["content"], str):
+                message["content"] = [
+                    part | {"image": waiting.pop(0)} if waiting and part == {"type": "image"} else part
+                    for part in message["content"]
+                ]
+        if waiting:
+            first = next((message for message in messages if message["role"] == "user"), messages[0])
+            first["content"] = [*({"type": "image", "image": image} for image in waiting), *parts(first)]
+        return replace(self, messages=messages)
+
+
+def parts(message: Message) -> list[dict[str, Any]]:
+    """Return a message's content as a list of parts."""
+    content = message["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def is_image(part: Mapping[str, Any]) -> bool:
+    return bool(part["type"] == "image")
+
+
+def _message(message: Any) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError(f"The message {reprlib.repr(message)} has no field 'role'. Add it.")
+    given = {name: value for name, value in message.items() if value is not None}
+    content = given.pop("content", None)
+    fields: dict[str, Any] = _plain(given, "A message")
+    # Templates know a model's reasoning by two names.
+    if reasoning := next((name for name in _REASONING_FIELDS if name in fields), None):
+        fields = {"thinking": fields[reasoning], **fields, "reasoning_content": fields[reasoning]}
+    if isinstance(calls := fields.get("tool_calls"), list):
+        fields["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+    if content is None and not calls and not reasoning:
+        raise InputError(f"A message of the {message['role']} has no field 'content'. Add it.")
+    if isinstance(content, list | tuple):
+        return fields | {"content": [_part(part) for part in content]}
+    return fields | {"content": "" if content is None else _text(content)}
+
+
+def _part(part: Any) -> dict[str, Any]:
+    match part:
+        case {"type": "text", "text": text} | (str() as text):
+            return {"type": "text", "text": _text(text)}
+        case {"type": "image", "image": image} | {"type": "image", "path": image}:
+            return {"type": "image", "image": image}
+        case {"type": "image", **rest} if not rest:
+            return {"type": "image"}
+    raise UnsupportedError(
+        f"A message has the part {reprlib.repr(part)}. "
+        'Give {"type": "text", "text": ...} or {"type": "image", "image": ...}. No URL is ever fetched.'
+    )
+
+
+def _text(content: Any) -> str:
+    if not isinstance(content, str):
+        raise InputError(
+            f"A message has the content {reprlib.repr(content)}. Give a text or a list of parts."
+        )
+    return valid_text(content)
+
+
+def valid_text(text: str) -> str:
+    """Return the text, unless it has half of a surrogate pair, as undecodable bytes become in Python."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError("The prompt has bytes that are not text. Give it in UTF-8.") from error
+    return text
+
+
+def _plain(value: Any, subject: str) -> Any:
+    """Return a copy made of JSON's types, so that a template can reach no other object."""
+    try:
+        return json.loads(valid_text(json.dumps(value, ensure_ascii=False)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{subject} must hold only what JSON can ({error}).") from error
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI's format holds a tool call's arguments as JSON text, and chat templates expect a mapping."""
+    with suppress(KeyError, TypeError, ValueError, RecursionError):
+        function = call["function"]
+        if isinstance(arguments := json.loads(function["arguments"] or "{}"), dict):
+            return call | {"function": function | {"arguments": arguments}}
+    return call

@@ -1,0 +1,130 @@
+"""A vocabulary turns text into tokens and back. It knows nothing of conversations."""
+
+import re
+import threading
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from stages.errors import InputError, UnsupportedError
+from stages.lib.models.text_facts import TextFacts
+
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+"""Where a tokenizer cleans up spaces, these lose theirs."""
+_MAY_BECOME_SPACED = re.compile(r"( ('[vr]?|n'?)?)+$")
+
+
+class Decoder:
+    """Turns tokens into text. This base serves a checkpoint with no tokenizer, whose text is empty."""
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return ""
+
+    def settled(self, token_ids: Sequence[int]) -> str:
+        """Return the start of the tokens' text that no later token can change."""
+        return self.decode(token_ids).rstrip(INCOMPLETE)
+
+    def is_shown(self, token: int) -> bool:
+        """Return whether a token is part of the text. Special tokens and unknown ids are not."""
+        return False
+
+    def token_bytes(self, token: int) -> bytes:
+        """Return the bytes that a token adds in the middle of a text. They may be part of a character."""
+        once, twice = (self.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+        return twice[len(once) :].encode()
+
+
+class Vocabulary(Decoder):
+    """A tokenizer of the `tokenizers` library, which is what nearly all of transformers' classes build."""
+
+    def __init__(self, tokenizer: Tokenizer, facts: TextFacts) -> None:
+        self._tokenizer, self._cleans_up_spaces = tokenizer, facts.cleans_up_spaces
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.encode_special_tokens = facts.splits_special_tokens
+        steps = tokenizer.decoder.__getstate__() if tokenizer.decoder else b""
+        self._is_byte_level, self._has_byte_tokens = b'"ByteLevel"' in steps, b'"ByteFallback"' in steps
+
+    @cached_property
+    def added_tokens(self) -> dict[int, AddedToken]:
+        return self._tokenizer.get_added_tokens_decoder()
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        text = self._tokenizer.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+        for spaced in _SPACED if self._cleans_up_spaces else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
+
+    def settled(self, token_ids: Sequence[int]) -> str:
+        end = len(token_ids)
+        while end and self._byte_of(token_ids[end - 1]) is not None:
+            end -= 1  # One bad byte spoils a whole run of them.
+        text = super().settled(token_ids[:end])
+        return _MAY_BECOME_SPACED.sub("", text) if self._cleans_up_spaces else text
+
+    def is_shown(self, token: int) -> bool:
+        added = self.added_tokens.get(token)
+        return not added.special if added else self._tokenizer.id_to_token(token) is not None
+
+    def token_bytes(self, token: int) -> bytes:
+        name = self._tokenizer.id_to_token(token) or ""
+        if (byte := self._byte_of(token)) is not None:
+            return bytes([byte])
+        if self._is_byte_level and set(name) <= _byte_alphabet().keys():
+            return bytes(_byte_alphabet()[letter] for letter in name)
+        return super().token_bytes(token)
+
+    def to_json(self) -> str:
+        return self._tokenizer.to_str()
+
+    def _byte_of(self, token: int) -> int | None:
+        match = self._has_byte_tokens and _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or "")
+        return int(match[1], 16) if match else None
+
+
+class PythonVocabulary(Decoder):
+    """transformers' own tokenizer, for what only its Python code can do."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._lock = threading.Lock()  # It changes itself as it encodes.
+
+    @cached_property
+    def added_tokens(self) -> dict[int, AddedToken]:
+        return dict(self.tokenizer.added_tokens_decoder)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        with self._lock:
+            return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def encode_chat(self, messages: Sequence[Any], **arguments: Any) -> list[int]:
+        try:
+            with self._lock:
+                return list(self.tokenizer.apply_chat_template(messages, **arguments)["input_ids"])
+        except (TypeError, ValueError) as error:
+            raise InputError(f"The checkpoint's tokenizer refuses this conversation ({error}).") from error
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        known = [token for token in token_ids if token < len(self.tokenizer)]
+        return str(self.tokenizer.decode(known, skip_special_tokens=skip_special_tokens))
+
+    def is_shown(self, token: int) -> bool:
+        return token < len(self.tokenizer) and token not in self.tokenizer.all_special_ids
+
+    def to_json(self) -> str:
+        raise UnsupportedError(f"{type(self.tokenizer).__name__} has no form that a grammar can read.")
+
+
+@cache
+def _byte_alphabet() -> dict[str, int]:
+    """Return the byte of each letter of a byte-level vocabulary. Unprintable ones start at U+0100."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + at): byte for at, byte in enumerate(others)}
