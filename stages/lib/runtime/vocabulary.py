@@ -93,7 +93,7 @@ class PythonVocabulary(Decoder):
     """transformers' own tokenizer, for what only its Python code can do."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self._size = tokenizer, len(tokenizer)
         self._lock = threading.Lock()  # It changes itself as it encodes.
 
     @cached_property
@@ -112,11 +112,11 @@ class PythonVocabulary(Decoder):
             raise InputError(f"The checkpoint's tokenizer refuses this conversation ({error}).") from error
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        known = [token for token in token_ids if token < len(self.tokenizer)]
+        known = [token for token in token_ids if token < self._size]
         return str(self.tokenizer.decode(known, skip_special_tokens=skip_special_tokens))
 
     def is_shown(self, token: int) -> bool:
-        return token < len(self.tokenizer) and token not in self.tokenizer.all_special_ids
+        return token < self._size and token not in self.tokenizer.all_special_ids
 
     def to_json(self) -> str:
         raise UnsupportedError(f"{type(self.tokenizer).__name__} has no form that a grammar can read.")
