@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stages.errors import InputError, UnsupportedError
 from stages.lib.runtime.conversation import Conversation, Message
-from stages.lib.runtime.text import TextCodec
+
+if TYPE_CHECKING:
+    from stages.lib.runtime.text import TextCodec
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 OTHER_SUFFIXES = (
@@ -63,7 +65,7 @@ def read_documents(path: Path, field: str | None = None) -> list[Document]:
     return documents
 
 
-def encode(document: Document, codec: TextCodec, path: Path) -> list[int]:
+def encode(document: Document, codec: "TextCodec", path: Path) -> list[int]:
     """Return the document's token ids. Errors name `path`."""
     if isinstance(content := document.content, str):
         return codec.encode(content)

@@ -142,7 +142,8 @@ class _GenerationTag(Extension):
 class _Dict:
     """Stands in for `dict`, whose unbound methods would get round the sandbox."""
 
-    __call__, fromkeys = staticmethod(dict), staticmethod(dict.fromkeys)
+    __call__: Any = staticmethod(dict)
+    fromkeys = staticmethod(dict.fromkeys)
 
 
 class _Namespace(Namespace):

@@ -133,11 +133,13 @@ def tokenize(
     return _expand_images(tokens, grids, facts.vision) if grids and facts.vision else tokens
 
 
-def answer_stream(prompt: Prompt, token_ids: Sequence[int], codec: TextCodec, *, chat: bool) -> TextStream:
+def answer_stream(
+    prompt: Prompt, token_ids: Sequence[int] | np.ndarray, codec: TextCodec, *, chat: bool
+) -> TextStream:
     """Return the decoder of a prompt's answer, which starts a text in a chat and otherwise continues one."""
     turn = _as_conversation(prompt, codec, chat=chat)
     starts_text = turn is not None and not turn.template_arguments.get("continue_final_message")
-    return codec.stream(() if starts_text else token_ids)
+    return codec.stream(() if starts_text else np.asarray(token_ids).tolist())
 
 
 def _as_conversation(prompt: Prompt, codec: TextCodec, *, chat: bool) -> Conversation | None:
