@@ -20,8 +20,12 @@ from stages.errors import BuildError, StageError
 from stages.lib.models.checkpoints.opening import (
     MINIATURE_GENERATOR,
     Checkpoint,
+    Location,
+    Memo,
+    Pins,
     open_checkpoint,
     open_miniature,
+    with_adapter,
 )
 from stages.lib.settings import ModelConfig
 from stages.progress import Progress
@@ -47,8 +51,16 @@ class CheckpointInput:
     def open_again(self, store: Store) -> Self:
         theirs, model = self.value, self.model
         if model.source is not None:
-            model = replace(model, source=model.source if theirs.revision else str(theirs.root))
-        own = open_model(replace(model, revision=theirs.revision), store, CodeReader(store.index))
+            base = _exact_location(theirs.parts[0])
+            model = replace(model, source=base.source, revision=base.revision, subfolder=base.subfolder)
+        for adapter in map(_exact_location, theirs.parts[1:]):
+            model = replace(
+                model,
+                adapter=adapter.source,
+                adapter_revision=adapter.revision,
+                adapter_subfolder=adapter.subfolder,
+            )
+        own = open_model(model, store, CodeReader(store.index))
         if (own.files, own.weights) != (theirs.files, theirs.weights):
             raise StageError(
                 f"{theirs.label} has other contents on the Ray node {os.uname().nodename}. "
@@ -57,11 +69,17 @@ class CheckpointInput:
         return replace(self, value=own)
 
 
-class Checkpoints:
-    """Opens each of a sweep's checkpoints once."""
+def _exact_location(part: Checkpoint) -> Location:
+    """Return a location that depends neither on the working folder nor on where a branch points."""
+    return replace(part.location, revision=part.revision) if part.revision else Location(str(part.root))
 
-    def __init__(self, workspace: Workspace) -> None:
+
+class Checkpoints:
+    """Opens each of a sweep's checkpoints once. A branch means one commit for the whole sweep."""
+
+    def __init__(self, workspace: Workspace, pins: Pins | None = None) -> None:
         self._workspace = workspace
+        self._pins = dict(pins or {})
         self._opened: dict[ModelConfig, Checkpoint | BuildError] = {}
 
     def open(self, model: ModelConfig) -> Checkpoint:
@@ -78,25 +96,39 @@ class Checkpoints:
         workspace = self._workspace
         loads_here = workspace.remote is None and workspace.machine.jobs == 1
         then = workspace.stages[LOAD].run if loads_here else None
-        return open_model(model, workspace.store, workspace.code, then)
+        checkpoint = open_model(model, workspace.store, workspace.code, self._pins, then)
+        self._pins |= checkpoint.commits
+        return checkpoint
 
 
-def open_model(model: ModelConfig, store: Store, code: CodeReader, then: str | None = None) -> Checkpoint:
+def open_model(
+    model: ModelConfig, store: Store, code: CodeReader, pins: Pins | None = None, then: str | None = None
+) -> Checkpoint:
     """`then` is the function that runs if the checkpoint is new. It is imported while files are hashed."""
-    progress = store.progress
-    if model.source is None:
-        assert model.miniature
-        store.hold(GENERATED)
-        arguments = model.miniature, model.seed, model.real_preset, store.generated
-        generator = hash_of(code.sources(Code(MINIATURE_GENERATOR)))
-        return open_miniature(*arguments, store.index, progress, generator=generator)
-    if then is None:
-        return open_checkpoint(model.source, model.revision, store.index, progress)
-    memo = _ImportingMemo(store, then)
+    importing = _ImportingMemo(store, then) if then else None
+    memo: Memo = importing or store.index
     try:
-        return open_checkpoint(model.source, model.revision, memo, progress)
+        if model.source is None:
+            base = _open_miniature(model, store, code)
+        else:
+            base = open_checkpoint(
+                model.source, model.revision, memo, store.progress, subfolder=model.subfolder, pins=pins
+            )
+        if not model.adapter:
+            return base
+        adapter = Location(model.adapter, model.adapter_revision, model.adapter_subfolder)
+        return with_adapter(base, adapter, memo, store.progress, pins=pins)
     finally:
-        memo.wait()
+        if importing:
+            importing.wait()
+
+
+def _open_miniature(model: ModelConfig, store: Store, code: CodeReader) -> Checkpoint:
+    assert model.miniature
+    store.hold(GENERATED)
+    arguments = model.miniature, model.seed, model.real_preset, store.generated
+    generator = hash_of(code.sources(Code(MINIATURE_GENERATOR)))
+    return open_miniature(*arguments, store.index, store.progress, generator=generator)
 
 
 class _ImportingMemo:

@@ -45,7 +45,7 @@ class Executor:
                 raise InputError(f"--force takes a stage, not {name!r}. {hint(name, stages)}")
         self._workspace, self._policy = workspace, policy
         store, remote, lockfile = workspace.store, workspace.remote, policy.lockfile
-        self._checkpoints = Checkpoints(workspace)
+        self._checkpoints = Checkpoints(workspace, lockfile.commits if lockfile else None)
         self._pusher = Pusher(remote, store.root) if remote else None
         self._survey = Survey(store, remote, policy.force, lockfile.pins if lockfile else {})
         verify = lockfile.verify if lockfile else None
@@ -71,7 +71,7 @@ class Executor:
 
     def _add_load(self, build: SweepBuild) -> None:
         model, policy = build.request.config.model, self._policy
-        checkpoint = self._checkpoints.open(policy.lockfile.pin(model) if policy.lockfile else model)
+        checkpoint = self._checkpoints.open(model)
         preflight.require_weights(checkpoint, build)
         add_load(self._workspace, build, checkpoint)
         build.needs_every_artifact = policy.check

@@ -1,7 +1,7 @@
 """A lock file holds what was asked for, the commits that it meant, and each artifact's recipe and bytes."""
 
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +16,6 @@ from pipeline.engine.nodes import Node
 from pipeline.engine.reasons import differences
 from pipeline.workspace import Invocation, SweepBuild, Workspace
 from stages.errors import InputError, StageError
-from stages.lib.settings import ModelConfig
 from stages.records import NewerFormatError, Record, RecordError
 
 DEFAULT_PATH = Path("pipeline.lock")
@@ -64,6 +63,7 @@ class Lockfile:
         self._signatures = {artifact.signature for artifact in contents.artifacts}
         self.pins = {artifact.key: artifact.manifest for artifact in contents.artifacts if artifact.manifest}
         """The bytes that each key must give."""
+        self.commits = contents.revisions
 
     @classmethod
     def of(cls, workspace: Workspace, path: Path) -> Self:
@@ -76,9 +76,10 @@ class Lockfile:
             config_dir=str(asked.config_dir) if asked.config_dir else None,
             config_name=asked.config_name,
             revisions={
-                _name(build.request.config.model): build.checkpoint.revision
+                reference: commit
                 for build in workspace.builds
-                if build.checkpoint and build.checkpoint.revision
+                if build.checkpoint
+                for reference, commit in build.checkpoint.commits.items()
             },
             artifacts=tuple(_artifact(workspace, node) for node in nodes),
         )
@@ -110,9 +111,6 @@ class Lockfile:
             given.config_dir or (Path(locked.config_dir) if locked.config_dir else None),
             given.config_name or locked.config_name,
         )
-
-    def pin(self, model: ModelConfig) -> ModelConfig:
-        return replace(model, revision=self._contents.revisions.get(_name(model), model.revision))
 
     def admit(self, build: SweepBuild) -> None:
         """Raise if the build has a node that the lock does not, and say how it differs."""
@@ -184,10 +182,6 @@ def _in_both(tree: Any, other: Any) -> Any:
     if not (isinstance(tree, dict) and isinstance(other, dict)):
         return None if isinstance(tree, dict) or isinstance(other, dict) else tree
     return {name: _in_both(tree[name], other[name]) for name in tree if name in other}
-
-
-def _name(model: ModelConfig) -> str:
-    return f"{model.source}@{model.revision or 'main'}"
 
 
 def _artifact(workspace: Workspace, node: Node) -> _Artifact:

@@ -93,7 +93,7 @@ class Planner:
             self._facts[load.node] = self._read_facts(load, checkpoint)
         add_later(self._workspace, build, facts := self._facts[load.node])
         readers = list(filter(preflight.reads_weights, build.nodes))
-        unknowable = [] if checkpoint.weights else readers
+        unknowable = [] if checkpoint.parts[0].weights else readers
         forecasts = {each.node: each for each in self._survey.forecast(build, unknowable)}
         for nodes in with_inner_steps(build.nodes[1:]):
             step = self._step([forecasts[node] for node in nodes])
@@ -103,8 +103,14 @@ class Planner:
         plan.device_weights_bytes, plan.device_state_bytes = device_bytes(build.request)
         plan.sizing = build.request.sizings
         plan.notes = [*facts.notes, *build.request.form_notes]
-        if any(forecasts[node].must_run for node in readers) and checkpoint.root not in self._downloads:
-            plan.download_bytes = self._downloads[checkpoint.root] = checkpoint.download_bytes()
+        if any(forecasts[node].must_run for node in readers):
+            new = {
+                part.root: part.download_bytes()
+                for part in checkpoint.parts
+                if part.root not in self._downloads
+            }
+            plan.download_bytes = sum(new.values())
+            self._downloads |= new
         preflight.check_tasks(forecasts.values())
 
     def _read_facts(self, load: Forecast, checkpoint: Checkpoint) -> ModelFacts:

@@ -16,9 +16,10 @@ from stages.lib.models.checkpoints.opening import Checkpoint
 
 
 def require_weights(checkpoint: Checkpoint, build: SweepBuild) -> None:
-    if not checkpoint.weights and any(stage.checkpoint == "weights" for stage in build.stages.values()):
+    base = checkpoint.parts[0]
+    if not base.weights and any(stage.checkpoint == "weights" for stage in build.stages.values()):
         raise InputError(
-            f"{checkpoint.label} has a config but no weights (model.safetensors, pytorch_model.bin, or "
+            f"{base.label} has a config but no weights (model.safetensors, pytorch_model.bin, or "
             "shards of either). Add them; without them only `plan` and until=transform work."
         )
 
@@ -52,7 +53,8 @@ def check_room(workspace: Workspace, forecasts: Iterable[Forecast]) -> None:
     needs = [(workspace.store.root, sum(map(disk_bytes, distinct)))]
     if workspace.machine.executor == "local":
         built = [forecast.node for forecast in distinct if forecast.must_run]
-        needs += {read.root: read.download_bytes() for read in map(reads_weights, built) if read}.items()
+        parts = (part for read in map(reads_weights, built) if read for part in read.parts)
+        needs += {part.root: part.download_bytes() for part in parts}.items()
         largest = max(built, key=lambda node: node.task.memory, default=None)
         if largest and (warning := memory_shortfall(largest.label, largest.task.memory)):
             workspace.progress.note(f"Warning: {warning}")

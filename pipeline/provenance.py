@@ -17,6 +17,7 @@ from pipeline.engine.code import tool_version
 from pipeline.engine.keys import FORMAT, plain
 from pipeline.stage_reports import VALIDATION, reports_of
 from pipeline.workspace import SweepBuild, Workspace
+from stages.lib.models.checkpoints.opening import Checkpoint
 from stages.lib.settings import MACHINE_KEYS
 from stages.records import Record, RecordError
 
@@ -31,6 +32,13 @@ class CheckpointIdentity:
     """It is None unless the checkpoint came from the Hub."""
     digests: dict[str, str]
     """The SHA-256 of each file."""
+
+    @classmethod
+    def of(cls, part: Checkpoint) -> Self:
+        return cls(part.location.source, part.revision, part.files | part.weights)
+
+    def for_shipping(self) -> Self:
+        return self if self.commit else replace(self, id=Path(self.id).name or self.id)
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,8 @@ class Provenance(Record):
     tools: dict[str, str | None]
     verdict: Verdict | None
     """It is None if the program has not been validated."""
+    adapter: CheckpointIdentity | None = None
+    """The adapter that was merged into the checkpoint, if any."""
 
     @classmethod
     def of_artifact(cls, store: Store, digest: str) -> Self | None:
@@ -60,9 +70,8 @@ class Provenance(Record):
 
     def for_shipping(self) -> Self:
         """Return it with a folder's name in place of its path, which says nothing on another machine."""
-        checkpoint = self.checkpoint
-        name = checkpoint.id if checkpoint.commit else Path(checkpoint.id).name or checkpoint.id
-        return replace(self, checkpoint=replace(checkpoint, id=name))
+        adapter = self.adapter.for_shipping() if self.adapter else None
+        return replace(self, checkpoint=self.checkpoint.for_shipping(), adapter=adapter)
 
 
 def provenance_of(workspace: Workspace, build: SweepBuild) -> Provenance | None:
@@ -75,9 +84,8 @@ def provenance_of(workspace: Workspace, build: SweepBuild) -> Provenance | None:
     else:
         earlier = Provenance.of_artifact(workspace.store, digests[0])
         verdict = earlier.verdict if earlier else None
-    files = checkpoint.files | checkpoint.weights
-    identity = CheckpointIdentity(build.nodes[0].subject.name, checkpoint.revision, files)
-    return Provenance(identity, _settings(build), _tools(build), verdict)
+    base, *adapter = map(CheckpointIdentity.of, checkpoint.parts)
+    return Provenance(base, _settings(build), _tools(build), verdict, *adapter)
 
 
 def record_provenance(workspace: Workspace, build: SweepBuild) -> None:
@@ -106,7 +114,7 @@ def _settings(build: SweepBuild) -> dict[str, Any]:
     config = dataclasses.asdict(request.config)
     for key in (*MACHINE_KEYS, "until", "evaluate"):
         del config[key]
-    del config["model"]["source"]
+    del config["model"]["source"], config["model"]["adapter"]
     hardware = {part: request.compile_options(part).hardware for part in request.program_parts}
     config["hw"] = {"target": request.target_name, **{part: each for part, each in hardware.items() if each}}
     settled = {"precision": request.precision, "image_sizes": request.image_sizes, **vars(request.shapes)}

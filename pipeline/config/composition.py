@@ -142,7 +142,7 @@ class Composer:
         path = files.find(self.folders, f"model/{preset}")
         own = files.read(path) if path else {}
         if any(model.get(key) not in (None, own.get(key)) for key in ("source", "miniature")):
-            for key in ("source", "revision", "miniature", "real_preset"):
+            for key in ("source", "revision", "subfolder", "miniature", "real_preset"):
                 if f"model.{key}" not in typed and model.get(key) == own.get(key):
                     model[key] = None
 

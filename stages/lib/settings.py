@@ -18,6 +18,10 @@ MACHINE_KEYS = ("cache", "executor", "jobs", "memory_gib")
 class ModelConfig:
     source: str | None = None
     revision: str | None = None
+    subfolder: str | None = None
+    adapter: str | None = None
+    adapter_revision: str | None = None
+    adapter_subfolder: str | None = None
     miniature: str | None = None
     seed: int = 0
     real_preset: str | None = None
@@ -30,6 +34,16 @@ class ModelConfig:
             raise InputError("No model is named. Give model=PRESET, model=Owner/Name or model=FOLDER.")
         if self.source and self.miniature:
             raise InputError("Both model.source and model.miniature are set. Keep one of them.")
+        if self.subfolder and not self.source:
+            raise InputError("model.subfolder is set, but a miniature has none. Remove it.")
+        if (self.adapter_revision or self.adapter_subfolder) and not self.adapter:
+            raise InputError(
+                "model.adapter_revision and model.adapter_subfolder need model.adapter. "
+                "With model=ADAPTER, give model.revision and model.subfolder instead."
+            )
+        for key in ("subfolder", "adapter_subfolder"):
+            if (inner := Path(getattr(self, key) or "")).is_absolute() or ".." in inner.parts:
+                raise InputError(f"model.{key} is {inner}. Give a path inside the repository, like fp16.")
         if not 0 <= self.seed < 2**32:
             raise InputError(f"model.seed is {self.seed}. Give 0 to {2**32 - 1}.")
 

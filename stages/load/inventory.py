@@ -34,7 +34,7 @@ def complete(
     expected = model.state_dict()
     if absent := [name for name in expected if name not in whole and name not in optional]:
         raise InputError(
-            f"The checkpoint lacks {_summary(absent)} that {type(model).__name__} needs. "
+            f"The checkpoint lacks {summary(absent)} that {type(model).__name__} needs. "
             "Check that config.json belongs to these weights."
         )
     for name, piece in whole.items():
@@ -51,18 +51,29 @@ def leftover_notes(model: PreTrainedModel, unused: Iterable[str], layers: int | 
     computed = re.compile("|".join([_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]))
     draft, left = [], []
     for name in unused:
-        index = re.search(r"\.(\d+)\.", name)
         if bare(name).startswith(_DRAFT_HEAD):
             draft.append(name)
-        elif not computed.search(name) and not (layers and index and int(index[1]) >= layers):
+        elif not computed.search(name) and not is_of_cut_layer(name, layers):
             left.append(name)
     notes = (
         [f"Set aside the draft head for speculative decoding ({len(draft)} mtp.* tensors)."] if draft else []
     )
-    return notes + ([f"Left over in the checkpoint, and not used: {_summary(left)}."] if left else [])
+    return notes + ([f"Left over in the checkpoint, and not used: {summary(left)}."] if left else [])
 
 
-def _summary(names: list[str]) -> str:
+def duplicate_notes(names: list[str]) -> list[str]:
+    note = f"Stored in more than one shard, and read from the one that the index names: {summary(names)}."
+    return [note] if names else []
+
+
+def is_of_cut_layer(name: str, layers: int | None) -> bool:
+    """Return whether a tensor belongs to a layer past the first `layers`, which are all that is kept."""
+    index = re.search(r"\.(\d+)\.", name)
+    return bool(layers and index and int(index[1]) >= layers)
+
+
+def summary(names: list[str]) -> str:
+    """Return how many tensors there are, with the first few names."""
     shown = ", ".join(name[:200] if name.isprintable() else ascii(name[:200]) for name in names[:3])
     return f"{len(names)} tensor{'s' * (len(names) > 1)} ({shown}{', ...' * (len(names) > 3)})"
 

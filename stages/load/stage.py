@@ -68,11 +68,14 @@ def describe(checkpoint: Checkpoint, options: LoadOptions) -> ModelFacts:
 
 
 def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -> _Model:
+    if len(checkpoint.parts) > 1:
+        raise UnsupportedError(f"{checkpoint.parts[1].label} is a PEFT adapter. Merge it into its base.")
     published = read_document(checkpoint.path(files.CONFIG, progress))
     block = fp8_block(published, optional_document(checkpoint, files.MODELOPT_CONFIG, progress))
     config = parse_config(published)
     text = config.get_text_config()
     notes = _miniature_notes(checkpoint, progress) + _rope_notes(published, text)
+    notes += _idle_adapter_notes(checkpoint)
     if options.layers is not None and options.layers != (total := text.num_hidden_layers):
         config = cut_layers(config, options.layers)
         notes.append(f"Cut to the first {options.layers} of {total} layers: for trials, not for real output.")
@@ -83,9 +86,11 @@ def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progres
 def _with_weights(
     model: _Model, checkpoint: Checkpoint, options: LoadOptions, progress: Progress
 ) -> tuple[_Model, dict[str, Piece]]:
-    tensors = apply_scales(stored_tensors(checkpoint, progress), model.fp8_block)
+    stored = stored_tensors(checkpoint.parts[0], progress)
+    tensors = apply_scales(stored.pieces, model.fp8_block)
     assignment = assign_tensors(model.empty, tensors)
     notes = inventory.leftover_notes(model.empty, assignment.unused, options.layers)
+    notes += inventory.duplicate_notes(stored.duplicates)
     if inventory.breaks_ties(model.empty, assignment.pieces, WeightFiles(checkpoint, progress).read_into):
         for section in sections(model.normalised):
             if "tie_word_embeddings" in section:
@@ -126,6 +131,15 @@ def _miniature_notes(checkpoint: Checkpoint, progress: Progress) -> list[str]:
         return []
     real = f"model={marker.real_preset or '<Hub id or folder>'}"
     return [f"This is a miniature with random weights, so its text means nothing. The real model is {real}."]
+
+
+def _idle_adapter_notes(checkpoint: Checkpoint) -> list[str]:
+    if files.ADAPTER_CONFIG not in checkpoint.files or len(checkpoint.parts) > 1:
+        return []
+    return [
+        "Warning: a PEFT adapter lies beside the weights. It is not applied, as they may hold it already. "
+        "To apply it as transformers does, name the same checkpoint as model.adapter too."
+    ]
 
 
 def _rope_notes(published: dict[str, Any], text: PreTrainedConfig) -> list[str]:

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.hub import configure
 from tests.pipeline.toy import Toy
 
 
@@ -19,6 +20,5 @@ def toy_cli(toy, cli):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """An empty Hub cache, and no network."""
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    configure(monkeypatch, HF_HUB_CACHE=str(tmp_path / "hub"), HF_HUB_OFFLINE=True)
     return tmp_path / "hub"

@@ -7,7 +7,7 @@ from pipeline.config.composition import Composer
 from pipeline.config.conversion import leaves
 from pipeline.engine import code
 from stages.lib.targets import find_target, target_names
-from tests.pipeline.toy import STAGES, having, write_checkpoint, write_snapshot
+from tests.pipeline.toy import STAGES, having, write_adapter, write_checkpoint, write_snapshot
 
 NONE = set()
 VALIDATE = {"validate"}
@@ -50,6 +50,10 @@ CHANGES = {
     # key: (the overrides of both builds, the new value, the stages that run again)
     "model.source": ([], "{folder}/tuned", WEIGHTS),
     "model.revision": (["model.source=Owner/Toy"], "a" * 40, WEIGHTS),
+    "model.subfolder": (["model.source={folder}", "model.subfolder=tuned"], "tuned/inner", WEIGHTS),
+    "model.adapter": ([], "{folder}/lora", WEIGHTS),
+    "model.adapter_revision": (["model.adapter=Owner/Lora"], "a" * 40, WEIGHTS),
+    "model.adapter_subfolder": (["model.adapter={folder}/lora"], "inner", WEIGHTS),
     "model.miniature": (MINIATURE, "qwen2", STAGES),
     "model.seed": (MINIATURE, "1", WEIGHTS),
     "model.real_preset": (MINIATURE, "other", {"load"}),
@@ -96,8 +100,11 @@ def test_a_changed_field_reruns_exactly_its_stages(toy, hub, monkeypatch, key):
     assert key in CHANGES, f"Say in CHANGES which stages {key} reruns."
     write_checkpoint(toy.checkpoint, tower=True)
     write_checkpoint(toy.folder / "tuned", b"tuned", tower=True)
-    write_snapshot(hub, "a" * 40, b"old")
-    write_snapshot(hub, "b" * 40, b"new")
+    write_checkpoint(toy.folder / "tuned/inner", b"inner", tower=True)
+    write_adapter(write_adapter(toy.folder / "lora") / "inner", b"inner")
+    for commit, weights in (("a" * 40, b"old"), ("b" * 40, b"new")):
+        write_snapshot(hub, commit, weights)
+        write_snapshot(hub, commit, weights, "Lora", write_adapter)
     both, value, expected = CHANGES[key]
     change = f"hw={value}" if key == "hw.target" else f"{key}={value}"
     *both, change = (override.format(folder=toy.folder) for override in (*both, change))

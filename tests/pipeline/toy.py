@@ -88,10 +88,17 @@ def write_checkpoint(folder, weights=b"weights" * 1000, **config):
     return folder
 
 
-def write_snapshot(hub, commit, weights):
-    """Put Owner/Toy at that commit into a Hub cache, as the head of its main branch."""
-    repository = hub / "models--Owner--Toy"
-    write_checkpoint(repository / "snapshots" / commit, weights)
+def write_adapter(folder, weights=b"adapter", **config):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    (folder / "adapter_model.safetensors").write_bytes(weights)
+    return folder
+
+
+def write_snapshot(hub, commit, weights, name="Toy", write=write_checkpoint):
+    """Put Owner/`name` at that commit into a Hub cache, as the head of its main branch."""
+    repository = hub / f"models--Owner--{name}"
+    write(repository / "snapshots" / commit, weights)
     (repository / "refs").mkdir(exist_ok=True)
     (repository / "refs/main").write_text(commit)
 

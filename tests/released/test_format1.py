@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import pipeline
+from tests.hub import configure
 from tests.pipeline.toy import manifests, write_snapshot
 from tests.released.write_format1 import BUILD, COMMIT
 
@@ -20,8 +21,7 @@ def tokens(tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).with_name("format1.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    configure(monkeypatch, HF_HUB_CACHE=str(tmp_path / "hub"), HF_HUB_OFFLINE=True)
     return json.loads(Path("tokens.json").read_text())
 
 

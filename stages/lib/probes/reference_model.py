@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +15,9 @@ from transformers.utils.logging import set_tqdm_hook
 
 from stages.lib.models.architecture import CONFIG_FILE, decoder_layers, empty_model, model_class, read_config
 from stages.lib.models.checkpoints.documents import read_document
+from stages.lib.models.checkpoints.files import ADAPTER_CONFIG
 from stages.lib.models.checkpoints.folder import Checkpoint
+from stages.lib.models.checkpoints.headers import stored_tensors
 from stages.lib.models.checkpoints.parameters import Parameters
 from stages.lib.probes.attention_blocks import attention_in_blocks
 from stages.progress import Advance, Progress
@@ -136,11 +139,25 @@ def _from_pretrained(model: Path, checkpoint: Checkpoint, progress: Progress) ->
     """Return transformers' own reading of the checkpoint, which also checks ours.
 
     The result is None where transformers cannot read all of it, would dequantise on a GPU, or would unpickle.
+    It would also need peft for an adapter, and of two shards with one tensor it takes the last.
     """
     published = read_document(checkpoint.path(CONFIG_FILE, progress))
     if "quantization_config" in published or not all(n.endswith(".safetensors") for n in checkpoint.weights):
         return None
-    config, folder = read_config(model), checkpoint.folder(progress)
+    if len(checkpoint.parts) > 1:
+        return None
+    paths = {name: checkpoint.path(name, progress) for name in (*checkpoint.files, *checkpoint.weights)}
+    if len(checkpoint.weights) > 1 and stored_tensors(checkpoint, progress).duplicates:
+        return None
+    # In the checkpoint's own folder, transformers would also apply an adapter that lies there.
+    with TemporaryDirectory() as folder:
+        for name, path in paths.items():
+            if name != ADAPTER_CONFIG and "/" not in name:
+                Path(folder, name).symlink_to(path.absolute())
+        return _loaded(folder, read_config(model))
+
+
+def _loaded(folder: str, config: Any) -> Any:
     usual_bars = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         network, report = model_class(config).from_pretrained(

@@ -1,14 +1,17 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from stages.errors import InputError, StageError, UnsupportedError
 from stages.lib.models.checkpoints.opening import open_checkpoint, open_miniature
 from stages.progress import Progress
-from tests.checkpoints import Memo, remove_weights
+from tests.checkpoints import Memo, assert_same_tensors, read_tensors, remove_weights
 
 INDEX = "model.safetensors.index.json"
 SHARD = "model.safetensors-00002-of-00003.safetensors"
@@ -63,7 +66,6 @@ def test_an_index_cannot_reach_outside_its_folder(shard, miniature):
     [
         ("model-q4.gguf", r"model-q4\.gguf.*model\.safetensors, pytorch_model\.bin"),
         ("model-00001-of-00002.safetensors", r"with their \.index\.json"),
-        ("adapter_config.json", "PEFT adapter"),
     ],
 )
 def test_weights_in_another_format_are_refused_by_name(name, message, miniature):
@@ -72,6 +74,32 @@ def test_weights_in_another_format_are_refused_by_name(name, message, miniature)
     (folder / name).write_text("{}")
     with pytest.raises(UnsupportedError, match=message):
         opened(folder)
+
+
+def test_of_two_shards_with_one_tensor_the_index_decides(miniature, load, build):
+    folder = miniature("llama")
+    tensors, expected = read_tensors(folder), load(folder).parameters()
+    remove_weights(folder)
+    save_file(tensors, folder / "a.safetensors")
+    stale = {"model.norm.weight": -tensors["model.norm.weight"]}
+    save_file(stale | {"other": torch.zeros(1)}, folder / "b.safetensors")
+    weight_map = dict.fromkeys(tensors, "a.safetensors") | {"other": "b.safetensors"}
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    loaded = load(folder)
+    assert_same_tensors(loaded.parameters(), expected)
+    assert re.search(
+        r"more than one shard, and read from the one that the index names.*model\.norm", loaded.notes
+    )
+    build(
+        f"model={folder}", "model.layers=1", "ctx_len=32"
+    )  # transformers would take the last, and disagree.
+
+    del weight_map["model.norm.weight"]
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(
+        InputError, match=r"in a\.safetensors and in b\.safetensors, and its index names neither"
+    ):
+        load(folder)
 
 
 def test_a_config_alone_loads_but_has_no_parameters(miniature, load):

@@ -47,7 +47,7 @@ def write(kind, tensors, folder):
 def read(folder):
     checkpoint = open_checkpoint(str(folder), None, Memo(), Progress())
     files = WeightFiles(checkpoint, Progress())
-    pieces = stored_tensors(checkpoint, Progress())
+    pieces = stored_tensors(checkpoint, Progress()).pieces
     return {name: torch.from_numpy(piece.read(files.read_into)) for name, piece in pieces.items()}
 
 

@@ -3,83 +3,21 @@
 import hashlib
 import json
 import pickle
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import shutil
+import sys
 from pathlib import Path
-from urllib.parse import urlsplit
 
+import huggingface_hub
 import pytest
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from stages.errors import InputError, StageError
+from stages.errors import BuildError, InputError, StageError
 from stages.lib.models.checkpoints import verification
 from stages.lib.models.checkpoints.opening import open_checkpoint
 from stages.progress import Progress
 from tests.checkpoints import Memo, assert_same_tensors, edit_config
-
-NAME, COMMIT, WEIGHTS = "Owner/Name", "a" * 40, "model.safetensors"
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, urlsplit(self.path).path
-        hub.requests.append((self.command, path.rpartition("/")[2], self.headers["Range"]))
-        if hub.refusal:
-            self.answer(hub.refusal[0], b"{}", {"X-Error-Code": hub.refusal[1]})
-        elif "/tree/" in path:
-            files = [
-                {"type": "file", "path": f["rfilename"], "oid": "0" * 40, "size": 1} for f in hub.listing()
-            ]
-            self.answer(200, json.dumps(files).encode())
-        elif path.startswith("/api/"):
-            self.answer(200, json.dumps({"id": NAME, "sha": hub.commit, "siblings": hub.listing()}).encode())
-        else:
-            self.send_file((hub.folder / path.rpartition("/")[2]).read_bytes())
-
-    do_HEAD = do_GET
-
-    def send_file(self, data):
-        headers = {"X-Repo-Commit": self.server.commit, "ETag": f'"{self.server.digest(data)}"'}
-        if self.headers["Range"] and not self.server.mirror:
-            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-            self.answer(206, data[first : last + 1], headers)
-        else:
-            self.answer(200, data[:-1] + b"!" if self.server.damages else data, headers)
-
-    def answer(self, status, body, headers=()):
-        self.send_response(status)
-        for key, value in {"Content-Length": len(body), **dict(headers)}.items():
-            self.send_header(key, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
-class Hub(ThreadingHTTPServer):
-    """As a `mirror`, it lists no digests and ignores ranges. If it `masks`, the weights' digest is stars."""
-
-    commit, refusal, mirror, damages, masks = COMMIT, None, False, False, False
-
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.folder, self.requests = folder, []
-
-    def digest(self, data):
-        masked = self.masks and data == (self.folder / WEIGHTS).read_bytes()
-        return "*" * 64 if masked else hashlib.sha256(data).hexdigest()
-
-    def listing(self):
-        data = (self.folder / WEIGHTS).read_bytes()
-        large = {"lfs": {"sha256": self.digest(data), "size": len(data), "pointerSize": 1}}
-        names = [path.name for path in self.folder.iterdir()]
-        return [
-            {"rfilename": name, **(large if name == WEIGHTS and not self.mirror else {})} for name in names
-        ]
-
-    def handle_error(self, *_):
-        """A client that has read enough hangs up."""
+from tests.hub import COMMIT, HTML, LISTING, NAME, WEIGHTS, configure, serving
 
 
 class Notes(Progress, list):
@@ -88,22 +26,13 @@ class Notes(Progress, list):
 
 @pytest.fixture
 def hub(miniature, tmp_path, monkeypatch):
-    with Hub(miniature("llama")) as server:
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving(miniature("llama"), tmp_path / "hub", monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
-def opened(revision=None, memo=None, progress=None):
+def opened(revision=None, memo=None, progress=None, **options):
     memo = Memo() if memo is None else memo
-    return open_checkpoint(NAME, revision, memo, Progress() if progress is None else progress)
+    return open_checkpoint(NAME, revision, memo, Progress() if progress is None else progress, **options)
 
 
 @pytest.mark.parametrize("mirror", [False, True])
@@ -138,26 +67,29 @@ def test_offline_the_last_answer_is_used_and_said(declared, hub, monkeypatch):
     first = opened(memo=memo)
     hub.requests.clear()
     if declared:
-        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        configure(monkeypatch, HF_HUB_OFFLINE=True)
     else:
         hub.shutdown()
         hub.server_close()
     assert opened(memo=memo, progress=notes) == first
-    assert notes == [f"Offline: using {NAME} at aaaaaaaa, the last known commit of main."]
-    assert hub.requests == []
+    cause = "the Hub is set to offline" if declared else "the Hub cannot be reached (ConnectError)"
+    assert notes == [
+        f"Using the download of {NAME} at aaaaaaaa, the last known commit of main, because {cause}."
+    ]
+    assert hub.requests == hub.waits == []
 
 
 def test_offline_a_model_that_other_tools_downloaded_builds(hub, load, tmp_path, monkeypatch):
     snapshot_download(NAME, endpoint=hub.url, cache_dir=tmp_path / "hub")
     hub.requests.clear()
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    configure(monkeypatch, HF_HUB_OFFLINE=True)
     assert_same_tensors(load(NAME).parameters(), load(hub.folder).parameters())
     assert hub.requests == []
 
 
 def test_offline_a_model_that_is_not_downloaded_gets_the_remedy(hub, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    with pytest.raises(InputError, match=r"not downloaded\. Unset HF_HUB_OFFLINE"):
+    configure(monkeypatch, HF_HUB_OFFLINE=True)
+    with pytest.raises(InputError, match=r"not downloaded: the Hub is set to offline\. Unset HF_HUB_OFFLINE"):
         opened()
 
 
@@ -181,6 +113,8 @@ def test_weights_that_arrive_damaged_are_not_kept(hub):
     ("refusal", "message"),
     [
         ((404, "RepoNotFound"), "Check the name"),
+        (HTML, "something other than the Hub answers. Check HF_ENDPOINT"),
+        ((503, ""), "the Hub answers HTTP 503. Try again"),
         ((404, "RevisionNotFound"), r"Check model\.revision"),
         ((403, "GatedRepo"), "is gated"),
     ],
@@ -189,6 +123,112 @@ def test_the_hub_s_refusals_come_with_a_remedy(refusal, message, hub):
     hub.refusal = refusal
     with pytest.raises(InputError, match=message):
         opened()
+
+
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+def test_a_server_error_on_a_small_file_is_tried_again_and_is_then_an_error(method, hub, tmp_path):
+    name, memo = "generation_config.json", Memo()
+    hub.failures[method, name] = [500] * 100
+    for _ in range(2):  # What the first attempt downloaded must not pass for the whole checkpoint.
+        with pytest.raises(InputError, match=f"its {name} is not downloaded: the Hub answers HTTP 500"):
+            opened(memo=memo)
+    hub.failures[method, name] = [500]
+    assert name in opened(memo=memo).files
+
+
+@pytest.mark.parametrize("request_", [("GET", LISTING), ("HEAD", WEIGHTS), ("GET", WEIGHTS)], ids=" ".join)
+def test_a_rate_limit_is_waited_out(request_, hub, load):
+    hub.mirror, hub.failures[request_] = True, [429]
+    assert load(NAME).checkpoint.weights == load(hub.folder).checkpoint.weights
+    assert hub.waits == [8]  # That is the stand-in's Retry-After, and huggingface_hub's second on top.
+
+
+@pytest.mark.parametrize("by_us", [True, False])
+@pytest.mark.parametrize(("refusal", "cause"), [((401, ""), "(HTTP 401)"), (HTML, "other than the Hub")])
+def test_a_download_is_used_when_the_hub_refuses(refusal, cause, by_us, hub, tmp_path):
+    memo, notes = Memo(), Notes()
+    if by_us:
+        opened(memo=memo).path(WEIGHTS, Progress())
+    else:
+        snapshot_download(NAME, endpoint=hub.url, cache_dir=tmp_path / "hub")
+    hub.refusal = refusal
+    checkpoint = opened(memo=memo, progress=notes)
+    assert checkpoint.path(WEIGHTS, Progress()).read_bytes() == (hub.folder / WEIGHTS).read_bytes()
+    (note,) = notes
+    assert note.startswith(f"Using the download of {NAME}")
+    assert cause in note
+
+
+def test_a_refusal_by_xet_names_the_remedy(hub, monkeypatch):
+    checkpoint = opened()
+    hub.uses_xet = True
+    configure(monkeypatch, HF_HUB_DISABLE_XET=False)
+    with pytest.raises(BuildError, match=r"from Xet.*403.*HF_HUB_DISABLE_XET=1"):
+        checkpoint.path(WEIGHTS, Progress())
+    configure(monkeypatch, HF_HUB_DISABLE_XET=True)
+    assert checkpoint.path(WEIGHTS, Progress()).read_bytes() == (hub.folder / WEIGHTS).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "remedy"), [("socks5", "pip install socksio"), ("socks", "Check HTTPS_PROXY")]
+)
+def test_a_proxy_that_cannot_be_used_names_the_remedy(scheme, remedy, hub, monkeypatch):
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    monkeypatch.setenv("all_proxy", f"{scheme}://me:secret@127.0.0.1:{hub.server_port}")
+    huggingface_hub.close_session()
+    with pytest.raises(InputError, match=remedy) as raised:
+        opened()
+    assert "secret" not in str(raised.value)
+
+
+def test_the_hub_s_timeouts_and_endpoint_are_huggingface_hub_s(hub, load, monkeypatch):
+    configure(monkeypatch, HF_HUB_ETAG_TIMEOUT=60, HF_HUB_DOWNLOAD_TIMEOUT=70)
+    hub.mirror, timeouts = True, set()
+
+    def record(request):
+        is_of_content = request.method == "GET" and "/resolve/" in request.url.path
+        timeouts.add((is_of_content, request.extensions["timeout"]["read"]))
+
+    huggingface_hub.get_session().event_hooks["request"].append(record)
+    load(NAME).parameters()
+    assert timeouts == {(False, 60), (True, 70)}
+
+
+def test_transformers_finds_our_download_offline(hub, load, monkeypatch):
+    load(NAME).parameters()
+    configure(monkeypatch, HF_HUB_OFFLINE=True)
+    hub.requests.clear()
+    assert AutoModelForCausalLM.from_pretrained(NAME).config.model_type == "llama"
+    assert len(AutoTokenizer.from_pretrained(NAME)) == 512
+    assert hub.requests == []
+
+
+def test_a_checkpoint_in_a_subfolder(hub, load, miniature, cli, monkeypatch):
+    shutil.rmtree(hub.folder)
+    inner = shutil.copytree(miniature("llama"), hub.folder / "runs/best")
+    shutil.copytree(miniature("qwen2"), hub.folder / "other")
+    (inner / "additional_chat_templates").mkdir()
+    (inner / "additional_chat_templates/tools.jinja").write_text("{{ messages }}")
+    memo, local = Memo(), load(inner).checkpoint
+    assert "additional_chat_templates/tools.jinja" in local.files
+    assert opened(memo=memo, subfolder="other").weights != local.weights
+    remote = opened(memo=memo, subfolder="./runs/best/")
+    assert (remote.files, remote.weights, remote.label) == (
+        local.files,
+        local.weights,
+        f"{NAME}/runs/best@aaaaaaaa",
+    )
+    assert remote.peek(WEIGHTS, 0, 8, Progress()) == (inner / WEIGHTS).read_bytes()[:8]
+    assert remote.path(WEIGHTS, Progress()).read_bytes() == (inner / WEIGHTS).read_bytes()
+    for overrides, message in {
+        (f"model={NAME}",): "subfolders (other, runs/best), add model.subfolder",
+        (f"model={NAME}/runs/best",): "add model.subfolder=runs/best",
+        (f"model={NAME}", "model.subfolder=absent"): f"{NAME}/absent has no config.json",
+        (f"model={NAME}", "model.subfolder=../x"): "Give a path inside the repository",
+    }.items():
+        assert message in " ".join(cli(*overrides).stderr.split())
+    configure(monkeypatch, HF_HUB_OFFLINE=True)
+    assert opened(subfolder="runs/best").weights == local.weights
 
 
 def zero_a_stretch(path):
@@ -247,7 +287,7 @@ def test_a_file_is_verified_once_for_all_runs_and_workers_until_it_changes(hub, 
     zero_a_stretch(path)
     for use in (
         lambda: in_a_worker.peek(WEIGHTS, 0, 8, Progress()),
-        lambda: in_a_worker.folder(Progress()),
+        lambda: in_a_worker.path(WEIGHTS, Progress()),
         checkpoint.check_unchanged,
     ):
         with pytest.raises(InputError, match="its SHA-256 differs"):
@@ -258,13 +298,14 @@ def test_a_file_is_verified_once_for_all_runs_and_workers_until_it_changes(hub, 
 def test_a_malformed_digest_counts_as_none(hub, tmp_path, from_cached_listing):
     memo, found = Memo(), set()
     for name in (NAME, "Owner/Other"):
-        hub.masks = False
+        hub.masks, hub.refusal = False, None
         snapshot = Path(snapshot_download(name, endpoint=hub.url, cache_dir=tmp_path / "hub"))
         hub.masks, data = True, (hub.folder / WEIGHTS).read_bytes()
         if from_cached_listing:
             files = {path.name: {"size": len(data), "lfs_sha256": "*" * 64} for path in snapshot.iterdir()}
             (trees := snapshot.parents[1] / "trees").mkdir(exist_ok=True)
             (trees / f"{COMMIT}.json").write_text(json.dumps({"files": files}))
+            hub.refusal = (503, "")
         weights = open_checkpoint(name, COMMIT if from_cached_listing else None, memo, Progress()).weights
         assert weights == {WEIGHTS: hashlib.sha256(data).hexdigest()}
         found.add(weights[WEIGHTS])

@@ -13,6 +13,8 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 MINIATURE = "miniature.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -33,9 +35,12 @@ TOKENIZER_FILES = (
     "vocab.json",
     "vocab.txt",
 )
+VOCABULARY_FILES = frozenset(
+    name for name in TOKENIZER_FILES if re.fullmatch(r"(tokenizer|tekken)\.json|vocab\..*|.*\.model", name)
+)
 TEMPLATE_FOLDER = "additional_chat_templates"
 _NAMED_TEMPLATE = re.compile(rf"{TEMPLATE_FOLDER}/\w[\w.+ -]{{0,200}}\.jinja")
-_SMALL_FILES = (CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, MINIATURE)
+_SMALL_FILES = (CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, MINIATURE, ADAPTER_CONFIG)
 # These are in transformers' order of preference.
 _ENTRY_POINTS = (
     "model.safetensors",
@@ -71,15 +76,25 @@ class MiniatureMarker(Record):
 
 
 def select_files(
-    where: str, present: Collection[str], fetch: Callable[[str], Path]
+    where: str, present: Collection[str], fetch: Callable[[str], Path], *, as_adapter: bool = False
 ) -> tuple[list[str], list[str]]:
-    """Return the names of the small files, and of the weight files, among those `present`."""
+    """Return the names of the small files, and of the weight files, among those `present`.
+
+    Where there are both a model and an adapter, they are the model's unless `as_adapter` is set.
+    """
     small = sorted(name for name in present if name in _SMALL_FILES or is_tokenizer_file(name))
     entry = next((name for name in _ENTRY_POINTS if name in present), None)
+    if as_adapter or (entry is None and ADAPTER_CONFIG in present):
+        of_base = (CONFIG, MODELOPT_CONFIG, MINIATURE)
+        return [name for name in small if name not in of_base], [_adapter_weights(where, present)]
     if entry is None:
         _refuse_other_weights(where, present)
     if CONFIG not in present:
-        raise InputError(f"{where} has no {CONFIG}. Give the folder or Hub id of a transformers checkpoint.")
+        raise InputError(
+            f"{where} has no {CONFIG}. "
+            + _inner_folders(present, "model.subfolder", CONFIG, ADAPTER_CONFIG)
+            + "Give the folder or Hub id of a transformers checkpoint."
+        )
     if entry is None:
         return small, []
     if not entry.endswith(".json"):
@@ -100,12 +115,32 @@ def refuse_lfs_pointer(path: Path) -> None:
             )
 
 
+def _adapter_weights(where: str, present: Collection[str]) -> str:
+    if ADAPTER_CONFIG not in present:
+        raise InputError(
+            f"{where} has no {ADAPTER_CONFIG}. "
+            + _inner_folders(present, "model.adapter_subfolder", ADAPTER_CONFIG)
+            + "Give the folder or Hub id of a PEFT adapter."
+        )
+    if found := next((name for name in ADAPTER_WEIGHTS if name in present), None):
+        return found
+    raise InputError(
+        f"{where} holds a PEFT adapter's config, but not its {ADAPTER_WEIGHTS[0]}. Save or download it again."
+    )
+
+
+def _inner_folders(present: Collection[str], key: str, *configs: str) -> str:
+    """Return a sentence on the subfolders that hold one of these files, or nothing if none does."""
+    folders = sorted({folder for folder, _, name in (n.rpartition("/") for n in present) if name in configs})
+    return f"For one of its subfolders ({', '.join(folders[:5])}), add {key}. " if folders else ""
+
+
 def _refuse_other_weights(where: str, present: Collection[str]) -> None:
     others = sorted(
-        name for name in present if name.endswith(_WEIGHT_SUFFIXES) and name != "training_args.bin"
+        name
+        for name in present
+        if name.endswith(_WEIGHT_SUFFIXES) and name != "training_args.bin" and "/" not in name
     )
-    if "adapter_config.json" in present:
-        raise UnsupportedError(f"{where} holds a PEFT adapter. Merge it into its base model, and build that.")
     if others:
         raise UnsupportedError(
             f"{where} has {others[0]}, but no weights in an accepted format. Those are model.safetensors, "

@@ -3,11 +3,18 @@
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
 from stages.errors import InputError, StageError
-from stages.lib.models.checkpoints.files import TEMPLATE_FOLDER, refuse_lfs_pointer, select_files
+from stages.lib.models.checkpoints.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    TEMPLATE_FOLDER,
+    refuse_lfs_pointer,
+    select_files,
+)
 from stages.progress import Progress
 
 Stamp = tuple[int, int, int, int]
@@ -25,17 +32,56 @@ class Memo(Protocol):
 
 
 @dataclass(frozen=True)
+class Location:
+    """Where a checkpoint or an adapter is asked for."""
+
+    source: str
+    """A folder or a Hub id."""
+    revision: str | None = None
+    subfolder: str | None = None
+
+    @property
+    def reference(self) -> str:
+        """`Owner/Name@revision`, under which a lock file keeps the commit."""
+        return f"{self.source}@{self.revision or 'main'}"
+
+    def within(self, name: str) -> str:
+        """Return a file's path from the top of the repository."""
+        return PurePosixPath(self.subfolder or "", name).as_posix()
+
+    def __str__(self) -> str:
+        return f"{self.source.rstrip('/')}/{self.within('')}" if self.subfolder else self.source
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """A model's files, each known by its SHA-256, and the way to reach them."""
 
     label: str
+    location: Location
     revision: str | None
+    """The commit, if the files come from the Hub."""
     files: dict[str, str]
     weights: dict[str, str]
     root: Path
     sizes: dict[str, int]
     stamps: dict[str, Stamp]
     """The stamps of the files that were hashed when the checkpoint was opened."""
+
+    @property
+    def parts(self) -> tuple["Checkpoint", ...]:
+        """The base model, and then the adapter if there is one."""
+        return (self,)
+
+    @property
+    def commits(self) -> dict[str, str]:
+        """The commit that each reference to the Hub meant."""
+        return {part.location.reference: part.revision for part in self.parts if part.revision}
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether this is an adapter alone, without its base."""
+        return bool(self.weights) and all(name in ADAPTER_WEIGHTS for name in self.weights)
 
     def download_bytes(self) -> int:
         """Return the bytes that reading all the weights would still download."""
@@ -44,12 +90,6 @@ class Checkpoint:
     def path(self, name: str, progress: Progress) -> Path:
         """Return the path of a local file that has the digest in `files` or `weights`."""
         return self.root / name
-
-    def folder(self, progress: Progress) -> Path:
-        """Return a folder in which every file is local."""
-        for name in (*self.files, *self.weights):
-            self.path(name, progress)
-        return self.root
 
     def peek(self, name: str, offset: int, size: int, progress: Progress) -> bytes:
         """Return a few bytes of a file, without fetching the rest."""
@@ -77,12 +117,19 @@ def stamp_of(path: Path) -> Stamp:
     return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
-def open_folder(root: Path, label: str, memo: Memo, progress: Progress) -> Checkpoint:
+def names_in(root: Path) -> set[str]:
+    """Return a folder's files, and the templates and configs in the folders directly under it."""
+    patterns = f"{TEMPLATE_FOLDER}/*", f"*/{CONFIG}", f"*/{ADAPTER_CONFIG}"
+    inner = (path for pattern in patterns for path in root.glob(pattern))
+    return {path.relative_to(root).as_posix() for path in (*root.iterdir(), *inner) if path.is_file()}
+
+
+def open_folder(
+    root: Path, location: Location, memo: Memo, progress: Progress, *, as_adapter: bool = False
+) -> Checkpoint:
     """Open the checkpoint in a folder, and identify each of its files by content."""
     try:
-        present = {path.name for path in root.iterdir() if path.is_file()}
-        present |= {f"{TEMPLATE_FOLDER}/{path.name}" for path in root.glob(f"{TEMPLATE_FOLDER}/*.jinja")}
-        small, weights = select_files(str(root), present, root.joinpath)
+        small, weights = select_files(str(root), names_in(root), root.joinpath, as_adapter=as_adapter)
         names = [*small, *weights]
         stamps = stamps_of(root, names)
         for name in names:
@@ -93,7 +140,8 @@ def open_folder(root: Path, label: str, memo: Memo, progress: Progress) -> Check
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or root}: {error.strerror}.") from error
     return Checkpoint(
-        label=label,
+        label=str(location),
+        location=location,
         revision=None,
         files={name: digests[name] for name in small},
         weights={name: digests[name] for name in weights},

@@ -2,18 +2,25 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from stages.errors import InputError, UnsupportedError
-from stages.lib.models.checkpoints.documents import MAX_TABLE_BYTES, parse_document
+from stages.lib.models.checkpoints.documents import MAX_TABLE_BYTES, parse_document, read_document
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.pieces import DTYPES, Piece, Stored
 from stages.lib.models.checkpoints.torch_archive import read_archive
 from stages.progress import Progress
 
 
-def stored_tensors(checkpoint: Checkpoint, progress: Progress) -> dict[str, Piece]:
-    """Return where each tensor lies, by the name under which it is stored."""
+class StoredTensors(NamedTuple):
+    pieces: dict[str, Piece]
+    """Where each tensor lies, by the name under which it is stored."""
+    duplicates: list[str]
+    """The tensors that several shards hold. The piece is that of the shard which the index names."""
+
+
+def stored_tensors(checkpoint: Checkpoint, progress: Progress) -> StoredTensors:
+    """Return the tensors of a base model, or of an adapter alone."""
 
     def read(file: str) -> dict[str, Piece]:
         if file.endswith(".bin"):
@@ -21,17 +28,28 @@ def stored_tensors(checkpoint: Checkpoint, progress: Progress) -> dict[str, Piec
         return _read_safetensors(checkpoint, file, progress)
 
     files = sorted(checkpoint.weights)
-    tensors: dict[str, Piece] = {}
+    copies: dict[str, dict[str, Piece]] = {}
     with progress.task("Reading tensor headers", len(files)) as advance, ThreadPoolExecutor(8) as pool:
         for file, found in zip(files, pool.map(read, files), strict=True):
-            if twice := found.keys() & tensors.keys():
-                raise InputError(
-                    f"{checkpoint.label} stores {min(twice)} in {file} and in another shard. "
-                    "Download or save the checkpoint again."
-                )
-            tensors |= found
+            for name, piece in found.items():
+                copies.setdefault(name, {})[file] = piece
             advance(1)
-    return tensors
+    pieces = {name: next(iter(by_file.values())) for name, by_file in copies.items()}
+    duplicates = sorted(name for name, by_file in copies.items() if len(by_file) > 1)
+    listed = _weight_map(checkpoint, progress) if duplicates else {}
+    for name in duplicates:
+        if (file := str(listed.get(name))) not in copies[name]:
+            raise InputError(
+                f"{checkpoint.label} stores {name[:200]} in {' and in '.join(copies[name])}, and its index "
+                "names neither. Download or save the checkpoint again."
+            )
+        pieces[name] = copies[name][file]
+    return StoredTensors(pieces, duplicates)
+
+
+def _weight_map(checkpoint: Checkpoint, progress: Progress) -> dict[str, Any]:
+    index = next(name for name in checkpoint.files if name.endswith(".index.json"))
+    return dict(read_document(checkpoint.path(index, progress), MAX_TABLE_BYTES)["weight_map"])
 
 
 def _read_safetensors(checkpoint: Checkpoint, file: str, progress: Progress) -> dict[str, Piece]:

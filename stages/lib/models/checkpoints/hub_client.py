@@ -1,19 +1,22 @@
-"""Makes the requests to the Hub. Only this module imports huggingface_hub, whose errors become ours."""
+"""Asks the Hub through huggingface_hub, whose settings and retries apply and whose errors become ours."""
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from traceback import walk_tb
+from typing import Any, Self
+from urllib.parse import quote
 
 from stages.errors import InputError, StageError
 from stages.progress import Progress
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_TIMEOUT_SECONDS = 15
+_WAITS_AFTER_SERVER_ERROR = (1, 2, 4)
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,12 @@ def listed_identity(sha256: object, size: object) -> FileIdentity | None:
     return None
 
 
-class UnreachableError(InputError):
-    """The Hub did not answer, or may not be asked."""
+class UnavailableError(InputError):
+    """The Hub did not answer, refused, or may not be asked. What is already downloaded can still serve."""
+
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,12 @@ class Repository:
 
     name: str
     cache: Path
-    endpoint: str | None
+    endpoint: str
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        constants = _library().constants
+        return cls(name, Path(constants.HF_HUB_CACHE).absolute(), constants.ENDPOINT)
 
     @property
     def folder(self) -> Path:
@@ -54,14 +66,28 @@ class Repository:
     def snapshot(self, commit: str) -> Path:
         return self.folder / "snapshots" / commit
 
-    def list_files(self, revision: str) -> tuple[str, Listing]:
-        """Return the commit that a revision means, and its files."""
+    def list_files(self, revision: str, *, retry: bool) -> tuple[str, Listing]:
+        """Return the commit that a revision means, and its files.
+
+        This is the request of `model_info`, which never retries. `list_repo_tree` does, but has no timeout.
+        """
         with self._client(f"revision {revision}") as hub:
-            info = hub.HfApi(self.endpoint).model_info(
-                self.name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
+            hub.utils.validate_repo_id(self.name)
+            response = hub.utils.http_backoff(
+                "GET",
+                f"{self.endpoint}/api/models/{self.name}/revision/{quote(revision, safe='')}",
+                params={"blobs": True},
+                headers=hub.utils.build_hf_headers(),
+                timeout=hub.constants.HF_HUB_ETAG_TIMEOUT,
+                **({} if retry else {"max_retries": 0}),
             )
-        if not COMMIT.fullmatch(info.sha or ""):
-            raise StageError(f"The Hub named no commit for {self.name} at {revision}. Check HF_ENDPOINT.")
+            hub.utils.hf_raise_for_status(response)
+            try:
+                info = hub.ModelInfo(**response.json())
+                if not COMMIT.fullmatch(info.sha):
+                    raise ValueError("The answer names no commit.")
+            except (ValueError, TypeError, KeyError) as error:
+                raise hub.errors.FileMetadataError from error
         files = info.siblings or []
         return info.sha, {
             file.rfilename: file.lfs and listed_identity(file.lfs.sha256, file.lfs.size) for file in files
@@ -70,16 +96,21 @@ class Repository:
     def identify(self, commit: str, name: str) -> FileIdentity | None:
         """Ask for a file's identity without fetching it. The ETag of a large file is its SHA-256."""
         with self._client(name) as hub:
-            url = hub.hf_hub_url(self.name, name, revision=commit, endpoint=self.endpoint)
-            file = hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS, endpoint=self.endpoint)
+            file = hub.get_hf_file_metadata(
+                hub.hf_hub_url(self.name, name, revision=commit, endpoint=self.endpoint),
+                timeout=hub.constants.HF_HUB_ETAG_TIMEOUT,
+                endpoint=self.endpoint,
+                retry_on_errors=True,
+            )
         return listed_identity(file.etag, file.size)
 
     def read_range(self, commit: str, name: str, offset: int, size: int) -> bytes:
         with self._client(name) as hub:
-            url = hub.hf_hub_url(self.name, name, revision=commit, endpoint=self.endpoint)
-            headers = {**hub.utils.build_hf_headers(), "Range": f"bytes={offset}-{offset + size - 1}"}
-            request = hub.get_session().stream(
-                "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+            request = hub.utils.http_stream_backoff(
+                "GET",
+                hub.hf_hub_url(self.name, name, revision=commit, endpoint=self.endpoint),
+                headers={**hub.utils.build_hf_headers(), "Range": f"bytes={offset}-{offset + size - 1}"},
+                timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT,
             )
             with request as response:
                 hub.utils.hf_raise_for_status(response)
@@ -94,49 +125,108 @@ class Repository:
 
     def download(self, commit: str, name: str, progress: Progress) -> None:
         """Fetch a file into the Hub cache. The client checks only its size."""
-        with self._client(name) as hub, ExitStack() as tasks:
-            hub.hf_hub_download(
-                self.name,
-                name,
-                revision=commit,
-                cache_dir=self.cache,
-                endpoint=self.endpoint,
-                tqdm_class=_bar(hub.utils.tqdm, f"Downloading {name}", progress, tasks),
-            )
+        with self._client(name) as hub:
+            # The client retries a server error while it asks about a file, but not while it fetches it.
+            for wait in _WAITS_AFTER_SERVER_ERROR:
+                try:
+                    return self._download_once(hub, commit, name, progress)
+                except hub.errors.HfHubHTTPError as error:
+                    if error.response.status_code < 500:
+                        raise
+                    time.sleep(wait)
+            return self._download_once(hub, commit, name, progress)
+
+    def _download_once(self, hub: Any, commit: str, name: str, progress: Progress) -> None:
+        with ExitStack() as tasks:
+            bar = _bar(hub.utils.tqdm, f"Downloading {name}", progress, tasks)
+            try:
+                hub.hf_hub_download(
+                    self.name,
+                    name,
+                    revision=commit,
+                    cache_dir=self.cache,
+                    endpoint=self.endpoint,
+                    tqdm_class=bar,
+                )
+            except Exception as error:
+                if not _comes_from_xet(error):
+                    raise
+                raise StageError(
+                    f"Cannot fetch {name} of {self.name} from Xet, the Hub's storage: {_quoted(error)}. Let "
+                    "your firewall reach Xet's hosts, or set HF_HUB_DISABLE_XET=1 to use plain HTTP."
+                ) from error
 
     @contextmanager
     def _client(self, wanted: str) -> Iterator[Any]:
-        absent = f"{self.name} is not a folder, and its {wanted} is not downloaded"
-        if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
-            raise UnreachableError(f"{absent}. Unset HF_HUB_OFFLINE to fetch it from the Hub.")
-        os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-        import huggingface_hub
+        hub = _library()
+        if hub.constants.is_offline_mode():
+            raise self._unavailable(wanted, "the Hub is set to offline", "Unset HF_HUB_OFFLINE to fetch it.")
         from huggingface_hub import errors
 
         try:
-            yield huggingface_hub
+            hub.get_session()
+        except Exception as error:  # httpx raises whatever a bad proxy or certificate setting causes.
+            cause = f"no connection can be set up ({_quoted(error)})"
+            remedy = "Check HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE."
+            if isinstance(error, ImportError):
+                cause = "the SOCKS proxy that is set needs the package socksio"
+                remedy = "Run `pip install socksio`, or unset the proxy, which is usually ALL_PROXY."
+            raise self._unavailable(wanted, cause, remedy) from error
+        try:
+            yield hub
         except errors.RevisionNotFoundError as error:
-            raise InputError(f"{self.name} has no {wanted} on the Hub. Check model.revision.") from error
-        except errors.GatedRepoError as error:
             raise InputError(
-                f"{self.name} is gated. Accept its terms on the Hub, then run `hf auth login`."
+                f"{self.name} has no {wanted} on the Hub. Check model.revision, or model.adapter_revision."
             ) from error
         except errors.HFValidationError as error:
             raise InputError(f"{self.name} is neither a folder nor a valid Hub id.") from error
-        except (errors.HTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status in (401, 403, 404):
-                raise InputError(
-                    f"{self.name} is not a folder, and the Hub does not offer it (HTTP {status}). "
-                    "Check the name; for a private model, run `hf auth login`."
-                ) from error
-            cause = f"HTTP {status}" if status else type(error).__name__
-            raise UnreachableError(
-                f"{absent}. The Hub cannot be reached ({cause}): check the network, or give a local folder."
-            ) from error
+        except (errors.HTTPError, errors.LocalEntryNotFoundError, errors.FileMetadataError) as error:
+            cause_of_miss = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+            raise self._unavailable(wanted, *_diagnosis(cause_of_miss or error, errors)) from error
         except OSError as error:
             raise StageError(f"Cannot fetch {wanted} of {self.name} into {self.cache}: {error}") from error
+
+    def _unavailable(self, wanted: str, cause: str, remedy: str) -> UnavailableError:
+        absent = f"{self.name} is not a folder, and its {wanted} is not downloaded"
+        return UnavailableError(f"{absent}: {cause}. {remedy}", cause)
+
+
+def _library() -> Any:
+    """Return huggingface_hub with its telemetry off. It imports its parts lazily, so this costs little."""
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    import huggingface_hub.constants
+
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
+    return huggingface_hub
+
+
+def _diagnosis(error: BaseException, errors: Any) -> tuple[str, str]:
+    """Return the cause of a failed request, and the remedy."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return "the repository is gated", "Accept its terms on the Hub, then run `hf auth login`."
+    if isinstance(error, errors.FileMetadataError):
+        return "something other than the Hub answers", "Check HF_ENDPOINT, and any proxy or login page."
+    if status in (401, 403, 404):
+        remedy = "Check the name; for a private model, run `hf auth login`."
+        return f"the Hub does not offer it (HTTP {status})", remedy
+    if status:
+        return f"the Hub answers HTTP {status}", "Try again later, or give a local folder."
+    remedy = "Check the network, or give a local folder."
+    if "Timeout" in (kind := type(error).__name__):
+        remedy = "Check the network, or raise HF_HUB_ETAG_TIMEOUT and HF_HUB_DOWNLOAD_TIMEOUT."
+    return f"the Hub cannot be reached ({kind})", remedy
+
+
+def _comes_from_xet(error: Exception) -> bool:
+    """Return whether a download from Xet raised the error. Its client raises only built-in classes."""
+    return any(frame.f_code.co_name == "xet_get" for frame, _ in walk_tb(error.__traceback__))
+
+
+def _quoted(error: Exception) -> str:
+    """Return an error's message without the parts of URLs that hold passwords and signatures."""
+    return " ".join(re.sub(r"(?<=//)[^/\s]*@|\?[^\s)'\"]*", "", str(error)).split())[:300].rstrip(".")
 
 
 def _bar(base: Any, label: str, progress: Progress, tasks: ExitStack) -> type:

@@ -4,17 +4,33 @@ import hashlib
 import json
 import re
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 from stages.errors import InputError, StageError
-from stages.lib.models.checkpoints.folder import Checkpoint, Memo, open_folder
+from stages.lib.models.checkpoints.adapted import adapted
+from stages.lib.models.checkpoints.documents import read_document
+from stages.lib.models.checkpoints.files import ADAPTER_CONFIG
+from stages.lib.models.checkpoints.folder import Checkpoint, Location, Memo, open_folder
 from stages.lib.models.checkpoints.hub import REPOSITORY_ID, open_hub
 from stages.progress import Progress
 from stages.records import Record
 
-__all__ = ["MINIATURE_GENERATOR", "Checkpoint", "Memo", "open_checkpoint", "open_miniature"]
+__all__ = [
+    "MINIATURE_GENERATOR",
+    "Checkpoint",
+    "Location",
+    "Memo",
+    "Pins",
+    "open_checkpoint",
+    "open_miniature",
+    "with_adapter",
+]
+
+Pins = Mapping[str, str]
+"""The commit to open for each reference to the Hub, in place of the one that it means now."""
 
 MINIATURE_GENERATOR = ("stages.lib.models.miniatures", "stages.lib.models.families.*")
 """The modules that write a miniature. Whatever they import counts as the generator too."""
@@ -30,20 +46,71 @@ class _WrittenFiles(Record):
     sizes: dict[str, int]
 
 
-def open_checkpoint(source: str, revision: str | None, memo: Memo, progress: Progress) -> Checkpoint:
-    """Open the folder or Hub id that `source` names. A revision applies only to the Hub."""
+def open_checkpoint(
+    source: str,
+    revision: str | None,
+    memo: Memo,
+    progress: Progress,
+    *,
+    subfolder: str | None = None,
+    pins: Pins | None = None,
+) -> Checkpoint:
+    """Open the folder or Hub id that `source` names. If that is an adapter, its base is opened with it."""
+    opened = _open(Location(source, revision, subfolder), pins, memo, progress)
+    return adapted(_base_of(opened, pins, memo, progress), opened) if opened.is_adapter else opened
+
+
+def with_adapter(
+    base: Checkpoint, adapter: Location, memo: Memo, progress: Progress, *, pins: Pins | None = None
+) -> Checkpoint:
+    """Open an adapter over a base, whichever base the adapter itself names."""
+    if len(base.parts) > 1:
+        raise InputError(
+            f"Both {base.parts[1].location} and {adapter} are adapters, and only one can be merged. "
+            "Give their base as model=, and one of them as model.adapter=."
+        )
+    return adapted(base, _open(adapter, pins, memo, progress, as_adapter=True))
+
+
+def _open(
+    location: Location, pins: Pins | None, memo: Memo, progress: Progress, *, as_adapter: bool = False
+) -> Checkpoint:
+    source = location.source
     try:
         path = Path(source).expanduser()
         is_folder, is_file = path.is_dir(), path.is_file()
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise InputError(f"Cannot open the checkpoint {source}: {error}.") from error
     if is_folder:
-        return open_folder(path.absolute(), source, memo, progress)
+        root = path.absolute() / location.within("")
+        return open_folder(root, location, memo, progress, as_adapter=as_adapter)
     if is_file:
-        raise InputError(f"{source} is a file. Give the folder that holds config.json and the weights.")
-    if not REPOSITORY_ID.fullmatch(source):
-        raise InputError(f"The folder {source} does not exist. Give a folder, or a Hub id like Owner/Name.")
-    return open_hub(source, revision, memo, progress)
+        raise InputError(f"{source} is a file. Give the folder that holds the config and the weights.")
+    if REPOSITORY_ID.fullmatch(source):
+        return open_hub(location, (pins or {}).get(location.reference), memo, progress, as_adapter=as_adapter)
+    advice = "Give a folder, or a Hub id like Owner/Name."
+    if deeper := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)/(.+)", source):
+        key = "model.adapter_subfolder" if as_adapter else "model.subfolder"
+        advice += f" For a subfolder of {deeper[1]} on the Hub, add {key}={deeper[2]} to that id."
+    raise InputError(f"The folder {source} does not exist. {advice}")
+
+
+def _base_of(adapter: Checkpoint, pins: Pins | None, memo: Memo, progress: Progress) -> Checkpoint:
+    """Open the base that an adapter names. As in peft, a relative path starts from the working folder."""
+    remedy = f"To name the base yourself, give model=BASE model.adapter={adapter.location.source}."
+    config = read_document(adapter.path(ADAPTER_CONFIG, progress))
+    source, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not (source and isinstance(source, str) and isinstance(revision, str | None)):
+        raise InputError(f"{adapter.location} is a PEFT adapter that names no base model. {remedy}")
+    try:
+        base = _open(Location(source, revision), pins, memo, progress)
+    except InputError as error:
+        raise type(error)(
+            f"{adapter.location} is a PEFT adapter, and its base cannot be opened. {error} {remedy}"
+        ) from error
+    if base.is_adapter:
+        raise InputError(f"{adapter.location} names {source} as its base, which is an adapter too. {remedy}")
+    return base
 
 
 def open_miniature(
@@ -68,7 +135,7 @@ def open_miniature(
             _write_once(folder, model_type, seed, real_preset, progress)
         except OSError as error:
             raise StageError(f"Cannot write the miniature to {folder}: {error.strerror}.") from error
-    return open_folder(folder, f"{model_type} miniature", memo, progress)
+    return open_folder(folder, Location(f"{model_type} miniature"), memo, progress)
 
 
 def _generator_hash(*arguments: object) -> str:
