@@ -37,7 +37,9 @@ class Ours:
 
     def speed(self, prompt: Sequence[int]) -> Speed:
         sleep(_SETTLE_S)
-        metrics = self.program.generate([prompt], max_new_tokens=NEW_TOKENS, ignore_stop=True).metrics
+        metrics = self.program.generate(
+            [prompt], max_new_tokens=NEW_TOKENS, ignore_stop=True, reuse_prefix=False
+        ).metrics
         return Speed(1000 * metrics.ttft_s, metrics.decode_tokens_per_s)
 
     def logits(self, ids: Sequence[int]) -> np.ndarray:

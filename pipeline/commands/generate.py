@@ -62,7 +62,9 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
                 chat=not arguments.no_chat,
                 ignore_stop=arguments.ignore_stop,
                 on_text=(lambda _, text: console.say(text, end="")) if streamed else None,
-                **asdict(sampling),
+                temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                seed=sampling.seed,
             )
     notes = [*program.notes, *generation.notes]
     if not console.json:

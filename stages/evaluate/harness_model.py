@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Sequence
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import datasets
@@ -16,17 +15,19 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from stages.errors import InputError, StageError, UnsupportedError
 from stages.evaluate.scoring import Pair, log_probabilities, predict
 from stages.lib.runtime.conversation import Conversation
-from stages.lib.runtime.generation import Completion, complete
+from stages.lib.runtime.decoding import Decoding
+from stages.lib.runtime.generation import cancelling
 from stages.lib.runtime.program import Program
-from stages.lib.runtime.sampling import Sampler, Sampling
+from stages.lib.runtime.sampling import Sampling
 from stages.lib.runtime.spans import Span
-from stages.progress import Advance, Progress
+from stages.progress import Progress
 
 # Otherwise `datasets` and `evaluate` report to their makers each time that they load something, even a file.
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
 
-_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "top_k": 0, "min_p": 0}
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_NEUTRAL = {"num_beams": 1}
 """At these values, generation settings that the runtime lacks change nothing."""
 
 
@@ -91,17 +92,12 @@ class ProgramLM(TemplateLM):
         rooms = [self._room(each["max_gen_toks"]) for each in settings]
         self._note_cut(sum(len(prompt) > room for prompt, room in zip(prompts, rooms, strict=True)))
         with self._progress.task("Generating answers", len(requests)) as advance:
-            completions = [
-                Completion(
-                    Span(prompt[-room:]),
-                    each["max_gen_toks"],
-                    Sampler(self._sampling(each), index),
-                    is_done=partial(self._has_ended, each, advance),
-                )
-                for index, (prompt, room, each) in enumerate(zip(prompts, rooms, settings, strict=True))
-            ]
-            if completions:
-                complete(self._program.sequences, completions, (), perf_counter())
+            spans = [Span(prompt[-room:]) for prompt, room in zip(prompts, rooms, strict=True)]
+            completions = self._program.submit(spans, [self._decoding(each) for each in settings])
+            with cancelling(completions):
+                for completion in completions:
+                    completion.wait()
+                    advance(1)
         texts = (self._codec.decode(each.token_ids) for each in completions)
         return [
             postprocess_generated_text(text, each["until"], None)
@@ -146,26 +142,21 @@ class ProgramLM(TemplateLM):
                 f"Warning: {count} prompts lose their start to fit ctx_len={self._program.ctx_len}."
             )
 
+    def _decoding(self, settings: dict[str, Any]) -> Decoding:
+        stops = [stop for stop in settings["until"] if stop]
+        # An answer's text leaves special tokens out, so a stop string that is one is looked for by its id.
+        spellings = (self._codec.encode(stop, add_special_tokens=False) for stop in stops)
+        special = [ids[0] for ids in spellings if len(ids) == 1 and not self._codec.decode(ids)]
+        return Decoding(
+            settings["max_gen_toks"], self._sampling(settings), stops, [self.eot_token_id, *special]
+        )
+
     def _sampling(self, settings: dict[str, Any]) -> Sampling:
-        known = {"until", "max_gen_toks", "do_sample", "temperature", "top_p"}
-        ignored = set() if settings["do_sample"] else {"top_k", "min_p"}
-        for name in sorted(settings.keys() - known - ignored):
+        for name in sorted(settings.keys() - {"until", "max_gen_toks", "do_sample", *_SAMPLING}):
             if settings[name] not in (None, _NEUTRAL.get(name)):
                 raise UnsupportedError(
                     f"A task generates with {name}={settings[name]}, which programs lack. Remove it."
                 )
-        if not settings["do_sample"]:
-            return Sampling()
-        return Sampling(float(settings.get("temperature", 1.0)), settings.get("top_p") or 1.0, self._seed)
-
-    def _has_ended(self, settings: dict[str, Any], advance: Advance, token_ids: list[int]) -> bool:
-        stops = [stop for stop in settings["until"] if stop]
-        # A token has at least one byte, so a new stop string lies within this many.
-        tail = self._spell(token_ids[-max((len(stop.encode()) for stop in stops), default=0) - 1 :])
-        has_ended = (
-            token_ids[-1] in (self.eot_token_id, *self._program.stop_token_ids)
-            or len(token_ids) == settings["max_gen_toks"]
-            or any(stop in tail for stop in stops)
-        )
-        advance(has_ended)
-        return has_ended
+        temperature = float(settings.get("temperature", 1.0)) if settings["do_sample"] else 0.0
+        given = {name: settings[name] for name in _SAMPLING if settings.get(name)}
+        return Sampling(**given | {"temperature": temperature}, seed=self._seed)

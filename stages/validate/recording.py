@@ -36,6 +36,7 @@ class RecordingSession:
 
     def __init__(self, session: Session, recording: Recording, added_inputs: tuple[Port, ...] = ()) -> None:
         self.runner, self.added_inputs = session.runner, added_inputs
+        self.state_on_host = session.state_on_host
         self._session, self._recording = session, recording
 
     def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:

@@ -12,7 +12,7 @@ from stages.progress import Progress
 
 
 def measure(program: Program, options: BenchOptions, progress: Progress) -> list[Measurement]:
-    """Time each length of prompt. Tokens are seeded and stop tokens ignored, so all runs do equal work."""
+    """Time each length of prompt. Stop tokens are ignored and no prefix is reused, so runs do equal work."""
     new_tokens, lengths = options.lengths(program.ctx_len)
     measurements = []
     for name, length in lengths.items():
@@ -22,7 +22,10 @@ def measure(program: Program, options: BenchOptions, progress: Progress) -> list
             f"Timing a prompt of {length} tokens", options.warmup + options.repeats
         ) as advance:
             for _ in range(options.warmup + options.repeats):
-                runs.append(program.generate(prompts, max_new_tokens=new_tokens, ignore_stop=True).metrics)
+                generation = program.generate(
+                    prompts, max_new_tokens=new_tokens, ignore_stop=True, reuse_prefix=False
+                )
+                runs.append(generation.metrics)
                 advance(1)
         metrics = _spreads(runs[options.warmup :])
         measurements.append(Measurement(name, length, new_tokens, program.slots, options.repeats, metrics))

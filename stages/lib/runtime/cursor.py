@@ -1,6 +1,6 @@
 """A cursor says where a sequence ends, and so which positions its next tokens get."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,6 +14,13 @@ class Cursor:
     length: int = 0
     lags: tuple[int, ...] = ()
     """How far the rotary position is behind the length after each token, up to the end of the last image."""
+    history: bytes = field(default=b"", repr=False)
+    """The bytes of `keys`, which are cheap to add to and to compare."""
+
+    @property
+    def keys(self) -> np.ndarray:
+        """The sequence so far, as `Span.keys` gives it. For text, these are the token ids."""
+        return np.frombuffer(self.history, np.int64)
 
     @property
     def lag(self) -> int:
@@ -25,13 +32,14 @@ class Cursor:
 
     def after(self, span: Span) -> "Cursor":
         """Return the end of the sequence once the span has been added."""
+        history = self.history + span.keys.tobytes()
         if span.images is None:
-            return Cursor(self.length + len(span), self.lags)
+            return Cursor(self.length + len(span), self.lags, history)
         used = np.maximum.accumulate(span.images.rope.max(axis=0, initial=-1)) + 1
         over_text = (self.lag,) * (self.length - len(self.lags))
         over_span = (self.lag + np.arange(1, len(span) + 1) - used).tolist()
-        return Cursor(self.length + len(span), (*self.lags, *over_text, *over_span))
+        return Cursor(self.length + len(span), (*self.lags, *over_text, *over_span), history)
 
     def rewound(self, length: int) -> "Cursor":
         """Return the end of the sequence's first `length` tokens."""
-        return Cursor(length, self.lags[:length])
+        return Cursor(length, self.lags[:length], self.keys[:length].tobytes())

@@ -22,6 +22,7 @@ class FeedBuilder:
         self.has_num_logits = NUM_LOGITS in inputs
         """Whether a run can give the logits of more than each row's last token."""
         self._names_slots = spec.shapes.full_batch_size is not None
+        self._slots = spec.shapes.slots
         self._has_mrope = len(inputs["position_ids"].shape) == 3
         self._feature_ports = [inputs[name] for name in FEATURES if name in inputs]
         self._symbols, self._static = spec.specializations[0], spec.static_shapes
@@ -53,7 +54,7 @@ class FeedBuilder:
                 if self._has_mrope:
                     positions[1:, row, :count] = cursor.rope(chunk)
         feeds = {"input_ids": ids, "position_ids": positions if self._has_mrope else positions[0]}
-        if self._names_slots:
+        if self._names_slots or len(batch) < self._slots:
             feeds["batch_index"] = np.array(batch, np.int64)[:, None]
         if self._has_read_length:
             reach = positions[0].max()

@@ -1,71 +1,41 @@
-"""The generation loop, which serves every target and mode."""
+"""Waits for the answers of one call of `generate`, and works out how fast they came."""
 
-from collections import deque
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from time import perf_counter
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from queue import SimpleQueue
 
+from stages.lib.runtime.completion import Completion, Update
 from stages.lib.runtime.results import Metrics
-from stages.lib.runtime.sampling import Sampler
-from stages.lib.runtime.sequences import Sequences
-from stages.lib.runtime.spans import Span
 
 
-@dataclass
-class Completion:
-    """A prompt, how to continue it, and the tokens that have been generated so far."""
-
-    prompt: Span
-    max_new_tokens: int
-    sampler: Sampler
-    on_token: Callable[[int], None] | None = None
-    is_done: Callable[[list[int]], bool] = lambda token_ids: False
-    """It is asked after each new token whether the completion ends there, as at a stop string."""
-    token_ids: list[int] = field(default_factory=list)
+@contextmanager
+def cancelling(completions: Sequence[Completion]) -> Iterator[None]:
+    """Cancel whichever of the completions have not ended when the block is left, as on Ctrl-C."""
+    try:
+        yield
+    finally:
+        for completion in completions:
+            completion.cancel()
 
 
-def complete(
-    sequences: Sequences, completions: Sequence[Completion], stops: Collection[int], started: float
-) -> Metrics:
-    """Generate the tokens of every completion. One that waits takes the first slot to come free.
+def relay(updates: SimpleQueue[Update], answers: int, on_text: Callable[[int, str], None]) -> None:
+    """Pass text on in the caller's own thread, until all the answers have ended."""
+    while answers:
+        if (update := updates.get()).text:
+            on_text(update.index, update.text)
+        answers -= update.finish_reason is not None
 
-    `started` is the `perf_counter` reading from before the prompts were tokenized.
-    """
-    waiting = deque(completions)
-    live: dict[int, Completion] = {}
-    prefills = steps = 0
-    decode_s = 0.0
 
-    def advance(spans: dict[int, Span]) -> None:
-        for slot, logits in sequences.extend(spans).items():
-            completion = live[slot]
-            completion.token_ids.append(token := completion.sampler.choose(logits[-1]))
-            if completion.on_token:
-                completion.on_token(token)
-            if (
-                completion.is_done(completion.token_ids)
-                or token in stops
-                or len(completion.token_ids) == completion.max_new_tokens
-            ):
-                del live[slot]
-                sequences.release(slot)
-
-    sequences.release_all()
-    while waiting or live:
-        if waiting and len(live) < sequences.slots:
-            free = [slot for slot in range(sequences.slots) if slot not in live][: len(waiting)]
-            live.update({slot: waiting.popleft() for slot in free})
-            advance({slot: live[slot].prompt for slot in free})
-            prefills += len(free) if sequences.prefills_singly else 1
-        else:
-            before = perf_counter()
-            steps += len(live)
-            advance({slot: Span(completion.token_ids[-1:]) for slot, completion in live.items()})
-            decode_s += perf_counter() - before
-
-    e2e_s = perf_counter() - started
+def metrics(completions: Sequence[Completion], e2e_s: float, at_once: int) -> Metrics:
+    """Return the speed of finished completions, of which a prefill takes `at_once`."""
+    decode_s = reached = 0.0
+    for start, stop in sorted(completion.decode_clock for completion in completions):
+        decode_s += max(stop - max(start, reached), 0)
+        reached = max(reached, stop)
+    steps = sum(len(completion.token_ids[1:]) for completion in completions)
     return Metrics(
-        ttft_s=(e2e_s - decode_s) / prefills,
+        ttft_s=(e2e_s - decode_s) / math.ceil(len(completions) / at_once),
         decode_tokens_per_s=steps / decode_s if steps else 0.0,
         total_tokens_per_s=steps / e2e_s,
         e2e_s=e2e_s,

@@ -1,9 +1,10 @@
 """Loads a built or packed model, and generates from it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
+from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, Self
 
@@ -12,31 +13,45 @@ import numpy as np
 from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
-from stages.lib.runtime.bundle import Bundle, Part
+from stages.lib.runtime.bundle import Bundle, Part, read_generation_config
+from stages.lib.runtime.checkpoint_settings import CheckpointSettings
+from stages.lib.runtime.completion import Completion, Update
 from stages.lib.runtime.conversation import Conversation
-from stages.lib.runtime.generation import Completion, complete
+from stages.lib.runtime.decoding import Decoding
+from stages.lib.runtime.generation import cancelling, metrics, relay
 from stages.lib.runtime.images import Picture, load_processor, pixel_values
 from stages.lib.runtime.prompts import (
     Prompt,
     Prompts,
     answer_stream,
+    images_of,
     listed,
     new_token_budget,
     open_pictures,
     tokenize,
 )
-from stages.lib.runtime.results import Generation, Output
-from stages.lib.runtime.sampling import Sampler, Sampling
+from stages.lib.runtime.results import Generation, Load
+from stages.lib.runtime.sampling import Constraint, Sampling
+from stages.lib.runtime.scheduler import Scheduler
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
-from stages.lib.runtime.spans import Span, image_span, join_features
+from stages.lib.runtime.spans import Features, Grid, Span, image_span, join_features
 from stages.lib.runtime.text import TextCodec
+from stages.lib.runtime.text_stream import TextStream
 from stages.lib.runtime.tower import compiled_grids, encode_image
+from stages.lib.runtime.worker import CLOSED, Worker
 from stages.progress import Progress
 
 
+class _Default(float):
+    """A keyword's default. It gives way to the checkpoint's setting, where the same number given does not."""
+
+
+_GREEDY, _EVERY_TOKEN = _Default(0), _Default(1)
+
+
 class Program:
-    """A loaded model. Use it in a `with` block, or call `close`. One thread at a time may generate."""
+    """A loaded model. Use it in a `with` block, or call `close`. Any number of threads may share it."""
 
     def __init__(
         self,
@@ -50,7 +65,7 @@ class Program:
         self._facts = ModelFacts.read(bundle.model)
         self._specs = {part: ProgramSpec.read(files.folder) for part, files in bundle.programs.items()}
         self.codec = TextCodec(bundle.model)
-        self._closed = False
+        self._settings = CheckpointSettings(read_generation_config(bundle.model), self._facts.vocab_size)
         parts = ["lang"] if "lang" in self._specs else ["prefill", "decode"]
         with ExitStack() as self._sessions:
             sessions = [self._open(part) for part in parts]
@@ -62,6 +77,8 @@ class Program:
             self._sessions = self._sessions.pop_all()
         spec = as_opened(self._specs[parts[0]])
         self._sequences = Sequences(spec, sessions[0], sessions[-1])
+        self._scheduler = Scheduler(self._sequences, self._facts.stop_token_ids)
+        self._worker = Worker(self._scheduler)
         assert spec.shapes is not None
         self.ctx_len = spec.shapes.ctx_len
         self.slots = self._sequences.slots
@@ -73,77 +90,150 @@ class Program:
 
     @property
     def sequences(self) -> Sequences:
-        """The program's slots, for a caller that drives them itself."""
+        """The program's slots, for a caller that drives them itself while nothing else generates."""
         self._check_open()
         return self._sequences
+
+    @property
+    def load(self) -> Load:
+        """What the program has to do at this moment."""
+        scheduler = self._scheduler
+        return Load(scheduler.running, self._worker.waiting, self.slots, scheduler.prefixes.nbytes)
+
+    @property
+    def snapshot_limit(self) -> int:
+        """The most bytes of host memory that hold earlier requests' prefixes, apart from the slots."""
+        return self._scheduler.prefixes.limit
+
+    @snapshot_limit.setter
+    def snapshot_limit(self, limit: int) -> None:
+        self._worker.call(partial(self._scheduler.prefixes.set_limit, limit))
 
     def generate(
         self,
         prompts: Prompts,
         *,
-        images: Sequence[Path] = (),
-        max_new_tokens: int | None = None,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int = 0,
+        images: Sequence[Any] = (),
+        system: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
         chat: bool = True,
+        max_new_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
         ignore_stop: bool = False,
+        checkpoint_settings: bool = False,
+        temperature: float | None = _GREEDY,
+        top_p: float | None = _EVERY_TOKEN,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        seed: int | None = 0,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+        reuse_prefix: bool = True,
         on_text: Callable[[int, str], None] | None = None,
     ) -> Generation:
-        """Continue each prompt, a text or token ids. Every prompt is shown all the `images`.
+        """Continue each prompt: a text, a conversation or token ids. Every prompt is shown all the `images`.
 
-        `on_text` gets a prompt's index and the next piece of its answer.
+        `on_text` gets a prompt's index and the next piece of its answer, in the caller's thread. `Decoding`
+        and `Sampling` describe the other keywords.
         """
-        sampling = Sampling(temperature, top_p, seed)
-        asked = listed(prompts)
+        given = _given(
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            logit_bias=logit_bias,
+        )
+        decoding = Decoding(
+            max_new_tokens=max_new_tokens,
+            sampling=replace(self.sampling(checkpoint_settings=checkpoint_settings, **given), seed=seed),
+            stop=stop,
+            ignore_stop=ignore_stop,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+            reuse_prefix=reuse_prefix,
+        )
+        if decoding.max_new_tokens == 0 and prompt_logprobs is None:
+            raise InputError("max-new-tokens is 0. Give 1 or more.")
+        asked = listed(prompts, system=system, tools=tools, template_arguments=template_arguments)
         pictures = self._prepare(asked, images)
-        self.codec.decode([])
-        stops = () if ignore_stop else self._facts.stop_token_ids
 
         started = perf_counter()
         spans = self._spans(asked, pictures, chat=chat)
         streams = [
-            answer_stream(prompt, span.token_ids, self.codec, chat=chat)
+            answer_stream(prompt, list(span.token_ids), self.codec, chat=chat)
             for prompt, span in zip(asked, spans, strict=True)
         ]
-        texts = [""] * len(spans)
+        updates: SimpleQueue[Update] = SimpleQueue()
+        completions = self.submit(spans, decoding, updates.put if on_text else None, streams=streams)
+        with cancelling(completions):
+            if on_text:
+                relay(updates, len(completions), on_text)
+            outputs = [completion.wait() for completion in completions]
+        at_once = 1 if self._scheduler.prefills_singly else self.slots
+        speed = metrics(completions, perf_counter() - started, at_once)
 
-        def show(index: int, token: int | None) -> None:
-            piece = streams[index].flush() if token is None else streams[index].push(token)
-            texts[index] += piece
-            if piece and on_text:
-                on_text(index, piece)
-
-        completions = [
-            Completion(
-                span,
-                new_token_budget(len(span), self.ctx_len, max_new_tokens),
-                Sampler(sampling, index),
-                partial(show, index),
-            )
-            for index, span in enumerate(spans)
-        ]
-        metrics = complete(self._sequences, completions, stops, started)
-
-        for index in range(len(spans)):
-            show(index, None)
-        outputs = [Output(each.token_ids, text) for each, text in zip(completions, texts, strict=True)]
-        return Generation(outputs, metrics, tuple(picture.note for picture in pictures if picture.note))
+        notes = {id(picture): picture.note for own in pictures for picture in own if picture.note}
+        unused = self._settings.notes(applied=checkpoint_settings, given=given)
+        return Generation(outputs, speed, (*notes.values(), *unused))
 
     def logits(self, rows: Sequence[Sequence[int]]) -> np.ndarray:
         """Return the next token's logits after each row of token ids, as [rows, vocabulary]."""
         prompts = listed(rows)
-        waiting = self._spans(prompts, self._prepare(prompts, ()), chat=False)
-        logits = []
-        for start in range(0, len(waiting), self.slots):
-            self._sequences.release_all()
-            batch = self._sequences.extend(dict(enumerate(waiting[start : start + self.slots])))
-            logits += [batch[slot][-1] for slot in sorted(batch)]
-        return np.stack(logits)
+        spans = self._spans(prompts, self._prepare(prompts, ()), chat=False)
+        with cancelling(completions := self.submit(spans, Decoding(0, reuse_prefix=False))):
+            for completion in completions:
+                completion.wait()
+        return np.array([completion.logits for completion in completions])
+
+    def sampling(self, *, checkpoint_settings: bool = False, **settings: Any) -> Sampling:
+        """Return the given settings, over the checkpoint's own if asked. One that is None is not given."""
+        return (self._settings.sampling if checkpoint_settings else Sampling)(**_given(**settings))
+
+    def encode(self, prompt: Prompt, *, images: Sequence[Any] = (), chat: bool = True) -> Span:
+        """Return one prompt as `submit` takes it: tokenized, and with the features of its images."""
+        prompts = listed([prompt])
+        return self._spans(prompts, self._prepare(prompts, images), chat=chat)[0]
+
+    def submit(
+        self,
+        prompts: Sequence[Span],
+        decoding: Decoding | Sequence[Decoding],
+        on_update: Callable[[Update], None] | None = None,
+        constraints: Sequence[Constraint | None] | None = None,
+        streams: Sequence[TextStream] | None = None,
+    ) -> list[Completion]:
+        """Start to answer the prompts, and return at once. Each sequence has an item for each prompt.
+
+        `on_update` is called on the scheduler's thread, so it must be quick and must not wait for the
+        program. `streams` turn the answers into text. Without them, each answer is spelt as a new text.
+        """
+        decodings = [decoding] * len(prompts) if isinstance(decoding, Decoding) else decoding
+        completions = [
+            Completion(
+                prompt,
+                self._fitted(prompt, decodings[index]),
+                streams[index] if streams else self.codec.stream(),
+                self.stop_token_ids,
+                index,
+                on_update,
+                constraints[index] if constraints else None,
+            )
+            for index, prompt in enumerate(prompts)
+        ]
+        self._worker.submit(completions)
+        return completions
 
     def close(self) -> None:
-        """Free the program's memory and devices."""
-        self._closed = True
+        """Free the program's memory and devices. Calls that are under way raise `InputError`."""
+        self._worker.close()
         self._sessions.close()
 
     def __enter__(self) -> Self:
@@ -153,8 +243,17 @@ class Program:
         self.close()
 
     def _check_open(self) -> None:
-        if self._closed:
-            raise InputError("The program is closed. Load it again.")
+        if self._worker.is_closed:
+            raise InputError(CLOSED)
+
+    def _fitted(self, prompt: Span, decoding: Decoding) -> Decoding:
+        """Return the decoding with its number of new tokens, or refuse a request that cannot be served."""
+        decoding.sampling.check_tokens(self.vocab_size)
+        if decoding.max_new_tokens != 0:
+            budget = new_token_budget(len(prompt), self.ctx_len, decoding.max_new_tokens)
+            decoding = replace(decoding, max_new_tokens=budget)
+        self._sequences.check(prompt)
+        return decoding
 
     def _open(self, part: str) -> Session:
         if part not in self._specs:
@@ -170,26 +269,47 @@ class Program:
     def _tower(self) -> tuple[Session, Any]:
         return self._open("vision"), load_processor(self._bundle.model)
 
-    def _prepare(self, prompts: Sequence[Prompt], images: Sequence[Path]) -> list[Picture]:
-        """Load whatever these prompts need, so that loading stays out of the metrics."""
+    def _prepare(self, prompts: Sequence[Prompt], images: Sequence[Any]) -> list[list[Picture]]:
+        """Return each prompt's pictures. Load what the prompts need, so that it stays out of the metrics."""
         self._check_open()
         if any(isinstance(prompt, str | Conversation) for prompt in prompts):
             with self._progress.task("Loading the tokenizer"):
                 self.codec.load()
+        self.codec.decode([])
         grids = compiled_grids(self._specs["vision"]) if "vision" in self._specs else []
-        pictures = open_pictures(images, grids, self._facts.vision if grids else None)
-        if pictures:
-            _ = self._tower
-        return pictures
+        shown = [images_of(prompt, images) for prompt in prompts]
+        distinct = {id(image): image for own in shown for image in own}
+        opened = open_pictures(list(distinct.values()), grids, self._facts.vision if grids else None)
+        if opened:
+            self._worker.call(lambda: self._tower)
+        pictures = dict(zip(distinct, opened, strict=True))
+        return [[pictures[id(image)] for image in own] for own in shown]
 
-    def _spans(self, prompts: Sequence[Prompt], pictures: Sequence[Picture], *, chat: bool) -> list[Span]:
-        grids = [picture.grid for picture in pictures]
-        token_ids = [tokenize(prompt, self.codec, self._facts, grids, chat=chat) for prompt in prompts]
-        if not pictures or self._facts.vision is None:
-            return [Span(ids) for ids in token_ids]
+    def _spans(
+        self, prompts: Sequence[Prompt], pictures: Sequence[Sequence[Picture]], *, chat: bool
+    ) -> list[Span]:
+        grids = [[picture.grid for picture in own] for own in pictures]
+        token_ids = [
+            tokenize(prompt, self.codec, self._facts, own, chat=chat)
+            for prompt, own in zip(prompts, grids, strict=True)
+        ]
+        distinct = {id(picture): picture for own in pictures for picture in own}
+        features = {key: self._features(picture) for key, picture in distinct.items()}
+
+        def span(ids: np.ndarray, own: Sequence[Picture], grids: Sequence[Grid]) -> Span:
+            if not own or self._facts.vision is None:
+                return Span(ids)
+            joined = join_features([features[id(picture)] for picture in own])
+            return image_span(ids, grids, joined, self._facts.vision)
+
+        return list(map(span, token_ids, pictures, grids))
+
+    def _features(self, picture: Picture) -> Features:
+        """Run the tower between two steps of the scheduler, since it may share their device."""
         session, processor = self._tower
-        inputs = (
-            (pixel_values(processor, picture.image, picture.grid), picture.grid) for picture in pictures
-        )
-        features = join_features([encode_image(session, self._specs["vision"], *image) for image in inputs])
-        return [image_span(ids, grids, features, self._facts.vision) for ids in token_ids]
+        pixels = pixel_values(processor, picture.image, picture.grid)
+        return self._worker.call(partial(encode_image, session, self._specs["vision"], pixels, picture.grid))
+
+
+def _given(**settings: Any) -> dict[str, Any]:
+    return {name: x for name, x in settings.items() if x is not None and not isinstance(x, _Default)}

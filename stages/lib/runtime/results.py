@@ -1,6 +1,19 @@
 """These records are what generation and benchmarks return. The module imports nothing heavy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    """How likely the model itself found a token, before any penalty, mask or temperature."""
+
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+    """The likeliest tokens in its place and their log-probabilities, the likeliest first."""
 
 
 @dataclass(frozen=True)
@@ -10,7 +23,16 @@ class Output:
     token_ids: list[int]
     """The new tokens, a stop token included."""
     text: str
-    """This is empty where the model came without a tokenizer."""
+    """This is empty where the model came without a tokenizer. It ends before a stop string."""
+    finish_reason: FinishReason = field(default="length", compare=False)
+    """This is `stop` after a stop token or a stop string, and `length` at the limit of new tokens."""
+    prompt_tokens: int = field(default=0, compare=False)
+    cached_tokens: int = field(default=0, compare=False)
+    """How many of the prompt's tokens an earlier request had computed."""
+    logprobs: list[TokenLogprobs] | None = None
+    """One for each new token, if they were asked for."""
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    """One for each token of the prompt but the first, if they were asked for."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +55,18 @@ class Generation:
     metrics: Metrics
     notes: tuple[str, ...] = ()
     """What the user should know of this call, such as an image that was resized."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a program has to do at one moment."""
+
+    running: int
+    """The requests that have a slot."""
+    waiting: int
+    slots: int
+    snapshot_bytes: int
+    """The host memory that holds earlier requests' prefixes, apart from the slots."""
 
 
 @dataclass(frozen=True)

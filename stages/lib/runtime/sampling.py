@@ -1,11 +1,33 @@
-"""Chooses the next token from logits."""
+"""Chooses the next token from logits, as transformers' `generate` would with the same settings."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, Protocol
 
 import numpy as np
 
 from stages.errors import InputError, StageError
+
+NOT_FINITE = (
+    "The program's logits are not finite: its activations overflow at this precision. "
+    "Build with a wider one, or keep the nodes that overflow in fp32."
+)
+_LARGE = 1e30
+"""Settings are held within this, so that float32 arithmetic on them gives no NaN."""
+_BLOCK = 256
+_RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
+    "temperature": (Real, lambda x: 0 <= x < math.inf, "0 for greedy decoding, or more"),
+    "top_p": (Real, lambda x: 0 < x <= 1, "a share above 0 and at most 1"),
+    "seed": (Integral, lambda x: x >= 0, "a whole number of 0 or more"),
+    "top_k": (Integral, lambda x: x >= 0, "a whole number of tokens, or 0 for all"),
+    "min_p": (Real, lambda x: 0 <= x <= 1, "a share from 0 to 1"),
+    "repetition_penalty": (Real, lambda x: 1 / _LARGE < x < _LARGE, "a factor above 0, or 1 for none"),
+    "presence_penalty": (Real, lambda x: abs(x) < _LARGE, "a number, or 0 for none"),
+    "frequency_penalty": (Real, lambda x: abs(x) < _LARGE, "a number, or 0 for none"),
+}
 
 
 @dataclass(frozen=True)
@@ -15,48 +37,159 @@ class Sampling:
     temperature: float = 0.0
     """A temperature of 0 always takes the likeliest token."""
     top_p: float = 1.0
-    seed: int = 0
+    seed: int | None = 0
+    """None takes a fresh seed each time."""
+    top_k: int = 0
+    min_p: float = 0.0
+    """Tokens are left out that are less likely than this share of the likeliest."""
+    repetition_penalty: float = 1.0
+    """This divides the logit of each token in the prompt or the answer, or multiplies it if negative."""
+    presence_penalty: float = 0.0
+    """This is taken from the logit of each token in the answer so far."""
+    frequency_penalty: float = 0.0
+    """This is taken from a token's logit for each time that the answer has it."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    suppress_tokens: Sequence[int] = ()
+    begin_suppress_tokens: Sequence[int] = ()
+    """The answer does not start with any of these."""
 
     def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise InputError(f"The temperature is {self.temperature}. Give 0 for greedy decoding, or more.")
-        if not 0 < self.top_p <= 1:
-            raise InputError(f"top-p is {self.top_p}. Give a share above 0 and at most 1.")
-        if self.seed < 0:
-            raise InputError(f"The seed is {self.seed}. Give 0 or more.")
+        for name, (kind, is_valid, remedy) in _RANGES.items():
+            if (value := getattr(self, name)) is None and name == "seed":
+                continue
+            if not isinstance(value, kind) or not is_valid(value):
+                raise InputError(f"{name} is {value!r}. Give {remedy}.")
+        if not isinstance(self.logit_bias, Mapping) or not all(
+            isinstance(bias, Real) and -math.inf <= float(bias) < _LARGE for bias in self.logit_bias.values()
+        ):
+            raise InputError("logit_bias cannot be read. Give a number for each token id, like {13: -5.0}.")
+
+    def check_tokens(self, vocab_size: int) -> None:
+        """Refuse settings that name a token which the model lacks."""
+        for name in ("logit_bias", "suppress_tokens", "begin_suppress_tokens"):
+            for token in getattr(self, name):
+                if not isinstance(token, Integral) or not 0 <= int(token) < vocab_size:
+                    raise InputError(f"{name} has the token id {token!r}. Give 0 to {vocab_size - 1}.")
+
+
+class Constraint(Protocol):
+    """Limits one answer to certain tokens, as a grammar does. It ends it by allowing only a stop token."""
+
+    def mask(self, logits: np.ndarray) -> None:
+        """Set the float32 logits of the tokens that cannot come next to minus infinity, in place."""
+
+    def accept(self, token_id: int, /) -> None:
+        """Take note of the token that was chosen."""
 
 
 class Sampler:
-    """Draws for one prompt from a stream of its own, so that batching does not change its tokens."""
+    """Draws one answer from a random stream of its own, so that other requests do not change its tokens."""
 
-    def __init__(self, sampling: Sampling, prompt: int) -> None:
-        self._sampling = sampling
-        self._random = np.random.default_rng([sampling.seed, prompt])
+    def __init__(
+        self,
+        sampling: Sampling,
+        index: int,
+        prompt: Sequence[int] | np.ndarray = (),
+        constraint: Constraint | None = None,
+    ) -> None:
+        """`index` is the prompt's place in its call. With the seed, it names the stream."""
+        self._sampling, self._constraint = sampling, constraint
+        self._random = np.random.default_rng(None if sampling.seed is None else [sampling.seed, index])
+        self._answer: Counter[int] = Counter()
+        self._seen = np.unique(np.asarray(prompt if sampling.repetition_penalty != 1 else (), np.intp))
+        self._biased = np.fromiter(sampling.logit_bias, np.intp)
+        self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
+        self._suppressed = np.asarray(sampling.suppress_tokens, np.intp)
+        self._adjusts = bool(
+            constraint is not None
+            or sampling.repetition_penalty != 1
+            or sampling.presence_penalty
+            or sampling.frequency_penalty
+            or len(self._biased) + len(self._suppressed) + len(sampling.begin_suppress_tokens)
+        )
 
     def choose(self, logits: np.ndarray) -> int:
-        """Return the next token, given the logits of the whole vocabulary."""
-        best = int(logits.argmax())
+        """Return the next token, given the logits of the whole vocabulary, which are left as they are."""
+        token = int(logits.argmax())
         # argmax stops at a NaN, so one element tells whether any overflowed.
-        if not math.isfinite(logits[best]):
-            raise StageError(
-                "The program's logits are not finite: its activations overflow at this precision. "
-                "Build with a wider one, or keep the nodes that overflow in fp32."
-            )
-        if not self._sampling.temperature:
-            return best
+        if not math.isfinite(logits[token]):
+            raise StageError(NOT_FINITE)
+        if self._adjusts:
+            logits = self._adjusted(logits)
+            if not math.isfinite(logits[token := int(logits.argmax())]):
+                raise InputError("The settings rule out every token. Suppress fewer, or loosen the grammar.")
+        if self._sampling.temperature:
+            token = self._draw(logits, logits[token])
+        if self._adjusts:
+            self._remember(token)
+        return token
+
+    def _adjusted(self, logits: np.ndarray) -> np.ndarray:
+        sampling, logits = self._sampling, logits.astype(np.float32)
+        logits[self._biased] += self._biases
+        if (penalty := sampling.repetition_penalty) != 1:
+            seen = logits[self._seen]
+            logits[self._seen] = np.where(seen < 0, seen * penalty, seen / penalty)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            tokens, counts = np.fromiter(self._answer, np.intp), np.fromiter(self._answer.values(), float)
+            logits[tokens] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        logits[self._suppressed] = -np.inf
+        if not self._answer:
+            logits[list(sampling.begin_suppress_tokens)] = -np.inf
+        if self._constraint is not None:
+            self._constraint.mask(logits)
+        return logits
+
+    def _remember(self, token: int) -> None:
+        if self._sampling.repetition_penalty != 1 and token not in self._answer:
+            self._seen = np.append(self._seen, token)
+        self._answer[token] += 1
+        if self._constraint is not None:
+            self._constraint.accept(token)
+
+    def _draw(self, logits: np.ndarray, highest: float) -> int:
+        sampling, tokens = self._sampling, None
+        if 0 < sampling.top_k < len(logits):
+            tokens = likeliest(logits, sampling.top_k)
+            logits = logits[tokens]
+        weights = np.subtract(logits, highest, dtype=np.float32)
         with np.errstate(over="ignore"):
-            weights = np.exp((logits.astype(np.float64) - logits[best]) / self._sampling.temperature)
-        tokens = _nucleus(weights, self._sampling.top_p)
-        mass = np.cumsum(weights[tokens])
-        return int(tokens[mass.searchsorted(self._random.random() * mass[-1], side="right")])
+            weights /= min(max(sampling.temperature, 1 / _LARGE), _LARGE)
+        np.exp(weights, out=weights)
+        if sampling.top_p < 1 or sampling.min_p:
+            kept = _nucleus(weights, sampling.top_p) if sampling.top_p < 1 else np.flatnonzero(weights)
+            kept = kept[weights[kept] >= sampling.min_p]
+            tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
+        drawn = _index_at(weights, self._random.random())
+        return drawn if tokens is None else int(tokens[drawn])
+
+
+def likeliest(logits: np.ndarray, count: int) -> np.ndarray:
+    """Return the `count` tokens with the highest logits, and any that tie with the last, in order of id."""
+    return np.flatnonzero(logits >= np.partition(logits, -count)[-count])
 
 
 def _nucleus(weights: np.ndarray, top_p: float) -> np.ndarray:
-    """Return the fewest tokens that together hold `top_p` of the weight."""
-    if top_p == 1:
-        return np.arange(len(weights))
-    total = weights.sum()
-    # Tokens under this bound hold less than 1 - top_p between them, so they need no sorting.
-    tokens = np.flatnonzero(weights >= (1 - top_p) * total / len(weights))
+    """Return the fewest tokens that together hold `top_p` of the weight. The highest weight is 1."""
+    total = float(weights.sum())
+    # Sorting is the cost, so the few heavy tokens are tried first. Those under the last bound hold less than
+    # 1 - top_p between them.
+    for bound in (1e-3, (1 - top_p) * total / len(weights)):
+        tokens = np.flatnonzero(weights >= min(bound, 1))
+        if weights[tokens].sum(dtype=float) >= top_p * total:
+            break
     tokens = tokens[np.argsort(-weights[tokens], kind="stable")]
-    return tokens[: np.cumsum(weights[tokens]).searchsorted(top_p * total) + 1]
+    return tokens[: np.cumsum(weights[tokens], dtype=float).searchsorted(top_p * total) + 1]
+
+
+def _index_at(weights: np.ndarray, share: float) -> int:
+    """Return the index at which the running sum of the weights passes this share of their total.
+
+    A running sum is slow, so one is taken over the sums of blocks, and another within a single block.
+    """
+    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+    ends = np.cumsum(blocks, dtype=float)
+    block = int(ends.searchsorted(share * ends[-1], side="right"))
+    share = min(1 - (ends[block] - share * ends[-1]) / blocks[block], 1 - 1e-12)
+    within = np.cumsum(weights[block * _BLOCK : (block + 1) * _BLOCK], dtype=float)
+    return block * _BLOCK + int(within.searchsorted(max(share, 0) * within[-1], side="right"))

@@ -1,6 +1,6 @@
 """The sequences of tokens that a language program holds. Each can be extended, kept and restored."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Literal, NamedTuple
 
@@ -43,6 +43,13 @@ class Sequences:
         """The most tokens of a slot that one run takes."""
         self.prefills_singly = spec.shapes.full_batch_size is not None
         """Whether a prefill runs one slot at a time, and not all of them together."""
+        self.state_on_host = prefill.state_on_host
+        """Whether it is cheap to copy part of a slot's state. A device moves all of its slots at once."""
+        self.has_static_shapes = spec.static_shapes
+        self.skips_idle_slots = self.state_on_host and not spec.static_shapes
+        """Whether a run takes only the slots from the first that it needs to the last."""
+        self.is_split = prefill is not decode
+        """Whether the whole state moves each time that prefill and decode take turns."""
         self.rewind_limit = min(
             (_tokens_kept(port, self.max_length) for port in spec.interface.states), default=self.max_length
         )
@@ -58,7 +65,26 @@ class Sequences:
 
     def length(self, slot: int) -> int:
         """Return the number of tokens in the slot."""
-        return self._cursor(slot).length
+        return self.cursor(slot).length
+
+    def cursor(self, slot: int) -> Cursor:
+        """Return the end of the slot's sequence, which knows the tokens before it."""
+        if not 0 <= slot < self.slots:
+            raise InputError(f"The program has {self.slots} slots, so there is no slot {slot}.")
+        return self._cursors[slot]
+
+    def check(self, span: Span, after: int = 0) -> None:
+        """Refuse a span that a slot could not take after so many tokens."""
+        length = after + len(span)
+        if not len(span):
+            raise InputError("The span is empty. Give at least one token.")
+        if length > self.max_length:
+            raise InputError(
+                f"The sequence would have {length} tokens, and a slot holds at most {self.max_length}. "
+                f"Build with ctx_len={length + 1} or more."
+            )
+        if span.images and self._spec.interface.vision is None:
+            raise InputError("The span has images, but this build is text only.")
 
     def extend(self, spans: Mapping[int, Span], logits: Logits = "last") -> dict[int, np.ndarray]:
         """Add a span to each named slot, and return each slot's logits as [tokens, vocabulary].
@@ -67,9 +93,9 @@ class Sequences:
         To interleave a long prompt with other slots' decoding, give it `chunk_length` tokens at a time.
         """
         for slot, span in spans.items():
-            self._check(slot, span)
+            self.check(span, self.length(slot))
         for slot in spans:
-            self._snapshots.before_writing(self._holder, slot, self._cursors[slot].length)
+            self.vacate(slot, self._cursors[slot].length)
         if logits == "last" or self._feeds.has_num_logits:
             runs = list(self._plan(spans, decodable=[slot for slot in spans if self._cursors[slot].length]))
         else:
@@ -85,22 +111,30 @@ class Sequences:
 
     def snapshot(self, slot: int) -> Snapshot:
         """Return the slot's sequence as it is now. The snapshot stays valid whatever happens to the slot."""
-        return self._snapshots.take(self._holder, slot, self._cursor(slot))
+        return self._snapshots.take(self._holder, slot, self.cursor(slot))
 
-    def restore(self, slot: int, snapshot: Snapshot) -> None:
-        """Replace the slot's sequence with a snapshot, which may come from any slot."""
-        self._cursor(slot)
-        self._snapshots.restore(self._holder, slot, snapshot)
-        self._cursors[slot] = snapshot.cursor
+    def snapshot_bytes(self, length: int) -> int:
+        """Return the most host memory that a snapshot of so many tokens can come to take."""
+        return self._snapshots.bytes_of(length)
+
+    def holds(self, slot: int, snapshot: Snapshot) -> bool:
+        """Say whether the snapshot's keys and values lie in the slot, so that restoring there copies none."""
+        return self._snapshots.is_resident(slot, snapshot)
+
+    def vacate(self, slot: int, position: int) -> None:
+        """Make now the copies that snapshots need before the slot is written from this position on."""
+        self._snapshots.before_writing(self._holder, slot, position)
+
+    def restore(self, slot: int, snapshot: Snapshot, length: int | None = None) -> None:
+        """Replace the slot's sequence with a snapshot from any slot, rewound to `length` if that is given."""
+        self.cursor(slot)
+        cursor = snapshot.cursor if length is None else self._rewound(snapshot.cursor, length)
+        self._snapshots.restore(self._holder, slot, snapshot, cursor.length)
+        self._cursors[slot] = cursor
 
     def rewind(self, slot: int, length: int) -> None:
         """Keep only the slot's first `length` tokens. Past `rewind_limit`, that is all of them or none."""
-        cursor = self._cursor(slot)
-        if not 0 <= length <= cursor.length:
-            raise InputError(f"Slot {slot} has {cursor.length} tokens, so it cannot be rewound to {length}.")
-        if cursor.length > self.rewind_limit and 0 < length < cursor.length:
-            raise InputError("This model has state that cannot be rewound. Restore a snapshot instead.")
-        self._cursors[slot] = cursor.rewound(length)
+        self._cursors[slot] = self._rewound(self.cursor(slot), length)
         if not self._needs_state():
             self._holder.forget_state()
 
@@ -113,22 +147,18 @@ class Sequences:
         for slot in range(self.slots):
             self.release(slot)
 
-    def _cursor(self, slot: int) -> Cursor:
-        if not 0 <= slot < self.slots:
-            raise InputError(f"The program has {self.slots} slots, so there is no slot {slot}.")
-        return self._cursors[slot]
+    def swap(self, first: int, second: int) -> None:
+        """Exchange the sequences of two slots."""
+        cursors = self.cursor(first), self.cursor(second)
+        self._snapshots.swap(self._holder, first, second, max(cursor.length for cursor in cursors))
+        self._cursors[second], self._cursors[first] = cursors
 
-    def _check(self, slot: int, span: Span) -> None:
-        length = self._cursor(slot).length + len(span)
-        if not len(span):
-            raise InputError(f"The span for slot {slot} is empty. Give at least one token.")
-        if length > self.max_length:
-            raise InputError(
-                f"The sequence would have {length} tokens, and a slot holds at most {self.max_length}. "
-                f"Build with ctx_len={length + 1} or more."
-            )
-        if span.images and self._spec.interface.vision is None:
-            raise InputError("The span has images, but this build is text only.")
+    def _rewound(self, cursor: Cursor, length: int) -> Cursor:
+        if not 0 <= length <= cursor.length:
+            raise InputError(f"The sequence has {cursor.length} tokens, so it cannot be rewound to {length}.")
+        if cursor.length > self.rewind_limit and 0 < length < cursor.length:
+            raise InputError("This model has state that cannot be rewound. Restore a snapshot instead.")
+        return cursor.rewound(length)
 
     def _needs_state(self) -> bool:
         return any(cursor.length for cursor in self._cursors) or self._snapshots.any_resident
@@ -141,14 +171,17 @@ class Sequences:
         if len(steps) < len(spans):
             prompts = {slot: span for slot, span in spans.items() if slot not in steps}
             for group in [{slot: prompts[slot]} for slot in prompts] if self.prefills_singly else [prompts]:
-                batch = list(group) if self.prefills_singly else range(self.slots)
                 for together in _cut(group, self.chunk_length, self._feeds.image_capacity):
                     for chunks in self._separate_images(together):
                         longest = max(map(len, chunks.values()))
                         seq_len = self.chunk_length if self._spec.static_shapes else longest
+                        batch = list(chunks) if self.prefills_singly else self._batch(chunks)
                         yield _Run(self._prefill, batch, chunks, seq_len)
         if steps:
-            yield _Run(self._decode, range(self.slots), steps, 1)
+            yield _Run(self._decode, self._batch(steps), steps, 1)
+
+    def _batch(self, slots: Collection[int]) -> range:
+        return range(min(slots), max(slots) + 1) if self.skips_idle_slots else range(self.slots)
 
     def _separate_images(self, chunks: dict[int, Span]) -> list[dict[int, Span]]:
         """Give text that contains the image token a run of its own, or it would take an image's features."""

@@ -17,12 +17,15 @@ class Session(Protocol):
 
     runner: str
     """What runs the program, as a phrase for the user."""
+    state_on_host: bool
+    """Whether `read_state` gives the session's own arrays, so that copying part of a state is cheap."""
 
     def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
         """Run once, and return the outputs that are not retained.
 
-        A program with `full_batch_size` is fed `batch_index`, whatever its target. `fetch_state` is a hint
-        that `read_state` comes next, which saves a device a second run.
+        A program with `full_batch_size` is fed `batch_index`, whatever its target. So is a program with
+        free shapes and its state on the host, whenever a run takes only some slots. Those are consecutive.
+        `fetch_state` is a hint that `read_state` comes next, which saves a device a second run.
         """
 
     def read_state(self, names: Collection[str]) -> Tensors:

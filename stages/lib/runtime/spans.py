@@ -1,7 +1,8 @@
 """A span is a run of consecutive tokens, with the rotary positions and features of any images in it."""
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ Grid = tuple[int, int]
 Features = Mapping[str, np.ndarray]
 """These are `vision_embeds` [tokens, hidden] and `deepstack_features` [layers, tokens, hidden]."""
 TOKEN_AXIS = -2
+_UNKNOWN_IMAGE = -1
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class SpanImages:
     """
     features: Features
     """One row for each image token, in order."""
+    keys: np.ndarray | None = None
+    """What `Span.keys` returns, once the images have been hashed."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,31 @@ class Span:
         rope = images.rope[:, part] - (images.rope[:, :start].max(initial=-1) + 1)
         rows = slice(first, first + is_image.sum())
         features = {name: value[..., rows, :] for name, value in images.features.items()}
-        return Span(self.token_ids[part], SpanImages(is_image, rope, features) if is_image.any() else None)
+        own = SpanImages(is_image, rope, features, None if images.keys is None else images.keys[part])
+        return Span(self.token_ids[part], own if is_image.any() else None)
+
+    @property
+    def keys(self) -> np.ndarray:
+        """Numbers that are equal where two spans have the same content: token ids, or negative for images."""
+        if self.images is None:
+            return np.asarray(self.token_ids, np.int64)
+        if self.images.keys is None:
+            return np.where(self.images.is_image, _UNKNOWN_IMAGE, np.asarray(self.token_ids, np.int64))
+        return self.images.keys
+
+    def with_keys(self) -> "Span":
+        """Return the span with a hash of each image as the key of its tokens, whose ids are all the same."""
+        if self.images is None or self.images.keys is not None:
+            return self
+        keys = self.keys
+        edges = np.flatnonzero(np.diff(self.images.is_image, prepend=False, append=False))
+        for start, stop in edges.reshape(-1, 2):
+            image, digest = self[start:stop].images, hashlib.sha256()
+            assert image is not None
+            for array in (image.rope, *image.features.values()):
+                digest.update(np.ascontiguousarray(array).data)
+            keys[start:stop] = _UNKNOWN_IMAGE - 1 - (int.from_bytes(digest.digest()[:8]) >> 2)
+        return Span(self.token_ids, replace(self.images, keys=keys))
 
     def chunks(self, length: int, image_tokens: int | None = None) -> Iterator["Span"]:
         """Yield the span in pieces of at most `length` tokens, with at most `image_tokens` from images."""

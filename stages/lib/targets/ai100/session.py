@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from threading import RLock
 from weakref import WeakSet
 
 import numpy as np
@@ -19,6 +20,8 @@ from stages.lib.targets.ai100.placement import Placement
 
 _loaded: WeakSet["CardSession"] = WeakSet()
 """This process's sessions on cards, which take turns where they share a device."""
+_changing_turns = RLock()
+"""This is held to change which sessions are loaded or active, since each program has a thread of its own."""
 
 
 def open_session(part: Part, options: RunOptions) -> Session:
@@ -30,7 +33,8 @@ def open_session(part: Part, options: RunOptions) -> Session:
     if not (ready := sdk.ready_devices(options.sdk_root)):
         return _on_host(folder, spec, options, "no Cloud AI 100 card is ready")
     placement = Placement.read(folder)
-    taken = {number for session in _loaded for number in session.device_ids}
+    with _changing_turns:
+        taken = {number for session in _loaded for number in session.device_ids}
     if not (ids := placement.choose(ready, options.devices(spec.part), taken)):
         return _on_host(folder, spec, options, f"this machine does not have {placement}")
     return CardSession(LoadedProgram(part.binary.absolute(), ids, options.sdk_root), spec)
@@ -50,6 +54,8 @@ def _on_host(folder: Path, spec: ProgramSpec, options: RunOptions, reason: str) 
 
 class CardSession:
     """A session whose states stay on the device, and cross the bus only as buffers of a run."""
+
+    state_on_host = False
 
     def __init__(self, program: LoadedProgram, spec: ProgramSpec) -> None:
         self.runner = f"Cloud AI 100 (device {', '.join(map(str, program.device_ids))})"
@@ -72,38 +78,47 @@ class CardSession:
         self._fetched: dict[str, np.ndarray] = {}
         """The retained outputs that the last run brought back, by the names of their inputs."""
         self._state_matters = False
-        _loaded.add(self)
-        if not self._rivals():
-            program.activate()
+        self._in_use = RLock()
+        """While this is held, no rival takes the device. An active session waits for no other lock."""
+        with _changing_turns:
+            _loaded.add(self)
+            if not self._rivals():
+                program.activate()
 
     def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
-        self._state_matters = True
-        return self._run(feeds, self._states if fetch_state else ())
+        with self._in_use:
+            self._state_matters = True
+            return self._run(feeds, self._states if fetch_state else ())
 
     def read_state(self, names: Collection[str]) -> Tensors:
         """Return the named states. Those that are not on the host yet are fetched by a run of padding."""
-        if any(name not in self._fetched and name not in self._unsent for name in names):
-            self._run(self._padding(), names)
-        on_host = self._fetched | self._unsent
-        return {name: on_host[name] for name in names}
+        with self._in_use:
+            if any(name not in self._fetched and name not in self._unsent for name in names):
+                self._run(self._padding(), names)
+            on_host = self._fetched | self._unsent
+            return {name: on_host[name] for name in names}
 
     def write_state(self, states: Tensors) -> None:
-        self._state_matters = True
-        self._unsent.update(states)
+        with self._in_use:
+            self._state_matters = True
+            self._unsent.update(states)
 
     def forget_state(self) -> None:
-        self._state_matters, self._fetched = False, {}
-        self._unsent = {name: self._unsent[name] for name in self._unskippable}
+        with self._in_use:
+            self._state_matters, self._fetched = False, {}
+            self._unsent = {name: self._unsent[name] for name in self._unskippable}
 
     def close(self) -> None:
-        _loaded.discard(self)
-        self._program.deactivate()
+        with _changing_turns:
+            _loaded.discard(self)
+            self._program.deactivate()
 
     def _run(self, feeds: Tensors, fetch: Collection[str]) -> dict[str, np.ndarray]:
         if not self._program.active:
-            for rival in self._rivals():
-                rival._leave_device()
-            self._program.activate()
+            with _changing_turns:
+                for rival in self._rivals():
+                    rival._leave_device()
+                self._program.activate()
         # The compiler may drop an input of which only the shape is read.
         inputs = self._unsent | {name: value for name, value in feeds.items() if name in self._inputs}
         shapes = self._variant(inputs)
@@ -124,9 +139,10 @@ class CardSession:
 
     def _leave_device(self) -> None:
         """Make room for another program. That erases the device's states, so they wait on the host."""
-        if self._state_matters:
-            self.write_state(self.read_state(self._states))
-        self._program.deactivate()
+        with self._in_use:
+            if self._state_matters:
+                self.write_state(self.read_state(self._states))
+            self._program.deactivate()
 
     def _rivals(self) -> list["CardSession"]:
         """Return the active sessions that share a device with this one."""

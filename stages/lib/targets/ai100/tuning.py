@@ -67,6 +67,7 @@ class _FeedLog:
     """A session that runs nothing, and keeps what it is fed. No feed depends on an earlier result."""
 
     runner = "nothing"
+    state_on_host = False
 
     def __init__(self) -> None:
         self.runs: list[dict[str, np.ndarray]] = []

@@ -19,6 +19,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when the library loads.
 import onnxruntime as ort
 
 _FATAL_ONLY = 4
+_MOST_BINDINGS = 256
 _OUT_OF_MEMORY = ("bad_alloc", "Failed to allocate memory", "Cannot allocate memory")
 _MANY_WEIGHTS = 1 << 25
 """A model with fewer weights than this is small enough to run exactly as its graph is written."""
@@ -26,6 +27,8 @@ _MANY_WEIGHTS = 1 << 25
 
 class HostSession:
     """A session whose states are NumPy arrays, which ONNX Runtime reads and writes where they lie."""
+
+    state_on_host = True
 
     def __init__(
         self, folder: Path, options: RunOptions, graph: bytes | None = None, weights: Tensors | None = None
@@ -58,13 +61,14 @@ class HostSession:
             if port.name in self._inputs - self._state.keys() and port.name + RETAINED in spec.interface.names
         }
         """The inputs other than state, as last given. Retained ones start as zeros, as on a card."""
-        self._bindings: dict[int | None, Any] = {}
+        self._bindings: dict[range | None, tuple[Any, dict[str, np.ndarray]]] = {}
+        """For each range of slots, its binding and the buffers of `_fed` that it is bound to."""
 
     def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
         for name, value in feeds.items():
             if name in self._inputs:
                 self._feed(name, value)
-        binding = self._binding(self._only_slot(feeds))
+        binding = self._binding(self._slots(feeds))
         for name in self._results:
             binding.bind_output(name)
         try:
@@ -95,31 +99,38 @@ class HostSession:
         if buffer is not None and buffer.shape == value.shape and buffer.dtype == value.dtype:
             buffer[...] = value
             return
-        buffer = self._fed[name] = np.array(value, order="C")
-        for binding in self._bindings.values():
-            binding.bind_input(name, *_memory(buffer))
+        self._fed[name] = np.array(value, order="C")
 
-    def _only_slot(self, feeds: Tensors) -> int | None:
-        """Return the one slot that a graph without `batch_index` is to run on, or None for all of them."""
-        if "batch_index" in self._inputs or "batch_index" not in feeds or len(feeds["batch_index"]) > 1:
+    def _slots(self, feeds: Tensors) -> range | None:
+        """Return the slots that a graph without `batch_index` is to run on, or None for all of them."""
+        if "batch_index" in self._inputs or (slots := feeds.get("batch_index")) is None:
             return None
-        return int(feeds["batch_index"].item())
+        return range(slots.item(0), slots.item(0) + len(slots))
 
-    def _binding(self, slot: int | None) -> Any:
-        """Bind each state's input and output to one buffer. A graph reads it only to make the new one."""
-        if slot not in self._bindings:
-            binding = self._bindings[slot] = self._session.io_binding()
-            for name in self._results:
-                binding.bind_output(name)
-            for name, buffer in self._fed.items():
+    def _binding(self, slots: range | None) -> Any:
+        """Return the binding for these slots, with the inputs as they were last fed."""
+        if slots not in self._bindings:
+            if len(self._bindings) == _MOST_BINDINGS:
+                del self._bindings[next(iter(self._bindings))]
+            self._bindings[slots] = self._bind_states(slots), {}
+        binding, bound = self._bindings[slots]
+        for name, buffer in self._fed.items():
+            if bound.get(name) is not buffer:
                 binding.bind_input(name, *_memory(buffer))
-            for name, state in self._state.items():
-                view = state if slot is None else state[slot : slot + 1]
-                memory = _memory(view)
-                binding.bind_input(name, *memory)
-                if name + RETAINED in self._outputs:
-                    binding.bind_output(name + RETAINED, *memory)
-        return self._bindings[slot]
+                bound[name] = buffer
+        return binding
+
+    def _bind_states(self, slots: range | None) -> Any:
+        """Bind each state's input and output to one buffer. A graph reads it only to make the new one."""
+        binding = self._session.io_binding()
+        for name in self._results:
+            binding.bind_output(name)
+        for name, state in self._state.items():
+            memory = _memory(state if slots is None else state[slots.start : slots.stop])
+            binding.bind_input(name, *memory)
+            if name + RETAINED in self._outputs:
+                binding.bind_output(name + RETAINED, *memory)
+        return binding
 
 
 def _failure(what: str, error: Exception) -> StageError:

@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-ACTIONS = ["extend"] * 4 + ["snapshot"] * 2 + ["restore"] * 2 + ["rewind", "release"]
+ACTIONS = ["extend"] * 4 + ["snapshot"] * 2 + ["restore"] * 2 + ["rewind", "release", "swap"]
 
 
 def play(data, sequences, draw_span, check, steps=14):
@@ -40,6 +40,9 @@ def play(data, sequences, draw_span, check, steps=14):
             length = data.draw(st.integers(0, sequences.length(slot)), "length")
             sequences.rewind(slot, length)
             held[slot] = first_tokens(held[slot], length)
+        elif action == "swap":
+            sequences.swap(slot, other := data.draw(slots, "other"))
+            held[slot], held[other] = held[other], held[slot]
         elif action == "release":
             sequences.release(slot)
             held[slot] = ()

@@ -127,4 +127,5 @@ def test_a_real_model_gives_transformers_greedy_tokens_after_a_long_prompt(build
     ran = cli(
         "generate", f"model={preset}", "--prompt", text, "--max-new-tokens", 64, "--ignore-stop", "--json"
     )
-    assert ran.json["outputs"] == [{"token_ids": expected, "text": tokenizer.decode(expected, True)}]
+    (output,) = ran.json["outputs"]
+    assert (output["token_ids"], output["text"]) == (expected, tokenizer.decode(expected, True))

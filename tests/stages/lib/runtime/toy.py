@@ -54,6 +54,9 @@ class ToySession:
 
     def __init__(self, spec):
         self.spec, self.fed, self.runs = spec, set(STATES), 0
+        self.state_on_host = spec.target == "cpu"
+        self.shapes = []
+        """The rows and columns of each run."""
         self.states = {
             port.name: np.empty((spec.shapes.slots, *port.shape[1:])) for port in spec.interface.states
         }
@@ -63,6 +66,7 @@ class ToySession:
         self._check(feeds)
         self.runs += 1
         ids = feeds["input_ids"]
+        self.shapes.append(ids.shape)
         positions = feeds["position_ids"].reshape(-1, *ids.shape)
         records = np.zeros((*ids.shape, 6))
         records[..., 0] = ids
@@ -73,7 +77,7 @@ class ToySession:
                 rows = slice(first, first + is_image.sum())
                 records[is_image, 4] = feeds["vision_embeds"].reshape(-1, HIDDEN)[rows].sum(-1)
                 records[is_image, 5] = feeds["deepstack_features"][-1].reshape(-1, HIDDEN)[rows].sum(-1)
-        slots = feeds["batch_index"][:, 0] if self.spec.shapes.full_batch_size else range(len(ids))
+        slots = feeds["batch_index"][:, 0] if "batch_index" in feeds else range(self.spec.shapes.slots)
         logits = np.full((len(ids), feeds.get("num_logits", 1), VOCABULARY), np.nan)
         for slot, own, row, kept in zip(slots, positions[0], records, logits, strict=True):
             for position, record in zip(own[own >= 0], row, strict=False):
@@ -110,13 +114,19 @@ class ToySession:
     def write_state(self, states):
         self.states |= {name: state.copy() for name, state in states.items()}
 
+    def close(self):
+        self.states = None
+
     def forget_state(self):
         for state in self.states.values():
             state.fill(np.nan)
 
     def _check(self, feeds):
         ports = {port.name: port for port in self.spec.interface.inputs}
-        assert feeds.keys() <= ports.keys() | ({"batch_index"} if self.spec.shapes.full_batch_size else set())
+        names_slots = self.spec.shapes.full_batch_size or self.spec.target == "cpu"
+        assert feeds.keys() <= ports.keys() | ({"batch_index"} if names_slots else set())
+        if self.spec.target == "cpu" and "batch_index" in feeds:
+            assert (np.diff(feeds["batch_index"][:, 0]) == 1).all()
         self.fed |= feeds.keys()
         assert self.fed >= ports.keys()
         if self.spec.target == "ai100":
