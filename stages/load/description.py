@@ -12,8 +12,14 @@ from stages.lib.models.facts import Layout, ModelFacts, Sizes, VisionFacts
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-_WINDOW_KEYS = ("sliding_window", "window_size", "attention_chunk_size")
-_WITHOUT_KV = ("linear_attention", "mamba", "conv")
+_WINDOW_KEYS = ("sliding_window", "window_size", "attention_chunk_size", "indexer_budget", "index_topk")
+_RECURRENT_SIZES = (
+    ("num_v_heads", "num_heads"),
+    ("head_k_dim", "ssm_state_size"),
+    ("head_v_dim", "head_dim"),
+)
+"""What a delta net and a Mamba-2 layer call their heads, and the widths of their keys and values."""
+_WITHOUT_KV = ("linear_attention", "mamba", "conv", "moe", "mlp")
 
 
 def model_facts(
@@ -157,16 +163,18 @@ def _kv_width(layer: PreTrainedConfig) -> int:
     if not (heads := _first(layer, ("num_attention_heads",))):
         return 0
     key = _first(layer, ("qk_head_dim", "head_dim")) or _first(layer, ("hidden_size",)) // heads
-    return (_first(layer, ("num_key_value_heads",)) or heads) * (
-        key + (_first(layer, ("v_head_dim",)) or key)
+    value, index = (
+        _first(layer, ("v_head_dim",)) or key,
+        _first(layer, ("indexer_head_dim", "index_head_dim")),
     )
+    return (_first(layer, ("num_key_value_heads",)) or heads) * (key + value) + index
 
 
 def _recurrent_state(module: Any) -> int:
     if not hasattr(getattr(module, "conv1d", None), "weight"):
         return 0
-    heads, key, value = (_first(module, (name,)) for name in ("num_v_heads", "head_k_dim", "head_v_dim"))
-    return int(module.conv1d.weight.numel()) + heads * key * value
+    heads, key, value = (_first(module, names) for names in _RECURRENT_SIZES)
+    return int(module.conv1d.weight.numel()) * int(module.conv1d.dilation[0]) + heads * key * value
 
 
 def _vision_facts(config: Any) -> VisionFacts:

@@ -7,7 +7,7 @@ import numpy as np
 from transformers import PreTrainedModel
 
 from stages.errors import InputError
-from stages.lib.models.architecture import tied_groups
+from stages.lib.models.architecture import computed_tables, tied_groups
 from stages.lib.models.checkpoints.pieces import Piece, ReadInto
 from stages.load.names import bare
 
@@ -44,6 +44,16 @@ def complete(
                 "Check that config.json belongs to these weights."
             )
     return whole
+
+
+def check_computed_tables(model: PreTrainedModel, pieces: Mapping[str, Piece], read_into: ReadInto) -> None:
+    """Refuse a checkpoint that stores other values than the config gives, since a graph takes the latter."""
+    for name, table in computed_tables(model).items():
+        if not np.array_equal(pieces[name].read(read_into), table.astype(np.float32)):
+            raise InputError(
+                f"The stored {name} is not the one that the config implies. "
+                "Check that config.json belongs to these weights."
+            )
 
 
 def leftover_notes(model: PreTrainedModel, unused: Iterable[str], layers: int | None) -> list[str]:

@@ -98,6 +98,7 @@ def _with_weights(
         model = replace(model, empty=instantiate(parse_config(model.normalised)))
         notes.append("The config ties the output matrix to the embedding, but they differ: both are kept.")
     pieces = inventory.complete(model.empty, assignment.pieces, optional=tower_names(model.empty))
+    inventory.check_computed_tables(model.empty, pieces, WeightFiles(checkpoint, progress).read_into)
     return replace(model, notes=(*model.notes, *notes)), pieces
 
 

@@ -18,6 +18,11 @@ class Route(NamedTuple):
     chosen: np.ndarray
     scores: np.ndarray
 
+    def without_masked(self) -> "Route":
+        """Return the route with -1 for each masked choice, as when a token has fewer than k before it."""
+        is_masked = np.take_along_axis(self.scores, self.chosen, -1) == -np.inf
+        return Route(np.where(is_masked, -1, self.chosen), self.scores)
+
 
 class TopKs(TorchFunctionMode):
     """Records each top-k. Given `forced` routes, it makes each take the next of those instead."""

@@ -103,7 +103,7 @@ class Pass(ExitStack):
             result = forward(*args, **kwargs)
         call.routes.extend(routing.routes)
         for number, route in enumerate(routing.routes):
-            for name, array in zip(route_names(index, number), route, strict=True):
+            for name, array in zip(route_names(index, number), route.without_masked(), strict=True):
                 self._see(call, name, array.reshape(tokens, -1, array.shape[-1]))
         return result
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import onnx_ir as ir
 import torch
@@ -77,7 +77,7 @@ class LayerStack:
             try:
                 with _without_index(layer.module):
                     self._kinds[signature] = self._trace(layer, leaves, layout)
-            except AttributeError:
+            except (AttributeError, TypeError):
                 signature = (signature, layer.index)
                 self._kinds[signature] = self._trace(layer, leaves, layout)
         kind = self._kinds[signature]
@@ -161,15 +161,26 @@ def _plain(item: Any) -> Any:
     return item if isinstance(item, Hashable) else id(item)
 
 
+class _HiddenIndex:
+    """Takes the place of a layer's index. It can be passed on, but any use of its value raises TypeError."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError("the layer's index is hidden")
+
+    __bool__ = __eq__ = __format__ = __hash__ = __str__ = _refuse
+
+
 @contextmanager
 def _without_index(layer: torch.nn.Module) -> Iterator[None]:
-    """Hide the layer's index from its own code, which then raises AttributeError if it needs it."""
+    """Hide the layer's index from its own code, which then raises an error if it needs it."""
     hidden = [
-        (module, name, vars(module).pop(name))
+        (module, name, vars(module)[name])
         for module in layer.modules()
         for name in _INDEX_ATTRIBUTES
-        if name in vars(module)
+        if vars(module).get(name) is not None
     ]
+    for module, name, _ in hidden:
+        vars(module)[name] = _HiddenIndex()
     try:
         yield
     finally:

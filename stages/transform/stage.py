@@ -16,7 +16,7 @@ from stages.lib.models.portable_math import PortableMath
 from stages.progress import Progress
 from stages.transform import patches, wrappers
 from stages.transform.layers import DecoderLayer, LayerStack, describe_layers
-from stages.transform.markers import choose_markers
+from stages.transform.markers import CANDIDATES, choose_markers
 from stages.transform.options import TransformOptions
 from stages.transform.passes import simplify
 from stages.transform.statefulness import check_state
@@ -52,8 +52,8 @@ def _checked_trace(network: Any, options: TransformOptions, advance: Callable[[i
     layers = describe_layers(network, stack)
     context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 0
     graphs = []
-    for batch, length in choose_markers(network, context):
-        graphs.append(_trace(network, layers, options, batch, length))
+    for markers in choose_markers(network, context):
+        graphs.append(_trace(network, layers, options, *markers))
         advance(1)
     if _serialise(graphs[0]) != _serialise(graphs[1]):
         raise UntraceableError("its arithmetic depends on the length of the input")
@@ -61,16 +61,21 @@ def _checked_trace(network: Any, options: TransformOptions, advance: Callable[[i
 
 
 def _trace(
-    network: Any, layers: list[DecoderLayer], options: TransformOptions, batch: int, length: int
+    network: Any,
+    layers: list[DecoderLayer],
+    options: TransformOptions,
+    batch: int,
+    length: int,
+    candidates: int,
 ) -> ir.Model:
     if options.part == "vision":
         wrapper, names = wrappers.vision, {length: "vision_size"}
     else:
         wrapper = wrappers.text_with_images if options.vision else wrappers.text
-        names = {batch: "batch_size", length: "seq_len"}
+        names = {batch: "batch_size", length: "seq_len", candidates: CANDIDATES}
     tracer = Tracer(network, names)
     stack = LayerStack(tracer, layers)
-    with tracer:
+    with patches.standing_in(network), tracer:
         results = wrapper(tracer, network, batch, length)
     traced = tracer.graph
     outputs = []

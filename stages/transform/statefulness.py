@@ -7,7 +7,14 @@ import onnx_ir as ir
 
 from stages.transform.trace_graph import UntraceableError
 
-_STATEFUL = ("Attention", "CausalConv", "DeltaRule")
+_STATEFUL = (
+    ("Attention", "ChunkedAttention", "SparseAttention"),
+    ("CausalConv",),
+    ("DeltaRule", "LinearAttention"),
+    ("IndexKeys",),
+    ("NGramRows",),
+)
+"""The kernels of one group keep the same state, so a layer can have only one of them."""
 
 
 def check_state(main: ir.Graph, kinds: Sequence[ir.Graph]) -> None:
@@ -16,9 +23,14 @@ def check_state(main: ir.Graph, kinds: Sequence[ir.Graph]) -> None:
     calls = Counter(node.attributes["index"].as_int() for node in main if node.op_type == "Layer")
     if any(count["Range"] for count in counts):
         raise UntraceableError("it counts positions itself, and ignores position_ids")
-    if any(in_main[kernel] for kernel in _STATEFUL) or any(times > 1 for times in calls.values()):
+    if any(_uses(in_main)) or in_main["LookBack"] or any(times > 1 for times in calls.values()):
         raise UntraceableError("its layers are not one stack that is run once")
-    if any(count[kernel] > 1 for count in in_kinds for kernel in _STATEFUL):
+    if any(uses > 1 for count in in_kinds for uses in _uses(count)):
         raise UntraceableError("one of its layers attends more than once")
-    if not any(count["Attention"] for count in in_kinds):
-        raise UntraceableError("none of its layers has softmax attention. With model.layers, keep more")
+    if not any(any(_uses(count)) for count in in_kinds):
+        raise UntraceableError("none of its layers remembers earlier tokens. With model.layers, keep more")
+
+
+def _uses(count: Counter[str]) -> list[int]:
+    """Return how often a graph with these kernels uses each state."""
+    return [sum(count[kernel] for kernel in group) for group in _STATEFUL]

@@ -35,6 +35,14 @@ class Tracer(TorchDispatchMode):
         assert isinstance(tracer, Tracer)
         return tracer
 
+    @staticmethod
+    def is_running() -> bool:
+        return isinstance(_get_current_dispatch_mode(), Tracer)
+
+    def marker(self, name: str) -> int:
+        """Return the size that stands for the dynamic length of that name."""
+        return next(size for size, own in self.markers.items() if own == name)
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Let torch work as usual."""

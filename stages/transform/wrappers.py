@@ -40,11 +40,13 @@ def text_with_images(tracer: Tracer, model: Any, batch: int, length: int) -> Out
         rows = tracer.graph.op.Reshape(features, [-1, width])
         return tracer.tensor(tracer.graph.op.Gather(rows, found[1]), (batch, length, width))
 
-    extra = {}
+    extra: dict[str, Any] = {}
     if depth:
         decoder._deepstack_process = lambda hidden, mask, features: hidden + torch.where(mask, features, 0.0)
         by_layer = [spread(tracer.graph.op.Gather(deep, layer)) for layer in range(depth)]
         extra = {"visual_pos_masks": is_image, "deepstack_visual_embeds": by_layer}
+    if getattr(decoder.config, "ple_layer_ids", None):
+        extra["ple_input_ids"] = ids
     hidden = decoder(
         inputs_embeds=torch.where(is_image, spread(images), decoder.embed_tokens(ids)),
         position_ids=positions.clamp(min=0),

@@ -114,17 +114,21 @@ class Correctness:
     def _check_routes(self, layer: int, number: int, choices: ByProbe) -> None:
         chosen, scores = (load_arrays(self._reference, name) for name in route_names(layer, number))
         reached: set[int] = set()
+        is_indexer = any((each < 0).any() for each in chosen.values())
+        kind = "earlier tokens" if is_indexer else "experts"
         for probe, own in choices.items():
             theirs, rated = chosen[probe][: len(own)], scores[probe][: len(own)]
-            own = own.reshape(theirs.shape)
+            own = own.reshape(*theirs.shape[:-1], -1)[..., : theirs.shape[-1]]
+            own = np.where(theirs < 0, -1, own)
             differs = (np.sort(own) != np.sort(theirs)).any(-1)
             excused = is_near_tie(own, theirs, rated, self.tolerance)
             self.near_ties += int((differs & excused).sum())
             if (wrong := np.argwhere(differs & ~excused)).size:
                 self.faults.append(
-                    f"Layer {layer} chose other experts than transformers, with no near-tie, "
+                    f"Layer {layer} chose other {kind} than transformers, with no near-tie, "
                     f"for token {wrong[0, 0]} of the probe {probe!r}"
                 )
             reached.update(theirs.ravel().tolist())
+        if not is_indexer:
             # A router that first picks groups of experts picks the experts themselves last.
             self.experts[layer] = (len(reached), rated.shape[-1])

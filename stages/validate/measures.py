@@ -17,6 +17,12 @@ def tolerance_for(noise: float) -> float:
 
 def is_near_tie(own: np.ndarray, chosen: np.ndarray, scores: np.ndarray, tolerance: float) -> np.ndarray:
     """Say whether, by the reference's scores, the program's choice is as good as the reference's."""
-    worst_own, worst_chosen = (np.take_along_axis(scores, each, -1).min(-1) for each in (own, chosen))
+
+    def worst(choice: np.ndarray) -> np.ndarray:
+        rated = np.take_along_axis(scores, choice.clip(0, scores.shape[-1] - 1), -1)
+        # A place that is left unfilled counts for nothing, and a candidate that does not exist as the worst.
+        rated = np.where(choice < scores.shape[-1], rated, -np.inf)
+        return rated.min(-1, where=choice >= 0, initial=np.finfo(scores.dtype).max)
+
     finite = np.where(np.isfinite(scores), np.abs(scores), 0)
-    return worst_chosen - worst_own <= tolerance * finite.max(-1)
+    return worst(chosen) - worst(own) <= tolerance * finite.max(-1)

@@ -68,10 +68,10 @@ class RecordingSession:
 
     def _spread(self, arrays: ByProbe, feeds: Tensors) -> np.ndarray:
         """Return this chunk's rows of the arrays. Padding gets -1, which forces no choice."""
-        example = next(iter(arrays.values()))
+        example = max(arrays.values(), key=lambda array: array.shape[-1])
         chunk = np.full((*feeds["input_ids"].shape, *example.shape[1:]), -1, example.dtype)
         for row, probe, positions in self._rows(feeds):
-            chunk[row, : len(positions)] = arrays[probe][positions]
+            chunk[row, : len(positions), ..., : arrays[probe].shape[-1]] = arrays[probe][positions]
         return chunk
 
     def _rows(self, feeds: Tensors) -> Iterator[tuple[int, str, np.ndarray]]:

@@ -49,6 +49,7 @@ class KernelOp:
         return True
 
 
+_ATTENTION = ("heads", "kv_heads", "key_width", "value_width", "scale", "softcap", "window")
 KERNEL_OPS = {
     "Angles": KernelOp(
         "Gives the rotary cos and sin [batch, seq, width] of positions [axes, batch, seq], times `scale`. "
@@ -61,7 +62,7 @@ KERNEL_OPS = {
         "Adds a chunk's keys and values to the layer's state, and attends causally to that state. Tensors "
         "are [batch, seq, heads * width]. A `softcap` or `window` of 0 means none.",
         ("query", "key", "value"),
-        ("heads", "kv_heads", "key_width", "value_width", "scale", "softcap", "window"),
+        _ATTENTION,
         optional_inputs=("sinks",),
     ),
     "CausalConv": KernelOp(
@@ -71,11 +72,24 @@ KERNEL_OPS = {
         ("groups",),
         optional_attributes=("silu",),
     ),
+    "ChunkedAttention": KernelOp(
+        "Does as Attention does, but cuts the sequence into fixed spans of `window` tokens. A token attends "
+        "only within its own span.",
+        ("query", "key", "value"),
+        _ATTENTION,
+        optional_inputs=("sinks",),
+    ),
     "DeltaRule": KernelOp(
         "Applies the gated delta rule to the layer's recurrent state, and gives what each token reads as "
         "[batch, seq, value_heads, value_width].",
         ("qkv", "log_decay", "strength"),
         ("key_heads", "value_heads", "key_width", "value_width"),
+    ),
+    "DropCandidates": KernelOp(
+        "Takes each token's scores [batch, seq, candidates] for what IndexKeys gave, and gives whether it "
+        "drops each candidate. Of those that end at or before the token, it drops all but the best `k`.",
+        ("scores",),
+        ("k", "group"),
     ),
     "Embedding": KernelOp("Looks up the rows of a weight.", ("ids", "table")),
     "Experts": KernelOp(
@@ -92,9 +106,34 @@ KERNEL_OPS = {
         ("token",),
         outputs=3,
     ),
+    "IndexKeys": KernelOp(
+        "Adds an indexer's keys [batch, seq, width] to the layer's state, and gives [batch, candidates, "
+        "width]. A candidate is a run of `group` tokens from a multiple of that, and has its last one's key.",
+        ("keys",),
+        ("width", "group"),
+    ),
     "LastToken": KernelOp("Gives each row's last real token, as [batch, 1, hidden].", ("hidden",)),
     "Linear": KernelOp(
         "Multiplies by a weight of shape [out, in].", ("x", "matrix"), optional_inputs=("bias",)
+    ),
+    "LinearAttention": KernelOp(
+        "For each token, decays the layer's recurrent state, adds the product of key and value to it, and "
+        "reads it with the query. Tensors are [batch, seq, heads * width], and the decay has a width of 1.",
+        ("query", "key", "value", "log_decay"),
+        ("key_heads", "value_heads", "key_width", "value_width"),
+    ),
+    "LookBack": KernelOp(
+        "Gives what `x` [batch, seq, width] was at each of the `distances` before each token, or 0 before "
+        "the first, as [batch, seq, distances, width]. It keeps the recurrent `state` of that name.",
+        ("x",),
+        ("state", "distances", "width"),
+    ),
+    "NGramRows": KernelOp(
+        "Gives [batch, seq, heads] rows of the heads' tables, which have `sizes` and lie end to end. Head h "
+        "multiplies the latest `orders[h]` ids by `multipliers`, and takes their exclusive or modulo its "
+        "size. An id that lies before the sequence, or before an earlier `separator`, counts as that.",
+        ("ids",),
+        ("multipliers", "orders", "sizes", "separator"),
     ),
     "PatchAttention": KernelOp(
         "Lets every patch of [patches, heads, width] attend to every other, giving [patches, heads * width].",
@@ -108,6 +147,12 @@ KERNEL_OPS = {
         ("merge", "side"),
         outputs=3,
     ),
+    "PlainExperts": KernelOp(
+        "Does as Experts does, for MLPs with no gate that compute down(relu(up) ** 2).",
+        ("x", "chosen", "routing_weights", "up", "down"),
+        ("k",),
+    ),
+    "Positions": KernelOp("Gives each token's position as [batch, seq], with 0 for padding.", ()),
     "RmsNorm": KernelOp(
         "Divides by the root mean square of the last axis, and multiplies by a weight.",
         ("x", "weight"),
@@ -118,6 +163,12 @@ KERNEL_OPS = {
         ("x", "cos", "sin"),
         ("heads", "width"),
         optional_attributes=("turned",),
+    ),
+    "SparseAttention": KernelOp(
+        "Does as Attention does with no window, but not to the candidates that DropCandidates `dropped`.",
+        ("dropped", "query", "key", "value"),
+        (*_ATTENTION, "group"),
+        optional_inputs=("sinks",),
     ),
     "Sum": KernelOp("Sums a tensor of that `rank` over `axes`.", ("x",), ("rank", "axes", "keepdims")),
 }

@@ -40,6 +40,8 @@ class StoredWeight:
                 half[...] = part
             return values
         values = weight.scheme.decode(own)
+        if weight.doubled:  # Two copies that differ give a value that no check accepts.
+            return np.where(values[:, 0::2] == values[:, 1::2], values[:, 0::2], np.nan)
         if (runs := weight.spec.shuffle) == 1:
             return values
         return np.concatenate([values[:, run::runs] for run in range(runs)], axis=1)

@@ -38,6 +38,8 @@ class Weight:
     """If set, only the spec's rows from the first number up to the second are stored."""
     halves: Literal["joined", "interleaved"] | None = None
     """How a transposed stack has gate and up along axis 1, if the two are to be stored as two tensors."""
+    doubled: bool = False
+    """Whether a stack that is not transposed has each row along axis 1 twice running."""
 
     @property
     def name(self) -> str:
@@ -54,6 +56,8 @@ class Weight:
     @property
     def shape(self) -> Shape:
         shape = (len(self.rows), *self.spec.shape[1:]) if self.span else self.spec.shape
+        if self.doubled:
+            return (shape[0], 2 * shape[1], *shape[2:])
         return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
 
     @property
@@ -81,6 +85,8 @@ class Weight:
             yield Batch(len(some) * width, partial(encode, source, some))
 
     def _encode(self, source: WeightSource, rows: range) -> Parts:
+        if self.doubled:
+            return tuple(part.repeat(2, 1) for part in replace(self, doubled=False)._encode(source, rows))
         if source.packed_as(self.spec) == self.scheme:
             return source.read_packed(self.spec, rows)
         values = source.read(self.spec, rows)

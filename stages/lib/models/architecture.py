@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
@@ -12,6 +13,8 @@ from transformers.models.auto import modeling_auto
 from stages.errors import UnsupportedError
 
 CONFIG_FILE = "config.json"
+_HASH_TABLES = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
+"""Checkpoints store these integers of an n-gram embedding, though they follow from the config."""
 
 
 def read_config(model: Path) -> PreTrainedConfig:
@@ -37,26 +40,34 @@ def model_class(config: PreTrainedConfig) -> Any:
 def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
     """Return the model in fp32 with its parameters on the meta device.
 
-    Buffers that no checkpoint stores, such as rotary frequencies, are computed for real.
+    Buffers that no checkpoint stores, such as rotary frequencies, are computed for real, as are
+    the `computed_tables`.
     """
     with torch.device("meta"):
         model = model_class(config)._from_config(config, dtype=torch.float32, attn_implementation="eager")
     for owner in [module for module in model.modules() if isinstance(module, PreTrainedModel)][::-1]:
-        for module in owner.modules():
-            _compute_buffers(owner, module)
+        _compute_buffers(owner, owner)
     return model.eval().requires_grad_(False)
 
 
-def _compute_buffers(owner: PreTrainedModel, module: torch.nn.Module) -> None:
+def computed_tables(model: PreTrainedModel) -> dict[str, np.ndarray]:
+    """Return the stored buffers of an empty model that a graph takes from the config, by their names."""
+    return {name: table.numpy() for name, table in model.state_dict().items() if name.endswith(_HASH_TABLES)}
+
+
+def _compute_buffers(owner: PreTrainedModel, module: torch.nn.Module) -> bool:
+    """Return whether the module holds any buffer that had to be computed. Its parent may be what fills it."""
+    in_children = [_compute_buffers(owner, child) for child in module.children()]
     pending = {
         name: buffer
         for name, buffer in module.named_buffers(recurse=False)
-        if buffer.is_meta and name in module._non_persistent_buffers_set
+        if buffer.is_meta and name in (*module._non_persistent_buffers_set, *_HASH_TABLES)
     }
     for name, buffer in pending.items():
-        module.register_buffer(name, torch.zeros_like(buffer, device="cpu"), persistent=False)
-    if pending:
+        setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    if found := bool(pending) or any(in_children):
         owner._init_weights(module)
+    return found
 
 
 def decoder_layers(model: torch.nn.Module) -> torch.nn.ModuleList:

@@ -26,7 +26,8 @@ def hidden_name(layer: int) -> str:
 def route_names(layer: int, number: int) -> tuple[str, str]:
     """Return the names of what a layer's n-th top-k chose, and of the scores that it chose from.
 
-    Their shapes are [tokens, groups, k] and [tokens, groups, candidates].
+    Their shapes are [tokens, groups, k] and [tokens, groups, candidates]. An indexer's candidates are earlier
+    tokens. It chooses -1 where it has too few, and in a short probe its k is smaller than a program's.
     """
     return f"chosen.{layer}.{number}", f"scores.{layer}.{number}"
 

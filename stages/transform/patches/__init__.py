@@ -1,28 +1,49 @@
-"""Patches put kernel ops in place of transformers' code, through its interfaces or by swapping a forward."""
+"""Patches put kernel ops in place of transformers' code, through its interfaces or by standing in for it."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
-from stages.transform.patches.attention import attention, mask, vision_attention
+from stages.transform.patches import convolution, indexer, llama4
+from stages.transform.patches.attention import Causal, attention, mask, vision_attention
 from stages.transform.patches.delta_net import delta_net
 from stages.transform.patches.experts import experts
+from stages.transform.patches.mamba import mamba2_scan
+from stages.transform.patches.ngrams import ngram_embedding
 from stages.transform.patches.rotary import rotary
-from stages.transform.patches.short_conv import short_conv
 from stages.transform.trace_graph import UntraceableError
+from stages.transform.tracer import Tracer
 
 IMPLEMENTATION = "pipeline_kernels"
 
 _SWAPS: dict[str, Callable[..., Any]] = {
     "GatedDeltaNet": delta_net,
+    "Indexer": indexer.indexer,
+    "Llama4TextAttention": llama4.attention_by_position,
+    "Llama4TextMoe": llama4.moe,
+    "NGramEmbedding": ngram_embedding,
     "RotaryEmbedding": rotary,
-    "ShortConv": short_conv,
     "VisionAttention": vision_attention,
 }
 """The forward to use for a module, by how its class's name ends."""
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "build_attention_mask_from_topk": lambda config, topk_indices, **_: topk_indices,
+    "causal_conv1d_fn": convolution.dilated_conv,
+    "causal_conv1d_forward": convolution.causal_conv,
+    "create_compression_mask": lambda **_: Causal(0),
+    "mamba2_scan_forward": mamba2_scan,
+    "prepare_compression_groups": indexer.group_tokens,
+    "prepare_indexer_keys": lambda keys, *_, **__: keys,
+    "select_compression_indices": indexer.select,
+    "select_indexer_tokens": indexer.select,
+}
+"""What stands in for the functions of these names, which transformers repeats in each model's source."""
 
 
 def install(model: PreTrainedModel) -> None:
@@ -39,3 +60,20 @@ def install(model: PreTrainedModel) -> None:
         for suffix, forward in _SWAPS.items():
             if type(module).__name__.endswith(suffix):
                 module.forward = partial(forward, module)
+
+
+@contextmanager
+def standing_in(model: PreTrainedModel) -> Iterator[None]:
+    """Replace functions in the model's source while the context lasts, for code that a tracer runs."""
+    with ExitStack() as stack:
+        for source in {sys.modules[type(module).__module__] for module in model.modules()}:
+            for name in _FUNCTIONS.keys() & vars(source).keys():
+                own = vars(source)[name]
+                stack.callback(setattr, source, name, own)
+                setattr(source, name, partial(_either, _FUNCTIONS[name], own))
+        yield
+
+
+def _either(patch: Callable[..., Any], own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the patch, unless this is another thread that is running a model of the same type."""
+    return (patch if Tracer.is_running() else own)(*args, **kwargs)

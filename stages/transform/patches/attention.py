@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stages.transform.patches.indexer import Selection
 from stages.transform.trace_graph import OWN_ATTENTION, UntraceableError
 from stages.transform.tracer import Tracer
 
@@ -20,6 +21,8 @@ class Causal:
 
     window: int | None
     """This is None for a mask of another kind, which is refused only if a layer uses it."""
+    chunked: bool = False
+    """Whether the windows are fixed spans of the sequence, and do not slide with the token."""
 
     def __getitem__(self, index: tuple[Any, ...]) -> "Causal":
         if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in index):
@@ -28,7 +31,7 @@ class Causal:
 
 
 def mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Causal:
-    """Measure the mask's window, at two neighbouring positions so that fixed blocks do not pass for one."""
+    """Measure the mask's window, at two neighbouring positions so that fixed spans do not pass for one."""
     with Tracer.current().paused():
         far = max(local_size or 0, _FAR) + 2
         zero, queries, keys = torch.tensor(0), torch.tensor([[far], [far + 1]]), torch.arange(far + 4)
@@ -38,6 +41,8 @@ def mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None,
         except (RuntimeError, IndexError):  # It reads the input, or a table as long as the input.
             return Causal(None)
         ages = queries - keys
+        if local_size and torch.equal(seen, (ages >= 0) & (ages <= queries % local_size)):
+            return Causal(local_size, chunked=True)
         return Causal(window if torch.equal(seen, (ages >= 0) & ((ages < window) | (window == 0))) else None)
 
 
@@ -52,16 +57,22 @@ def attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Emit the Attention kernel, which keeps the keys and values itself."""
-    if not isinstance(attention_mask, Causal) or attention_mask.window is None:
-        raise UntraceableError("its attention mask is neither causal nor a sliding window")
+    """Emit an attention kernel, which keeps the keys and values itself."""
+    match attention_mask:
+        case Selection(dropped, group):
+            kernel, inputs, settings = "SparseAttention", [dropped], {"window": 0, "group": group}
+        case Causal(int(window), chunked):
+            kernel, inputs, settings = "ChunkedAttention" if chunked else "Attention", [], {"window": window}
+        case _:
+            raise UntraceableError("its attention mask is neither causal nor a window")
     for name, argument in others.items():
         if isinstance(argument, Tensor) and name != "position_ids":
             raise UntraceableError(f"its attention takes `{name}`, for which the kernel has no input")
     batch, heads, length, width = query.shape
     tracer = Tracer.current()
     result = tracer.kernel(
-        "Attention",
+        kernel,
+        *inputs,
         *(x.transpose(1, 2).flatten(2) for x in (query, key, value)),
         s_aux,
         heads=heads,
@@ -70,7 +81,7 @@ def attention(
         value_width=value.shape[-1],
         scale=float(width**-0.5 if scaling is None else scaling),
         softcap=float(softcap or 0),
-        window=attention_mask.window,
+        **settings,
     )
     return tracer.tensor(result, (batch, length, heads * value.shape[-1])).unflatten(2, (heads, -1)), None
 

@@ -118,7 +118,6 @@ def test_a_published_config_is_two_kinds_of_layer(name, transform):
         ("mamba", r"mixes tokens.*modeling_mamba\.py"),
         ("minimax", "attention by code of its own"),
         ("mpt", "attention by code of its own"),
-        ("llama4_text", "neither causal nor a sliding window"),
         ("diffllama", "attends more than once"),
         ("hrm_text", "not one stack that is run once"),
         ("roberta", "counts positions from its padding token"),

@@ -1,9 +1,9 @@
 """What is known of model families beyond their code in transformers. A type with no entry is still tried."""
 
-from stages.lib.models.families import decoders, others, qwen
+from stages.lib.models.families import decoders, mamba, others, qwen
 from stages.lib.models.families.family import Family
 
-FAMILIES: dict[str, Family] = decoders.FAMILIES | others.FAMILIES | qwen.FAMILIES
+FAMILIES: dict[str, Family] = decoders.FAMILIES | mamba.FAMILIES | others.FAMILIES | qwen.FAMILIES
 
 
 def family_of(model_type: str) -> Family:

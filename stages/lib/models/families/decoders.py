@@ -18,6 +18,15 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_LLAMA4 = {
+    "intermediate_size": 96,
+    "num_experts_per_tok": 1,
+    "moe_layers": [1, 3],
+    "floor_scale": 20,
+    "attn_scale": 0.25,
+    "layer_types": ["chunked_attention", "full_attention"] * 2,
+    "no_rope_layers": [1, 0] * 2,
+}
 _LONG_ROPE = {
     "type": "longrope",
     "short_factor": [1 + step / 8 for step in range(16)],
@@ -44,6 +53,8 @@ FAMILIES = {
     "granite": Family(miniature=_GRANITE),
     "granitemoe": Family(miniature=_GRANITE | {"intermediate_size": 96}),
     "llama": Family(miniature=_WIDE_HEADS | {"rope_theta": 50000.0, "rope_scaling": _LLAMA3_ROPE}),
+    "llama4": Family(miniature={"text_config": _LLAMA4}),
+    "llama4_text": Family(miniature=_LLAMA4),
     "mistral": Family(miniature=_WIDE_HEADS | {"rope_theta": 50000.0}),
     "mixtral": Family(miniature={"intermediate_size": 96, "rope_theta": 50000.0}),
     "olmo2": Family(miniature={"rope_theta": 50000.0}),

@@ -31,7 +31,6 @@ _MINIATURES: dict[str, dict[str, Any]] = {
     "lfm2": _SHORT_CONVOLUTIONS,
     "lfm2_moe": _SHORT_CONVOLUTIONS,
     "longcat_flash": {"head_dim": 16, "zero_expert_num": 2},
-    "mamba2": {"num_heads": 8},
     "ministral": _HEADS,
     "openai-gpt": {"n_positions": 512},
     "reformer": {"axial_pos_embds_dim": [64, 64]},

@@ -36,6 +36,23 @@ _QWEN3_5 = {
     },
 }
 _QWEN3_5_MOE = _QWEN3_5 | _EXPERTS | _SHARED_EXPERT
+_QWEN4 = _QWEN3_5 | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "hc_count": 3,
+    "hc_lowrank": 64,
+    "ple_layer_ids": [3],
+    "ple_embed_dim": 128,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 1000,
+    "split_ngram_parts": 4,
+    "indexer_n_heads": 16,  # With few, many scores are exactly 0, and ties are broken by chance.
+    "indexer_head_dim": 32,
+    "indexer_kv_heads": 1,
+    "indexer_budget": 24,
+    "indexer_compress_ratio": 4,
+}
+_QWEN4_MOE = _QWEN4 | _EXPERTS | _SHARED_EXPERT
 _QWEN3_VL = {
     **_DECODER,
     "num_hidden_layers": 4,
@@ -78,6 +95,12 @@ FAMILIES = {
     "qwen3_5_moe_text": Family(layout=_QWEN3_5_LAYOUT, miniature=_QWEN3_5_MOE),
     "qwen3_5": Family(True, _QWEN3_5_LAYOUT, _with_tower(_QWEN3_5, [], tied=True)),
     "qwen3_5_moe": Family(True, _QWEN3_5_LAYOUT, _with_tower(_QWEN3_5_MOE, [], tied=False)),
+    "qwen4_text": Family(miniature=_QWEN4),
+    "qwen4_moe_text": Family(miniature=_QWEN4_MOE),
+    "qwen4_exp_text": Family(miniature=_QWEN4_MOE),
+    "qwen4": Family(True, Layout(), _with_tower(_QWEN4, [], tied=True)),
+    "qwen4_moe": Family(True, Layout(), _with_tower(_QWEN4_MOE, [], tied=False)),
+    "qwen4_exp": Family(True, Layout(), _with_tower(_QWEN4_MOE, [], tied=False)),
     "qwen3_vl": Family(True, Layout(), _with_tower(_QWEN3_VL, [0, 1, 2], tied=True)),
     "qwen3_vl_moe": Family(
         True, Layout(experts="transposed"), _with_tower(_QWEN3_VL | _EXPERTS, [0, 1, 2], tied=False)

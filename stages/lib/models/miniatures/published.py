@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from stages.lib.models.architecture import decoder_layers, tied_groups
+from stages.lib.models.architecture import computed_tables, decoder_layers, tied_groups
 from stages.lib.models.checkpoints.pieces import DTYPES, Shape
 from stages.lib.models.families.family import Layout
 from stages.lib.models.miniatures.values import Normal, distributions, matrix
@@ -17,11 +18,11 @@ _INTEGERS = {torch.int64: "I64", torch.int32: "I32", torch.bool: "BOOL"}
 
 @dataclass(frozen=True)
 class Tensor:
-    """A tensor to be written, with the distribution that its values are drawn from."""
+    """A tensor to be written, with its values or the distribution that they are drawn from."""
 
     shape: Shape
     dtype: str
-    values: Normal
+    values: Normal | np.ndarray
 
     @property
     def nbytes(self) -> int:
@@ -31,7 +32,8 @@ class Tensor:
 def published_tensors(model: PreTrainedModel, layout: Layout) -> dict[str, Tensor]:
     """Return the tensors that a published checkpoint of the model holds, by their stored names."""
     state = model.state_dict()
-    by_tensor = {id(state[name]): normal for name, normal in distributions(model).items()}
+    chosen = {**distributions(model), **computed_tables(model)}
+    by_tensor = {id(state[name]): values for name, values in chosen.items()}
     for names in tied_groups(model):
         for name in names[1:]:
             del state[name]
@@ -40,7 +42,7 @@ def published_tensors(model: PreTrainedModel, layout: Layout) -> dict[str, Tenso
     for name, tensor in stored.items():
         shape = tuple(tensor.shape)
         # Conversion makes new tensors only by splitting and joining matrices or their biases.
-        values = by_tensor.get(id(tensor)) or matrix(math.prod(shape[1:]) if len(shape) > 1 else 100)
+        values = by_tensor.get(id(tensor), matrix(math.prod(shape[1:]) if len(shape) > 1 else 100))
         if layout.experts == "transposed" and ".experts." in name:
             shape = (shape[0], shape[2], shape[1])
         dtype = _INTEGERS.get(tensor.dtype, "F32" if name.endswith(layout.float32) else layout.dtype)

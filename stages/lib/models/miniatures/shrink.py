@@ -23,9 +23,9 @@ _SIZES = {
     128: "hidden_size n_embd d_model embed_dim emb_dim embedding_size word_embed_proj_dim",
     96: "moe_intermediate_size expert_ffn_hidden_size",
     64: "q_lora_rank",
-    32: "head_dim v_head_dim kv_lora_rank linear_value_head_dim hidden_size_per_layer_input",
-    24: "sliding_window window_size attention_chunk_size",
-    16: "qk_rope_head_dim qk_nope_head_dim linear_key_head_dim rotary_dim",
+    32: "head_dim v_head_dim kv_lora_rank linear_value_head_dim hidden_size_per_layer_input index_head_dim",
+    24: "sliding_window window_size attention_chunk_size index_topk",
+    16: "qk_rope_head_dim qk_nope_head_dim linear_key_head_dim rotary_dim index_n_heads",
     8: "num_experts num_local_experts n_routed_experts moe_num_experts",
     4: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads "
     "linear_num_value_heads",

@@ -96,6 +96,9 @@ def _write_shard(out: BinaryIO, shard: dict[str, Tensor], seed: int, sparse_expe
 
 
 def _write_values(out: BinaryIO, tensor: Tensor, generator: np.random.Generator) -> None:
+    if isinstance(tensor.values, np.ndarray):
+        out.write(tensor.values.tobytes())
+        return
     for remaining in range(math.prod(tensor.shape), 0, -_BLOCK_ELEMENTS):
         values = generator.standard_normal(min(remaining, _BLOCK_ELEMENTS), np.float32)
         values *= tensor.values.deviation

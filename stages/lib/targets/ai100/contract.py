@@ -10,6 +10,7 @@ import onnx
 from stages.errors import InputError, StageError
 from stages.lib.ir.interface import COMP_CTX_LENGTHS, RETAINED
 from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.ir.states import STATES
 from stages.lib.targets.ai100 import operators
 from stages.lib.targets.ai100.dataflow import Walk
 from stages.lib.targets.ai100.options import Hardware
@@ -17,7 +18,7 @@ from stages.lib.targets.ai100.options import Hardware
 OPSETS = (17, 18)
 MAX_GRAPH_BYTES = 2**31 - 1
 FAULTS_SHOWN = 8
-STATE = re.compile(r"(past_key|past_value|conv_state|recurrent_state)\.[0-9]+(_[A-Za-z0-9]+)?")
+STATE = re.compile(rf"({'|'.join(state.name for state in STATES)})\.[0-9]+(_[A-Za-z0-9]+)?")
 FEATURES = ("vision_embeds", "deepstack_features")
 LANGUAGE_PORTS = {
     "required": ("input_ids", "position_ids", "logits"),

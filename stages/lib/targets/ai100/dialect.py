@@ -16,7 +16,7 @@ from stages.lib.targets.ai100.operators import CLOUD, NORMS
 from stages.lib.targets.ai100.state_access import CloudStateAccess
 from stages.lib.targets.ai100.traced import REWRITES, separate_products
 from stages.lib.targets.shared.kernels import PORTABLE
-from stages.lib.targets.shared.kernels.experts import experts
+from stages.lib.targets.shared.kernels.experts import experts, plain_experts
 from stages.lib.targets.shared.kernels.linear import linear_part
 
 
@@ -33,6 +33,7 @@ DIALECT = Dialect(
     | {
         "Experts": partial(experts, scatter=_scatter_integers),
         "LinearPart": linear_part,
+        "PlainExperts": partial(plain_experts, scatter=_scatter_integers),
         "RmsNorm": _rms_norm,
     },
     fusions=[separate_products],

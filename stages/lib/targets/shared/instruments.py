@@ -26,7 +26,8 @@ def steer_routers(model: ir.Model) -> None:
             op, (values, own) = GraphBuilder(f"{node.name}/"), node.outputs
             readers = [list(values.uses()), list(own.uses())]
             forced = op.input(FORCED)
-            shaped = op.Reshape(forced, op.Shape(own))
+            missing = op.Sub(op.dim(own, -1), op.dim(forced, -1))
+            shaped = op.Reshape(op.Pad(forced, op.Concat([0] * 7, missing, axis=0), -1), op.Shape(own))
             chosen = op.Where(op.Less(shaped, 0), own, shaped)
             replacements = op.GatherElements(node.inputs[0], chosen, axis=-1), chosen
             for uses, new in zip(readers, replacements, strict=True):

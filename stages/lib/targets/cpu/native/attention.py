@@ -12,6 +12,7 @@ from stages.lib.targets.cpu.native import CLEAR_PADDING, CONTRIB
 from stages.lib.targets.shared.kernels import tokens
 
 _WIDTH_MULTIPLE = 8
+_HIDDEN = -1e30
 
 
 def attention(
@@ -28,6 +29,7 @@ def attention(
     scale: float,
     softcap: float,
     window: int,
+    bias: Value | None = None,
 ) -> Value:
     # The operator wants one width for keys and values. Columns of zeros change no product.
     width = max(key_width, value_width)
@@ -38,7 +40,7 @@ def attention(
     caches = [op.state(state, kv_heads, "ctx_len", width) for state in (KEYS, VALUES)]
     lengths = op.shared(_last_positions), op.shared(_longest)
     result, keys, values = op.GroupQueryAttention(
-        *(*chunk, *caches, *lengths, *[None] * 4, sinks, *[None] * 4, op.shared(_real_counts)),
+        *(*chunk, *caches, *lengths, *[None] * 3, bias, sinks, *[None] * 4, op.shared(_real_counts)),
         domain=CONTRIB,
         outputs=3,
         num_heads=heads,
@@ -55,10 +57,29 @@ def attention(
     return _resize(op, result, width, value_width)
 
 
+def chunked_attention(op: LayerScope, *inputs: Any, window: int, **settings: Any) -> Value:
+    return attention(op, *inputs, window=window, bias=op.shared(_before_span_bias, window), **settings)
+
+
+def sparse_attention(op: LayerScope, dropped: Value, *inputs: Any, group: int, **settings: Any) -> Value:
+    hidden = op.Gather(dropped, op.Div(op.count(op.shared(reach)), group), axis=2)
+    return attention(op, *inputs, bias=op.Unsqueeze(op.Where(hidden, _HIDDEN, 0.0), [1]), **settings)
+
+
+def reach(main: MainScope) -> Value:
+    """Return the length of the longest row once the chunk is added, as a tensor of shape [1]."""
+    return main.Unsqueeze(main.to_int(main.once(_longest)), [0])
+
+
 def _resize(op: Scope, x: Value, width: int, wanted: int) -> Value:
     if width == wanted:
         return x
     return op.Reshape(op.Pad(op.Reshape(x, [0, 0, -1, width]), [0] * 7 + [wanted - width]), [0, 0, -1])
+
+
+def _before_span_bias(main: MainScope, window: int) -> Value:
+    is_before = main.Less(main.count(main.once(reach)), main.once(tokens.span_starts, window))
+    return main.Where(is_before, _HIDDEN, 0.0)
 
 
 def _flat_int32(main: MainScope, x: Value) -> Value:

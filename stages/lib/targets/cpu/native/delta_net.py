@@ -1,4 +1,4 @@
-"""Lowers the gated delta rule in float32. The operator keeps its state as [heads, value, key]."""
+"""Lowers the recurrent layers in float32. The delta rule keeps its state as [heads, value, key]."""
 
 from onnx_ir import Value
 
@@ -6,6 +6,7 @@ from stages.lib.ir.scope import LayerScope, MainScope
 from stages.lib.ir.states import RECURRENT
 from stages.lib.targets.cpu.native import CONTRIB
 from stages.lib.targets.shared.kernels import tokens
+from stages.lib.targets.shared.kernels.linear_attention import for_value_heads
 
 
 def delta_rule(
@@ -23,6 +24,37 @@ def delta_rule(
     gates = [op.Mul(gate, op.shared(_real_mask)) for gate in (log_decay, strength)]
     result, state = op.GatedDeltaNet(
         qkv, None, None, None, *gates, state, domain=CONTRIB, outputs=2, qk_l2_norm=1
+    )
+    op.retain(RECURRENT, state)
+    return result
+
+
+def linear_attention(
+    op: LayerScope,
+    query: Value,
+    key: Value,
+    value: Value,
+    log_decay: Value,
+    *,
+    key_heads: int,
+    value_heads: int,
+    key_width: int,
+    value_width: int,
+) -> Value:
+    def repeated(x: Value) -> Value:
+        by_head = for_value_heads(op, op.Reshape(x, [0, 0, -1, key_width]), key_heads, value_heads)
+        return op.Reshape(by_head, [0, 0, -1])
+
+    state = op.Mul(op.state(RECURRENT, value_heads, key_width, value_width), op.shared(_keeps_state))
+    value, log_decay = (op.Mul(x, op.shared(_real_mask)) for x in (value, log_decay))
+    result, state = op.LinearAttention(
+        *(repeated(query), repeated(key), value, state, log_decay),
+        domain=CONTRIB,
+        outputs=2,
+        q_num_heads=value_heads,
+        kv_num_heads=value_heads,
+        scale=1.0,
+        update_rule="gated",
     )
     op.retain(RECURRENT, state)
     return result

@@ -1,6 +1,7 @@
 """Experts as ONNX Runtime's MoE and QMoE, which read only the weights of the experts that were chosen."""
 
 from dataclasses import replace
+from typing import Any
 
 from onnx_ir import Value
 
@@ -12,6 +13,8 @@ from stages.lib.targets.cpu.native import CONTRIB, INT8_ACTIVATIONS
 
 _LEAST_ROUTING_WEIGHT = 1e-30
 _NEVER = -1e4
+_STEEP = 1e6
+"""With this slope, x * sigmoid(slope * x) lies within 3e-7 of relu(x)."""
 
 
 def experts(
@@ -29,6 +32,7 @@ def experts(
     alpha: float,
     beta: float,
     limit: float,
+    doubled: bool = False,
 ) -> Value:
     if not interleaved:
         gate_up, gate_up_bias = replace(gate_up, shuffle=2), gate_up_bias and replace(gate_up_bias, shuffle=2)
@@ -48,7 +52,7 @@ def experts(
         "swiglu_limit": limit or None,
     }
     scheme = op.scheme(gate_up, down)
-    weights = Weight(gate_up, scheme), Weight(down, scheme)
+    weights = Weight(gate_up, scheme, doubled=doubled), Weight(down, scheme)
     if isinstance(scheme, Blocks):
         first, second = map(op.parts, weights)
         zero_points = (None, None, None, first[2], second[2]) if scheme.zero_points else ()
@@ -64,6 +68,14 @@ def experts(
         inward, outward = map(op.floats, weights)
         mixed = op.MoE(x, logits, inward, gate_up_bias, outward, down_bias, domain=CONTRIB, **settings)
     return op.Mul(mixed, op.ReduceSum(routing_weights, [1]))
+
+
+def plain_experts(
+    op: Scope, x: Value, chosen: Value, routing_weights: Value, up: WeightSpec, down: WeightSpec, *, k: int
+) -> Value:
+    """The operators have no squared ReLU. It is a SwiGLU with a steep sigmoid, whose gate is a copy of up."""
+    settings: dict[str, Any] = {"interleaved": 1, "alpha": _STEEP, "beta": 0.0, "limit": 0.0}
+    return experts(op, x, chosen, routing_weights, up, down, k=k, doubled=True, **settings)
 
 
 def _no_expert_chosen(main: MainScope, count: int) -> Value:

@@ -1,5 +1,6 @@
 """Causal attention over a cache of fixed length, whole or one block of it after another."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.scope import LayerScope, MainScope
 from stages.lib.ir.states import KEYS, VALUES
 from stages.lib.targets.shared.kernels import tokens
-from stages.lib.targets.shared.kernels.cache import EMPTY, Block, FullCache, WindowCache
+from stages.lib.targets.shared.kernels.cache import EMPTY, Block, FullCache, WindowCache, groups_of_places
 
 _HIDDEN = -(2.0**15)
 """The score of a position that a token may not see. With -inf, a block that hides all would give NaN."""
@@ -31,7 +32,9 @@ def attention(
     scale: float,
     softcap: float,
     window: int,
+    hides: Callable[[Block], Value] | None = None,
 ) -> Value:
+    """Attend causally. `hides` says what else of a block a token must not see, as [batch, 1, seq, places]."""
     context = op.options.forms.context
     # Copies are made for the model's heads. A layer with other heads may have no use for them.
     copies = context.kv_copies if heads % (kv_heads * context.kv_copies) == 0 else 1
@@ -52,6 +55,8 @@ def attention(
         scores = op.Reshape(scores, [0, heads, -1, 0])
         if softcap:
             scores = op.Mul(op.Tanh(op.Div(scores, softcap)), softcap)
+        if hides:
+            scores = op.Where(hides(block), _HIDDEN, scores)
         return op.Where(op.shared(_is_hidden, block, window), _HIDDEN, scores)
 
     def mix(block: Block, weights: Value) -> Value:
@@ -71,6 +76,20 @@ def attention(
             so_far, weights, share = _extend(op, so_far, score(block))
             mixed = op.Add(op.Mul(mixed, share), mix(block, weights))
     return op.Reshape(op.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, heads * value_width])
+
+
+def chunked_attention(op: LayerScope, *inputs: Any, window: int, **settings: Any) -> Value:
+    def hides(block: Block) -> Value:
+        return op.shared(_is_before_span, block, window)
+
+    return attention(op, *inputs, window=window, hides=hides, **settings)
+
+
+def sparse_attention(op: LayerScope, dropped: Value, *inputs: Any, group: int, **settings: Any) -> Value:
+    def hides(block: Block) -> Value:
+        return op.Unsqueeze(op.Gather(dropped, op.shared(groups_of_places, block, group), axis=2), [1])
+
+    return attention(op, *inputs, hides=hides, **settings)
 
 
 class _Softmax(NamedTuple):
@@ -102,6 +121,11 @@ def _extend(op: GraphBuilder, before: _Softmax | None, scores: Value) -> tuple[_
 def _is_empty(main: MainScope, block: Block) -> Value:
     """Return whether a place of the block holds no token of the row, as [batch, 1, places, 1]."""
     return main.Unsqueeze(main.Equal(block.held(main), EMPTY), [1, 3])
+
+
+def _is_before_span(main: MainScope, block: Block, window: int) -> Value:
+    """Return whether a place of the block lies before a token's own span, as [batch, 1, seq, places]."""
+    return main.Less(main.Unsqueeze(block.held(main), [1, 2]), main.once(tokens.span_starts, window))
 
 
 def _is_hidden(main: MainScope, block: Block, window: int) -> Value:

@@ -58,11 +58,8 @@ class FullCache:
 
     def add(self, state: State, chunk: Value, heads: int, width: int) -> Reader:
         """Write a chunk [batch, heads, seq, width] into the state."""
-        op = self._op
-        old = op.state(state, heads, "ctx_len", width)
-        new = op.options.state_access.write(op, old, tokens.slots_of(op), op.shared(_full_places), chunk)
-        op.retain(state, new)
-        return lambda block: _read(op, new, block)
+        new = write_at_positions(self._op, state, chunk, heads, width)
+        return lambda block: _read(self._op, new, block)
 
 
 class WindowCache:
@@ -92,6 +89,19 @@ class WindowCache:
         return lambda block: displaced if isinstance(block, Displaced) else _read(op, new, block)
 
 
+def write_at_positions(op: LayerScope, state: State, chunk: Value, heads: int, width: int) -> Value:
+    """Write a chunk [batch, heads, seq, width] into a state that has every token, and return that state."""
+    old = op.state(state, heads, "ctx_len", width)
+    new = op.options.state_access.write(op, old, tokens.slots_of(op), op.shared(_full_places), chunk)
+    op.retain(state, new)
+    return new
+
+
+def groups_of_places(main: MainScope, block: Stored, group: int) -> Value:
+    """Return the run of `group` places that each of the block's lies in. None lies past the last run."""
+    return main.Div(main.at_most(main.once(_places, block), main.Sub(main.once(read_length), 1)), group)
+
+
 def _read(op: LayerScope, state: Value, block: Block) -> Value:
     assert isinstance(block, Stored)
     access = op.options.state_access
@@ -111,11 +121,11 @@ def _places(main: MainScope, block: Stored) -> Value:
 
 
 def _offsets(main: MainScope, count: int, window: int) -> Value:
-    length = main.value([window]) if window else main.once(_read_length)
+    length = main.value([window]) if window else main.once(read_length)
     return main.count(main.Div(main.Add(length, count - 1), count) if count > 1 else length)
 
 
-def _read_length(main: MainScope) -> Value:
+def read_length(main: MainScope) -> Value:
     """Return how many places of a full state this run reads, as a tensor of shape [1]."""
     if not main.options.forms.context.comp_ctx_lengths:
         return main.once(MainScope.context_length)

@@ -1,4 +1,4 @@
-"""Lowers a mixture of gated MLPs, in any of three forms over one copy of the weights.
+"""Lowers a mixture of MLPs, in any of three forms over one copy of the weights.
 
 Each form uses each stack of weights once, and is right at any shapes. They differ in the work that they do.
 """
@@ -23,13 +23,13 @@ Scatter = Callable[[GraphBuilder, Value, Value, Value], Value]
 
 @dataclass(frozen=True)
 class _Mlps:
-    """Holds the stacked MLPs of all experts. Each sequence has gate, up and down, or nothing."""
+    """Holds the stacked MLPs of all experts. Each sequence has any gate, up and down, or nothing."""
 
     count: int
     hidden: int
     matrices: Sequence[Value]
     biases: Sequence[Value]
-    activate: Callable[[Value, Value], Value]
+    activate: Callable[..., Value]
 
     def apply(self, op: GraphBuilder, x: Value, which: Value | None = None) -> Value:
         """Run each `x[i]` of [n, rows, hidden] through expert `which[i]`, or through expert i."""
@@ -43,7 +43,8 @@ class _Mlps:
                 op.nodes[-1].doc_string = GATHERED_PRODUCT
             return op.Add(product, op.Unsqueeze(own(self.biases[index]), [1])) if self.biases else product
 
-        return project(self.activate(project(x, 0), project(x, 1)), 2)
+        down = len(self.matrices) - 1
+        return project(self.activate(*(project(x, index) for index in range(down))), down)
 
 
 def _scatter(op: GraphBuilder, data: Value, indices: Value, updates: Value) -> Value:
@@ -82,8 +83,29 @@ def experts(
     if gate_up_bias and down_bias:
         gate_and_up = halves.split(np.arange(2 * inner)[None])
         biases = [*(op.Gather(gate_up_bias, own[0], axis=1) for own in gate_and_up), op.value(down_bias)]
-    mlps, form = _Mlps(count, hidden, matrices, biases, activate), op.options.forms.experts
-    weights = op.Unsqueeze(routing_weights, [1])
+    return _mix(op, _Mlps(count, hidden, matrices, biases, activate), x, chosen, routing_weights, k, scatter)
+
+
+def plain_experts(
+    op: LayerScope,
+    x: Value,
+    chosen: Value,
+    routing_weights: Value,
+    up: WeightSpec,
+    down: WeightSpec,
+    *,
+    k: int,
+    scatter: Scatter = _scatter,
+) -> Value:
+    matrices = [op.floats(replace(op.weight(stack), transposed=True)) for stack in (up, down)]
+    mlps = _Mlps(down.shape[0], down.shape[1], matrices, (), lambda x: op.Mul(op.Relu(x), x))
+    return _mix(op, mlps, x, chosen, routing_weights, k, scatter)
+
+
+def _mix(
+    op: LayerScope, mlps: _Mlps, x: Value, chosen: Value, routing_weights: Value, k: int, scatter: Scatter
+) -> Value:
+    form, count, weights = op.options.forms.experts, mlps.count, op.Unsqueeze(routing_weights, [1])
     if form.name == "dense":
         weights = op.MatMul(weights, op.to_float(op.Equal(op.Unsqueeze(chosen, [2]), np.arange(count))))
         results = _dense(op, mlps, x)

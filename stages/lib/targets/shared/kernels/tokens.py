@@ -45,6 +45,16 @@ def starts_afresh(main: MainScope) -> Value:
     return main.Unsqueeze(main.Equal(main.once(first_position), 0), [2, 3])
 
 
+def span_starts(main: MainScope, length: int) -> Value:
+    """Return each token's position rounded down to a multiple of `length`, as [batch, 1, seq, 1]."""
+    own = main.Unsqueeze(main.once(positions), [1, 3])
+    return main.Sub(own, main.Mod(main.Add(own, length), length))  # The dividend is never negative.
+
+
+def token_positions(op: Scope) -> Value:
+    return op.at_least(op.shared(positions), 0)
+
+
 def slots_of(op: Scope) -> Value | None:
     """Return the slot that holds each row's state, as [batch, 1], or None if row b has slot b."""
     return op.shared(_slots) if op.options.slots else None
