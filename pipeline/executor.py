@@ -14,7 +14,7 @@ from pipeline.engine.execution.survey import Survey
 from pipeline.engine.nodes import Node
 from pipeline.lockfile import Lockfile
 from pipeline.nodes import add_later, add_load
-from pipeline.provenance import record_provenance
+from pipeline.provenance_of_builds import record_provenance
 from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import BuildError, InputError
 from stages.lib.models.facts import ModelFacts

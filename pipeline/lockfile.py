@@ -14,11 +14,11 @@ from pipeline.engine.cache.manifest import Manifest
 from pipeline.engine.keys import FORMAT, Recipe
 from pipeline.engine.nodes import Node
 from pipeline.engine.reasons import differences
+from pipeline.results import LOCK_FILE
 from pipeline.workspace import Invocation, SweepBuild, Workspace
 from stages.errors import InputError, StageError
 from stages.records import NewerFormatError, Record, RecordError
 
-DEFAULT_PATH = Path("pipeline.lock")
 MAX_BYTES = 64 * 2**20
 AGAIN = "If the change is meant, run `python -m pipeline lock` again."
 
@@ -166,7 +166,7 @@ class Lockfile:
         words += [f"model.revision={commits[0]}"] if len(commits) == 1 else []
         for flag, value in {"--config-dir": locked.config_dir, "--config-name": locked.config_name}.items():
             words += [flag, value] if value else []
-        return shlex.join(words + ([] if self._path == DEFAULT_PATH else ["--lock-file", str(self._path)]))
+        return shlex.join(words + ([] if self._path == LOCK_FILE else ["--lock-file", str(self._path)]))
 
 
 def _comparable(old: Recipe, new: Recipe) -> tuple[Recipe, Recipe]:

@@ -8,7 +8,7 @@ from pipeline.config.stages import COMPILE
 from pipeline.engine.actions import Action, Outcome
 from pipeline.engine.declaration import shown_names
 from pipeline.engine.nodes import Node, with_inner_steps
-from pipeline.provenance import provenance_of
+from pipeline.provenance_of_builds import provenance_of
 from pipeline.results import Build, Result, Step
 from pipeline.stage_reports import VALIDATION, reports_of
 from pipeline.workspace import SweepBuild, Workspace

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -12,11 +12,13 @@ from pipeline.engine.cache.manifest import ENTRY_NAME, MANIFEST, Manifest
 from pipeline.engine.cache.store import STATE, Store
 from pipeline.packs import PackIndex, read_pack
 from pipeline.provenance import Provenance
-from stages.errors import InputError
+from stages.errors import InputError, StageError
+from stages.lib.ir.interface import WEIGHTS_FILES
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.bundle import BINARY_FOLDER, Bundle, Part, Parts
 from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.program import Program
+from stages.lib.runtime.session import Session
 from stages.lib.targets import open_session
 from stages.progress import Progress
 from stages.records import RecordError
@@ -32,21 +34,53 @@ class _CachedProgram(Program):
             super().close()
 
 
+@dataclass(frozen=True)
+class StoredProgram:
+    """A pack, or a program in a cache, whose bytes have been checked."""
+
+    bundle: Bundle
+    provenance: Provenance | None = None
+    """Format 1 has none."""
+
+    @property
+    def spec(self) -> ProgramSpec:
+        """The spec of a language program."""
+        return ProgramSpec.read(self.bundle.programs[min(self.bundle.programs)].folder)  # Vision sorts last.
+
+
 def open_bundle(bundle: Bundle, options: RunOptions, progress: Progress) -> Program:
-    return Program(bundle, partial(open_session, options=options), progress)
+    return Program(bundle, partial(_open_session, options=options), progress)
 
 
 def open_program(path: Path, options: RunOptions, progress: Progress) -> Program:
-    if (path / PackIndex.FILE).is_file():
-        return open_bundle(read_pack(path, progress), options, progress)
     with ExitStack() as locks:
-        bundle = _hold_bundle(path.parent if path.name == BINARY_FOLDER else path, locks, progress)
-        program = _CachedProgram(bundle, partial(open_session, options=options), progress)
+        bundle = find_program(path, locks, progress).bundle
+        program = _CachedProgram(bundle, partial(_open_session, options=options), progress)
         program.locks = locks.pop_all()
     return program
 
 
-def _hold_bundle(folder: Path, locks: ExitStack, progress: Progress) -> Bundle:
+def find_program(path: Path, locks: ExitStack, progress: Progress) -> StoredProgram:
+    """Check the program at the path. One in a cache is kept from gc until `locks` is closed."""
+    if not (path / PackIndex.FILE).is_file():
+        return _hold_bundle(path.parent if path.name == BINARY_FOLDER else path, locks, progress)
+    bundle = read_pack(path, progress)
+    return StoredProgram(bundle, Provenance.read(path) if (path / Provenance.FILE).is_file() else None)
+
+
+def _open_session(part: Part, options: RunOptions) -> Session:
+    try:
+        return open_session(part, options)
+    except StageError as error:
+        if link := next(filter(Path.is_symlink, part.folder.parent.glob(WEIGHTS_FILES)), None):
+            raise InputError(
+                f"{link} is a symbolic link, and ONNX Runtime reads no weights from outside their folder. "
+                "Put the file itself there, or copy the pack with `cp -rL`."
+            ) from error
+        raise
+
+
+def _hold_bundle(folder: Path, locks: ExitStack, progress: Progress) -> StoredProgram:
     not_a_program = InputError(
         f"{folder} is not a program. Give a qpc folder that a build printed, where it lies in its "
         "cache, or a folder that `pack --out DIR` wrote."
@@ -60,23 +94,24 @@ def _hold_bundle(folder: Path, locks: ExitStack, progress: Progress) -> Bundle:
     if isinstance(manifest, KeyedManifest):
         if (root := next((at for at in folder.parents if (at / STATE).is_dir()), None)) is None:
             raise not_a_program
-        return _hold_format_1(locks.enter_context(closing(Store(root, progress))), folder, manifest, locks)
+        store = locks.enter_context(closing(Store(root, progress)))
+        return StoredProgram(_hold_format_1(store, folder, manifest, locks))
     if Parts.FILE not in manifest.files or not folder.as_posix().endswith(f"/{manifest.path}"):
         raise not_a_program
     root = folder.parents[manifest.path.count("/")]
     return _hold_parts(locks.enter_context(closing(Store(root, progress))), manifest, locks)
 
 
-def _hold_parts(store: Store, manifest: Manifest, locks: ExitStack) -> Bundle:
+def _hold_parts(store: Store, manifest: Manifest, locks: ExitStack) -> StoredProgram:
     _hold(store, [manifest.path, *manifest.needs], locks)
     folder = store.root / manifest.path
     bundle = Parts.read(folder).bundle(folder)
     provenance = Provenance.of_artifact(store, manifest.digest)
     if provenance is None or provenance.verdict is None or provenance.verdict.ok:
-        return bundle
+        return StoredProgram(bundle, provenance)
     note = f"This program failed validation. {provenance.verdict.summary}"
     store.progress.note(f"Warning: {note}")
-    return replace(bundle, notes=(note,))
+    return StoredProgram(replace(bundle, notes=(note,)), provenance)
 
 
 def _hold_format_1(store: Store, folder: Path, manifest: KeyedManifest, locks: ExitStack) -> Bundle:

@@ -8,6 +8,8 @@ from typing import Any, Literal
 from stages.errors import BuildError, InputError
 
 FORMAT = 1
+LOCK_FILE = Path("pipeline.lock")
+"""Where `lock` writes its result, unless told otherwise."""
 EVALUATION = "evaluation"
 Status = Literal["built", "cached", "fetched", "failed", "skipped"]
 

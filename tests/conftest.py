@@ -12,7 +12,6 @@ from hypothesis import HealthCheck, settings
 
 import pipeline
 from pipeline.cli.main import main
-from pipeline.config.composition import Composer
 from tests.stages.lib.targets.ai100.standin.sdk import StandInSdk
 
 SHARED = Path(__file__).parents[2] / "shared"
@@ -44,23 +43,6 @@ def cache_root(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PIPELINE_CACHE", str(root))
         yield root
-
-
-@pytest.fixture(scope="session", autouse=True)
-def presets_composed_once():
-    """Hydra takes most of a small build's time, so each choice of built-in presets is composed only once."""
-    merge, trees = Composer._merge_presets, {}
-
-    def remembered(self, presets):
-        if any(path.name != "stages" for folder in self.folders[:-1] for path in folder.iterdir()):
-            return merge(self, presets)
-        if (asked := repr((self._primary, presets))) not in trees:
-            trees[asked] = merge(self, presets)
-        return trees[asked]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Composer, "_merge_presets", remembered)
-        yield
 
 
 @pytest.fixture(scope="session")

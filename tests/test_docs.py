@@ -40,7 +40,7 @@ def affordable(words):
     models = [word.partition("=")[2] for word in words if re.match(r"model(\.source)?=", word)]
     if ELSEWHERE.search(" ".join(words)) or any(map(is_downloaded, ",".join(models).split(","))):
         return [*words, "--cfg", "job"]
-    if {"cache", "--config-name", "--help", "--locked"} & set(words):
+    if {"cache", "--config-name", "--help", "--locked", "--program"} & set(words):
         return words
     given = {word.partition("=")[0] for word in words}
     cheaper = [override for override, keys in CHEAPER.items() if not keys & given]

@@ -1,4 +1,4 @@
-"""This module chooses the command, and parses the flags that commands share."""
+"""This module chooses the command, and parses the flags that commands share. It imports little."""
 
 import argparse
 import importlib
@@ -10,10 +10,7 @@ from typing import NoReturn
 
 import pipeline.commands
 from pipeline.cli.console import Console
-from pipeline.cli.information import show_config, show_help, show_version
-from pipeline.executor import Policy
-from pipeline.lockfile import DEFAULT_PATH, Lockfile
-from pipeline.workspace import Invocation
+from pipeline.results import LOCK_FILE
 from stages.errors import InputError
 from stages.spelling import hint, nearest
 
@@ -37,25 +34,23 @@ def commands() -> dict[str, ModuleType]:
 def parse(argv: Sequence[str]) -> tuple[Run, argparse.Namespace]:
     name, rest = _split_command(list(argv))
     command = _command(name or DEFAULT_COMMAND)
-    parser = _common_parser(f"python -m pipeline {name or ''}".strip())
+    parser = _common_parser(f"python -m pipeline {name or ''}".strip(), getattr(command, "SWEEPS", False))
     parser.description = command.__doc__
     command.add_arguments(parser.add_argument_group(f"options of {name or DEFAULT_COMMAND}"))
     if {"-h", "--help"} & set(rest):
+        from pipeline.cli.information import show_help
+
         return show_help, _for_help(parser, rest, {} if name else commands())
     arguments, unknown = parser.parse_known_intermixed_args(rest)
     for flag in unknown:
         match = nearest(flag.partition("=")[0], parser.flags())
         remedy = f"Did you mean {match}?" if match else f"See `{parser.prog} --help`."
         raise InputError(f"Unknown option {flag}. {remedy}")
-    if arguments.version:
-        return show_version, arguments
-    return show_config if arguments.cfg else command.run, arguments
+    if not arguments.version and not arguments.cfg:
+        return command.run, arguments
+    from pipeline.cli.information import show_config, show_version
 
-
-def invocation(arguments: argparse.Namespace) -> Invocation:
-    return Invocation(
-        tuple(arguments.overrides), arguments.multirun, arguments.config_dir, arguments.config_name
-    )
+    return show_version if arguments.version else show_config, arguments
 
 
 def add_build_arguments(group: argparse._ActionsContainer) -> None:
@@ -70,20 +65,16 @@ def add_build_arguments(group: argparse._ActionsContainer) -> None:
     group.add_argument("--check", action="store_true", help="build a second time, and name files that differ")
     group.add_argument("--locked", action="store_true", help="build what the lock file has, or fail")
     group.add_argument(
-        "--lock-file", type=Path, default=DEFAULT_PATH, metavar="FILE", help="default: %(default)s"
+        "--lock-file", type=Path, default=LOCK_FILE, metavar="FILE", help="default: %(default)s"
     )
 
 
-def policy(arguments: argparse.Namespace) -> Policy:
-    force = [name for names in arguments.force for name in names.split(",")]
-    return Policy(force, arguments.check, Lockfile.read(arguments.lock_file) if arguments.locked else None)
-
-
-def _common_parser(program: str) -> Parser:
+def _common_parser(program: str, sweeps: bool = False) -> Parser:
     parser = Parser(program, usage="%(prog)s [key=value ...] [options]", add_help=False, allow_abbrev=False)
     add = parser.add_argument
     add("overrides", nargs="*", help=argparse.SUPPRESS)
-    add("-m", "--multirun", action="store_true", help="sweep over values given as key=a,b,c")
+    sweeping = "sweep over values given as key=a,b,c" if sweeps else argparse.SUPPRESS
+    add("-m", "--multirun", action="store_true", help=sweeping)
     add("--json", action="store_true", help="print one JSON document, and nothing else, to stdout")
     add("--config-dir", "-cd", "--config-path", "-cp", type=Path, metavar="DIR", help="your own presets")
     add("--config-name", "-cn", metavar="NAME", help="your own primary config, in that folder or this one")

@@ -3,17 +3,22 @@
 import argparse
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
-from pipeline.cli.arguments import invocation, policy
 from pipeline.cli.console import Console, table
 from pipeline.engine.nodes import Node
-from pipeline.executor import Executor
+from pipeline.executor import Executor, Policy
+from pipeline.lockfile import Lockfile
 from pipeline.outcomes import result_of
 from pipeline.results import Build, Result, Step, exit_status
 from pipeline.units import format_size
-from pipeline.workspace import SweepBuild, Workspace
+from pipeline.workspace import Invocation, SweepBuild, Workspace
 from stages.errors import InputError
+
+
+def invocation(arguments: argparse.Namespace) -> Invocation:
+    return Invocation(
+        tuple(arguments.overrides), arguments.multirun, arguments.config_dir, arguments.config_name
+    )
 
 
 @contextmanager
@@ -30,8 +35,10 @@ def building(
 
     `needs` is a stage that `until` must not leave out, and `single` refuses a sweep. The rest is `Policy`'s.
     """
-    asked, rules = invocation(arguments), replace(policy(arguments), runs_programs=runs_programs, admit=admit)
-    with Workspace(rules.lockfile.under(asked) if rules.lockfile else asked, console.progress) as workspace:
+    force = [name for names in arguments.force for name in names.split(",")]
+    asked, lockfile = invocation(arguments), Lockfile.read(arguments.lock_file) if arguments.locked else None
+    rules = Policy(force, arguments.check, lockfile, runs_programs, admit)
+    with Workspace(lockfile.under(asked) if lockfile else asked, console.progress) as workspace:
         if single and len(workspace.builds) > 1:
             raise InputError("This command takes one build, not a sweep. Give each key one value.")
         for build in workspace.alive:

@@ -9,6 +9,13 @@ from pipeline.cli.progress import LiveProgress, PlainProgress
 from pipeline.results import FORMAT
 
 
+class ReportedError(Exception):
+    """Ends a command whose failure has been shown already."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
 class Console:
     def __init__(self, stdout: TextIO, stderr: TextIO, *, json: bool) -> None:
         self.json = json

@@ -37,6 +37,7 @@ examples:
   python -m pipeline plan model=qwen3_5_35b_a3b hw=ai100 hw.num_devices=4
   python -m pipeline evaluate precision=int4 evaluate.data=chats.jsonl
   python -m pipeline generate --prompt "What is a build system?"
+  python -m pipeline chat --program my-pack            a conversation with what `pack --out my-pack` wrote
 
 exit status: 0 done, 1 a stage or validation failed, 2 bad configuration or input, 130 interrupted"""
 

@@ -5,8 +5,7 @@ from contextlib import suppress
 from typing import TextIO
 
 from pipeline.cli.arguments import parse
-from pipeline.cli.console import Console
-from pipeline.engine.cache.remote_files import redact
+from pipeline.cli.console import Console, ReportedError
 from pipeline.results import exit_status
 from stages.errors import BuildError
 
@@ -18,6 +17,8 @@ def main(argv: Sequence[str], stdout: TextIO, stderr: TextIO) -> int:
     try:
         run, arguments = parse(argv)
         return run(arguments, console)
+    except ReportedError as error:
+        return error.status
     except BuildError as error:
         message, status = str(error), exit_status([error])
     except KeyboardInterrupt:
@@ -26,6 +27,8 @@ def main(argv: Sequence[str], stdout: TextIO, stderr: TextIO) -> int:
         return 1
     except OSError as error:
         message, status = f"{error.filename or 'The system'}: {error.strerror or error}.", 1
+    from pipeline.engine.cache.remote_files import redact
+
     with suppress(OSError):  # The terminal may be gone, or the output may be what failed.
         console.error(redact(message))
     with suppress(OSError):

@@ -18,9 +18,11 @@ from pipeline.results import Build, Result
 from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import InputError
 from stages.lib.estimates import device_bytes
+from stages.lib.ir.interface import WEIGHTS_FILES
 
 if TYPE_CHECKING:  # Only a build that writes a report pays for importing it.
-    from pipeline.report.content import Bench, ReportedBuild
+    from pipeline.cli.given_program import GivenProgram
+    from pipeline.report.content import Bench, ReportedBuild, SweepReport
 
 FORMATS = {".html": "page", ".md": "markdown", ".csv": "spreadsheet"}
 """The module of `pipeline.report` that renders each."""
@@ -51,7 +53,30 @@ def write_reports(
     swept = [
         one.key for one, other in zip(builds[0].settings, builds[-1].settings, strict=True) if one != other
     ]
-    report = SweepReport(_command(workspace, bench=benches is not None), swept, entries)
+    _write(SweepReport(_command(workspace, bench=benches is not None), swept, entries), arguments, console)
+
+
+def write_program_reports(
+    arguments: argparse.Namespace,
+    console: Console,
+    given: "GivenProgram",
+    done: Build,
+    bench: "Bench | None" = None,
+) -> None:
+    """Write the reports of `bench` or `evaluate` on a program that --program names."""
+    from pipeline.report.content import ReportedBuild, SweepReport
+
+    spec = given.stored.spec
+    assert spec.shapes is not None
+    settings = {"target": spec.target, "precision": spec.precision, **asdict(spec.shapes)}
+    folders = {part.folder.parent for part in given.stored.bundle.programs.values()}
+    size = sum(path.stat().st_size for folder in folders for path in folder.glob(WEIGHTS_FILES))
+    words = ["bench" if bench else "evaluate", "--program", str(arguments.program), *done.overrides]
+    entry = ReportedBuild(given.name, settings, done, bench=bench, size=size)
+    _write(SweepReport(shlex.join(["python", "-m", "pipeline", *words]), [], [entry]), arguments, console)
+
+
+def _write(report: "SweepReport", arguments: argparse.Namespace, console: Console) -> None:
     for path in arguments.report:
         text = importlib.import_module(f"pipeline.report.{FORMATS[path.suffix.lower()]}").render(report)
         replace_file(path, text.encode(errors="backslashreplace"))

@@ -1,5 +1,6 @@
 """Each command is a module, which is found by its name. Its docstring is its help.
 
 Each has `add_arguments(group)` for its own flags, and `run(arguments, console)`, which returns the exit
-status. `--help` imports them all, so they import anything heavy inside `run`.
+status. `--help` imports them all, so they import anything heavy inside `run`. One that takes several
+builds sets `SWEEPS`, and only then does its help list `-m`.
 """

@@ -1,19 +1,22 @@
-"""Build if need be, then time a short prompt and one that fills the context."""
+"""Build if need be, or open --program, then time a short prompt and one that fills the context."""
 
 import argparse
 from dataclasses import asdict
 from functools import partial
 
-from pipeline.cli.arguments import add_build_arguments
 from pipeline.cli.building import building, heading, report_failures, summarise
 from pipeline.cli.console import Console, table
-from pipeline.cli.reporting import add_report_argument, write_reports
+from pipeline.cli.opening import add_program_arguments
+from pipeline.cli.reporting import add_report_argument, write_program_reports, write_reports
 from pipeline.engine.nodes import Node
 from pipeline.outcomes import result_of
 from pipeline.report.content import Bench
 from pipeline.report.tables import SPEED_COLUMNS, speed_row
 from pipeline.workspace import SweepBuild, Workspace
-from stages.lib.runtime.options import BenchOptions
+from stages.lib.runtime.bundle import Bundle
+from stages.lib.runtime.options import BenchOptions, RunOptions
+
+SWEEPS = True
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
@@ -22,11 +25,13 @@ def add_arguments(group: argparse._ActionsContainer) -> None:
     count("--repeats", default=BenchOptions.repeats, help="runs that are; default: %(default)s")
     count("--max-new-tokens", help="generated in each run; default: 32")
     add_report_argument(group)
-    add_build_arguments(group)
+    add_program_arguments(group)
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
     options = BenchOptions(arguments.warmup, arguments.repeats, arguments.max_new_tokens)
+    if arguments.program:
+        return _run_given(arguments, options, console)
 
     def admit(workspace: Workspace, build: SweepBuild, missing: list[Node]) -> None:
         options.lengths(build.request.shapes.ctx_len)
@@ -36,7 +41,13 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         benches = {}
         for build in workspace.alive:
             with workspace.failing(build):
-                benches[build] = _bench(workspace, build, options, console)
+                benches[build] = _bench(
+                    workspace.bundle(build),
+                    build.request.run_options,
+                    heading(workspace, build),
+                    options,
+                    console,
+                )
         result = result_of(workspace)
         write_reports(arguments, console, workspace, result, benches)
         document = result.to_json()
@@ -46,13 +57,26 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         return report_failures(workspace, console)
 
 
-def _bench(workspace: Workspace, build: SweepBuild, options: BenchOptions, console: Console) -> Bench:
+def _run_given(arguments: argparse.Namespace, options: BenchOptions, console: Console) -> int:
+    from pipeline.cli.given_program import given_program
+
+    with given_program(arguments, console) as given:
+        bench = _bench(given.stored.bundle, given.run_options, given.heading, options, console)
+        done = given.as_build()
+        write_program_reports(arguments, console, given, done, bench)
+    for note in done.notes:
+        console.aside(f"Note: {note}")
+    console.document({"ok": True, "builds": [done.to_json() | {"bench": asdict(bench)}]})
+    return 0
+
+
+def _bench(bundle: Bundle, where: RunOptions, title: str, options: BenchOptions, console: Console) -> Bench:
     from pipeline.programs import open_bundle
     from stages.lib.runtime.benchmark import measure
 
-    with open_bundle(workspace.bundle(build), build.request.run_options, console.progress) as program:
+    with open_bundle(bundle, where, console.progress) as program:
         bench = Bench(program.runner, measure(program, options, console.progress))
-    console.say(heading(workspace, build))
+    console.say(title)
     console.say(table([SPEED_COLUMNS, *map(speed_row, bench.measurements)]))
     console.say(f"  The median of {options.repeats} runs (least to most), on {bench.runner}")
     return bench

@@ -7,6 +7,8 @@ from pipeline.cli.building import building, report_failures, summarise
 from pipeline.cli.console import Console
 from pipeline.cli.reporting import add_report_argument, write_reports
 
+SWEEPS = True
+
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
     add_report_argument(group)

@@ -1,25 +1,30 @@
-"""Build if need be, then measure accuracy on evaluate.data=FILE or evaluate.tasks=[NAME,...]."""
+"""Build if need be, or open --program, then measure accuracy on evaluate.data or evaluate.tasks."""
 
 import argparse
+from dataclasses import replace
 
-from pipeline.cli.arguments import add_build_arguments
 from pipeline.cli.building import building, heading, report_failures, summarise
 from pipeline.cli.console import Console, table
-from pipeline.cli.reporting import add_report_argument, write_reports
+from pipeline.cli.opening import add_program_arguments
+from pipeline.cli.reporting import add_report_argument, write_program_reports, write_reports
 from pipeline.engine.nodes import Node
 from pipeline.report import evaluation
-from pipeline.results import EVALUATION, Build
+from pipeline.results import EVALUATION, Build, Result, exit_status
 from pipeline.workspace import SweepBuild, Workspace
-from stages.errors import InputError
+from stages.errors import InputError, ValidationError
 from stages.evaluate.settings import EvaluateSettings
+
+SWEEPS = True
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
     add_report_argument(group)
-    add_build_arguments(group)
+    add_program_arguments(group)
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
+    if arguments.program:
+        return _run_given(arguments, console)
     with building(arguments, console, needs="evaluate", admit=_admit) as (workspace, result):
         summarise(workspace, result, console.aside)
         for build, done in zip(workspace.builds, result.builds, strict=True):
@@ -33,8 +38,37 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         return report_failures(workspace, console)
 
 
+def _run_given(arguments: argparse.Namespace, console: Console) -> int:
+    from pipeline.cli.given_program import given_program
+    from stages.evaluate.options import Device
+    from stages.evaluate.standalone import evaluate
+
+    with given_program(arguments, console, evaluate=EvaluateSettings) as given:
+        _require_work(settings := given.sections["evaluate"])
+        card, done = given.card, given.as_build()
+        simulates = card is None and given.target.narrow_floats(()) is not None
+        device = Device(given.stored.spec.target, card, simulates, given.run_options)
+        try:
+            report = evaluate(given.stored.bundle, device, settings, console.progress)
+        except ValidationError as error:
+            report, done = error.report or {}, replace(done, failure=error)
+        done = replace(done, reports={EVALUATION: report})
+        for note in done.notes:
+            console.aside(f"Note: {note}")
+        console.say("\n".join([given.heading, *_tables(done)]))
+        write_program_reports(arguments, console, given, done)
+    console.document(Result([done]).to_json())
+    if done.error:
+        console.error(done.error)
+    return exit_status([done.failure])
+
+
 def _admit(workspace: Workspace, build: SweepBuild, missing: list[Node]) -> None:
-    if not build.request.section("evaluate", EvaluateSettings).is_asked_for:
+    _require_work(build.request.section("evaluate", EvaluateSettings))
+
+
+def _require_work(settings: EvaluateSettings) -> None:
+    if not settings.is_asked_for:
         raise InputError("There is nothing to evaluate on. Give evaluate.data=FILE or evaluate.tasks=[NAME].")
 
 

@@ -1,33 +1,45 @@
-"""Build if need be, then continue a prompt. The text goes to stdout as it comes."""
+"""Build if need be, or open --program, then continue a prompt. The text goes to stdout as it comes."""
 
 import argparse
 import re
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pipeline.cli.arguments import add_build_arguments
-from pipeline.cli.building import building, report_failures, summarise
-from pipeline.cli.console import Console
-from pipeline.engine.nodes import Node
-from pipeline.workspace import SweepBuild, Workspace
+from pipeline.cli.console import Console, table
+from pipeline.cli.opening import add_program_arguments, opened_program
+from pipeline.cli.prompting import (
+    STDIN,
+    add_prompting_arguments,
+    decoding_keywords,
+    read_conversation,
+    read_text,
+    template_keywords,
+)
 from stages.errors import InputError
-from stages.lib.runtime.results import Generation, Metrics
+from stages.lib.runtime.conversation import Conversation
+from stages.lib.runtime.results import Generation, Metrics, TokenLogprobs
+
+if TYPE_CHECKING:
+    from pipeline.engine.nodes import Node
+    from pipeline.workspace import SweepBuild, Workspace
+    from stages.lib.runtime.prompts import Prompt
+    from stages.lib.runtime.text import TextCodec
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
     prompt = partial(add, dest="prompts", action="append", default=[])
-    prompt("--prompt", metavar="TEXT", help="repeat it for a batch")
+    prompt("--prompt", metavar="TEXT", help="repeat it, or any of the next three, for a batch")
+    prompt("--prompt-file", type=read_text, metavar="FILE", help="a prompt in a file; - is stdin")
+    prompt("--messages", type=read_conversation, metavar="FILE", help="a conversation in JSON; - is stdin")
     prompt("--token-ids", type=token_ids, metavar="1,2,3", help="a prompt that needs no tokenizer")
-    add("--image", type=Path, action="append", default=[], metavar="FILE", help="repeatable")
-    add("--max-new-tokens", type=int, metavar="N", help="default: 256, or what ctx_len has room for")
     add("--no-chat", action="store_true", help="do not wrap the prompt in the chat template")
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
-    add("--top-p", type=float, default=1.0, metavar="P", help="sample from this share of the probability")
-    add("--seed", type=int, default=0, metavar="N", help="for sampling")
+    add("--max-new-tokens", type=int, metavar="N", help="default: 256, or what ctx_len has room for")
     add("--ignore-stop", action="store_true", help="go on past a stop token")
-    add_build_arguments(group)
+    add("--logprobs", type=int, metavar="N", help="give each token's log-probability, and the N likeliest")
+    add_prompting_arguments(group)
+    add_program_arguments(group)
 
 
 def token_ids(text: str) -> list[int]:
@@ -38,59 +50,58 @@ def token_ids(text: str) -> list[int]:
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
-    from pipeline.programs import open_bundle
-    from stages.lib.runtime.sampling import Sampling
+    from stages.lib.runtime.prompts import listed
 
     if not arguments.prompts:
         raise InputError("There is nothing to continue. Give --prompt TEXT or --token-ids 1,2,3.")
-    sampling = Sampling(arguments.temperature, arguments.top_p, arguments.seed)
-    admit = partial(_check_prompts, arguments)
-    built = building(arguments, console, needs="compile", single=True, runs_programs=True, admit=admit)
-    with built as (workspace, result):
-        if not result.ok:
-            console.document({**result.to_json(), "error": result.builds[0].error})
-            return report_failures(workspace, console)
-        if any(step.status != "cached" for step in result.builds[0].stages):
-            summarise(workspace, result, console.aside)
-        (build,) = workspace.builds
-        streamed = len(arguments.prompts) == 1 and not console.json
-        with open_bundle(workspace.bundle(build), build.request.run_options, console.progress) as program:
-            generation = program.generate(
-                arguments.prompts,
-                images=arguments.image,
-                max_new_tokens=arguments.max_new_tokens,
-                chat=not arguments.no_chat,
-                ignore_stop=arguments.ignore_stop,
-                on_text=(lambda _, text: console.say(text, end="")) if streamed else None,
-                temperature=sampling.temperature,
-                top_p=sampling.top_p,
-                seed=sampling.seed,
-            )
+    if STDIN in arguments.prompts:
+        console.aside("Note: the prompt is a dash. To read it from stdin, give --prompt-file -")
+    prompts = listed(arguments.prompts, **template_keywords(arguments))
+    keywords = decoding_keywords(
+        arguments,
+        max_new_tokens=arguments.max_new_tokens,
+        ignore_stop=arguments.ignore_stop,
+        logprobs=arguments.logprobs,
+    )
+    streamed = len(prompts) == 1 and not console.json
+    with opened_program(arguments, console, partial(_check_prompts, prompts, arguments)) as opened:
+        program = opened.program
+        generation = program.generate(
+            prompts,
+            images=arguments.image,
+            chat=not arguments.no_chat,
+            on_text=(lambda _, text: console.say(text, end="")) if streamed else None,
+            **keywords,
+        )
+        if not console.json:
+            _show(generation, program.codec, console, streamed=streamed)
     notes = [*program.notes, *generation.notes]
-    if not console.json:
-        _show(generation, console, streamed=streamed)
     for line in (*(f"Note: {note}" for note in notes), f"{_speed(generation.metrics)}, on {program.runner}"):
         console.aside(line)
-    about = {"runner": program.runner, "notes": notes, "provenance": result.builds[0].provenance}
+    about = {"runner": program.runner, "notes": notes, "provenance": opened.provenance}
     console.document({"ok": True, **asdict(generation), **about})
     return 0
 
 
 def _check_prompts(
-    arguments: argparse.Namespace, workspace: Workspace, build: SweepBuild, missing: list[Node]
+    prompts: list["Prompt"],
+    arguments: argparse.Namespace,
+    workspace: "Workspace",
+    build: "SweepBuild",
+    missing: list["Node"],
 ) -> None:
     """Refuse a prompt now, if the program that would refuse it has yet to be built."""
     from stages.lib.runtime.prompts import check_prompts, new_token_budget
 
     request = build.request
     if request.known_facts is None:
-        for prompt in arguments.prompts:
-            length = 1 if isinstance(prompt, str) else len(prompt)
+        for prompt in prompts:
+            length = 1 if isinstance(prompt, str | Conversation) else len(prompt)
             new_token_budget(length, request.config.ctx_len, arguments.max_new_tokens)
     elif missing:
         check_prompts(
             workspace.folder(build.nodes[0]),
-            arguments.prompts,
+            prompts,
             images=arguments.image,
             image_sizes=request.image_sizes,
             chat=not arguments.no_chat,
@@ -99,10 +110,22 @@ def _check_prompts(
         )
 
 
-def _show(generation: Generation, console: Console, *, streamed: bool) -> None:
+def _show(generation: Generation, codec: "TextCodec", console: Console, *, streamed: bool) -> None:
     for number, output in enumerate(generation.outputs, 1):
-        ids = "" if output.text else ",".join(map(str, output.token_ids))
+        # A stop string may leave an answer empty, though its tokens have text.
+        ids = "" if codec.decode(output.token_ids) else ",".join(map(str, output.token_ids))
         console.say(ids if streamed else f"[{number}] {output.text or ids}")
+        if output.logprobs:
+            console.say(table([_logprobs_row(each, codec) for each in output.logprobs], right=(1,)))
+
+
+def _logprobs_row(chosen: TokenLogprobs, codec: "TextCodec") -> list[str]:
+    def spell(token: int) -> str:
+        spelt = codec.token_bytes(token)
+        return repr(spelt.decode(errors="backslashreplace")) if spelt else str(token)
+
+    likeliest = ", ".join(f"{spell(token)} {logprob:.3f}" for token, logprob in chosen.top)
+    return [spell(chosen.token_id), f"{chosen.logprob:.3f}", likeliest]
 
 
 def _speed(metrics: Metrics) -> str:

@@ -7,6 +7,8 @@ from pipeline.cli.building import building, report_failures, summarise
 from pipeline.cli.console import Console
 from pipeline.lockfile import Lockfile
 
+SWEEPS = True
+
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
     add_build_arguments(group)

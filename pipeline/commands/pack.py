@@ -6,7 +6,7 @@ from pathlib import Path
 from pipeline.cli.arguments import add_build_arguments
 from pipeline.cli.building import building, report_failures, summarise
 from pipeline.cli.console import Console
-from pipeline.provenance import provenance_of
+from pipeline.provenance_of_builds import provenance_of
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:

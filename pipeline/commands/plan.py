@@ -4,13 +4,14 @@ import argparse
 from dataclasses import asdict
 from typing import Any
 
-from pipeline.cli.arguments import invocation
-from pipeline.cli.building import heading, report_failures
+from pipeline.cli.building import heading, invocation, report_failures
 from pipeline.cli.console import Console, table
 from pipeline.planning import Plan, PlannedStep, Planner
 from pipeline.report.sizing import MEMORY_COLUMNS, WORK_COLUMNS, memory_row, work_rows
 from pipeline.units import format_size
 from pipeline.workspace import SweepBuild, Workspace
+
+SWEEPS = True
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:

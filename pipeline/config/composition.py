@@ -1,28 +1,19 @@
-"""Hydra composes the presets; then the overrides are applied and the result is checked."""
+"""The presets are merged; then the overrides are applied and the result is checked."""
 
 import copy
 import dataclasses
 import os
 import re
-import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import hydra
-from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
 from pipeline.config import files
+from pipeline.config.built_in_presets import merge_built_in
 from pipeline.config.conversion import Converter, leaves
-from pipeline.config.overrides import Setting, expand
-from pipeline.config.source import search_path
+from pipeline.config.overrides import Setting, apply_setting, expand
 from pipeline.config.stages import DeclaredStage, read_stages, settings_owners
 from stages.errors import InputError
 from stages.lib.settings import Config
@@ -30,22 +21,6 @@ from stages.lib.targets import find_target, target_names
 from stages.spelling import hint, nearest
 
 GROUPS = ("model", "hw", "seq")
-_PRIMARY = "_pipeline_primary_"
-_WITHOUT_HYDRAS_OWN = [
-    {f"override /hydra/{group}": None}
-    for group in (
-        "output",
-        "launcher",
-        "sweeper",
-        "help",
-        "hydra_help",
-        "hydra_logging",
-        "job_logging",
-        "env",
-    )
-]
-"""They are of use only to `hydra.main`, and would take half of the time."""
-_hydra_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -66,6 +41,7 @@ class Composer:
         self.stages = read_stages(own)
         self.schema = _with_sections(settings_owners(self.stages))
         self._primary = _read_primary(own, config_name)
+        self._is_built_in = not own and not self._primary
         self._choices = _take_choices(self._primary)
         self._trees: dict[tuple[str, ...], dict[str, Any]] = {}
 
@@ -86,7 +62,7 @@ class Composer:
         runtime = tree.pop("hydra")
         values = [setting for setting in chosen.values() if not self._is_group(setting)]
         for setting in values:
-            _apply(setting, tree)
+            apply_setting(setting, tree)
         if isinstance(tree["model"], dict):
             self._forget_other_model(tree["model"], runtime["model"], chosen)
         config = _check(self.schema, _resolve(tree), {setting.key: setting.text for setting in values})
@@ -118,24 +94,13 @@ class Composer:
         return str(setting) if prefix == "~" else f"{prefix}{setting.key}='{name}'"
 
     def _merge_presets(self, presets: tuple[str, ...]) -> dict[str, Any]:
-        try:
-            with _fresh_hydra():
-                primary = {
-                    **self._primary,
-                    "defaults": [*self._primary["defaults"], *_WITHOUT_HYDRAS_OWN],
-                    "hydra": {"searchpath": search_path(self.folders)},
-                }
-                ConfigStore.instance().store(_PRIMARY, primary)
-                merged = hydra.compose(_PRIMARY, list(presets), return_hydra_config=True)
-        except (HydraException, OmegaConfBaseException, ValueError) as error:
-            message = str(error) or str(error.__cause__)
-            cause = re.split(r"\n+Config search path", message)[0].replace(_PRIMARY, "the primary config")
-            raise InputError(f"Cannot compose the config. {' '.join(cause.split())}") from error
-        choices = dict(merged.hydra.runtime.choices)
-        tree: Any = OmegaConf.to_container(
-            OmegaConf.masked_copy(merged, [str(k) for k in merged if k != "hydra"])
-        )
-        return {**tree, "hydra": choices}
+        plain = [re.fullmatch(r"(\w+)='(\w+)'", preset) for preset in presets]
+        chosen = {match[1]: match[2] for match in plain if match and match[1] in GROUPS}
+        if self._is_built_in and len(chosen) == len(presets):
+            return merge_built_in(chosen)
+        from pipeline.config.hydra_presets import merge_with_hydra
+
+        return merge_with_hydra(self.folders, self._primary, presets)
 
     def _forget_other_model(self, model: dict[str, Any], preset: str, typed: Collection[str]) -> None:
         """Once another source or miniature is named, what the preset says of its own no longer holds."""
@@ -145,19 +110,6 @@ class Composer:
             for key in ("source", "revision", "subfolder", "miniature", "real_preset"):
                 if f"model.{key}" not in typed and model.get(key) == own.get(key):
                     model[key] = None
-
-
-@contextmanager
-def _fresh_hydra() -> Iterator[None]:
-    """Hydra is global, and the caller may be a Hydra application itself."""
-    with _hydra_lock:
-        theirs = GlobalHydra.instance().hydra
-        GlobalHydra.instance().clear()
-        try:
-            with hydra.initialize(config_path=None, job_name="pipeline", version_base="1.3"):
-                yield
-        finally:
-            GlobalHydra.instance().hydra = theirs
 
 
 def _read_primary(own: list[Path], name: str | None) -> dict[str, Any]:
@@ -187,27 +139,12 @@ def _take_choices(primary: dict[str, Any]) -> list[Setting]:
     return [Setting("", group, name, name) for group, name in choices.items()]
 
 
-def _apply(setting: Setting, tree: dict[str, Any]) -> None:
-    *sections, name = setting.key.split(".")
-    for depth, section in enumerate(sections):
-        if tree.get(section) is None:
-            tree[section] = {}
-        tree = tree[section]
-        if not isinstance(tree, dict):
-            raise InputError(f"Unknown key {setting.key}. Did you mean {'.'.join(sections[: depth + 1])}?")
-    if setting.prefix == "~":
-        if name not in tree:
-            raise InputError(f"Cannot remove {setting.key}, which is not set. {hint(name, tree)}")
-        del tree[name]
-    elif isinstance(setting.value, dict) and isinstance(tree.get(name), dict):
-        tree[name].update(setting.value)
-    else:
-        tree[name] = setting.value
-
-
 def _resolve(tree: dict[str, Any]) -> Any:
     if "${" not in repr(tree):
         return tree
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
     try:
         return OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
     except (OmegaConfBaseException, RecursionError) as error:

@@ -7,20 +7,20 @@ import re
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override, Transformer
-from hydra.errors import HydraException
+from typing import TYPE_CHECKING, Any
 
 from pipeline.config.files import MAX_DEPTH
 from stages.errors import InputError
 from stages.lib.settings import MACHINE_KEYS
+from stages.spelling import hint
+
+if TYPE_CHECKING:
+    from hydra.core.override_parser.types import Override
 
 MAX_BUILDS = 1024
 MAX_LENGTH = 65536
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)\s*(?:=(?P<text>.*))?", re.DOTALL)
-_PLAIN = re.compile(r"(?!(?:null|true|false|inf|nan)$)[a-z][\w./]*", re.IGNORECASE | re.ASCII)
+_PLAIN = re.compile(r"(?!(?:null|true|false|inf|nan)$)[a-z][\w./-]*", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,25 @@ def expand(
     if math.prod(map(len, axes.values())) > MAX_BUILDS:
         raise InputError(f"The sweep has more than {MAX_BUILDS} builds, which is the limit. Split it.")
     return list(itertools.product(*axes.values()))
+
+
+def apply_setting(setting: Setting, tree: dict[str, Any]) -> None:
+    """Set, merge or remove the setting's key in a tree of sections."""
+    *sections, name = setting.key.split(".")
+    for depth, section in enumerate(sections):
+        if tree.get(section) is None:
+            tree[section] = {}
+        tree = tree[section]
+        if not isinstance(tree, dict):
+            raise InputError(f"Unknown key {setting.key}. Did you mean {'.'.join(sections[: depth + 1])}?")
+    if setting.prefix == "~":
+        if name not in tree:
+            raise InputError(f"Cannot remove {setting.key}, which is not set. {hint(name, tree)}")
+        del tree[name]
+    elif isinstance(setting.value, dict) and isinstance(tree.get(name), dict):
+        tree[name].update(setting.value)
+    else:
+        tree[name] = setting.value
 
 
 def is_for_machine(override: str) -> bool:
@@ -98,6 +117,8 @@ def _values(key: str, text: str, presets: Callable[[str], list[str]]) -> list[tu
         return [(_literal(text), text)]
     if not parsed.is_sweep_override():
         return [(parsed.value(), text)]
+    from hydra.core.override_parser.types import Glob, Transformer
+
     if isinstance(glob := parsed.value(), Glob):
         return [(name, name) for name in glob.filter(presets(key))]
     if not parsed.is_discrete_sweep():
@@ -106,7 +127,10 @@ def _values(key: str, text: str, presets: Callable[[str], list[str]]) -> list[tu
     return [_values(key, str(value), presets)[0] for value in values]
 
 
-def _parse(text: str) -> Override | None:
+def _parse(text: str) -> "Override | None":
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
     try:
         return OverridesParser.create().parse_overrides([f"key={text}"])[0]
     except (HydraException, ValueError):

@@ -18,7 +18,12 @@ def text_rows(build: Build) -> list[list[str]]:
     if not (found := build.evaluation or {}).get("tokens"):
         return []
     forms = zip(FIGURES, (".4g", ".4g", ".3g", ".1%"), strict=True)
-    figures = [with_error(found[name], found[f"{name}_error"], form) for name, form in forms]
+    # Without the original weights, only the perplexity is measured.
+    measured = FIGURES if found["top1"] is not None else FIGURES[:1]
+    figures = [
+        with_error(found[name], found[f"{name}_error"], form) if name in measured else "not measured"
+        for name, form in forms
+    ]
     return [[*figures, f"{found['tokens']:,}", found["runner"]]]
 
 

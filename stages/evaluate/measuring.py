@@ -32,7 +32,7 @@ def run_on_text(
     checkpoint: Checkpoint,
 ) -> None:
     predictions = OriginalPredictions(original, Parameters(model, checkpoint, progress))
-    with _open(model, programs, options, progress) as program:
+    with open_program(_bundle(model, programs), options, progress) as program:
         measure_text(program, Windows.read(text), predictions, progress).write(out)
 
 
@@ -48,11 +48,16 @@ def run_on_tasks(
     """The harness finds `files` by itself. They are an input so that their content is in the key."""
     with progress.task("Loading lm-evaluation-harness"):
         from stages.evaluate.harness import measure_tasks
-    with _open(model, programs, options.device, progress) as program:
+    with open_program(_bundle(model, programs), options.device, progress) as program:
         measure_tasks(program, options.suite, progress).write(out)
 
 
-def _open(model: Path, programs: Mapping[str, Path], device: Device, progress: Progress) -> Program:
+def _bundle(model: Path, programs: Mapping[str, Path]) -> Bundle:
+    return Bundle(model, {name: Part.at(folder) for name, folder in programs.items()})
+
+
+def open_program(bundle: Bundle, device: Device, progress: Progress) -> Program:
+    """Open a program as it is shipped, or with a card's arithmetic if the device simulates that."""
     target, added = find_target(device.target), list[Port]()
 
     def open_session(part: Part) -> Session:
@@ -65,5 +70,4 @@ def _open(model: Path, programs: Mapping[str, Path], device: Device, progress: P
     def as_opened(spec: ProgramSpec) -> ProgramSpec:
         return replace(spec, interface=replace(spec.interface, inputs=(*spec.interface.inputs, *added)))
 
-    bundle = Bundle(model, {name: Part.at(folder) for name, folder in programs.items()})
     return Program(bundle, open_session, progress, as_opened)

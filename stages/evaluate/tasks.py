@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stages.errors import InputError
 from stages.evaluate.settings import DEFAULT_WINDOW, EvaluateSettings
@@ -15,27 +16,25 @@ from stages.lib.estimates import FP32, device_bytes
 from stages.lib.request import Request
 from stages.tasks import MIB, TORCH_MEMORY, Task
 
+if TYPE_CHECKING:
+    from stages.evaluate.options import Suite, TextOptions
+
 BYTES_PER_TOKEN = 4
 """Text has about this many, which tells from a file's size how much will be stored for it."""
 
 
 def text_tasks(request: Request) -> list[Task]:
-    settings, ctx_len = _settings(request), request.shapes.ctx_len
-    if (path := _data(settings)) is None:
+    settings = _settings(request)
+    if (path := data_file(settings)) is None:
         return []
-    from stages.evaluate.options import TextOptions
-
-    window = settings.window or min(ctx_len, DEFAULT_WINDOW)
-    if window > ctx_len or window < 3:
-        raise InputError(f"Windows of {max(window, 3)} tokens do not fit. Raise ctx_len, which is {ctx_len}.")
-    options = TextOptions(window, settings.field, settings.max_tokens)
+    options = text_options(settings, request.shapes.ctx_len)
     check = partial(_check_data, path, settings.field)
     return [Task(options, check=check, files={f"data{path.suffix.lower()}": path})]
 
 
 def original_tasks(request: Request) -> list[Task]:
     settings, sizes = _settings(request), request.facts.sizes
-    if (path := _data(settings)) is None:
+    if (path := data_file(settings)) is None:
         return []
     tokens = path.stat().st_size // BYTES_PER_TOKEN
     width = sizes.embedding // request.facts.vocab_size
@@ -53,19 +52,13 @@ def data_tasks(request: Request) -> list[Task]:
 def harness_tasks(request: Request) -> list[Task]:
     if not (settings := _settings(request)).tasks:
         return []
-    from stages.evaluate.options import HarnessOptions, Suite
+    from stages.evaluate.options import HarnessOptions
     from stages.evaluate.task_files import files_of
 
-    suite = Suite(
-        tuple(map(os.path.expanduser, settings.tasks)),
-        settings.include_path and os.path.expanduser(settings.include_path),  # noqa: PTH111 (never raises)
-        settings.limit,
-        settings.num_fewshot,
-        settings.apply_chat_template,
-    )
+    suite = suite_of(settings)
     task = _running_the_program(request, TORCH_MEMORY)
     files = {str(path): path for path in files_of(suite)}
-    return [replace(task, options=HarnessOptions(task.options, suite), check=_check_harness, files=files)]
+    return [replace(task, options=HarnessOptions(task.options, suite), check=check_harness, files=files)]
 
 
 def tasks(request: Request) -> list[Task]:
@@ -77,13 +70,34 @@ def _settings(request: Request) -> EvaluateSettings:
     return request.section("evaluate", EvaluateSettings)
 
 
-def _data(settings: EvaluateSettings) -> Path | None:
+def data_file(settings: EvaluateSettings) -> Path | None:
     if not settings.data:
         return None
     if not (path := Path(os.path.expanduser(settings.data))).is_file():  # noqa: PTH111 (never raises)
         problem = "is not a regular file" if path.exists() else "does not exist"
         raise InputError(f"evaluate.data is {path}, which {problem}. Give a file of text or JSON Lines.")
     return path
+
+
+def text_options(settings: EvaluateSettings, ctx_len: int) -> "TextOptions":
+    from stages.evaluate.options import TextOptions
+
+    window = settings.window or min(ctx_len, DEFAULT_WINDOW)
+    if window > ctx_len or window < 3:
+        raise InputError(f"Windows of {max(window, 3)} tokens do not fit. Raise ctx_len, which is {ctx_len}.")
+    return TextOptions(window, settings.field, settings.max_tokens)
+
+
+def suite_of(settings: EvaluateSettings) -> "Suite":
+    from stages.evaluate.options import Suite
+
+    return Suite(
+        tuple(map(os.path.expanduser, settings.tasks)),
+        settings.include_path and os.path.expanduser(settings.include_path),  # noqa: PTH111 (never raises)
+        settings.limit,
+        settings.num_fewshot,
+        settings.apply_chat_template,
+    )
 
 
 def _running_the_program(request: Request, further_memory: int) -> Task:
@@ -106,6 +120,6 @@ def _check_data(path: Path, field: str | None) -> None:
     read_documents(path, field)
 
 
-def _check_harness() -> None:
+def check_harness() -> None:
     if find_spec("lm_eval") is None:
         raise InputError("evaluate.tasks needs lm-evaluation-harness. In a clone, run: pip install '.[eval]'")

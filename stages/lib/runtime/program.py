@@ -273,8 +273,7 @@ class Program:
         """Return each prompt's pictures. Load what the prompts need, so that it stays out of the metrics."""
         self._check_open()
         if any(isinstance(prompt, str | Conversation) for prompt in prompts):
-            with self._progress.task("Loading the tokenizer"):
-                self.codec.load()
+            self.codec.load()
         self.codec.decode([])
         grids = compiled_grids(self._specs["vision"]) if "vision" in self._specs else []
         shown = [images_of(prompt, images) for prompt in prompts]

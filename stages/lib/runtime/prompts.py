@@ -1,6 +1,7 @@
 """Checks prompts and images against what a program was built for, and tokenizes them."""
 
 import reprlib
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -21,6 +22,8 @@ Prompt = str | Sequence[int] | Conversation
 Prompts = str | Message | Conversation | Sequence[Prompt | Message | Sequence[Message]]
 """One prompt, or a list of them. A list of messages is one conversation."""
 DEFAULT_NEW_TOKENS = 256
+ALL_THE_ROOM = sys.maxsize
+"""As `max_new_tokens`, this lets an answer go on until the context is full."""
 
 
 def check_prompts(
@@ -185,10 +188,10 @@ def new_token_budget(prompt_tokens: int, ctx_len: int, max_new_tokens: int | Non
     """Return the most tokens to generate. The default shrinks to the room left; a given number must fit."""
     if max_new_tokens is not None and max_new_tokens < 1:
         raise InputError(f"max-new-tokens is {max_new_tokens}. Give 1 or more.")
-    wanted = max_new_tokens or 1
+    wanted = 1 if max_new_tokens is None or max_new_tokens == ALL_THE_ROOM else max_new_tokens
     if prompt_tokens + wanted > ctx_len:
         raise InputError(
             f"The prompt has {prompt_tokens} tokens, and with {wanted} new that is more than ctx_len, "
             f"{ctx_len}. Build with ctx_len={prompt_tokens + wanted} or more, or ask for less."
         )
-    return max_new_tokens or min(DEFAULT_NEW_TOKENS, ctx_len - prompt_tokens)
+    return min(max_new_tokens or DEFAULT_NEW_TOKENS, ctx_len - prompt_tokens)

@@ -50,7 +50,12 @@ def find_target(name: str) -> Target[Any, Any]:
 
 
 def open_session(part: Part, options: RunOptions) -> "Session":
-    """Open a compiled part on the target that it was built for.
+    """Open a compiled part on the target that it was built for."""
+    return target_of(part).open_session(part, options)
+
+
+def target_of(part: Part) -> Target[Any, Any]:
+    """Return the target that a compiled part was built for.
 
     A stored program may come from anyone, so the name in it never makes Python import a module.
     """
@@ -60,4 +65,4 @@ def open_session(part: Part, options: RunOptions) -> "Session":
             f"{part.folder} was built for the target {name!r}, which is not built in. If you trust the "
             "module of that name, import it before you load the program."
         )
-    return find_target(name).open_session(part, options)
+    return find_target(name)

@@ -1,9 +1,12 @@
 import codecs
+import itertools
 
 import pytest
 
 from pipeline import InputError
-from pipeline.config.composition import Composer
+from pipeline.config.built_in_presets import merge_built_in
+from pipeline.config.composition import GROUPS, Composer
+from pipeline.config.hydra_presets import merge_with_hydra
 from stages.lib.settings import ModelConfig
 
 
@@ -62,6 +65,17 @@ def test_a_path_works_as_the_shell_passes_it(tmp_path, monkeypatch, name):
 )
 def test_values_as_people_type_them(override, key, value):
     assert compose("hw=ai100", override).hw[key] == value
+
+
+def test_the_built_in_presets_merge_as_hydra_merges_them():
+    composer = Composer()
+    for row in itertools.zip_longest(*map(composer.presets, GROUPS)):
+        chosen = {group: name for group, name in zip(GROUPS, row, strict=True) if name}
+        overrides = [f"{group}={name}" for group, name in chosen.items()]
+        expected = merge_with_hydra(composer.folders, {"defaults": ["/config", "_self_"]}, overrides)
+        assert merge_built_in(chosen) == expected | {
+            "hydra": {group: expected["hydra"][group] for group in GROUPS}
+        }
 
 
 def test_a_sweep_takes_hydras_grammar():

@@ -1,0 +1,153 @@
+"""The loop of `chat` reads a message from stdin, and streams its answer to stdout."""
+
+import argparse
+import importlib
+import json
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pipeline.cli.console import Console
+from pipeline.cli.prompting import template_keywords
+from pipeline.engine.atomic import replace_file
+from stages.errors import InputError
+from stages.lib.runtime.conversation import Conversation
+from stages.lib.runtime.images import read_image
+from stages.lib.runtime.program import Program
+from stages.lib.runtime.prompts import listed
+
+HELP = """\
+  /image FILE   show this image with the next message
+  /tool TEXT    give the result of the function that the model called
+  /save FILE    write the conversation, for --messages
+  /clear        start again
+  /exit         leave, as Ctrl-D does
+A line that ends in \\ goes on in the next. Ctrl-C stops an answer."""
+
+
+class _Stopped(KeyboardInterrupt):
+    """Ctrl-C was pressed during an answer."""
+
+
+class Dialogue:
+    """Holds one conversation. A turn that fails is dropped at a terminal, and elsewhere is the last."""
+
+    def __init__(self, arguments: argparse.Namespace, decoding: dict[str, Any], console: Console) -> None:
+        self._decoding, self._console = decoding, console
+        self._is_terminal = sys.stdin.isatty()
+        self._images: list[Path] = list(arguments.image)
+        """The images that wait for the next message."""
+        (start,) = listed(
+            arguments.messages or {"role": "user", "content": ""}, **template_keywords(arguments)
+        )
+        assert isinstance(start, Conversation)
+        self._start = start
+        self.messages = list(start.messages if arguments.messages else start.messages[:-1])
+        self.notes: list[str] = []
+
+    def run(self, program: Program) -> int:
+        """Answer until the input ends, and return the exit status."""
+        if self._is_terminal:
+            with suppress(ImportError):  # With this module, `input` has line editing and a history.
+                importlib.import_module("readline")
+        if self.messages and self.messages[-1]["role"] in ("user", "tool"):
+            self._answer(program, [])
+        while (line := self._read()) is not None and line.strip() not in ("/exit", "/quit"):
+            try:
+                self._obey(program, line)
+            except InputError as error:
+                self._console.error(str(error))
+                if not self._is_terminal:
+                    return 2
+        return 0
+
+    def note(self, notes: Sequence[str]) -> None:
+        """Show the notes that have not been shown yet."""
+        for note in notes:
+            if note not in self.notes:
+                self.notes.append(note)
+                self._console.aside(f"Note: {note}")
+
+    def _read(self) -> str | None:
+        """Return the next message, or None at the end of the input."""
+        lines: list[str] = []
+        try:
+            while (line := input(("... " if lines else "> ") * self._is_terminal)).endswith("\\"):
+                lines.append(line[:-1])
+        except EOFError:
+            return "\n".join(lines) or None
+        except UnicodeDecodeError as error:
+            raise InputError("The input has bytes that are not text. Give it in UTF-8.") from error
+        return "\n".join([*lines, line.removesuffix("\r")])
+
+    def _obey(self, program: Program, line: str) -> None:
+        match line.strip().split(maxsplit=1):
+            case []:
+                pass
+            case ["/help"] | ["/image" | "/tool" | "/save"]:
+                self._console.aside(HELP)
+            case ["/clear"]:
+                self.messages = [message for message in self.messages[:1] if message["role"] == "system"]
+                self._images = []
+            case ["/image", name]:
+                read_image(path := _path(name))
+                self._images.append(path)
+            case ["/save", name]:
+                self._save(_path(name))
+            case ["/tool", result]:
+                self._answer(program, [{"role": "tool", "content": result}])
+            case _:
+                images, self._images = [{"type": "image", "image": path} for path in self._images], []
+                self._answer(program, [{"role": "user", "content": [*images, line] if images else line}])
+
+    def _answer(self, program: Program, new: list[dict[str, Any]]) -> None:
+        """The whole conversation is sent each time, and the program computes only what is new."""
+        asked = Conversation([*self.messages, *new], self._start.tools, self._start.template_arguments)
+        pieces = []
+
+        def show(_: int, text: str) -> None:
+            pieces.append(text)
+            self._console.say(text, end="")
+
+        notes: Sequence[str] = ()
+        with suppress(_Stopped), self._stoppable():
+            generation = program.generate(asked, on_text=show, **self._decoding)
+            output, notes = generation.outputs[0], generation.notes
+            if output.prompt_tokens + len(output.token_ids) >= program.ctx_len:
+                notes = [
+                    *notes,
+                    f"The conversation has filled ctx_len, {program.ctx_len}. /clear starts again.",
+                ]
+        self._console.say()
+        self.note(notes)
+        self.messages = [*asked.messages, {"role": "assistant", "content": "".join(pieces)}]
+
+    @contextmanager
+    def _stoppable(self) -> Iterator[None]:
+        """At a terminal, Ctrl-C stops only the answer. Other signals still end the command."""
+
+        def stop(*_: object) -> NoReturn:
+            raise _Stopped
+
+        usual = signal.signal(signal.SIGINT, stop) if self._is_terminal else None
+        try:
+            yield
+        finally:
+            if usual is not None:
+                signal.signal(signal.SIGINT, usual)
+
+    def _save(self, path: Path) -> None:
+        document = {"messages": self.messages, "tools": self._start.tools}
+        try:
+            replace_file(path, json.dumps(document, indent=1, ensure_ascii=False, default=str).encode())
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}. Give another path.") from error
+        self._console.aside(f"Wrote {path}")
+
+
+def _path(name: str) -> Path:
+    """A terminal puts quotes around the name of a file that is dropped on it."""
+    return Path(name.strip("'\"")).expanduser().absolute()

@@ -1,0 +1,77 @@
+"""A command that runs one program opens what --program names, or else builds what the overrides say."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline.cli.arguments import add_build_arguments
+from pipeline.cli.console import Console, ReportedError
+
+if TYPE_CHECKING:
+    from pipeline.engine.nodes import Node
+    from pipeline.workspace import SweepBuild, Workspace
+    from stages.lib.runtime.program import Program
+
+    Admit = Callable[[Workspace, SweepBuild, list[Node]], None]
+
+
+@dataclass(frozen=True)
+class Opened:
+    program: "Program"
+    name: str
+    """The checkpoint's Hub id, or the name of its folder or miniature."""
+    provenance: dict[str, Any] | None
+
+
+def add_program_arguments(group: argparse._ActionsContainer) -> None:
+    """Add the flags of every command that runs a program."""
+    text = "a pack or a program's folder, to run in place of a build"
+    group.add_argument("--program", type=Path, metavar="PATH", help=text)
+    add_build_arguments(group)
+
+
+@contextmanager
+def opened_program(
+    arguments: argparse.Namespace, console: Console, admit: "Admit | None" = None
+) -> Iterator[Opened]:
+    """Keep the program open until the block ends. `admit` may refuse a build before it starts.
+
+    A build that fails is shown, and ends the command.
+    """
+    with _given(arguments, console) if arguments.program else _built(arguments, console, admit) as opened:
+        yield opened
+
+
+@contextmanager
+def _given(arguments: argparse.Namespace, console: Console) -> Iterator[Opened]:
+    from pipeline.cli.given_program import given_program
+    from pipeline.programs import open_bundle
+
+    with (
+        given_program(arguments, console) as given,
+        open_bundle(given.stored.bundle, given.run_options, console.progress) as program,
+    ):
+        yield Opened(program, given.name, given.as_build().provenance)
+
+
+@contextmanager
+def _built(arguments: argparse.Namespace, console: Console, admit: "Admit | None") -> Iterator[Opened]:
+    from pipeline.cli.building import building, report_failures, summarise
+    from pipeline.programs import open_bundle
+    from pipeline.provenance_of_builds import provenance_of
+
+    built = building(arguments, console, needs="compile", single=True, runs_programs=True, admit=admit)
+    with built as (workspace, result):
+        (build,), (done,) = workspace.builds, result.builds
+        if not result.ok:
+            console.document({**result.to_json(), "error": done.error})
+            raise ReportedError(report_failures(workspace, console))
+        if any(step.status != "cached" for step in done.stages):
+            summarise(workspace, result, console.aside)
+        provenance = provenance_of(workspace, build)
+        assert provenance is not None
+        with open_bundle(workspace.bundle(build), build.request.run_options, console.progress) as program:
+            yield Opened(program, provenance.for_shipping().checkpoint.id, done.provenance)

@@ -1,0 +1,97 @@
+"""`generate` and `chat` share these flags, which say what a model is asked and how it answers."""
+
+import argparse
+import json
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from stages.errors import InputError
+from stages.lib.runtime.conversation import Conversation
+
+STDIN = "-"
+_SAMPLING = {
+    "temperature": (float, "T", "default: 0, which is greedy"),
+    "top_p": (float, "P", "sample from this share of the probability"),
+    "top_k": (int, "N", "sample from this many of the likeliest tokens"),
+    "min_p": (float, "P", "leave out tokens less likely than this share of the likeliest"),
+    "repetition_penalty": (float, "X", "above 1 discourages the tokens of the prompt and the answer"),
+    "presence_penalty": (float, "X", "taken from the logit of each token that the answer has"),
+    "frequency_penalty": (float, "X", "taken from a token's logit each time that the answer has it"),
+}
+
+
+def add_prompting_arguments(group: argparse._ActionsContainer) -> None:
+    add = group.add_argument
+    repeatable = partial(add, action="append", default=[])
+    add("--system", metavar="TEXT", help="a system prompt")
+    add("--tools", type=_read_tools, metavar="FILE", help="a JSON list of the functions that may be called")
+    text = "for the chat template, such as enable_thinking=false; repeatable"
+    repeatable("--template-arg", type=_template_argument, metavar="NAME=VALUE", help=text)
+    repeatable("--image", type=Path, metavar="FILE", help="repeatable")
+    repeatable("--stop", metavar="TEXT", help="end the answer before this text; repeatable")
+    for name, (kind, metavar, text) in _SAMPLING.items():
+        add(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)
+    add("--seed", type=int, default=0, metavar="N", help="for sampling")
+    add("--checkpoint-settings", action="store_true", help="apply generation_config.json, under these flags")
+
+
+def decoding_keywords(arguments: argparse.Namespace, **more: Any) -> dict[str, Any]:
+    """Return keywords of `Program.generate`. They are checked here, since a build may take long."""
+    from stages.lib.runtime.decoding import Decoding
+    from stages.lib.runtime.sampling import Sampling
+
+    sampling = {name: value for name in (*_SAMPLING, "seed") if (value := vars(arguments)[name]) is not None}
+    more |= {"stop": arguments.stop}
+    Decoding(sampling=Sampling(**sampling), **more)
+    return sampling | more | {"checkpoint_settings": arguments.checkpoint_settings}
+
+
+def template_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the keywords of `listed`."""
+    given = dict(arguments.template_arg)
+    return {"system": arguments.system, "tools": arguments.tools, "template_arguments": given}
+
+
+def read_text(name: str) -> str:
+    """Return the text of a file, or of stdin for a dash."""
+    try:
+        return sys.stdin.read() if name == STDIN else Path(name).expanduser().read_text("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}. Give the path of a file.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name} is not UTF-8 text. Save it in UTF-8.") from error
+
+
+def read_conversation(name: str) -> Conversation:
+    """Read a JSON list of messages, or an object that has `messages` and perhaps `tools`."""
+    document = _read_json(name)
+    fields = document if isinstance(document, dict) else {"messages": document}
+    try:
+        return Conversation(fields.get("messages", [fields]), fields.get("tools"))
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+
+
+def _read_tools(name: str) -> Any:
+    document = _read_json(name)
+    return document.get("tools", [document]) if isinstance(document, dict) else document
+
+
+def _read_json(name: str) -> Any:
+    try:
+        return json.loads(read_text(name))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not valid JSON ({error}). Correct it.") from error
+
+
+def _template_argument(text: str) -> tuple[str, Any]:
+    """A value is read as JSON, with `True` and `False` as well. Anything else is a text."""
+    name, equals, value = text.partition("=")
+    if not equals or not name.isidentifier():
+        raise InputError(f"Cannot read --template-arg {text[:80]!r}. Give one like enable_thinking=false.")
+    try:
+        return name, json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    except (ValueError, RecursionError):
+        return name, value

@@ -1,0 +1,53 @@
+"""Build if need be, or open --program, then hold a conversation in the terminal."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from pipeline.cli.console import Console
+from pipeline.cli.opening import add_program_arguments, opened_program
+from pipeline.cli.prompting import add_prompting_arguments, decoding_keywords, read_conversation
+from stages.errors import InputError
+
+if TYPE_CHECKING:
+    from pipeline.engine.nodes import Node
+    from pipeline.workspace import SweepBuild, Workspace
+    from stages.lib.runtime.text import TextCodec
+
+
+def add_arguments(group: argparse._ActionsContainer) -> None:
+    add = group.add_argument
+    add("--messages", type=read_conversation, metavar="FILE", help="a conversation in JSON, to go on from")
+    add("--max-new-tokens", type=int, metavar="N", help="in each answer; default: what ctx_len has room for")
+    add_prompting_arguments(group)
+    add_program_arguments(group)
+
+
+def run(arguments: argparse.Namespace, console: Console) -> int:
+    from pipeline.cli.dialogue import Dialogue
+    from stages.lib.runtime.prompts import ALL_THE_ROOM
+
+    limit = ALL_THE_ROOM if arguments.max_new_tokens is None else arguments.max_new_tokens
+    if limit < 1:
+        raise InputError(f"max-new-tokens is {limit}. Give 1 or more.")
+    dialogue = Dialogue(arguments, decoding_keywords(arguments, max_new_tokens=limit), console)
+    with opened_program(arguments, console, _admit) as opened:
+        program = opened.program
+        _require_template(program.codec)
+        dialogue.note(program.notes)
+        console.aside(f"Talking to {opened.name}, on {program.runner}. /help lists the commands.")
+        status = dialogue.run(program)
+    about = {"runner": program.runner, "notes": dialogue.notes, "provenance": opened.provenance}
+    console.document({"ok": not status, "messages": dialogue.messages, **about})
+    return status
+
+
+def _admit(workspace: "Workspace", build: "SweepBuild", missing: list["Node"]) -> None:
+    from stages.lib.runtime.text import TextCodec
+
+    if missing and build.request.known_facts:
+        _require_template(TextCodec(workspace.folder(build.nodes[0])))
+
+
+def _require_template(codec: "TextCodec") -> None:
+    if not codec.has_template:
+        raise InputError("The checkpoint has no chat template. Use `generate`, which continues a plain text.")

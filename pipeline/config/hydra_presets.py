@@ -1,0 +1,70 @@
+"""Hydra merges the presets wherever the user brings files of their own. It takes long to import."""
+
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pipeline.config.source import search_path
+from stages.errors import InputError
+
+_PRIMARY = "_pipeline_primary_"
+_WITHOUT_HYDRAS_OWN = [
+    {f"override /hydra/{group}": None}
+    for group in (
+        "output",
+        "launcher",
+        "sweeper",
+        "help",
+        "hydra_help",
+        "hydra_logging",
+        "job_logging",
+        "env",
+    )
+]
+"""They are of use only to `hydra.main`, and would take half of the time."""
+_hydra_lock = threading.Lock()
+
+
+def merge_with_hydra(
+    folders: Sequence[Path], primary: dict[str, Any], presets: Sequence[str]
+) -> dict[str, Any]:
+    """Return the merged keys, and under `hydra` the preset that each group has."""
+    try:
+        with _fresh_hydra():
+            own = {
+                "defaults": [*primary["defaults"], *_WITHOUT_HYDRAS_OWN],
+                "hydra": {"searchpath": search_path(folders)},
+            }
+            ConfigStore.instance().store(_PRIMARY, primary | own)
+            merged = hydra.compose(_PRIMARY, list(presets), return_hydra_config=True)
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        message = str(error) or str(error.__cause__)
+        cause = re.split(r"\n+Config search path", message)[0].replace(_PRIMARY, "the primary config")
+        raise InputError(f"Cannot compose the config. {' '.join(cause.split())}") from error
+    tree: Any = OmegaConf.to_container(
+        OmegaConf.masked_copy(merged, [str(k) for k in merged if k != "hydra"])
+    )
+    return {**tree, "hydra": dict(merged.hydra.runtime.choices)}
+
+
+@contextmanager
+def _fresh_hydra() -> Iterator[None]:
+    """Hydra is global, and the caller may be a Hydra application itself."""
+    with _hydra_lock:
+        theirs = GlobalHydra.instance().hydra
+        GlobalHydra.instance().clear()
+        try:
+            with hydra.initialize(config_path=None, job_name="pipeline", version_base="1.3"):
+                yield
+        finally:
+            GlobalHydra.instance().hydra = theirs
