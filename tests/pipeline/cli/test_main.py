@@ -44,7 +44,7 @@ from tests.pipeline.toy import REPOSITORY, STAGES
         ("generate", "Give --prompt TEXT or --token-ids"),
         ("generate --token-ids 1,x", "Give whole numbers"),
         ("generate --token-ids 1,2,3,4,5 ctx_len=4", "The prompt has 5 tokens"),
-        ("generate --token-ids 1 --temperature -1", "The temperature is -1"),
+        ("generate --token-ids 1 --temperature -1", "temperature is -1"),
         ("generate --token-ids 1 until=export", "needs compile"),
         ("generate --token-ids 1 -m ctx_len=8,16", "not a sweep"),
         ("pack", "--out"),

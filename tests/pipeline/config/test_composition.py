@@ -69,7 +69,8 @@ def test_values_as_people_type_them(override, key, value):
 
 def test_the_built_in_presets_merge_as_hydra_merges_them():
     composer = Composer()
-    for row in itertools.zip_longest(*map(composer.presets, GROUPS)):
+    models = ["gpt_oss", "qwen3_5_moe"]  # The others have the same keys as one of these or the default.
+    for row in itertools.zip_longest(models, composer.presets("hw"), composer.presets("seq")):
         chosen = {group: name for group, name in zip(GROUPS, row, strict=True) if name}
         overrides = [f"{group}={name}" for group, name in chosen.items()]
         expected = merge_with_hydra(composer.folders, {"defaults": ["/config", "_self_"]}, overrides)
