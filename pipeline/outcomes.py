@@ -47,11 +47,12 @@ def _result(workspace: Workspace, build: SweepBuild, seen: set[Action]) -> Build
     notes = list(facts.notes) if facts else []
     if any(step.path for step in compiled):
         notes += build.request.form_notes
-    noted = (step.path for step in compiled if step.path and _file(step, ProgramNotes.FILE))
+    exports = [step for step in steps if step.stage == "export"]
+    noted = (step.path for step in (*exports, *compiled) if step.path and _file(step, ProgramNotes.FILE))
     notes += dict.fromkeys(note for folder in noted for note in ProgramNotes.read(folder).notes)
     if any(step.path and not _file(step, BINARY_FOLDER) for step in compiled):
         notes += filter(None, [build.request.target.uncompiled_note])
-    export = next((step for step in steps if step.stage == "export"), None)
+    export = next(iter(exports), None)
     reports, provenance = reports_of(workspace, build), provenance_of(workspace, build)
     return Build(
         overrides=build.overrides,

@@ -26,7 +26,7 @@ KEYS = """\
 keys (--cfg shows them all, with their values):
   model=PRESET | Owner/Name | FOLDER     hw=PRESET     seq=PRESET     until=STAGE
   batch_size=1   prefill_seq_len=128   ctx_len=4096   mode=combined | disaggregated
-  precision=fp32 | int8 | int4 on cpu, fp16 | mxfp6 on ai100
+  precision=fp32 | int8 | int4 on cpu, fp16 | mxfp6 | int4 on ai100
   cache.dir=FOLDER   cache.remote=URL   jobs=N   executor=local | ray"""
 EXAMPLES = """\
 examples:

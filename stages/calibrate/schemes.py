@@ -11,7 +11,7 @@ from stages.errors import InputError
 from stages.lib.ir.data_file import most_bytes
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.quantize.choice import SchemeChooser
-from stages.lib.quantize.schemes import FP32, Scheme
+from stages.lib.quantize.schemes import Scheme
 
 
 def choose_schemes(
@@ -61,7 +61,7 @@ def _menu(group: Sequence[WeightSpec], findings: Sequence[Finding], plain: Schem
     options = [
         Option(blocks, _size(group, blocks), sum(each[blocks] for each in losses)) for blocks in offered
     ]
-    return [*options, Option(FP32, _size(group, FP32), 0)]
+    return [*options, Option(plain.floats, _size(group, plain.floats), 0)]
 
 
 def _size(group: Sequence[WeightSpec], scheme: Scheme) -> int:

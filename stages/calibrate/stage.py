@@ -22,7 +22,6 @@ from stages.lib.models.checkpoints.parameters import Parameters
 from stages.lib.models.checkpoints.pieces import Packed, Stored
 from stages.lib.quantize.blocks import Blocks, Parts
 from stages.lib.quantize.choice import SchemeChooser
-from stages.lib.quantize.schemes import FP32
 from stages.lib.targets import find_target
 from stages.progress import Advance, Progress
 
@@ -41,9 +40,10 @@ def run(
 ) -> None:
     """Write the rounded weights as `WeightOverrides`, and a report."""
     findings, source = Findings.read(survey), WeightSource(Parameters(model, checkpoint, progress))
-    plain = SchemeChooser(options.precision, source, find_target(options.target).dialect().holds)
+    dialect = find_target(options.target).dialect()
+    plain = SchemeChooser(options.precision, source, dialect.holds, dialect.floats)
     specs = {part: WeightSpecs.read(graph).weights for part, graph in graphs.items()}
-    tower_bytes = sum(most_bytes(spec.shape, FP32) for spec in specs.get("vision", ()))
+    tower_bytes = sum(most_bytes(spec.shape, plain.floats) for spec in specs.get("vision", ()))
     schemes = choose_schemes(findings.weights, specs["lang"], plain, tower_bytes, options.max_bytes)
     overrides, total = WeightOverrides(), sum(math.prod(finding.spec.shape) for finding in schemes)
     with (out / OVERRIDES_DATA).open("wb") as file, progress.task("Rounding weights", total) as advance:

@@ -35,7 +35,7 @@ def vendor_tasks(request: Request) -> list[Task]:
     tasks = []
     for part in request.program_parts:
         if call := request.vendor_call(part):
-            binary = weight_bytes(request, part, request.precision.of_part(part))
+            binary = weight_bytes(request, part, request.precision_of(part))
             reads = {"export": call.export_files, "prepared": call.prepared_files}
             memory = 2 * binary + LIGHT_MEMORY
             tasks.append(

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from stages.export.notes import quantised_notes
 from stages.export.options import ExportOptions
 from stages.lib.ir.interface import GRAPH_FILE, Interface
 from stages.lib.ir.lowering import lower, serialised
 from stages.lib.ir.ports import describe
+from stages.lib.ir.program_spec import ProgramNotes
 from stages.lib.ir.relowering import keep_kernel_graph
 from stages.lib.ir.scope import GraphOptions
 from stages.lib.ir.weight_source import WeightSource
@@ -40,7 +42,7 @@ def run(
     """
     source = WeightSource(Parameters(model, checkpoint, progress), overrides)
     dialect = find_target(options.target).dialect()
-    chooser = SchemeChooser(options.precision, source, dialect.holds)
+    chooser = SchemeChooser(options.precision, source, dialect.holds, dialect.floats)
     kernels = graph / KERNEL_GRAPH_FILE
     lowered, data = lower(ir.load(kernels), dialect, GraphOptions(chooser.choose, options.slots))
     (out / GRAPH_FILE).write_bytes(serialised(lowered))
@@ -54,6 +56,8 @@ def run(
     ).write(out)
     data.table().write(out)
     _note_what_is_left_wide(data.weights, options.precision, source, progress)
+    if notes := quantised_notes(data.weights, options.precision, source):
+        ProgramNotes(notes).write(out)
     return data.write(out, source, progress)
 
 

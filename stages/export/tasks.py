@@ -11,7 +11,7 @@ STREAMING_MEMORY = 600 * MIB
 def tasks(request: Request) -> list[Task]:
     tasks = []
     for part in request.graph_parts:
-        precision = request.precision.of_part(part).exported_as
+        precision = request.precision_of(part).exported_as
         slots = part == "lang" and request.target.static_shapes and bool(request.config.full_batch_size)
         options = ExportOptions(
             target=request.target_name, precision=precision, slots=slots, vision=request.facts.vision

@@ -19,7 +19,7 @@ def device_bytes(request: Request) -> tuple[int, int]:
         weights = sum(sizing.weights_bytes * sizing.devices for sizing in sizings)
         return weights, sum(sizing.state_bytes * sizing.devices for sizing in sizings)
     parts = request.program_parts
-    stored = sum(weight_bytes(request, part, request.precision.of_part(part)) for part in parts)
+    stored = sum(weight_bytes(request, part, request.precision_of(part)) for part in parts)
     return stored, state_bytes(request) * len(request.language_parts)
 
 

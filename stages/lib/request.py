@@ -96,6 +96,12 @@ class Request:
             )
         return Precision(precision)
 
+    def precision_of(self, part: str) -> Precision:
+        """Return one part's precision. The vision tower is small and sensitive, so it is never quantised."""
+        if part != "vision":
+            return self.precision
+        return self.target.precisions[0] if self.precision.quantises else self.precision.exported_as
+
     @cached_property
     def shapes(self) -> Shapes:
         config, facts = self.config, self.known_facts
@@ -128,7 +134,7 @@ class Request:
         options = CompileOptions(
             target=self.target_name,
             part=part,
-            precision=self.precision.of_part(part),
+            precision=self.precision_of(part),
             hardware=self.target.hardware(self.target_settings, part),
             shapes=None if part == "vision" else self.shapes,
             image_sizes=self.image_sizes,

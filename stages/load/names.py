@@ -13,8 +13,10 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers import core_model_loading as rules
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.pytorch_utils import Conv1D
 
 from stages.errors import InputError, UnsupportedError
+from stages.lib.models.checkpoints.packings import Integers
 from stages.lib.models.checkpoints.pieces import Piece, Rows, Shape, Transposed
 from stages.load.layouts import from_other_layout, joined, orient_experts, stack_experts
 
@@ -61,6 +63,11 @@ def assign_tensors(model: PreTrainedModel, tensors: Mapping[str, Piece]) -> Assi
             raise InputError(f"The checkpoint stores {target} twice: as {names[0]} and {names[1]}. Keep one.")
         else:
             pieces[target] = tensors[names[0]]
+
+    for name, own in pieces.items():
+        # GPT-2 keeps its matrices as [in, out], but a quantiser packs them like any linear layer's.
+        if isinstance(own, Integers) and isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D):
+            pieces[name] = Transposed(own)
 
     others = {short: tensors[name] for name, short in spare.items()}
     used: set[str] = set()

@@ -16,7 +16,7 @@ from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.headers import stored_tensors
 from stages.lib.models.checkpoints.parameters import ParameterIndex, WeightFiles
 from stages.lib.models.checkpoints.pieces import Piece
-from stages.lib.models.checkpoints.quantisation import apply_scales, fp8_block
+from stages.lib.models.checkpoints.quantisation import Quantisation, read_quantisation
 from stages.lib.models.config import cut_layers, instantiate, normalise, parse_config, sections
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
 from stages.lib.models.families import family_of
@@ -24,6 +24,7 @@ from stages.load import inventory
 from stages.load.description import model_facts, rope_settings, tower_names
 from stages.load.names import assign_tensors
 from stages.load.options import LoadOptions
+from stages.load.quantised import gather_quantised, set_activation_scales_aside
 from stages.load.tokenizer import (
     image_settings,
     optional_document,
@@ -42,7 +43,7 @@ class _Model:
     published: dict[str, Any]
     normalised: dict[str, Any]
     empty: PreTrainedModel
-    fp8_block: tuple[int, int]
+    quantisation: Quantisation
     notes: tuple[str, ...]
 
 
@@ -71,7 +72,9 @@ def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progres
     if len(checkpoint.parts) > 1:
         raise UnsupportedError(f"{checkpoint.parts[1].label} is a PEFT adapter. Merge it into its base.")
     published = read_document(checkpoint.path(files.CONFIG, progress))
-    block = fp8_block(published, optional_document(checkpoint, files.MODELOPT_CONFIG, progress))
+    quantisation = read_quantisation(
+        published, optional_document(checkpoint, files.MODELOPT_CONFIG, progress)
+    )
     config = parse_config(published)
     text = config.get_text_config()
     notes = _miniature_notes(checkpoint, progress) + _rope_notes(published, text)
@@ -80,18 +83,21 @@ def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progres
         config = cut_layers(config, options.layers)
         notes.append(f"Cut to the first {options.layers} of {total} layers: for trials, not for real output.")
     normalised = normalise(config)
-    return _Model(published, normalised, instantiate(parse_config(normalised)), block, tuple(notes))
+    return _Model(published, normalised, instantiate(parse_config(normalised)), quantisation, tuple(notes))
 
 
 def _with_weights(
     model: _Model, checkpoint: Checkpoint, options: LoadOptions, progress: Progress
 ) -> tuple[_Model, dict[str, Piece]]:
-    stored = stored_tensors(checkpoint.parts[0], progress)
-    tensors = apply_scales(stored.pieces, model.fp8_block)
-    assignment = assign_tensors(model.empty, tensors)
-    notes = inventory.leftover_notes(model.empty, assignment.unused, options.layers)
+    stored, read_into = (
+        stored_tensors(checkpoint.parts[0], progress),
+        WeightFiles(checkpoint, progress).read_into,
+    )
+    assignment = assign_tensors(model.empty, gather_quantised(stored.pieces, model.quantisation, read_into))
+    unused, notes = set_activation_scales_aside(assignment.unused)
+    notes += inventory.leftover_notes(model.empty, unused, options.layers)
     notes += inventory.duplicate_notes(stored.duplicates)
-    if inventory.breaks_ties(model.empty, assignment.pieces, WeightFiles(checkpoint, progress).read_into):
+    if inventory.breaks_ties(model.empty, assignment.pieces, read_into):
         for section in sections(model.normalised):
             if "tie_word_embeddings" in section:
                 section["tie_word_embeddings"] = False

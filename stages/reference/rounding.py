@@ -79,7 +79,8 @@ class ShippedWeights:
                     self.faults[name] = f"The stored {name} differs from the checkpoint's"
                 return
             if packed and packed == weight.scheme:
-                if not np.array_equal(shipped, self._source.read(replace(weight.spec, shuffle=1), rows)):
+                given = self._source.read(replace(weight.spec, shuffle=1), rows) if by_stage else own
+                if not np.array_equal(shipped, given.reshape(shipped.shape)):
                     self.faults[name] = f"The stored {name} is not the packed weight that it was given"
                 elif by_stage and not is_within_feedback(packed, shipped, own.reshape(shipped.shape)):
                     self.faults[name] = (

@@ -26,7 +26,7 @@ class Shapes:
 
 @dataclass(frozen=True)
 class ProgramNotes(Record):
-    """Holds what a target found while it prepared a program. Every build that gives the program shows it."""
+    """Holds what was found while a program was exported or prepared. Every build that uses it shows it."""
 
     FILE = "notes.json"
     FORMAT = 2

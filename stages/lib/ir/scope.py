@@ -4,6 +4,7 @@ A kernel asks its scope for weights, state and values that all layers share. The
 in a function, each becomes an argument that the main graph supplies at every call.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ import onnx_ir as ir
 
 from stages.errors import UnsupportedError
 from stages.lib.ir.builder import OPSET, GraphBuilder
-from stages.lib.ir.data_file import DataFile
+from stages.lib.ir.data_file import DataFile, Region
 from stages.lib.ir.forms import Forms
 from stages.lib.ir.interface import weights_file
 from stages.lib.ir.state_access import StateAccess
@@ -22,7 +23,7 @@ from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.ir.weights import Weight
 from stages.lib.quantize.blocks import Shape
 from stages.lib.quantize.choice import Holds
-from stages.lib.quantize.schemes import Scheme
+from stages.lib.quantize.schemes import FP32, Floats, Scheme
 
 _STATE_KIND = "state_kind"
 
@@ -46,6 +47,8 @@ class Dialect:
     """Replacements for standard operators that a model's own code uses. Each is also given `outputs`."""
     holds: Holds = lambda role, blocks: False
     """Says which quantised weights the kernels take. The portable kernels take only floats."""
+    floats: Floats = FP32
+    """The scheme of the matrices that an integer precision leaves unquantised."""
     state_access: StateAccess = field(default_factory=StateAccess)
 
 
@@ -95,11 +98,19 @@ class Scope(GraphBuilder):
         """Return a weight with the scheme that is chosen for it."""
         return Weight(spec, self.scheme(spec))
 
-    def parts(self, weight: Weight, shape: Shape | None = None) -> Sequence[ir.Value]:
-        """Return the tensors that store a weight. The first of them is given `shape`, if there is one."""
+    def parts(self, weight: Weight, *shapes: Shape) -> Sequence[ir.Value]:
+        """Return a weight's values, and any scales and zero points. The first few are given `shapes`."""
         return self.supplied(
-            (weight, shape), lambda main, layer: main.operands(_within(weight, layer), shape)
+            (weight, shapes), lambda main, layer: main.operands(_within(weight, layer), shapes)
         )
+
+    def in_column_order(self, x: ir.Value, weight: Weight) -> ir.Value:
+        """Return the input of a product with the weight, with its last axis in the weight's stored order."""
+        if not weight.is_reordered:
+            return x
+        order = self.supplied((weight, "order"), lambda main, layer: main.order(_within(weight, layer)))
+        reordered: ir.Value = self.Gather(x, *order, axis=-1)
+        return reordered
 
     def floats(self, weight: Weight) -> ir.Value:
         """Return, in float32, a weight that is stored as floats of any width."""
@@ -189,32 +200,36 @@ class MainScope(Scope):
         cache = next(value for value in self.states.values() if state_kind(value) == "full")
         return self.dim(cache, POSITION_AXIS)
 
-    def tensors(self, weight: Weight, shape: Shape | None = None) -> list[ir.Value]:
-        """Place a weight in the data file, and return an initializer for each of its tensors."""
-        values = []
-        for index, region in enumerate(self.data.place(weight)):
-            dims = shape if shape and not index else region.shape
-            assert math.prod(dims) == math.prod(region.shape)
-            if (key := (region.file, region.offset, dims)) not in self.initializers:
-                name, dtype = self._unique(weight.name + region.suffix), ir.DataType.from_numpy(region.dtype)
-                tensor = ir.ExternalTensor(
-                    weights_file(region.file),
-                    region.offset,
-                    region.length,
-                    dtype,
-                    shape=ir.Shape(dims),
-                    name=name,
-                )
-                self.initializers[key] = ir.val(name, const_value=tensor)
-            values.append(self.initializers[key])
-        return values
+    def tensors(self, weight: Weight, shapes: Sequence[Shape] = ()) -> list[ir.Value]:
+        """Place a weight in the data file, and return an initializer for each tensor but its column order."""
+        regions = self.data.place(weight)[: -1 if weight.is_reordered else None]
+        return [self._initializer(weight, *pair) for pair in itertools.zip_longest(regions, shapes)]
+
+    def order(self, weight: Weight) -> list[ir.Value]:
+        return [self._initializer(weight, self.data.place(weight)[-1], None)]
+
+    def _initializer(self, weight: Weight, region: Region, shape: Shape | None) -> ir.Value:
+        dims = shape or region.shape
+        assert math.prod(dims) == math.prod(region.shape)
+        if (key := (region.file, region.offset, dims)) not in self.initializers:
+            name, dtype = self._unique(weight.name + region.suffix), ir.DataType.from_numpy(region.dtype)
+            tensor = ir.ExternalTensor(
+                weights_file(region.file),
+                region.offset,
+                region.length,
+                dtype,
+                shape=ir.Shape(dims),
+                name=name,
+            )
+            self.initializers[key] = ir.val(name, const_value=tensor)
+        return self.initializers[key]
 
     def widened(self, weight: Weight) -> list[ir.Value]:
         return [self._in_float32(stored) for stored in self.tensors(weight)]
 
-    def operands(self, weight: Weight, shape: Shape | None) -> list[ir.Value]:
+    def operands(self, weight: Weight, shapes: Sequence[Shape]) -> list[ir.Value]:
         """Return a weight's tensors as kernels take them, which is with any scales in float32."""
-        values, *others = self.tensors(weight, shape)
+        values, *others = self.tensors(weight, shapes)
         return [values, *map(self._in_float32, others[:1]), *others[1:]]
 
     def _in_float32(self, stored: ir.Value) -> ir.Value:

@@ -56,7 +56,12 @@ class WeightSource:
     def packed_as(self, spec: WeightSpec) -> Blocks | None:
         """Return the scheme in which `read_packed` gives the weight, or None if it is only dense."""
         piece = self._piece(spec.parameters, spec.transposed)
-        return piece.scheme if piece.shape == spec.shape and not spec.offset else None
+        blocks = piece.scheme if piece.shape == spec.shape and not spec.offset else None
+        return None if blocks and blocks.reordered and not len(self.column_order(spec)) else blocks
+
+    def column_order(self, spec: WeightSpec) -> np.ndarray:
+        """Return the dense column of each packed one, or none if the weight's parameters do not agree."""
+        return self._piece(spec.parameters, spec.transposed).column_order(self._read_into)
 
     def is_packed_by_stage(self, spec: WeightSpec) -> bool:
         """Return whether a stage has rounded the weight itself, so that it differs from the checkpoint's."""
@@ -84,11 +89,11 @@ class WeightSource:
                 raise InputError(f"A stage packs {name} as {list(piece.shape)}. Give {list(own.shape)}.")
         return pieces[0] if len(pieces) == 1 else Joined(tuple(pieces))
 
-    def _read_into(self, file: str, offset: int, out: np.ndarray) -> None:
+    def _read_into(self, file: str, offset: int, out: np.ndarray, stride: int = 0) -> None:
         if self._folder and file == OVERRIDES_DATA:
-            read_span(self._folder / file, offset, out)
+            read_span(self._folder / file, offset, out, stride)
         else:
-            self.parameters.files.read_into(file, offset, out)
+            self.parameters.files.read_into(file, offset, out, stride)
 
 
 def _shuffled(values: np.ndarray, runs: int) -> np.ndarray:

@@ -32,14 +32,15 @@ class StoredWeight:
     def read(self, data: Path, rows: range) -> np.ndarray:
         """Return the float32 values of some of `weight.rows`, as [out, in] and with any shuffle undone."""
         weight, first = self.weight, self.weight.rows.start
-        parts = (part.swapaxes(-1, -2) if weight.transposed else part for part in self.parts(data))
+        parts = [part.swapaxes(-1, -2) if weight.transposed else part for part in self.parts(data)]
+        order = (parts.pop(),) if weight.is_reordered else ()
         own = tuple(np.atleast_1d(part)[rows.start - first : rows.stop - first] for part in parts)
         if weight.halves:
             values = np.empty((len(rows), *weight.spec.shape[1:]), np.float32)
             for half, part in zip(weight.split(values), own, strict=True):
                 half[...] = part
             return values
-        values = weight.scheme.decode(own)
+        values = weight.scheme.decode((*own, *order))
         if weight.doubled:  # Two copies that differ give a value that no check accepts.
             return np.where(values[:, 0::2] == values[:, 1::2], values[:, 0::2], np.nan)
         if (runs := weight.spec.shuffle) == 1:

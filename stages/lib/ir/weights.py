@@ -10,7 +10,7 @@ import numpy as np
 
 from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_spec import WeightSpec
-from stages.lib.quantize.blocks import Layout, Parts, Shape
+from stages.lib.quantize.blocks import Blocks, Layout, Parts, Shape
 from stages.lib.quantize.schemes import Scheme
 
 _BATCH_ELEMENTS = 1 << 21
@@ -61,6 +61,11 @@ class Weight:
         return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
 
     @property
+    def is_reordered(self) -> bool:
+        """Whether its last tensor gives the order of its columns."""
+        return isinstance(self.scheme, Blocks) and self.scheme.reordered
+
+    @property
     def layout(self) -> Layout:
         """The tensors that store the weight, by the suffix of their names."""
         if not self.halves:
@@ -87,8 +92,12 @@ class Weight:
     def _encode(self, source: WeightSource, rows: range) -> Parts:
         if self.doubled:
             return tuple(part.repeat(2, 1) for part in replace(self, doubled=False)._encode(source, rows))
-        if source.packed_as(self.spec) == self.scheme:
-            return source.read_packed(self.spec, rows)
+        if (blocks := source.packed_as(self.spec)) and blocks == self.scheme:
+            parts = source.read_packed(self.spec, rows)
+            if not blocks.reordered:
+                return parts
+            order = source.column_order(self.spec)  # All rows share it, so only the first batch has it.
+            return (*parts, order if rows.start == self.rows.start else order[:0])
         values = source.read(self.spec, rows)
         if not self.transposed:
             return self.scheme.encode(values)

@@ -14,6 +14,8 @@ Layout = dict[str, tuple[np.dtype, Shape]]
 Parts = tuple[np.ndarray, ...]
 """Some rows of a weight as they are stored: one array for each tensor of its layout."""
 
+LARGEST_BLOCK = 128
+"""Longer blocks would save next to nothing."""
 SMALLEST_SCALE = np.float32(1e-30)
 _CACHED_ELEMENTS = 64 * 2024
 """This many weights stay in a core's own cache. At a power of two, their rows would evict each other."""
@@ -31,13 +33,17 @@ class Blocks:
     zero_points: bool = False
     """Whether each block stores a zero point. If not, it is `middle`."""
     scale_type: Literal["float32", "float16"] = "float32"
+    reordered: bool = False
+    """Whether the columns are stored in another order, as GPTQ's activation order needs. A last tensor then
+    gives the dense column of each stored one. Only a checkpoint supplies such weights."""
 
     def __post_init__(self) -> None:
-        if self.size <= 0 or self.size % 2:
-            raise ValueError(f"a block holds a positive, even number of weights, not {self.size}")
+        if self.size <= 0 or self.size * self.bits % 8:
+            raise ValueError(f"a block fills a positive number of bytes, and {self.size} weights do not")
 
     def __str__(self) -> str:
         extras = ["zero points"] * self.zero_points + ["float16 scales"] * (self.scale_type == "float16")
+        extras += ["reordered columns"] * self.reordered
         return f"{self.bits} bits in blocks of {self.size}" + f" with {' and '.join(extras)}" * bool(extras)
 
     @property
@@ -54,6 +60,8 @@ class Blocks:
         }
         if self.zero_points:
             layout[".zero_points"] = (np.dtype(np.uint8), (*rows, (count * self.bits + 7) // 8))
+        if self.reordered:
+            layout[".columns"] = (np.dtype(np.int32), (width,))
         return layout
 
     def encode(self, rows: np.ndarray) -> Parts:
@@ -78,11 +86,12 @@ class Blocks:
 
     def decode(self, parts: Parts) -> np.ndarray:
         """Return the float32 values that stored rows stand for, in a new array."""
-        values, scales, *zeros = parts
-        steps = self._unpack(values).astype(np.float32).reshape(*scales.shape, self.size)
-        steps -= self._unpack(zeros[0])[..., : scales.shape[-1], None] if zeros else self.middle
+        values, scales, *zeros = parts[:-1] if self.reordered else parts
+        steps = self.unpack(values).astype(np.float32).reshape(*scales.shape, self.size)
+        steps -= self.unpack(zeros[0])[..., : scales.shape[-1], None] if zeros else self.middle
         steps *= scales.astype(np.float32, copy=False)[..., None]
-        return steps.reshape(*scales.shape[:-1], scales.shape[-1] * self.size)
+        rows = steps.reshape(*scales.shape[:-1], scales.shape[-1] * self.size)
+        return rows.take(np.argsort(parts[-1]), axis=-1) if self.reordered else rows
 
     def pack(self, values: np.ndarray) -> np.ndarray:
         """Return the stored bytes of rows of quantised values, which are given one to a byte."""
@@ -92,7 +101,8 @@ class Blocks:
         packed[..., : values.shape[-1] // 2] |= values[..., 1::2] * np.uint8(16)
         return packed
 
-    def _unpack(self, packed: np.ndarray) -> np.ndarray:
+    def unpack(self, packed: np.ndarray) -> np.ndarray:
+        """Return the quantised values of stored rows, one to a byte."""
         if self.bits == 8:
             return packed
         pairs = np.ascontiguousarray(packed, "<u2")

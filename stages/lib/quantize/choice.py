@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from stages.errors import InputError, UnsupportedError
 from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_spec import WeightSpec
-from stages.lib.quantize.blocks import Blocks
+from stages.lib.quantize.blocks import LARGEST_BLOCK, Blocks
 from stages.lib.quantize.precision import Precision, Role
-from stages.lib.quantize.schemes import FP16, FP32, Scheme
+from stages.lib.quantize.schemes import FP16, FP32, Floats, Scheme
 
 Holds = Callable[[Role, Blocks], bool]
 """Says whether a target's kernels can take a weight of this role in these blocks."""
 
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 128
+_SMALLEST_BLOCK = 16
+_MULTIPLIED: tuple[Role, ...] = ("matrix", "sensitive")
+"""The roles of the weights that only a linear layer takes, whose input can be reordered to suit them."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class SchemeChooser:
     precision: Precision
     source: WeightSource
     holds: Holds
+    floats: Floats = FP32
+    """The scheme of the matrices that an integer precision leaves unquantised."""
 
     def choose(self, specs: Sequence[WeightSpec]) -> Scheme:
         """Return one scheme for weights of one role that a kernel takes together, or for a single weight."""
@@ -40,6 +44,8 @@ class SchemeChooser:
             self._check_demand(specs, demanded)
             return demanded
         bits = self.precision.bits(specs[0].role)
+        if self.precision.quantises and bits == 32 and specs[0].role != "vector":
+            return self.floats
         if bits in (16, 32):
             return FP16 if bits == 16 else FP32
         packed, *others = {self.source.packed_as(spec) for spec in specs}
@@ -47,13 +53,15 @@ class SchemeChooser:
             return packed
         # The kernels pay for each block, so a row gets the longest that divides it. Blocks get no zero
         # points, because the kernel for one token is a fifth faster without them.
-        size = math.gcd(_LARGEST_BLOCK, *(spec.shape[-1] for spec in specs))
+        size = math.gcd(LARGEST_BLOCK, *(spec.shape[-1] for spec in specs))
         if size >= _SMALLEST_BLOCK and self.fits(specs, blocks := Blocks(4 if bits == 4 else 8, size)):
             return blocks
-        return FP32
+        return self.floats
 
     def fits(self, specs: Sequence[WeightSpec], blocks: Blocks) -> bool:
         """Return whether the blocks divide these weights' rows, and the target can hold them."""
+        if blocks.reordered and specs[0].role not in _MULTIPLIED:
+            return False
         return all(spec.shape[-1] % blocks.size == 0 and self.holds(spec.role, blocks) for spec in specs)
 
     def _check_demand(self, specs: Sequence[WeightSpec], scheme: Scheme) -> None:

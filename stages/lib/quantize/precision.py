@@ -47,15 +47,10 @@ class Precision(StrEnum):
         """Return the bits that export gives a weight of this role. 16 and 32 are floats."""
         return _MEANINGS[self].bits.get(role, 32)
 
-    def of_part(self, part: str) -> "Precision":
-        """Return one part's precision. The vision tower is small and sensitive, so it is never quantised."""
-        return _MEANINGS[self].vision if part == "vision" else self
-
 
 @dataclass(frozen=True)
 class _Meaning:
     exported_as: Precision
-    vision: Precision
     bits: Mapping[Role, int]
     bytes_per_weight: float
     kl_budget: float
@@ -67,9 +62,9 @@ _NIBBLES: dict[Role, int] = {"matrix": 4, "experts": 4, "sensitive": 8, "embeddi
 QUANTISED_ROLES = frozenset(_BYTES | _NIBBLES)
 """The roles that some precision stores as integers."""
 _MEANINGS = {
-    Precision.FP32: _Meaning(Precision.FP32, Precision.FP32, {}, 4, 1e-4),
-    Precision.INT8: _Meaning(Precision.INT8, Precision.FP32, _BYTES, 1.07, 0.05),
-    Precision.INT4: _Meaning(Precision.INT4, Precision.FP32, _NIBBLES, 0.65, 0.5),
-    Precision.FP16: _Meaning(Precision.FP16, Precision.FP16, _HALVES, 2, 0.01),
-    Precision.MXFP6: _Meaning(Precision.FP16, Precision.FP16, _HALVES, 0.8, 0.25),
+    Precision.FP32: _Meaning(Precision.FP32, {}, 4, 1e-4),
+    Precision.INT8: _Meaning(Precision.INT8, _BYTES, 1.07, 0.05),
+    Precision.INT4: _Meaning(Precision.INT4, _NIBBLES, 0.65, 0.5),
+    Precision.FP16: _Meaning(Precision.FP16, _HALVES, 2, 0.01),
+    Precision.MXFP6: _Meaning(Precision.FP16, _HALVES, 0.8, 0.25),
 }

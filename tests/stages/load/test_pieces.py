@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stages.lib.models.checkpoints import pieces
+from stages.lib.models.checkpoints import pieces, stored
 from stages.lib.models.checkpoints.parameters import ParameterIndex
 from stages.lib.models.checkpoints.pieces import (
     DTYPES,
@@ -75,7 +75,8 @@ def test_rows_of_a_piece(data, shape, start, stop):
     piece, array = tree(data.draw, disk, tuple(shape), data.draw(st.integers(0, 3)))
     piece = stored_and_read_back(piece)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "_BLOCK_ELEMENTS", 7)
+        for module in (pieces, stored):
+            patch.setattr(module, "BLOCK_ELEMENTS", 7)
         np.testing.assert_array_equal(piece.read(disk.read_into, start, stop), array[start:stop], strict=True)
 
 

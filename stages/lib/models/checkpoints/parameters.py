@@ -1,8 +1,11 @@
 """Read a model's parameters by transformers' names, however the checkpoint spells them."""
 
+import mmap
+import os
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -11,6 +14,8 @@ from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.pieces import Piece
 from stages.progress import Progress
 from stages.records import Record
+
+_MAPPED_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -31,22 +36,37 @@ class WeightFiles:
         self._checkpoint, self._progress = checkpoint, progress
         self._fetching = {name: threading.Lock() for name in checkpoint.weights}
 
-    def read_into(self, name: str, offset: int, out: np.ndarray) -> None:
+    def read_into(self, name: str, offset: int, out: np.ndarray, stride: int = 0) -> None:
         with self._fetching[name]:
             path = self._checkpoint.path(name, self._progress)
-        read_span(path, offset, out)
+        read_span(path, offset, out, stride)
 
 
-def read_span(path: Path, offset: int, out: np.ndarray) -> None:
-    """Fill a contiguous array with the bytes at an offset of a file."""
+def read_span(path: Path, offset: int, out: np.ndarray, stride: int = 0) -> None:
+    """Fill a contiguous array with the bytes at an offset of a file, as `ReadInto` describes."""
     try:
         with path.open("rb") as file:
             file.seek(offset)
-            whole = file.readinto(out.view(np.uint8).data) == out.nbytes
+            data = out.view(np.uint8)
+            whole = _read_strided(file, data, stride) if stride else file.readinto(data.data) == out.nbytes
     except OSError as error:
         raise StageError(f"Cannot read {path}: {error.strerror}.") from error
     if not whole:
         raise StageError(f"{path} changed during the build. Build again once nothing writes to it.")
+
+
+def _read_strided(file: BinaryIO, out: np.ndarray, stride: int) -> bool:
+    """Copy rows that lie apart through short mappings, and return whether the file holds them all."""
+    offset, step, width = file.tell(), max(1, _MAPPED_BYTES // stride), out.shape[1]
+    if offset + (len(out) - 1) * stride + width > file.seek(0, os.SEEK_END):
+        return False
+    for first in range(0, len(out), step):
+        rows, start = out[first : first + step], offset + first * stride
+        lead = start % mmap.ALLOCATIONGRANULARITY
+        length = lead + (len(rows) - 1) * stride + width
+        with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start - lead) as mapped:
+            rows[...] = np.ndarray(rows.shape, np.uint8, mapped, lead, (stride, 1))
+    return True
 
 
 class Parameters:

@@ -1,75 +1,164 @@
-"""FP8 with scales is read as the weights that it stands for. Other quantised formats are refused."""
+"""Reads what a checkpoint's config says of its quantisation, and refuses by name what cannot be read."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from stages.errors import InputError, UnsupportedError
-from stages.lib.models.checkpoints.pieces import Piece, Scaled, Stored
 
-_DEFAULT_BLOCK = (128, 128)
-_SCALE_SUFFIX = "_scale_inv"
-_PACKED_SUFFIXES = {
-    ".qweight": "GPTQ or AWQ",
-    ".weight_packed": "compressed-tensors",
-    ".absmax": "bitsandbytes",
-}
+_GPTQ_BITS = (2, 3, 4, 8)
+_COMPRESSED_FORMATS = (
+    "dense",
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mixed-precision",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+)
+_MODELOPT_ALGORITHMS = (
+    None,  # Only the cache is quantised.
+    "FP8",
+    "FP8_PER_CHANNEL_PER_TOKEN",
+    "FP8_PB_WO",
+    "MXFP8",
+    "NVFP4",
+    "W4A16_NVFP4",
+    "MIXED_PRECISION",
+)
+Settings = Mapping[str, Any]
 
 
-def fp8_block(config: Mapping[str, Any], modelopt: Mapping[str, Any]) -> tuple[int, int]:
-    """Return the size of the blocks that share a scale, if the checkpoint turns out to have any."""
-    text = config.get("text_config")
+@dataclass(frozen=True)
+class Quantisation:
+    """What the stored tensors cannot tell of themselves. Their names and shapes say which are quantised."""
+
+    method: str | None = None
+    fp8_blocks: tuple[tuple[int, int], ...] = ((128, 128),)
+    """The sizes that a block of FP8 values with one scale may have, beside a row and a whole matrix."""
+    bits: tuple[int, ...] = ()
+    """The widths that compressed-tensors' packed integers may have."""
+    group_sizes: tuple[int, ...] = ()
+    """These matter only where the last group of a row is short."""
+    symmetric: bool = False
+    reordered: bool = False
+
+
+def read_quantisation(config: Settings, modelopt: Settings) -> Quantisation:
+    """Read config.json's section on quantisation, or else ModelOpt's own file."""
     settings = config.get("quantization_config") or config.get("quantization")
-    settings = settings or (isinstance(text, dict) and text.get("quantization_config"))
+    settings = settings or _section(config, "text_config").get("quantization_config")
+    if not settings and (older := _section(config, "compression_config")).get("config_groups"):
+        settings = {**older, "quant_method": "compressed-tensors"}
     if modelopt:
-        inner = modelopt.get("quantization")
-        settings = {**(inner if isinstance(inner, dict) else {}), "quant_method": "modelopt"}
+        settings = {**(_section(modelopt, "quantization") or modelopt), "quant_method": "modelopt"}
     if not settings:
-        return _DEFAULT_BLOCK
+        return Quantisation()
     if not isinstance(settings, dict):
-        raise _refusal(str(settings))
-    if (method := settings.get("quant_method", "an unnamed method")) != "fp8":
-        raise _refusal(f"{method} ({settings['quant_algo']})" if "quant_algo" in settings else str(method))
-    match settings.get("weight_block_size") or _DEFAULT_BLOCK:
+        raise refusal(str(settings))
+    match method := str(settings.get("quant_method", "an unnamed method")).lower():
+        case "gptq":
+            return _gptq(settings)
+        case "awq":
+            return _awq(settings)
+        case "compressed-tensors":
+            return _compressed_tensors(settings)
+        case "modelopt":
+            return _modelopt(settings)
+        case "fp8" | "fbgemm_fp8":
+            return Quantisation(method, (_block(settings.get("weight_block_size") or (128, 128)),))
+        case "mxfp4":
+            return Quantisation(method)
+    raise refusal(method)
+
+
+def refusal(what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The checkpoint is quantised with {what[:300]}, which is not supported. Use the model's unquantised "
+        "release, or one in a format that docs/quantised-checkpoints.md lists."
+    )
+
+
+def _gptq(settings: Settings) -> Quantisation:
+    layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+    if layout not in ("gptq", "gptq_v2") or settings.get("is_marlin_format"):
+        raise refusal(f"GPTQ in the layout {'marlin' if settings.get('is_marlin_format') else layout}")
+    # `dynamic` gives some modules settings of their own, so only a promise that all of them keep is trusted.
+    every = [{**settings, **own} for own in ({}, *_sections(settings, "dynamic"))]
+    for own in every:
+        if own.get("bits", 4) not in _GPTQ_BITS:
+            raise refusal(f"GPTQ at {own['bits']} bits")
+        if own.get("adapter"):
+            raise refusal("GPTQ with a low-rank correction (its config names an adapter)")
+    return Quantisation(
+        layout,
+        group_sizes=_counts(every, "group_size"),
+        symmetric=all(own.get("sym") is True for own in every),
+        reordered=any(own.get("desc_act", True) and not own.get("static_groups") for own in every),
+    )
+
+
+def _awq(settings: Settings) -> Quantisation:
+    layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
+    if layout != "gemm" or settings.get("backend") == "llm-awq":
+        raise refusal(f"AWQ in the layout {'llm-awq' if layout == 'gemm' else layout}")
+    if settings.get("bits", 4) != 4:
+        raise refusal(f"AWQ at {settings['bits']} bits")
+    return Quantisation("awq", group_sizes=_counts([settings], "group_size"))
+
+
+def _compressed_tensors(settings: Settings) -> Quantisation:
+    groups = list(_sections(settings, "config_groups"))
+    for section in (settings, *groups):
+        if (layout := section.get("format") or "dense") not in _COMPRESSED_FORMATS:
+            raise refusal(f"compressed-tensors in the format {layout}")
+    if (layout := _section(settings, "sparsity_config").get("format", "dense")) != "dense":
+        raise refusal(f"compressed-tensors in the format {layout}")
+    for transform in _sections(_section(settings, "transform_config"), "config_groups"):
+        for use in _sections(transform, "apply"):
+            if use.get("location") not in ("weight_input", "weight_output"):
+                raise refusal("compressed-tensors with transforms that rotate activations as the model runs")
+    weights = [_section(group, "weights") for group in groups]
+    integers = [own for own in weights if own.get("type", "int") == "int"]
+    if any(own.get("symmetric") is False for own in weights if own not in integers):
+        raise refusal("compressed-tensors with zero points on floats")
+    sizes = _counts(weights, "group_size")
+    blocks = [_block(own["block_structure"]) for own in weights if own.get("block_structure")]
+    return Quantisation(
+        "compressed-tensors",
+        fp8_blocks=(*blocks, *((1, size) for size in sizes)),
+        bits=_counts(integers, "num_bits"),
+        group_sizes=sizes,
+    )
+
+
+def _modelopt(settings: Settings) -> Quantisation:
+    for section in (settings, *_sections(settings, "quantized_layers")):
+        if section.get("quant_algo") not in _MODELOPT_ALGORITHMS:
+            raise refusal(f"modelopt ({section['quant_algo']})")
+    return Quantisation("modelopt", fp8_blocks=((128, 128), (1, 32)))
+
+
+def _block(size: Any) -> tuple[int, int]:
+    match size:
         case [int(height), int(width)] if height > 0 and width > 0:
             return height, width
-    raise InputError("quantization_config.weight_block_size must be two positive integers. Correct it.")
+    raise InputError(f"quantization_config gives blocks of {size!r:.80}. Give two positive integers.")
 
 
-def apply_scales(tensors: Mapping[str, Piece], block: tuple[int, int]) -> dict[str, Piece]:
-    """Return the tensors, with each FP8 weight and its scales made into one piece."""
-    joined = dict(tensors)
-    for name, piece in tensors.items():
-        if method := _PACKED_SUFFIXES.get(name[name.rfind(".") :]):
-            raise _refusal(f"{method} (it has {name})")
-        if name.endswith(_SCALE_SUFFIX) or not isinstance(piece, Stored):
-            continue
-        if piece.dtype.startswith("F8"):
-            if (scales := joined.pop(name + _SCALE_SUFFIX, None)) is None:
-                raise _refusal(f"FP8 without block scales ({name} has no {name}{_SCALE_SUFFIX})")
-            joined[name] = _scaled(name, piece, scales, block)
-        elif name + _SCALE_SUFFIX in tensors or f"{name}_scale" in tensors:
-            raise _refusal(f"scales on {piece.dtype} values ({name})")
-        elif piece.dtype.startswith(("I", "U")) and name.endswith((".weight", "_blocks")):
-            raise _refusal(f"{piece.dtype} weights ({name})")
-    return joined
+def _section(settings: Settings, key: str) -> Settings:
+    return section if isinstance(section := settings.get(key), dict) else {}
 
 
-def _scaled(name: str, values: Piece, scales: Piece, block: tuple[int, int]) -> Scaled:
-    if len(values.shape) in (2, 3):
-        *experts, rows, columns = values.shape
-        if scales.shape == (*experts, math.ceil(rows / block[0]), math.ceil(columns / block[1])):
-            return Scaled(values, scales, block)
-        if scales.shape in ((*experts,), (*experts, 1), (*experts, 1, 1)):
-            return Scaled(values, scales, (rows, columns))
-    raise InputError(
-        f"{name} has the shape {list(values.shape)} and scales of {list(scales.shape)}, which do not fit "
-        f"blocks of {list(block)}. Check quantization_config.weight_block_size."
-    )
+def _sections(settings: Settings, key: str) -> Iterator[Settings]:
+    """Yield the sections that a setting lists, or holds by name."""
+    listed = held if isinstance(held := settings.get(key), list) else _section(settings, key).values()
+    return (section for section in listed if isinstance(section, dict))
 
 
-def _refusal(method: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"The checkpoint is quantised with {method}, which is not supported. Use the model's BF16, FP16, "
-        "FP32 or block-FP8 release, and choose a `precision` here."
-    )
+def _counts(sections: list[Any], key: str) -> tuple[int, ...]:
+    """Return the positive integers that any of the sections gives a setting."""
+    given = (section.get(key) for section in sections)
+    return tuple(sorted({value for value in given if type(value) is int and value > 0}))

@@ -7,9 +7,9 @@ from stages.errors import InputError
 from stages.lib.models.checkpoints.files import GENERATION_CONFIG, MiniatureMarker
 from stages.lib.models.miniatures.shrink import miniature_config
 from stages.lib.models.miniatures.tokenizer import STOP_TOKEN_IDS, write_tokenizer
-from stages.lib.models.miniatures.writer import checkpoint_bytes, write_checkpoint
+from stages.lib.models.miniatures.writer import write_checkpoint
 
-__all__ = ["checkpoint_bytes", "write_checkpoint", "write_miniature", "write_tokenizer"]
+__all__ = ["write_checkpoint", "write_miniature", "write_tokenizer"]
 
 _SHARD_BYTES = 2 << 20
 

@@ -11,7 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from stages.lib.models.architecture import computed_tables, decoder_layers, tied_groups
 from stages.lib.models.checkpoints.pieces import DTYPES, Shape
 from stages.lib.models.families.family import Layout
-from stages.lib.models.miniatures.values import Normal, distributions, matrix
+from stages.lib.models.miniatures.values import Distribution, Normal, distributions, matrix
 
 _INTEGERS = {torch.int64: "I64", torch.int32: "I32", torch.bool: "BOOL"}
 
@@ -22,7 +22,7 @@ class Tensor:
 
     shape: Shape
     dtype: str
-    values: Normal | np.ndarray
+    values: Distribution | np.ndarray
 
     @property
     def nbytes(self) -> int:
@@ -60,11 +60,12 @@ def _draft_head(model: PreTrainedModel, tensors: dict[str, Tensor], layout: Layo
     head["mtp.fc.weight"] = Tensor((hidden, 2 * hidden), layout.dtype, matrix(2 * hidden))
     for name, tensor in tensors.items():
         if name.startswith(last):
-            head |= _split_experts(f"mtp.layers.0.{name.removeprefix(last)}", tensor)
+            head |= split_experts(f"mtp.layers.0.{name.removeprefix(last)}", tensor)
     return head
 
 
-def _split_experts(name: str, tensor: Tensor) -> dict[str, Tensor]:
+def split_experts(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """Return a matrix for each projection of each expert in a fused stack, and any other tensor as it is."""
     owner, _, leaf = name.rpartition(".")
     if not owner.endswith(".experts"):
         return {name: tensor}

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -14,12 +16,23 @@ _SCORE_DEVIATION = 2.0
 """With less, a long prompt averages its positions away. With much more, attention amplifies rounding."""
 
 
+class Distribution(Protocol):
+    def draw(self, generator: np.random.Generator, count: int) -> np.ndarray:
+        """Return a tensor's next elements."""
+
+
 @dataclass(frozen=True)
 class Normal:
     """A normal distribution."""
 
     mean: float
     deviation: float
+
+    def draw(self, generator: np.random.Generator, count: int) -> np.ndarray:
+        values = generator.standard_normal(count, np.float32)
+        values *= self.deviation
+        values += self.mean
+        return values
 
 
 # These give a slow decay, so that a recurrent state outlives a chunk.

@@ -17,11 +17,11 @@ from stages.lib.models.families import family_of
 from stages.lib.models.miniatures.published import Tensor, published_tensors
 
 _BLOCK_ELEMENTS = 1 << 20
+_SHARD_BYTES = 5 << 30
 
 
-def checkpoint_bytes(config: Mapping[str, Any], *, sparse_experts: bool = False) -> int:
-    """Return the disk space that the tensors of `write_checkpoint` take."""
-    tensors = _tensors(config)
+def checkpoint_bytes(tensors: Mapping[str, Tensor], *, sparse_experts: bool = False) -> int:
+    """Return the disk space that the tensors take."""
     return sum(tensor.nbytes for name, tensor in tensors.items() if not (sparse_experts and _is_expert(name)))
 
 
@@ -30,14 +30,26 @@ def write_checkpoint(
     folder: Path,
     seed: int = 0,
     *,
-    shard_bytes: int = 5 << 30,
+    shard_bytes: int = _SHARD_BYTES,
     sparse_experts: bool = False,
 ) -> None:
     """Write config.json and safetensors files, unquantised, in the family's published layout.
 
     With `sparse_experts`, the routed experts are zeros that take no disk space.
     """
-    tensors = _tensors(config)
+    dense = {key: value for key, value in config.items() if key != "quantization_config"}
+    write_tensors(dense, dense_tensors(config), folder, seed, shard_bytes, sparse_experts)
+
+
+def write_tensors(
+    config: Mapping[str, Any],
+    tensors: dict[str, Tensor],
+    folder: Path,
+    seed: int = 0,
+    shard_bytes: int = _SHARD_BYTES,
+    sparse_experts: bool = False,
+) -> None:
+    """Write config.json as it is given, and safetensors files that hold the tensors."""
     shards = _shards(tensors, shard_bytes)
     pattern = family_of(config["model_type"]).layout.shard_name if len(shards) > 1 else "model.safetensors"
     files = {pattern.format(index=index, count=len(shards)): shard for index, shard in enumerate(shards, 1)}
@@ -45,9 +57,7 @@ def write_checkpoint(
     for file, shard in files.items():
         with (folder / file).open("wb") as out:
             _write_shard(out, shard, seed, sparse_experts)
-    _write_json(
-        folder / CONFIG, {key: value for key, value in config.items() if key != "quantization_config"}
-    )
+    _write_json(folder / CONFIG, config)
     if len(files) > 1:
         index = {
             "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
@@ -56,7 +66,8 @@ def write_checkpoint(
         _write_json(folder / "model.safetensors.index.json", index)
 
 
-def _tensors(config: Mapping[str, Any]) -> dict[str, Tensor]:
+def dense_tensors(config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return the tensors of an unquantised checkpoint with this config."""
     return published_tensors(instantiate(parse_config(config)), family_of(config["model_type"]).layout)
 
 
@@ -100,10 +111,8 @@ def _write_values(out: BinaryIO, tensor: Tensor, generator: np.random.Generator)
         out.write(tensor.values.tobytes())
         return
     for remaining in range(math.prod(tensor.shape), 0, -_BLOCK_ELEMENTS):
-        values = generator.standard_normal(min(remaining, _BLOCK_ELEMENTS), np.float32)
-        values *= tensor.values.deviation
-        values += tensor.values.mean
-        out.write(values.astype(DTYPES[tensor.dtype]).view(np.uint8).data)
+        values = tensor.values.draw(generator, min(remaining, _BLOCK_ELEMENTS))
+        out.write(values.astype(DTYPES[tensor.dtype], copy=False).view(np.uint8).data)
 
 
 def _write_json(path: Path, document: Mapping[str, Any]) -> None:

@@ -65,7 +65,7 @@ class Walk:
     def _node(
         self, node: onnx.NodeProto, inputs: list[KnownValue], scope: ValuesByName, label: str, where: str
     ) -> list[KnownValue]:
-        if node.domain not in ("", "ai.onnx"):
+        if node.domain not in ((operators.CONTRIB,) if node.op_type == "MatMulNBits" else ("", "ai.onnx")):
             return self._call(node, inputs, label)
         attributes = {
             each.name: onnx.helper.get_attribute_value(each)

@@ -40,14 +40,16 @@ def choose_experts(facts: ModelFacts, options: CompileOptions[Hardware]) -> tupl
 
         return min(forms, key=cost)
 
+    # The compiler would unpack every 4-bit expert beforehand, if none had to be gathered first.
+    plain = (GATHERED,) if options.precision.quantises else (GATHERED, DENSE)
     if asked != "auto":
         form = cheapest(PACKED, max(runs.values())) if asked == "packed" else ExpertForm(asked)
         why = "as hw.experts asks"
     elif options.part == "prefill":
-        form, why = cheapest((GATHERED, DENSE, *PACKED), chunk), "which is the least work for its chunk"
+        form, why = cheapest((*plain, *PACKED), chunk), "which is the least work for its chunk"
     else:
         # Packing would make its prefill faster, but no packed program that decodes is known to compile.
-        form = cheapest((GATHERED, DENSE), shapes.slots)
+        form = cheapest(plain, shapes.slots)
         why = "which is the least work for decoding"
     return form, [_explained(form, why, options.part, runs, count, k)]
 

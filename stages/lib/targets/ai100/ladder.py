@@ -15,7 +15,7 @@ from stages.lib.ir.lowering import lower, serialised
 from stages.lib.ir.ports import describe
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.scope import GraphOptions
-from stages.lib.quantize.schemes import FP16, FP32
+from stages.lib.quantize.choice import SchemeChooser
 from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
@@ -95,7 +95,9 @@ def write_program(rung: Rung, folder: Path) -> CompileOptions[Hardware]:
     )
     options = replace(options, forms=(forms := choose_forms(tiny_graphs.FACTS, options)))
     has_slots = bool(rung.shapes and rung.shapes.full_batch_size)
-    lowering = GraphOptions(lambda specs: FP32 if specs[0].role == "vector" else FP16, has_slots, forms)
+    weights = tiny_graphs.SeededWeights()
+    chooser = SchemeChooser(rung.precision, weights, DIALECT.holds, DIALECT.floats)
+    lowering = GraphOptions(chooser.choose, has_slots, forms)
     is_tower = rung.part == "vision"
     source = (
         tiny_graphs.tower()
@@ -104,7 +106,7 @@ def write_program(rung: Rung, folder: Path) -> CompileOptions[Hardware]:
     )
     model, data = lower(source, DIALECT, lowering)
     folder.mkdir(parents=True)
-    data.write(folder.parent, tiny_graphs.SeededWeights(), Progress())
+    data.write(folder.parent, weights, Progress())
     (folder / inputs.GRAPH).write_bytes(serialised(model))
     takes, gives = (tuple(map(describe, ports)) for ports in (model.graph.inputs, model.graph.outputs))
     interface = Interface(

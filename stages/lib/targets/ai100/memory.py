@@ -7,7 +7,7 @@ from stages.lib.models.facts import ModelFacts, image_grids
 from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100.forms import choose_forms
 from stages.lib.targets.ai100.options import MAX_DEVICES, Hardware
-from stages.lib.targets.ai100.work import FP16_BYTES, Run, slot_bytes
+from stages.lib.targets.ai100.work import FP16_BYTES, Run, output_bytes, slot_bytes
 from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.sizing import Sizing
 
@@ -24,8 +24,9 @@ def sizing(facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing:
         activations = _tower_activation_bytes(facts, options)
     else:
         # The embedding is gathered from, so it stays fp16, and a tied output matrix is a second copy.
-        multiplied = sizes.parameters - (0 if sizes.tied else sizes.embedding)
-        weights = multiplied * options.precision.bytes_per_weight + sizes.embedding * FP16_BYTES
+        in_layers = sizes.parameters - sizes.embedding * (1 if sizes.tied else 2)
+        weights = in_layers * options.precision.bytes_per_weight
+        weights += sizes.embedding * (FP16_BYTES + output_bytes(options.precision))
         state = slot_bytes(facts, options, shapes.ctx_len) * shapes.slots
         if options.part != "decode":
             rows = 1 if shapes.full_batch_size else shapes.batch_size
@@ -96,7 +97,7 @@ def check_fit(facts: ModelFacts, options: CompileOptions[Hardware]) -> None:
     weights, state = (size * found.devices / GIB for size in (found.weights_bytes, found.state_bytes))
     needed = fewest_devices(facts, options)
     remedies = [f"hw.num_devices={needed}"] if needed else []
-    if options.shapes is not None and options.precision != Precision.MXFP6:
+    if options.shapes is not None and options.precision == Precision.FP16:
         remedies.append("precision=mxfp6")
     if state > weights / 10:
         remedies.append("a smaller ctx_len or batch")

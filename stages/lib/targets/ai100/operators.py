@@ -20,9 +20,9 @@ STANDARD = frozenset(
 KNOWN = frozenset(
     """
     Add ArgMax Cast Concat Constant ConstantOfShape Conv CumSum Div Einsum Equal Exp Expand Flatten Gather
-    GatherElements GatherND Greater GreaterOrEqual Identity Less MatMul Mod Mul Neg Not Pad Pow Range
-    Reciprocal ReduceMax ReduceMean Reshape ScatterND Shape Sigmoid Slice Softmax Softplus Sqrt Squeeze Sub
-    Tile TopK Transpose Unsqueeze Where
+    GatherElements GatherND Greater GreaterOrEqual Identity Less MatMul MatMulNBits Mod Mul Neg Not Pad
+    Pow Range Reciprocal ReduceMax ReduceMean Reshape ScatterND Shape Sigmoid Slice Softmax Softplus Sqrt
+    Squeeze Sub Tile TopK Transpose Unsqueeze Where
     """.split()  # noqa: SIM905
 )
 """QEfficient's language graphs of Llama and Qwen use these operators, so they are known to compile."""
@@ -30,6 +30,8 @@ KNOWN_RANK = 4
 ACTIVATIONS = frozenset({"Erf", "Relu", "Tanh"})
 """A checkpoint of any family may name an activation that needs one of these."""
 
+CONTRIB = "com.microsoft"
+"""MatMulNBits is of this domain, and every other listed operator of the default one."""
 CLOUD, NORMS = "com.qualcomm.cloud", "com.qti.aisw.onnx"
 CUSTOM = {
     (NORMS, "CustomRMSNorm"): 2,

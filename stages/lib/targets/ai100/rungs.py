@@ -37,6 +37,7 @@ RUNGS = (
     Rung("depth-first scheduling", "hw.depth_first=false", hardware=replace(_PLAIN, depth_first=True)),
     Rung("layers as functions", "hw.sub_functions=false", hardware=replace(_PLAIN, sub_functions=True)),
     Rung("MXFP6 weights", "precision=fp16", precision=Precision.MXFP6, tolerance=0.15),
+    Rung("4-bit weights", "precision=mxfp6", precision=Precision.INT4),
     Rung(
         "the MXINT8 cache",
         "hw.mxint8_kv_cache=false",
@@ -53,6 +54,7 @@ RUNGS = (
     Rung("gathered experts", "hw.experts=dense", tiny_graphs.experts),
     Rung("dense experts", "hw.experts=gathered", tiny_graphs.experts, replace(_PLAIN, experts="dense")),
     Rung("packed experts", "hw.experts=dense", tiny_graphs.experts, replace(_PLAIN, experts="packed")),
+    Rung("4-bit experts", "precision=mxfp6", tiny_graphs.experts, precision=Precision.INT4),
     Rung("the gated delta rule", "a model without linear attention", tiny_graphs.delta_net),
     Rung(
         "the delta rule over several blocks",

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 class Ai100(Target[Settings, Hardware]):
     settings = Settings
-    precisions = (Precision.FP16, Precision.MXFP6)
+    precisions = (Precision.FP16, Precision.MXFP6, Precision.INT4)
     static_shapes = True
     graph = inputs.GRAPH
     code = MappingProxyType(

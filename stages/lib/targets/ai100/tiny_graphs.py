@@ -162,6 +162,9 @@ class SeededWeights(WeightSource):
     def __init__(self) -> None:
         pass
 
+    def demanded(self, spec: WeightSpec) -> None:
+        return None
+
     def packed_as(self, spec: WeightSpec) -> None:
         return None
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from stages.lib.ir.forms import Forms
 from stages.lib.models.facts import ModelFacts
+from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100.experts import expert_work
 from stages.lib.targets.ai100.options import Hardware
 from stages.lib.targets.compile_options import CompileOptions
@@ -48,7 +49,7 @@ class Run:
         steps = (
             3 * self.tokens * layout.widest_product * FP16_BYTES,
             2 * block * (self.tokens * layout.heads + self.rows * cached) * FP16_BYTES,
-            rows * (layout.hidden + 2 * layout.expert_width) * FP16_BYTES + fetched * self._weight_bytes,
+            rows * (layout.hidden + 2 * layout.expert_width) * FP16_BYTES + fetched * self._fetched_bytes,
             self.rows * self.facts.vocab_size * FP32_BYTES,
         )
         return round(2 * self.tokens * layout.hidden * FP16_BYTES + max(steps))
@@ -60,6 +61,11 @@ class Run:
     @property
     def _weight_bytes(self) -> float:
         return self.options.precision.bytes_per_weight
+
+    @property
+    def _fetched_bytes(self) -> float:
+        """The bytes of a gathered expert's weight as a product reads it. A 4-bit one is first unpacked."""
+        return FP16_BYTES if self.options.precision.quantises else self._weight_bytes
 
     def _read_lengths(self) -> tuple[int, ...]:
         assert self.options.shapes is not None
@@ -89,13 +95,19 @@ class Run:
 
     def _bytes_read(self, length: int) -> int:
         common, output, expert = self._parameters()
-        weights = (common + output + self._expert_work()[0] * expert) * self._weight_bytes
+        weights = (common + self._expert_work()[0] * expert) * self._weight_bytes
+        weights += output * output_bytes(self.options.precision)
         return round(weights + self.rows * slot_bytes(self.facts, self.options, length))
 
     def _ceiling(self, length: int) -> float:
         hardware = self.options.hardware
         computing = self._flops(length) / (hardware.num_cores * hardware.core_tflops * 1e12)
         return self.tokens * hardware.num_devices / max(computing, self._bytes_read(length) / BYTES_PER_S)
+
+
+def output_bytes(precision: Precision) -> float:
+    """Return the bytes of one weight of the output matrix, which an integer precision leaves in fp16."""
+    return FP16_BYTES if precision.quantises else precision.bytes_per_weight
 
 
 def positions(facts: ModelFacts, forms: Forms, length: int) -> int:

@@ -5,6 +5,8 @@ choice of it, which for one chunk of a real model is more than a host holds. So 
 products grouped by expert. Nothing else in the graph changes.
 """
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
@@ -25,10 +27,9 @@ def regrouped(graph: bytes) -> bytes:
 
 
 def _by_expert(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
-    gather = node.inputs[1].producer() if node.doc_string == GATHERED_PRODUCT and node.inputs[1] else None
-    if gather is None or gather.op_type != "Gather":
+    if node.doc_string != GATHERED_PRODUCT or (chosen := _chosen_experts(node.inputs[1])) is None:
         return None
-    stack, which = gather.inputs[0], op.Cast(gather.inputs[1], to=ir.DataType.INT64)
+    which = op.Cast(chosen, to=ir.DataType.INT64)
     _, order = op.TopK(which, op.Shape(which), largest=0, outputs=2)
     _, back = op.TopK(order, op.Shape(which), largest=0, outputs=2)
     experts, _, _, counts = op.Unique(which, outputs=4)
@@ -36,9 +37,27 @@ def _by_expert(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
 
     body = op.nested()
     rows, expert = body.input("rows", ir.DataType.FLOAT), body.input("expert", ir.DataType.INT64)
-    product = body.MatMul(rows, body.Gather(stack, expert))
+    product = body.MatMul(rows, _for_one_expert(body, node.inputs[1], {chosen: body.Unsqueeze(expert, [0])}))
     product.dtype = ir.DataType.FLOAT
     each_expert = op.SplitToSequence(experts, keepdims=0)
     products = op.SequenceMap(groups, each_expert, body=body.graph([rows, expert], [product]))
     result: ir.Value = op.Gather(op.ConcatFromSequence(products, axis=0), back)
     return result
+
+
+def _chosen_experts(matrices: ir.Value | None) -> ir.Value | None:
+    """Return the indices by which the matrices were gathered, before whatever unpacks them."""
+    while matrices is not None and (node := matrices.producer()) is not None and node.inputs:
+        if node.op_type == "Gather":
+            return node.inputs[1]
+        matrices = node.inputs[0]
+    return None
+
+
+def _for_one_expert(body: GraphBuilder, value: Any, known: dict[ir.Value, ir.Value]) -> Any:
+    """Return the value for one expert, by copying into `body` the nodes that depend on the choice."""
+    if value is not None and value not in known and (node := value.producer()) is not None:
+        inputs = [_for_one_expert(body, operand, known) for operand in node.inputs]
+        depends = any(new is not old for new, old in zip(inputs, node.inputs, strict=True))
+        known[value] = body.emit(node.op_type, *inputs, **node.attributes) if depends else value
+    return known.get(value, value)

@@ -25,7 +25,7 @@ def linear(op: Scope, x: Value, matrix: WeightSpec, bias: WeightSpec | None = No
     rows, width = matrix.shape
     values, scales, *zeros = op.parts(weight, (rows, width // blocks.size, blocks.size * blocks.bits // 8))
     return op.MatMulNBits(
-        *(x, values, scales, zeros[0] if zeros else None, None, bias),
+        *(op.in_column_order(x, weight), values, scales, zeros[0] if zeros else None, None, bias),
         domain=CONTRIB,
         N=rows,
         K=width,

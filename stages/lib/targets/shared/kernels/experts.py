@@ -5,6 +5,8 @@ Each form uses each stack of weights once, and is right at any shapes. They diff
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from operator import itemgetter
 
 import numpy as np
 import onnx_ir as ir
@@ -13,38 +15,52 @@ from onnx_ir import Value
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.scope import LayerScope
 from stages.lib.ir.weight_spec import WeightSpec
+from stages.lib.ir.weights import Weight
+from stages.lib.quantize.blocks import Blocks
 
 GATHERED_PRODUCT = "A product with gathered experts."
 """This is the doc string of each such MatMul, by which the host finds it."""
 
 Scatter = Callable[[GraphBuilder, Value, Value, Value], Value]
 """Takes int32 data [1, rows, 1], indices [1, n] and updates [1, n, 1], and writes each update to its row."""
+Unpacked = Callable[[GraphBuilder, Weight, Sequence[Value]], Value]
+"""Takes some experts of each tensor of a quantised stack, and gives their floats as [experts, in, out]."""
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """Holds one projection of all experts."""
+
+    tensors: Sequence[Value]
+    bias: Value | None
+    matrices: Callable[[Sequence[Value]], Value] = itemgetter(0)
+    """Makes [experts, in, out] of some experts of each of the tensors."""
+
+    def project(self, op: GraphBuilder, x: Value, which: Value | None) -> Value:
+        def own(stack: Value) -> Value:
+            return stack if which is None else op.Gather(stack, which)
+
+        product = op.MatMul(x, self.matrices([own(tensor) for tensor in self.tensors]))
+        if which is not None:
+            op.nodes[-1].doc_string = GATHERED_PRODUCT
+        return product if self.bias is None else op.Add(product, op.Unsqueeze(own(self.bias), [1]))
 
 
 @dataclass(frozen=True)
 class _Mlps:
-    """Holds the stacked MLPs of all experts. Each sequence has any gate, up and down, or nothing."""
+    """Holds the stacked MLPs of all experts."""
 
     count: int
     hidden: int
-    matrices: Sequence[Value]
-    biases: Sequence[Value]
+    inward: Sequence[_Stack]
+    down: _Stack
     activate: Callable[..., Value]
+    """Takes the result of each of the `inward` projections."""
 
     def apply(self, op: GraphBuilder, x: Value, which: Value | None = None) -> Value:
         """Run each `x[i]` of [n, rows, hidden] through expert `which[i]`, or through expert i."""
-
-        def own(stack: Value) -> Value:
-            return stack if which is None else op.Gather(stack, which)
-
-        def project(x: Value, index: int) -> Value:
-            product = op.MatMul(x, own(self.matrices[index]))
-            if which is not None:
-                op.nodes[-1].doc_string = GATHERED_PRODUCT
-            return op.Add(product, op.Unsqueeze(own(self.biases[index]), [1])) if self.biases else product
-
-        down = len(self.matrices) - 1
-        return project(self.activate(*(project(x, index) for index in range(down))), down)
+        opened = self.activate(*(stack.project(op, x, which) for stack in self.inward))
+        return self.down.project(op, opened, which)
 
 
 def _scatter(op: GraphBuilder, data: Value, indices: Value, updates: Value) -> Value:
@@ -67,6 +83,7 @@ def experts(
     beta: float,
     limit: float,
     scatter: Scatter = _scatter,
+    unpacked: Unpacked | None = None,
 ) -> Value:
     """Mix each token's experts. `x` is [tokens, hidden]. `chosen` and `routing_weights` are [tokens, k]."""
     count, hidden, inner = down.shape
@@ -77,13 +94,20 @@ def experts(
         opening = op.Sigmoid(gate if alpha == 1 else op.Mul(gate, alpha))
         return op.Mul(op.Mul(gate, opening), op.Add(up, beta) if beta else up)
 
-    halves = replace(op.weight(gate_up), transposed=True, halves="interleaved" if interleaved else "joined")
-    matrices = [*op.float_parts(halves), op.floats(replace(op.weight(down), transposed=True))]
-    biases = []
-    if gate_up_bias and down_bias:
-        gate_and_up = halves.split(np.arange(2 * inner)[None])
-        biases = [*(op.Gather(gate_up_bias, own[0], axis=1) for own in gate_and_up), op.value(down_bias)]
-    return _mix(op, _Mlps(count, hidden, matrices, biases, activate), x, chosen, routing_weights, k, scatter)
+    def activate_joined(both: Value) -> Value:
+        if interleaved:
+            return activate(*(op.Slice(both, [first], [2 * inner], [2], [2]) for first in (0, 1)))
+        return activate(op.cut(both, 2, 0, inner), op.cut(both, 2, inner))
+
+    scheme = op.scheme(gate_up, down)
+    gated: Callable[..., Value]
+    if isinstance(scheme, Blocks):
+        inward, gated = [_stack(op, Weight(gate_up, scheme), gate_up_bias, unpacked)], activate_joined
+    else:
+        halves = Weight(gate_up, scheme, transposed=True, halves="interleaved" if interleaved else "joined")
+        inward, gated = _gate_and_up(op, halves, gate_up_bias), activate
+    mlps = _Mlps(count, hidden, inward, _stack(op, Weight(down, scheme), down_bias, unpacked), gated)
+    return _mix(op, mlps, x, chosen, routing_weights, k, scatter)
 
 
 def plain_experts(
@@ -96,10 +120,25 @@ def plain_experts(
     *,
     k: int,
     scatter: Scatter = _scatter,
+    unpacked: Unpacked | None = None,
 ) -> Value:
-    matrices = [op.floats(replace(op.weight(stack), transposed=True)) for stack in (up, down)]
-    mlps = _Mlps(down.shape[0], down.shape[1], matrices, (), lambda x: op.Mul(op.Relu(x), x))
+    inward, outward = (_stack(op, op.weight(stack), None, unpacked) for stack in (up, down))
+    mlps = _Mlps(down.shape[0], down.shape[1], [inward], outward, lambda x: op.Mul(op.Relu(x), x))
     return _mix(op, mlps, x, chosen, routing_weights, k, scatter)
+
+
+def _stack(op: LayerScope, weight: Weight, bias: WeightSpec | None, unpacked: Unpacked | None) -> _Stack:
+    if unpacked and isinstance(weight.scheme, Blocks):
+        return _Stack(op.parts(weight), op.value(bias), partial(unpacked, op, weight))
+    return _Stack([op.floats(replace(weight, transposed=True))], op.value(bias))
+
+
+def _gate_and_up(op: LayerScope, halves: Weight, bias: WeightSpec | None) -> list[_Stack]:
+    rows = halves.split(np.arange(halves.spec.shape[1])[None])
+    return [
+        _Stack([matrix], op.Gather(bias, own[0], axis=1) if bias else None)
+        for matrix, own in zip(op.float_parts(halves), rows, strict=True)
+    ]
 
 
 def _mix(

@@ -12,6 +12,7 @@ from stages.lib.ir.context_forms import ContextForms
 from stages.lib.ir.program_spec import ProgramSpec, Shapes
 from stages.lib.models.facts import Layout
 from stages.lib.probes.statistics import relative_error
+from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.spans import Span
 from stages.lib.targets.ai100.context import choose_context, comp_ctx_lengths, kv_copies
 from stages.lib.targets.ai100.options import Hardware
@@ -123,7 +124,7 @@ def test_kv_heads_are_copied_only_where_devices_and_query_heads_then_divide(head
 )
 def test_the_blocks_of_qwen3_5_35b_on_an_ultra(part, shapes, block):
     facts = SimpleNamespace(layout=Layout(heads=16, kv_heads=2, head_width=256), sliding_window=None)
-    options = CompileOptions("ai100", part, "mxfp6", Hardware(num_devices=4), shapes)
+    options = CompileOptions("ai100", part, Precision.MXFP6, Hardware(num_devices=4), shapes)
     assert choose_context(facts, options).attention_block == block
 
 
