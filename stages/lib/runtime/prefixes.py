@@ -143,11 +143,12 @@ class PrefixCache:
         """Return what to restore into the slot, or None to go on from its own tokens, and how many count."""
         source, length = None, held[slot]
         for snapshot, usable in saved.items():
-            least = 1 if self._sequences.holds(slot, snapshot) else self._least_copied
-            if usable >= length + least:
+            if usable > length and self._sequences.holds(slot, snapshot):
                 source, length = snapshot, usable
-        if max(held) >= length + self._least_copied:
-            return self._sequences.snapshot(held.index(max(held))), max(held)
+        if (most := max([*held, *saved.values()])) >= length + self._least_copied:
+            if most in held:
+                return self._sequences.snapshot(held.index(most)), most
+            source, length = max(saved, key=saved.__getitem__), most
         if source is not None:
             self._touch(source)
         return source, length

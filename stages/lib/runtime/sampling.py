@@ -166,7 +166,13 @@ class Sampler:
 
 def likeliest(logits: np.ndarray, count: int) -> np.ndarray:
     """Return the `count` tokens with the highest logits, and any that tie with the last, in order of id."""
-    return np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    bound = -np.inf
+    if count <= _BLOCK <= len(logits):
+        # So many tokens at least reach this bound, and few more do. That spares partitioning them all.
+        maxima = logits[: len(logits) // _BLOCK * _BLOCK].reshape(-1, _BLOCK).max(axis=0)
+        bound = np.partition(maxima, -count)[-count]
+    values = logits[tokens := np.flatnonzero(logits >= bound)]
+    return tokens[values >= np.partition(values, -count)[-count]]
 
 
 def _nucleus(weights: np.ndarray, top_p: float) -> np.ndarray:

@@ -1,10 +1,17 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig
 
 from stages.errors import InputError, StageError
+from stages.lib.runtime.checkpoint_settings import CheckpointSettings
 from stages.lib.runtime.sampling import Sampler, Sampling
+from stages.lib.runtime.stop_strings import StopStrings
 
 SHARES = np.array([0.05, 0.5, 0.15, 0.3])
 
@@ -52,9 +59,98 @@ def test_overflowed_logits_point_to_the_precision(bad):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"temperature": -1}, {"temperature": math.nan}, {"top_p": 0}, {"top_p": 1.5}, {"seed": -1}],
+    [
+        *({"temperature": -1}, {"temperature": math.nan}, {"top_p": 0}, {"top_p": 1.5}, {"seed": -1}),
+        *({"seed": 1.5}, {"top_k": -1}, {"min_p": 2}, {"repetition_penalty": 0}, {"top_p": "1"}),
+        *({"presence_penalty": math.inf}, {"frequency_penalty": math.nan}, {"logit_bias": {1: math.nan}}),
+    ],
     ids=str,
 )
 def test_settings_out_of_range_are_refused(settings):
     with pytest.raises(InputError, match="Give"):
         Sampling(**settings)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"top_k": 7},
+        {"min_p": 0.1, "temperature": 1.5},
+        {"top_p": 0.6},
+        {"top_p": 0.999, "temperature": 0.5},
+        {"top_k": 40, "top_p": 0.9, "min_p": 0.05, "temperature": 0.7},
+        {"repetition_penalty": 3.0, "suppress_tokens": [2, 3], "begin_suppress_tokens": [4], "top_k": 900},
+    ],
+    ids=str,
+)
+def test_the_first_token_has_the_distribution_of_transformers(settings):
+    """Even steps through the unit interval stand for the random numbers, so each count is right to one."""
+    logits, prompt, count = (
+        np.random.default_rng(0).normal(0, 3, 1000).astype(np.float32),
+        range(0, 1000, 5),
+        500,
+    )
+    logits[2:5] = logits.max() - [0.1, 0.2, 0.3]
+    settings = {"temperature": 1.0, "top_k": 0} | settings
+    config = GenerationConfig(do_sample=True, **settings)
+    config._eos_token_tensor = None
+    model = SimpleNamespace(_merge_criteria_processor_list=lambda own, _: own, config=PreTrainedConfig())
+    processors = GenerationMixin._get_logits_processor(model, config, len(prompt), device="cpu")
+    expected = processors(torch.tensor([prompt]), torch.tensor(logits)[None]).softmax(-1)[0].numpy()
+
+    def draw(share):
+        sampler = Sampler(Sampling(**settings), 0, prompt)
+        sampler._random = SimpleNamespace(random=lambda: share)
+        return sampler.choose(logits)
+
+    counts = np.bincount([draw((step + 0.5) / count) for step in range(count)], minlength=len(logits))
+    np.testing.assert_allclose(counts, expected * count, atol=1.001)
+    assert expected[[draw(0), draw(1 - 2**-53), *np.flatnonzero(counts)]].all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokens"),
+    [
+        ({"presence_penalty": 1.5}, [0, 1, 0, 0, 0]),
+        ({"frequency_penalty": 0.75}, [0, 0, 1, 0, 1]),
+        ({"repetition_penalty": 2}, [0, 1, 0, 0, 0]),
+        ({"logit_bias": {2: 3.5, 0: -math.inf}}, [2] * 5),
+        ({"begin_suppress_tokens": [0]}, [1, 0, 0, 0, 0]),
+    ],
+    ids=str,
+)
+def test_penalties_count_the_answer_so_far(settings, tokens):
+    assert draws(5, [3, 2, 0], **settings) == tokens
+
+
+def test_no_seed_is_a_fresh_one_each_time():
+    assert draws(60, temperature=1, seed=None) != draws(60, temperature=1, seed=None)
+
+
+@given(
+    st.text("ab", max_size=12), st.lists(st.text("ab", min_size=1, max_size=4), max_size=3), st.integers(1, 5)
+)
+def test_text_ends_before_the_first_stop_string_however_it_is_cut(text, stops, step):
+    stream = StopStrings(stops)
+    shown = "".join(stream.push(text[start : start + step]) for start in range(0, len(text), step))
+    ends = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
+    assert (shown + stream.flush(), stream.found) == (text[: min(ends)[1]] if ends else text, bool(ends))
+
+
+def test_a_checkpoint_s_settings_get_transformers_defaults_and_give_way_to_the_caller_s():
+    config = {
+        "do_sample": True,
+        "temperature": 0.6,
+        "suppress_tokens": [1, 99],
+        "num_beams": 4,
+        "min_length": 0,
+    }
+    settings = CheckpointSettings(config, vocab_size=9)
+    assert settings.sampling() == Sampling(0.6, top_k=50, suppress_tokens=(1,))
+    assert settings.sampling(temperature=0.0).temperature == 0
+    assert "sets num_beams=4, which programs lack" in settings.notes(applied=True, given={})[0]
+    greedy = CheckpointSettings({"temperature": 0.6, "repetition_penalty": 1.0}, 9)
+    assert (greedy.sampling(), greedy.notes(applied=False, given={})) == (Sampling(), ())
+    for bad in ({"repetition_penalty": "high"}, {"suppress_tokens": 3}):
+        with pytest.raises(InputError, match=r"generation_config\.json cannot be applied"):
+            CheckpointSettings(bad, 9).sampling()
