@@ -14,3 +14,5 @@ class ExportOptions:
     """Whether rows name their slot through `batch_index`, as continuous batching at static shapes needs."""
     vision: VisionFacts | None = None
     """This is set for a tower, and for a language half that takes its outputs."""
+    original_context: int | None = None
+    """See `ModelFacts.original_context`."""

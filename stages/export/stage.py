@@ -51,6 +51,7 @@ def run(
         inputs=tuple(map(describe, lowered.graph.inputs)),
         outputs=tuple(map(describe, lowered.graph.outputs)),
         vision=options.vision,
+        original_context=options.original_context,
         weights=sum(math.prod(weight.shape) for weight in data.weights),
         matmul_weights=sum(math.prod(weight.shape) for weight in data.weights if weight.transposed),
     ).write(out)

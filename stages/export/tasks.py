@@ -14,7 +14,11 @@ def tasks(request: Request) -> list[Task]:
         precision = request.precision_of(part).exported_as
         slots = part == "lang" and request.target.static_shapes and bool(request.config.full_batch_size)
         options = ExportOptions(
-            target=request.target_name, precision=precision, slots=slots, vision=request.facts.vision
+            target=request.target_name,
+            precision=precision,
+            slots=slots,
+            vision=request.facts.vision,
+            original_context=request.facts.original_context,
         )
         disk = weight_bytes(request, part, precision)
         memory = min(disk, STREAMING_MEMORY) + 200 * MIB

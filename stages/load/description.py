@@ -1,13 +1,13 @@
 """The facts about a model that later stages and estimates need, from its config and its empty modules."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from stages.lib.models.architecture import decoder_layers
 from stages.lib.models.facts import Layout, ModelFacts, Sizes, VisionFacts
+from stages.lib.models.rope import original_context, rope_settings
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_topk", "moe_k")
@@ -48,6 +48,7 @@ def model_facts(
         vision=_vision_facts(config) if vision else None,
         notes=notes,
         layout=_layout(model, layers, experts),
+        original_context=original_context(text),
         windows=tuple(sorted({_first(layer, (key,)) for layer in layers for key in _WINDOW_KEYS} - {0})),
     )
 
@@ -63,14 +64,6 @@ def tower_names(model: PreTrainedModel) -> set[str]:
         if module is model.get_output_embeddings() or (name and getattr(module, "config", None) is text)
     )
     return {name for name in model.state_dict() if not name.startswith(language)}
-
-
-def rope_settings(text: PreTrainedConfig) -> Iterator[dict[str, Any]]:
-    """Yield the model's RoPE parameters, or each set of them where kinds of layer have their own."""
-    parameters = getattr(text, "rope_parameters", None) or {}
-    for settings in (parameters, *parameters.values()):
-        if isinstance(settings, dict) and "rope_type" in settings:
-            yield settings
 
 
 def _architecture(architectures: Any, default: str) -> str:
@@ -99,8 +92,6 @@ def _context_limit(text: PreTrainedConfig) -> tuple[int | None, str]:
     reason = "the context length in its config"
     for settings in rope_settings(text):
         original: Any = settings.get("original_max_position_embeddings", limit)
-        if settings["rope_type"] == "longrope":
-            return original, "LongRoPE's original context, past which its factors switch mid-sequence"
         if "dynamic" in settings["rope_type"]:
             return limit, "dynamic RoPE's original context, past which its frequencies change mid-sequence"
         if settings["rope_type"] == "yarn" and limit and (settings.get("factor") or 0) * original > limit:

@@ -20,8 +20,9 @@ from stages.lib.models.checkpoints.quantisation import Quantisation, read_quanti
 from stages.lib.models.config import cut_layers, instantiate, normalise, parse_config, sections
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
 from stages.lib.models.families import family_of
+from stages.lib.models.rope import rope_settings
 from stages.load import inventory
-from stages.load.description import model_facts, rope_settings, tower_names
+from stages.load.description import model_facts, tower_names
 from stages.load.names import assign_tensors
 from stages.load.options import LoadOptions
 from stages.load.quantised import gather_quantised, set_activation_scales_aside

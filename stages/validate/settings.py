@@ -42,6 +42,8 @@ def may_run_whole(request: Request) -> bool:
 def boundaries(request: Request) -> dict[str, int]:
     """Return the positions within the context at which a program changes its ways, by their description."""
     found = {f"the sliding window of {window}": window for window in request.facts.windows}
+    if original := request.facts.original_context:
+        found[f"LongRoPE's original context of {original}"] = original
     for context in _contexts(request):
         found |= context.boundaries()
     return {what: position for what, position in found.items() if position < request.shapes.ctx_len - 1}
@@ -51,7 +53,11 @@ def boundaries_to_probe(request: Request) -> tuple[int, ...]:
     """Return the positions that a probe must decode across. They depend on the shapes as little as can be."""
     limit, windows = request.section("validate", ValidateSettings).max_boundary, request.facts.windows
     own = {at for at in boundaries(request).values() if at <= limit}
-    stops = own & {*windows, *(at for context in _contexts(request) for at in context.comp_ctx_lengths)}
+    stops = own & {
+        *windows,
+        request.facts.original_context,
+        *(at for context in _contexts(request) for at in context.comp_ctx_lengths),
+    }
     stops |= {window for window in windows if window <= min(limit, _SHARED_WINDOW)}
     # An attention block's length follows ctx_len, and it is enough to get past it.
     if (furthest := max(own, default=0)) > max([_ESSAY_REACH, *stops]):

@@ -19,6 +19,8 @@ NUM_LOGITS = "num_logits"
 """An optional input, with the default 1, that asks for the logits of each row's last so many tokens."""
 COMP_CTX_LENGTHS = "comp_ctx_lengths"
 """An input whose length, a symbol of the same name, says how much of the cache a run reads."""
+SEQUENCE_LENGTHS = "sequence_lengths"
+"""An input [batch, 1] with the length of each row's whole sequence, by which LongRoPE chooses its factors."""
 PADDING = -1
 """The position of a token that only fills up a chunk."""
 
@@ -70,6 +72,8 @@ class Interface(Record):
     """The number of elements in the weights file."""
     matmul_weights: int
     """The number of those elements that belong to the constant operand of a MatMul."""
+    original_context: int | None = None
+    """With LongRoPE, a sequence of more tokens than this has all of them rotated by the long factors."""
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], format: int) -> dict[str, Any]:

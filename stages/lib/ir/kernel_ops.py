@@ -65,6 +65,12 @@ KERNEL_OPS = {
         _ATTENTION,
         optional_inputs=("sinks",),
     ),
+    "ByLength": KernelOp(
+        "Gives `long` [batch, seq, width] in rows whose whole sequence has more than `length` tokens, and "
+        "`short` in the others.",
+        ("short", "long"),
+        ("length",),
+    ),
     "CausalConv": KernelOp(
         "Convolves each channel of [batch, seq, channels] over the tokens so far, and applies SiLU unless "
         "`silu` is 0. Its state holds the channels in `groups`.",

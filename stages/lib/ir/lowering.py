@@ -73,6 +73,7 @@ class _Lowering:
             main, list(zip(source.outputs, results, strict=True)), self._retained
         )
         graph = main.graph(inputs, outputs, str(source.name))
+        prune(graph)
         for value in main.initializers.values():
             graph.register_initializer(value)
         functions = [kind.function for variants in self._kinds.values() for kind in variants]

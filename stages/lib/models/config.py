@@ -98,6 +98,8 @@ def cut_layers(config: PreTrainedConfig, layers: int) -> PreTrainedConfig:
     section = next((fields[key] for key in config.sub_configs if getattr(config, key) is text), fields)
     section |= {key: value[:layers] for key, value in section.items() if _per_layer(value, total)}
     section[text.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = layers
+    if numbers := section.get("ple_layer_ids"):  # These count from 1.
+        section["ple_layer_ids"] = [number for number in numbers if number <= layers]
     if family_of(config.model_type).tower:
         # The n-th of these feeds the n-th text layer.
         del fields["vision_config"].get("deepstack_visual_indexes", [])[layers:]

@@ -1,6 +1,7 @@
 """The inputs on which a program is compared with transformers. They do not depend on a program's shapes."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -56,13 +57,16 @@ def make_probes(
     facts: ModelFacts, encode: Encode, image_sizes: Sequence[tuple[int, int]], boundaries: Sequence[int] = ()
 ) -> tuple[Probe, ...]:
     """Return a model's probes: four of text, one that crosses any boundaries, and some with images."""
-    text, limit = partial(_tokens, facts, encode), facts.max_context
+    text, limit = partial(_tokens, facts, encode), _short_limit(facts)
+    # With LongRoPE, one pass over a longer sequence says nothing of the logits of its short beginning.
+    original = facts.original_context or math.inf
+    short, long = [at for at in boundaries if at < original], [at for at in boundaries if at >= original]
     probes = [
         _probe("essay", text(prose.ESSAY, LONG_PROMPT + 24), 24),
         _probe("code", text(prose.CODE, 7 + 16), 16),
         _probe("recipe", text(prose.RECIPE, 45 + 20), 20),
         _probe("question", text(prose.QUESTION, 1 + 4), 4),
-        *([_boundary_probe(boundaries, text)] if boundaries else ()),
+        *([_boundary_probe(short, text)] if short else ()),
         *(_image_probes(facts.vision, image_sizes, text) if facts.vision else ()),
     ]
     if limit:
@@ -70,18 +74,26 @@ def make_probes(
             replace(p, token_ids=p.token_ids[:limit], kept=tuple(at for at in p.kept if at < limit))
             for p in probes
         ]
+    if long:
+        probe = _boundary_probe(long, text)
+        probes.append(replace(probe, name="long", kept=tuple(at for at in probe.kept if at >= original)))
     # A probe keeps no position before the end of its last image, so one that is cut there is left out.
     return tuple(probe for probe in probes if probe.kept)
 
 
 def make_passages(facts: ModelFacts, encode: Encode, *, few: bool = False) -> tuple[Passage, ...]:
     """Return the passages, or with `few` the beginning of one of each kind."""
-    length = min(_FEW_TOKENS if few else PASSAGE_TOKENS, facts.max_context or PASSAGE_TOKENS)
+    length = min(_FEW_TOKENS if few else PASSAGE_TOKENS, _short_limit(facts) or PASSAGE_TOKENS)
     return tuple(
         Passage(f"{kind} {number}", kind, tuple(_tokens(facts, encode, source, length)))
         for kind, sources in PASSAGES.items()
         for number, source in enumerate(sources[:1] if few else sources, 1)
     )
+
+
+def _short_limit(facts: ModelFacts) -> int | None:
+    """Return the most tokens that a sequence can have without changing how its first ones are treated."""
+    return min(filter(None, (facts.max_context, facts.original_context)), default=None)
 
 
 def _tokens(facts: ModelFacts, encode: Encode, source: str, count: int) -> list[int]:

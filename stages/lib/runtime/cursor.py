@@ -16,6 +16,8 @@ class Cursor:
     """How far the rotary position is behind the length after each token, up to the end of the last image."""
     history: bytes = field(default=b"", repr=False)
     """The bytes of `keys`, which are cheap to add to and to compare."""
+    run_for: int = 0
+    """The `final_length` with which the latest tokens were run."""
 
     @property
     def keys(self) -> np.ndarray:
@@ -30,16 +32,20 @@ class Cursor:
         """Return the rotary positions that the span gets here, in a shape that broadcasts to [3, tokens]."""
         return self.length - self.lag + (span.images.rope if span.images else np.arange(len(span)))
 
+    def final_length(self, span: Span) -> int:
+        """Return the length that the sequence is known to reach, with the span and all that follows it."""
+        return self.length + len(span) + span.following
+
     def after(self, span: Span) -> "Cursor":
         """Return the end of the sequence once the span has been added."""
-        history = self.history + span.keys.tobytes()
+        history, run_for = self.history + span.keys.tobytes(), self.final_length(span)
         if span.images is None:
-            return Cursor(self.length + len(span), self.lags, history)
+            return Cursor(self.length + len(span), self.lags, history, run_for)
         used = np.maximum.accumulate(span.images.rope.max(axis=0, initial=-1)) + 1
         over_text = (self.lag,) * (self.length - len(self.lags))
         over_span = (self.lag + np.arange(1, len(span) + 1) - used).tolist()
-        return Cursor(self.length + len(span), (*self.lags, *over_text, *over_span), history)
+        return Cursor(self.length + len(span), (*self.lags, *over_text, *over_span), history, run_for)
 
     def rewound(self, length: int) -> "Cursor":
         """Return the end of the sequence's first `length` tokens."""
-        return Cursor(length, self.lags[:length], self.keys[:length].tobytes())
+        return Cursor(length, self.lags[:length], self.keys[:length].tobytes(), self.run_for)

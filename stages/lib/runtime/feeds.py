@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from stages.lib.ir.interface import COMP_CTX_LENGTHS, FEATURES, NUM_LOGITS, PADDING
+from stages.lib.ir.interface import COMP_CTX_LENGTHS, FEATURES, NUM_LOGITS, PADDING, SEQUENCE_LENGTHS
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.cursor import Cursor
 from stages.lib.runtime.spans import TOKEN_AXIS, Span, join_features
@@ -30,6 +30,7 @@ class FeedBuilder:
         """The most image tokens that a row's chunk can have. None means any number."""
         self._read_lengths = partial(spec.context.read_lengths, spec.part)
         self._has_read_length = COMP_CTX_LENGTHS in inputs
+        self._has_lengths = SEQUENCE_LENGTHS in inputs
         # Padding must not look like an image token, or it would take a row of features.
         self._filler = int(spec.interface.vision is not None and spec.interface.vision.image_token_id == 0)
 
@@ -60,6 +61,9 @@ class FeedBuilder:
             reach = positions[0].max()
             length = next(length for length in self._read_lengths(seq_len) if length > reach)
             feeds[COMP_CTX_LENGTHS] = np.zeros(length, np.int64)
+        if self._has_lengths:
+            lengths = [cursors[slot].final_length(chunks[slot]) if slot in chunks else 0 for slot in batch]
+            feeds[SEQUENCE_LENGTHS] = np.array(lengths, np.int64)[:, None]
         if self.has_num_logits:
             feeds[NUM_LOGITS] = np.array(num_logits, np.int64)
         return feeds

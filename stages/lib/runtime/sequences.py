@@ -94,6 +94,7 @@ class Sequences:
         """
         for slot, span in spans.items():
             self.check(span, self.length(slot))
+        self._rerun_past_original_context(spans)
         for slot in spans:
             self.vacate(slot, self._cursors[slot].length)
         if logits == "last" or self._feeds.has_num_logits:
@@ -159,6 +160,22 @@ class Sequences:
         if cursor.length > self.rewind_limit and 0 < length < cursor.length:
             raise InputError("This model has state that cannot be rewound. Restore a snapshot instead.")
         return cursor.rewound(length)
+
+    def _rerun_past_original_context(self, spans: Mapping[int, Span]) -> None:
+        """Run a slot's tokens again if its span takes it to the other side of LongRoPE's original context.
+
+        The sequence's length decides how all of its tokens are rotated, so every stored key changes.
+        """
+        if (original := self._spec.interface.original_context) is None:
+            return
+        stale = {}
+        for slot, span in spans.items():
+            cursor = self._cursors[slot]
+            if cursor.length and (cursor.run_for > original) != (cursor.final_length(span) > original):
+                stale[slot] = Span(cursor.keys, following=len(span) + span.following)
+                self._cursors[slot] = Cursor()
+        if stale:
+            self.extend(stale)
 
     def _needs_state(self) -> bool:
         return any(cursor.length for cursor in self._cursors) or self._snapshots.any_resident

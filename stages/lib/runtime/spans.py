@@ -41,20 +41,23 @@ class Span:
 
     token_ids: Sequence[int] | np.ndarray
     images: SpanImages | None = None
+    following: int = 0
+    """How many tokens are known to come next, since they did in the span that this one was cut from."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
     def __getitem__(self, part: slice) -> "Span":
+        start, stop, _ = part.indices(len(self))
+        following = self.following + len(self) - stop
         if (images := self.images) is None:
-            return Span(self.token_ids[part])
-        start = part.indices(len(self))[0]
+            return Span(self.token_ids[part], None, following)
         is_image, first = images.is_image[part], images.is_image[:start].sum()
         rope = images.rope[:, part] - (images.rope[:, :start].max(initial=-1) + 1)
         rows = slice(first, first + is_image.sum())
         features = {name: value[..., rows, :] for name, value in images.features.items()}
         own = SpanImages(is_image, rope, features, None if images.keys is None else images.keys[part])
-        return Span(self.token_ids[part], own if is_image.any() else None)
+        return Span(self.token_ids[part], own if is_image.any() else None, following)
 
     @property
     def keys(self) -> np.ndarray:
@@ -77,7 +80,7 @@ class Span:
             for array in (image.rope, *image.features.values()):
                 digest.update(np.ascontiguousarray(array).data)
             keys[start:stop] = _UNKNOWN_IMAGE - 1 - (int.from_bytes(digest.digest()[:8]) >> 2)
-        return Span(self.token_ids, replace(self.images, keys=keys))
+        return replace(self, images=replace(self.images, keys=keys))
 
     def chunks(self, length: int, image_tokens: int | None = None) -> Iterator["Span"]:
         """Yield the span in pieces of at most `length` tokens, with at most `image_tokens` from images."""

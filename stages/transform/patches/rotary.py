@@ -6,12 +6,14 @@ frequency cannot be held in fp16.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from stages.lib.models.rope import original_context
 from stages.transform.trace_graph import UntraceableError
 from stages.transform.tracer import Tracer
 
@@ -55,29 +57,31 @@ def rotary(module: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: A
         positions = tracer.tensor(unsqueezed, (1, *positions.shape), positions.dtype)
     is_complex = False
 
-    def evaluate(at: Tensor) -> tuple[Tensor, Tensor]:
+    def evaluate(last: int, at: Tensor) -> tuple[Tensor, Tensor]:
+        """Return cos and sin at some positions of a sequence that also has the position `last`."""
         nonlocal is_complex
+        at = torch.nn.functional.pad(at, (0, 1), value=last)
         shaped = at.t() if patches else at[:, None] if position_ids.ndim == 3 else at
         result = type(module).forward(module, torch.zeros(1), shaped, *args, **kwargs)
         if is_complex := isinstance(result, Tensor) and result.is_complex():
             result = result.real, result.imag
         if not isinstance(result, tuple) or len(result) != 2 or result[0].ndim != (2 if patches else 3):
             raise UntraceableError("its rotary embedding does not give a cosine and a sine for each token")
-        return result[0].flatten(0, -2), result[1].flatten(0, -2)
+        return result[0].flatten(0, -2)[:-1], result[1].flatten(0, -2)[:-1]
 
-    with tracer.paused():
-        frequencies, axes, scale = _measure(module, evaluate, len(positions))
-    config = getattr(module, "config", None)
-    cos, sin = tracer.kernel(
-        "Angles",
-        positions,
-        frequencies=frequencies.tolist(),
-        axes=axes.tolist(),
-        scale=scale,
-        positions=getattr(config, "max_position_embeddings", None) or 0,
-        outputs=2,
-    )
-    shape = (*positions.shape[1:], len(axes))
+    def angles(last: int) -> tuple[Any, int]:
+        with tracer.paused():
+            frequencies, axes, scale = _measure(module, partial(evaluate, last), len(positions))
+        limit = getattr(config, "max_position_embeddings", None) or 0
+        settings = {"frequencies": frequencies.tolist(), "axes": axes.tolist(), "scale": scale}
+        return tracer.kernel("Angles", positions, **settings, positions=limit, outputs=2), len(axes)
+
+    config: Any = getattr(module, "config", None)
+    (cos, sin), width = angles(0)
+    if original := original_context(config):
+        both = zip((cos, sin), angles(original)[0], strict=True)
+        cos, sin = (tracer.kernel("ByLength", short, long, length=original) for short, long in both)
+    shape = (*positions.shape[1:], width)
     cos, sin = tracer.tensor(cos, shape), tracer.tensor(sin, shape)
     cos_and_sin = (cos[0], sin[0]) if patches else (cos, sin)
     return Phase(*cos_and_sin) if is_complex else cos_and_sin

@@ -116,8 +116,8 @@ def test_an_architecture_cannot_name_another_folder(name, load_config):
         ({"rope_type": "dynamic", "factor": 2.0}, 4096, "dynamic RoPE"),
         (
             {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8, **YARN},
-            2048,
-            "LongRoPE",
+            4096,
+            "in its config",
         ),
     ],
 )

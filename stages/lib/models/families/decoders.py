@@ -60,8 +60,8 @@ FAMILIES = {
     "olmo2": Family(miniature={"rope_theta": 50000.0}),
     "phi3": Family(
         miniature={
-            "max_position_embeddings": 65536,
-            "original_max_position_embeddings": 16384,
+            "max_position_embeddings": 16384,
+            "original_max_position_embeddings": 128,
             "rope_theta": 50000.0,
             "rope_scaling": _LONG_ROPE,
         }

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 
 from stages.errors import InputError, StageError
-from stages.lib.ir.interface import COMP_CTX_LENGTHS, RETAINED
+from stages.lib.ir.interface import COMP_CTX_LENGTHS, RETAINED, SEQUENCE_LENGTHS
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.states import STATES
 from stages.lib.targets.ai100 import operators
@@ -22,7 +22,14 @@ STATE = re.compile(rf"({'|'.join(state.name for state in STATES)})\.[0-9]+(_[A-Z
 FEATURES = ("vision_embeds", "deepstack_features")
 LANGUAGE_PORTS = {
     "required": ("input_ids", "position_ids", "logits"),
-    "optional": (*FEATURES, "image_idx", "image_idx_output", "batch_index", COMP_CTX_LENGTHS),
+    "optional": (
+        *FEATURES,
+        "image_idx",
+        "image_idx_output",
+        "batch_index",
+        COMP_CTX_LENGTHS,
+        SEQUENCE_LENGTHS,
+    ),
 }
 VISION_PORTS = {"required": ("pixel_values", "image_grid_thw", FEATURES[0]), "optional": FEATURES[1:]}
 

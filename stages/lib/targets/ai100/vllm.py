@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from stages.lib.ir.builder import attributes
+from stages.lib.ir.interface import SEQUENCE_LENGTHS
 from stages.lib.ir.program_spec import ProgramSpec, Shapes
 from stages.lib.ir.relowering import KERNELS_FILE
 from stages.lib.quantize.precision import Precision
@@ -57,6 +58,9 @@ def _obstacles(export: Path, spec: ProgramSpec, shapes: Shapes) -> Iterator[str]
         yield f"vLLM prefills one row at a time. Use full_batch_size={shapes.batch_size}, not batch_size."
     if spec.part != "lang" and not all(STATE_TAG in port.name for port in spec.interface.states):
         yield f"Disaggregated vLLM finds the states by a tag. Build with hw.state_tag={STATE_TAG}."
+    if SEQUENCE_LENGTHS in spec.interface.names:
+        original = spec.interface.original_context
+        yield f"vLLM sends no lengths for LongRoPE to switch by. Build with ctx_len={original} or less."
     if spec.interface.vision is None and _has_mrope(export):
         yield "vLLM sends this model four rows of positions, which need its tower. Remove model.vision=false."
 

@@ -23,6 +23,7 @@ from stages.lib.targets.shared.kernels import (
 PORTABLE: dict[str, Kernel] = {
     "Angles": rotary.angles,
     "Attention": attention.attention,
+    "ByLength": rotary.by_length,
     "CausalConv": convolution.causal_conv,
     "ChunkedAttention": attention.chunked_attention,
     "DeltaRule": delta_rule.delta_rule,

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 import numpy as np
+import onnx_ir as ir
 from onnx_ir import Value
 
-from stages.lib.ir.scope import Scope
+from stages.lib.ir.interface import SEQUENCE_LENGTHS
+from stages.lib.ir.scope import MainScope, Scope
 
 _DIGITS = 3
 _FEWEST_POSITIONS = 1 << 21
@@ -50,6 +52,22 @@ def angles(
         by_axis.append(found if np.all(own_columns == 1) else [op.Mul(each, own_columns) for each in found])
     cos, sin = (reduce(op.Add, terms) for terms in zip(*by_axis, strict=True))
     return cos, sin
+
+
+def by_length(op: Scope, short: Value, long: Value, *, length: int) -> Value:
+    bound = op.options.forms.positions
+    if bound and bound - 1 <= length:  # No token takes the last position.
+        return short
+    return op.Where(op.Unsqueeze(op.Greater(op.shared(_sequence_lengths), length), [2]), long, short)
+
+
+def _sequence_lengths(main: MainScope) -> Value:
+    lengths = main.inputs[SEQUENCE_LENGTHS] = ir.val(SEQUENCE_LENGTHS, ir.DataType.INT64, ["batch_size", 1])
+    if main.options.forms.positions is None:
+        # This graph also serves contexts that are too short to need the input, so it has a default.
+        lengths.const_value = ir.tensor(np.zeros((1, 1), np.int64), name=SEQUENCE_LENGTHS)
+        main.initializers[SEQUENCE_LENGTHS] = lengths
+    return lengths
 
 
 def _table(function: Callable[[float], float], radians: np.ndarray) -> np.ndarray:
