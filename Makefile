@@ -19,9 +19,10 @@ lint: $(TESTS)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Kills builds and fills their disk, and checks that the next run recovers.
+# Kills builds and fills their disk, and checks that the next run recovers. Then it soaks the server.
 stress: $(TESTS)
 	$(BIN)/python -m tests.pipeline.stress $(ARGS)
+	$(BIN)/python -m tests.pipeline.server.soak
 
 # Builds a miniature of every model type, and rewrites the table in docs/models.md.
 models: $(RUNS)
@@ -42,6 +43,6 @@ $(RUNS): pyproject.toml constraints.txt | $(BIN)/python
 
 $(TESTS): pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing the pinned dependencies and the test tools into .venv" >&2
-	@$(INSTALL) '.[dev,eval,ray,s3]' >&2
+	@$(INSTALL) '.[dev,eval,ray,s3,serve]' >&2
 	@$(BIN)/python -m compileall -q pipeline stages
 	@touch $@ $(RUNS)

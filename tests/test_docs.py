@@ -1,12 +1,14 @@
 """The manual's examples are run, page by page, in an empty folder.
 
 `sh` blocks give the commands, `python` blocks are executed, and a block that starts with a comment naming
-a file is written there first. Blocks of any other kind are only for reading.
+a file is written there first. Blocks of any other kind are only for reading. A server runs until the end
+of its page, on a free port that stands for 8000.
 """
 
 import re
 import shlex
 import textwrap
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ import yaml
 from PIL import Image
 
 import pipeline
+from tests.pipeline.server.running import as_command
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
@@ -53,9 +56,16 @@ def commands(block):
             yield shlex.split(found[1] or found[3] or "", comments=True)
 
 
+@pytest.fixture
+def servers(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ExitStack() as stack:
+        yield stack
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.mark.slow
-def test_the_examples_work(page, cli, tmp_path, monkeypatch):
+def test_the_examples_work(page, cli, servers, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     if "pipeline cache " in page.read_text():  # It may delete what other tests share.
@@ -64,17 +74,23 @@ def test_the_examples_work(page, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "build", lambda *words, **options: build(STAND_IN, *words, **options))
     Image.new("RGB", (640, 480), "teal").save("photo.jpg")
     Path("notes.txt").write_text("A build system skips the work that it has done before.\n" * 4)
-    names = {}
+    names, server = {}, None
     for _, kind, indented in BLOCK.findall(page.read_text()):
         block = textwrap.dedent(indented)
         if file := FILE.match(block):
             Path(file[1]).parent.mkdir(parents=True, exist_ok=True)
             Path(file[1]).write_text(block)
         elif kind == "python":
+            block = block.replace("http://127.0.0.1:8000", server.url) if server else block
             exec(compile(block, page, "exec"), names)
         elif kind == "sh":
-            for words in commands(block):
-                ran = cli(*affordable(words))
+            for words in map(affordable, commands(block)):
+                if "serve" in words and "--cfg" not in words:
+                    if "--program" not in words:  # This process has imported what a build needs.
+                        build(*(word for word in words if "=" in word))
+                    server = servers.enter_context(as_command(*words))
+                    continue
+                ran = cli(*words)
                 assert ran.status == 0, f"{shlex.join(words)}\n{ran.stderr}"
 
 

@@ -1,0 +1,1 @@
+"""An HTTP server that speaks OpenAI's API for one program. It needs the `serve` extra."""

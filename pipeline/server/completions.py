@@ -1,0 +1,97 @@
+"""/v1/completions: prepares a request, and writes its answers."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from pipeline.server.bodies import CompletionBody, JsonObject
+from pipeline.server.served import LEAST_LOGPROB, ServedModel, Work, spelling
+from stages.lib.runtime.completion import Completion, Update
+from stages.lib.runtime.results import TokenLogprobs
+from stages.lib.runtime.text import TextCodec
+
+DEFAULT_MAX_TOKENS = 16
+
+
+def prepare_completion(body: CompletionBody, model: ServedModel) -> Work:
+    program = model.program
+    for given in body.prompt:
+        if isinstance(given, str):
+            model.check_characters(len(given), "prompt")
+        else:
+            model.room_after(len(given), body.max_tokens or 1, "prompt")
+    prompts = [program.encode(prompt, chat=False) for prompt in body.prompt]
+    room = model.room_after(max(map(len, prompts)), body.max_tokens or 1, "prompt")
+    new_tokens = min(DEFAULT_MAX_TOKENS, room) if body.max_tokens is None else body.max_tokens
+    choices, streams = [], []
+    for given, prompt in zip(body.prompt, prompts, strict=True):
+        ids = list(map(int, prompt.token_ids))
+        choices += [TextChoice(program.codec, body, given, ids) for _ in range(body.n)]
+        streams += [program.codec.stream(after=ids) for _ in range(body.n)]
+    return Work(
+        prompts, model.decoding(body, new_tokens, body.logprobs, echo=body.echo), choices, streams=streams
+    )
+
+
+class TextChoice:
+    """Writes one continuation, after its prompt if the request asks for an echo."""
+
+    reasoning_tokens = 0
+
+    def __init__(
+        self, codec: TextCodec, body: CompletionBody, prompt: str | list[int], ids: list[int]
+    ) -> None:
+        self._codec, self._prompt_ids = codec, ids
+        self._echo, self._has_logprobs = body.echo, body.logprobs is not None
+        if not isinstance(prompt, str):
+            prompt = codec.decode(ids, skip_special_tokens=False) if body.echo or self._has_logprobs else ""
+        self._prompt = prompt
+        self._offset = len(prompt)
+        """Where the next token starts, in characters from the start of the prompt."""
+
+    def chunks(self, update: Update, completion: Completion) -> Iterator[JsonObject]:
+        if update.text or update.finish_reason or self._has_logprobs:
+            yield self.whole([update], completion)
+
+    def whole(self, updates: Sequence[Update], completion: Completion) -> JsonObject:
+        echo, self._echo = self._echo, False
+        text = self._prompt * echo + "".join(update.text for update in updates)
+        logprobs = self._logprobs(updates, completion if echo else None) if self._has_logprobs else None
+        last = updates[-1]
+        return {"index": last.index, "text": text, "logprobs": logprobs, "finish_reason": last.finish_reason}
+
+    def _logprobs(self, updates: Sequence[Update], echoed: Completion | None) -> JsonObject:
+        new = [update.logprobs for update in updates if update.logprobs]
+        tokens = [self._codec.token_bytes(each.token_id) for each in new]
+        *offsets, self._offset = accumulate(map(_characters, tokens), initial=self._offset)
+        scores: list[TokenLogprobs | None] = [*new]
+        if echoed:
+            prompt = [self._codec.token_bytes(token_id) for token_id in self._prompt_ids]
+            tokens, offsets = prompt + tokens, [*_offsets_in(self._prompt, prompt), *offsets]
+            scores = [None, *echoed.prompt_logprobs, *new]  # Nothing predicts the first token.
+        return {
+            "tokens": [spelling(token) for token in tokens],
+            "token_logprobs": [each and max(each.logprob, LEAST_LOGPROB) for each in scores],
+            "top_logprobs": [each and self._top(each) for each in scores],
+            "text_offset": offsets,
+        }
+
+    def _top(self, scores: TokenLogprobs) -> dict[str, float]:
+        """Return the likeliest tokens and the chosen one. Of two that are spelt alike, the likelier stays."""
+        top: dict[str, float] = {}
+        for token_id, logprob in (*scores.top, (scores.token_id, scores.logprob)):
+            top.setdefault(spelling(self._codec.token_bytes(token_id)), max(logprob, LEAST_LOGPROB))
+        return top
+
+
+def _offsets_in(text: str, tokens: Sequence[bytes]) -> Iterator[int]:
+    """Yield where each token starts. The tokenizer may have added a token or a space to the text."""
+    data, position, offset = text.encode(), 0, 0
+    for token in tokens:
+        yield offset
+        found = next(part for part in (token, token.lstrip(), b"") if data.startswith(part, position))
+        position, offset = position + len(found), offset + _characters(found)
+
+
+def _characters(token: bytes) -> int:
+    """Return how many characters start in these bytes of UTF-8."""
+    return sum(byte & 0xC0 != 0x80 for byte in token)

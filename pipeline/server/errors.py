@@ -1,0 +1,51 @@
+"""Turns whatever ends a request into an error of OpenAI's form."""
+
+import logging
+import traceback
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from stages.errors import BuildError, InputError
+
+logger = logging.getLogger(__name__)
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    """A request that gets no answer. `param` names the field at fault, and `code` is for programs."""
+
+    def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None):
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    def document(self) -> dict[str, Any]:
+        kind = {429: "rate_limit_error", 500: "server_error"}.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.document(), self.status, _HEADERS.get(self.status))
+
+
+def unsupported(param: str, message: str) -> ApiError:
+    """Return the error for a field that would change the answer, and that we cannot honour."""
+    return ApiError(message, param=param, code="unsupported_parameter")
+
+
+def as_api_error(error: BaseException) -> ApiError:
+    """Return what the client is told. A failure that is not the client's is also logged."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, InputError):
+        return ApiError(str(error))
+    if isinstance(error, HTTPException):
+        paths = "POST /v1/chat/completions and /v1/completions, and GET /v1/models, /health and /metrics"
+        return ApiError(f"{error.detail}. This server has {paths}.", status=error.status_code)
+    if isinstance(error, BuildError):
+        logger.error("A request failed: %s", error)
+        return ApiError(str(error), status=500)
+    # The message of an unforeseen exception may quote the prompt, so the log has only where it was raised.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("A request failed with %s:\n%s", type(error).__name__, frames)
+    return ApiError("The server failed on this request. Its log says where.", status=500)

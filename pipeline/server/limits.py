@@ -1,0 +1,21 @@
+"""Declares what the server accepts. The module imports nothing heavy, since `--help` shows the defaults."""
+
+from dataclasses import dataclass
+
+from stages.errors import InputError
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Each field is also a flag of `serve`."""
+
+    max_body_mb: int = 20
+    max_images: int = 8
+    max_image_megapixels: int = 25
+    max_queue: int = 128
+    """How many answers may wait for a slot. A request asks for `n` answers to each of its prompts."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value < (least := 1 if name == "max_body_mb" else 0):
+                raise InputError(f"--{name.replace('_', '-')} is {value}. Give {least} or more.")

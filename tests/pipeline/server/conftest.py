@@ -1,0 +1,78 @@
+import json
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+from tokenizers import Tokenizer
+
+import pipeline
+from tests.checkpoints import resized
+from tests.pipeline.server.qwen import MARKERS, TEMPLATES
+from tests.pipeline.server.running import in_thread
+
+
+@pytest.fixture(scope="package")
+def checkpoint(tmp_path_factory):
+    """`checkpoint("xml")` is a miniature with Qwen's markers as tokens, and a template of that format."""
+
+    @cache
+    def write(format):
+        sizes = {"vocab_size": 520, "num_hidden_layers": 1}
+        folder = resized("llama", tmp_path_factory.mktemp(format), **sizes)
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.add_tokens(MARKERS)
+        tokenizer.save(str(folder / "tokenizer.json"))
+        settings = folder / "tokenizer_config.json"
+        settings.write_text(
+            json.dumps(json.loads(settings.read_text()) | {"chat_template": TEMPLATES[format]})
+        )
+        return folder
+
+    return write
+
+
+@pytest.fixture(scope="package")
+def served(build, checkpoint):
+    """`served("xml")` gives the program of that checkpoint, and a server of it."""
+    with ExitStack() as stack:
+
+        @cache
+        def start(format):
+            built = build(f"model={checkpoint(format)}", "ctx_len=256", "full_batch_size=2", "until=compile")
+            program = stack.enter_context(
+                pipeline.load_program(built.step("compile", "lang").path, threads=1)
+            )
+            return program, stack.enter_context(in_thread(program))
+
+        yield start
+
+
+@pytest.fixture
+def program(served):
+    return served("json")[0]
+
+
+@pytest.fixture
+def server(served):
+    return served("json")[1]
+
+
+@pytest.fixture
+def steer(monkeypatch):
+    """`steer(program, mask)` calls `mask(step, logits)` before each token of the program's next answers."""
+
+    class Steering:
+        def __init__(self, mask):
+            self.step, self.mask = 0, lambda logits: mask(self.step, logits)
+
+        def accept(self, token_id):
+            self.step += 1
+
+    def install(program, mask):
+        def submit(spans, decoding, on_update, constraints, streams):
+            steerings = [Steering(mask) for _ in spans]
+            return type(program).submit(program, spans, decoding, on_update, steerings, streams)
+
+        monkeypatch.setattr(program, "submit", submit)
+
+    return install

@@ -1,0 +1,100 @@
+"""Servers to test against, on a free port of loopback: in a thread of this process, or as the command."""
+
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from http.client import HTTPConnection
+from json import dumps, loads
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from pipeline.server.app import create_app
+from pipeline.server.listening import Server, bind
+from pipeline.server.served import ServedModel
+
+PATIENCE_S = 120
+
+
+@dataclass
+class Running:
+    port: int
+    key: str = "none"
+    process: subprocess.Popen | None = None
+    banner: str = ""
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @cached_property
+    def client(self):
+        http = openai.DefaultHttpxClient(trust_env=False)  # No proxy stands between us and loopback.
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0, http_client=http)
+
+    def send(self, path, body=None, **headers):
+        """Start a request, and return its connection. A dict is sent as JSON."""
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)
+        data = dumps(body) if isinstance(body, dict) else body
+        headers = {"Authorization": f"Bearer {self.key}", **headers}
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        return connection
+
+    def fetch(self, path, body=None, **headers):
+        """Return the status and the body, which is read if it is JSON."""
+        with self.send(path, body, Connection="close", **headers).getresponse() as response:
+            text = response.read().decode()
+            return response.status, loads(text) if "json" in response.headers["content-type"] else text
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.fetch("/metrics")[1])
+        samples = [each for family in families for each in family.samples if each.name == f"pipeline_{name}"]
+        return sum(each.value for each in samples if labels.items() <= each.labels.items())
+
+    def is_idle(self):
+        return not any(self.metric(f"answers_{state}") for state in ("admitted", "running", "waiting"))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline, "It never came true."
+        time.sleep(0.01)
+
+
+@contextmanager
+def in_thread(program, key=None, **options):
+    server = Server(create_app(ServedModel(program, "tiny", **options), key))
+    with bind("127.0.0.1", 0) as listener:
+        listener.listen()
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield Running(listener.getsockname()[1], key or "none")
+        finally:
+            server.should_exit = True
+            thread.join(PATIENCE_S)
+
+
+@contextmanager
+def as_command(*arguments, stderr=None):
+    """Run `python -m pipeline` with these arguments, which start with `serve`. Any --port gives way."""
+    command = [sys.executable, "-m", "pipeline", *map(str, arguments), "--port=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as process:
+        try:
+            banner = process.stdout.readline()
+            found = re.search(r"http://127\.0\.0\.1:(\d+)/v1", banner)
+            assert found, "The server did not start."
+            running = Running(int(found[1]), process=process, banner=banner)
+            assert running.fetch("/health")[0] == 200
+            yield running
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(PATIENCE_S) == 0
+        finally:
+            process.kill()
