@@ -27,6 +27,7 @@ class ModelConfig:
     real_preset: str | None = None
     layers: int | None = None
     vision: bool | None = None
+    split_images: bool = True
 
     def __post_init__(self) -> None:
         _check_count("model.layers", self.layers)

@@ -19,13 +19,14 @@ _RECURRENT_SIZES = (
     ("head_v_dim", "head_dim"),
 )
 """What a delta net and a Mamba-2 layer call their heads, and the widths of their keys and values."""
+_TOWER_HEADS = ("num_heads", "num_attention_heads")
 _WITHOUT_KV = ("linear_attention", "mamba", "conv", "moe", "mlp")
 
 
 def model_facts(
     model: PreTrainedModel,
     architectures: Any,
-    vision: bool,
+    vision: VisionFacts | None,
     notes: tuple[str, ...],
 ) -> ModelFacts:
     """Gather the facts about a model. `architectures` is that field of its published config."""
@@ -44,8 +45,8 @@ def model_facts(
         sliding_window=max((_first(layer, ("sliding_window",)) for layer in layers), default=0) or None,
         experts=experts,
         stop_token_ids=(),
-        sizes=_sizes(model, layers, vision),
-        vision=_vision_facts(config) if vision else None,
+        sizes=_sizes(model, layers, vision is not None),
+        vision=vision,
         notes=notes,
         layout=_layout(model, layers, experts),
         original_context=original_context(text),
@@ -146,7 +147,7 @@ def _layout(model: PreTrainedModel, layers: list[PreTrainedConfig], experts: int
         expert_parameters=sum(routed),
         expert_width=max(routed) // max(3 * hidden * experts, 1),  # An expert has three matrices.
         experts_per_token=largest(*_EXPERTS_PER_TOKEN) if experts else 0,
-        vision_heads=_first(getattr(model.config, "vision_config", None), ("num_heads",)),
+        vision_heads=_first(getattr(model.config, "vision_config", None), _TOWER_HEADS),
     )
 
 
@@ -166,16 +167,3 @@ def _recurrent_state(module: Any) -> int:
         return 0
     heads, key, value = (_first(module, names) for names in _RECURRENT_SIZES)
     return int(module.conv1d.weight.numel()) * int(module.conv1d.dilation[0]) + heads * key * value
-
-
-def _vision_facts(config: Any) -> VisionFacts:
-    tower = config.vision_config
-    return VisionFacts(
-        patch_size=tower.patch_size,
-        temporal_patch_size=tower.temporal_patch_size,
-        merge_size=tower.spatial_merge_size,
-        deepstack_layers=len(getattr(tower, "deepstack_visual_indexes", ())),
-        image_token_id=config.image_token_id,
-        start_token_id=config.vision_start_token_id,
-        end_token_id=config.vision_end_token_id,
-    )

@@ -9,3 +9,5 @@ class LoadOptions:
     """If set, only this many layers are kept, from the first on."""
     vision: bool | None = None
     """Whether to build the vision tower. None builds it if the checkpoint has one and an image processor."""
+    split_images: bool = True
+    """Whether the checkpoint's processor may cut an image into several tiles."""

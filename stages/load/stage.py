@@ -19,7 +19,6 @@ from stages.lib.models.checkpoints.pieces import Piece
 from stages.lib.models.checkpoints.quantisation import Quantisation, read_quantisation
 from stages.lib.models.config import cut_layers, instantiate, normalise, parse_config, sections
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
-from stages.lib.models.families import family_of
 from stages.lib.models.rope import rope_settings
 from stages.load import inventory
 from stages.load.description import model_facts, tower_names
@@ -27,12 +26,12 @@ from stages.load.names import assign_tensors
 from stages.load.options import LoadOptions
 from stages.load.quantised import gather_quantised, set_activation_scales_aside
 from stages.load.tokenizer import (
-    image_settings,
     optional_document,
     stop_token_ids,
     write_generation_config,
     write_tokenizer,
 )
+from stages.load.tower import NoTowerError, tower_facts
 from stages.progress import Progress
 from stages.records import RecordError
 
@@ -112,22 +111,20 @@ def _with_weights(
 def _facts(
     model: _Model, checkpoint: Checkpoint, options: LoadOptions, tower_stored: bool, progress: Progress
 ) -> ModelFacts:
-    config = model.empty.config
-    has_tower = getattr(config, "vision_config", None) is not None
-    obstacles = {
-        "the model has no vision tower": not has_tower,
-        f"the vision tower of {config.model_type} is not supported": not family_of(config.model_type).tower,
-        "the checkpoint has no preprocessor_config.json": not image_settings(checkpoint, progress),
-        "the checkpoint lacks weights of its vision tower": not tower_stored,
-    }
-    obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
-    if obstacle and options.vision:
-        raise UnsupportedError(f"model.vision=true, but {obstacle}. Leave it out to build for text only.")
-    notes = model.notes
-    if obstacle and has_tower and options.vision is None:
-        notes += (f"Built for text only, because {obstacle}.",)
-    vision = not obstacle and options.vision is not False
-    return model_facts(model.empty, model.published.get("architectures"), vision, notes)
+    vision, notes = None, model.notes
+    try:
+        if options.vision is not False:
+            sources = (model.empty, checkpoint, model.published, progress)
+            vision = tower_facts(*sources, is_stored=tower_stored, is_demanded=bool(options.vision))
+    except NoTowerError as cause:
+        if options.vision:
+            raise UnsupportedError(
+                f"model.vision=true, but {cause}. Leave it out to build for text only."
+            ) from cause
+        if getattr(model.empty.config, "vision_config", None) is not None:
+            notes += (f"Built for text only, because {cause}.",)
+    facts = model_facts(model.empty, model.published.get("architectures"), vision, notes)
+    return replace(facts, split_images=options.split_images)
 
 
 def _miniature_notes(checkpoint: Checkpoint, progress: Progress) -> list[str]:

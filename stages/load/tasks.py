@@ -7,4 +7,4 @@ from stages.tasks import Task
 
 def tasks(request: Request) -> list[Task]:
     model = request.config.model
-    return [Task(LoadOptions(layers=model.layers, vision=model.vision))]
+    return [Task(LoadOptions(layers=model.layers, vision=model.vision, split_images=model.split_images))]

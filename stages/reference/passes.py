@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from stages.lib.models.facts import VisionFacts
+from stages.lib.models.towers import image_features
 from stages.lib.models.wrapping import wrapped
 from stages.lib.probes.inputs import Probe, probe_pixels
 from stages.lib.probes.outputs import ByProbe, hidden_name, route_names
@@ -70,18 +71,15 @@ class Pass(ExitStack):
             for index, layer in enumerate(self._reference.layers):
                 self.enter_context(wrapped(layer, partial(self._layer, index)))
             if self._vision:
-                self.enter_context(wrapped(self._reference.network.base_model.visual, self._tower))
+                self.enter_context(
+                    wrapped(self._reference.network.base_model, self._tower, "get_image_features")
+                )
         return self
 
     def _forward(self, call: _Call) -> None:
         probe, inputs = call.probe, {}
         if self._vision and probe.grids:
-            is_image = torch.tensor([probe.token_ids]) == self._vision.image_token_id
-            inputs = {
-                "pixel_values": torch.from_numpy(np.concatenate(probe_pixels(probe, self._vision))),
-                "image_grid_thw": torch.tensor([(1, *grid) for grid in probe.grids]),
-                "mm_token_type_ids": is_image.int(),
-            }
+            inputs = _image_inputs(probe, self._vision)
         token = _CALL.set(call)
         try:
             logits = self._reference.logits([probe.token_ids], probe.kept, **inputs)[0]
@@ -111,10 +109,8 @@ class Pass(ExitStack):
         call = _CALL.get()
         with WideProducts() if call.is_twin else ExitStack():
             result = forward(*args, **kwargs)
-        outputs = {"vision_embeds": result.pooler_output.numpy()}
-        if features := getattr(result, "deepstack_features", None):
-            outputs["deepstack_features"] = torch.stack(features).numpy()
-        for name, array in outputs.items():
+        for name, features in image_features(result).items():
+            array = features.numpy()
             self._compare(call, name, array)
             if not call.is_twin:
                 self._see(call, name, array)
@@ -135,3 +131,15 @@ class Pass(ExitStack):
     def _flush(self, keep: Callable[[str, ByProbe], None]) -> None:
         while self._seen:
             keep(*self._seen.popitem())
+
+
+def _image_inputs(probe: Probe, vision: VisionFacts) -> dict[str, torch.Tensor]:
+    """Return the probe's images in the form that transformers' processors give them."""
+    pixels = torch.from_numpy(np.concatenate(probe_pixels(probe, vision)))
+    if vision.tile:
+        return {"pixel_values": pixels.view(*vision.tile.shape[:-4], *pixels.shape)}
+    return {
+        "pixel_values": pixels,
+        "image_grid_thw": torch.tensor([(1, *grid) for grid in probe.grids]),
+        "mm_token_type_ids": (torch.tensor([probe.token_ids]) == vision.image_token_id).int(),
+    }

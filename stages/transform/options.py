@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from stages.lib.models.facts import Tile
+
 
 @dataclass(frozen=True)
 class TransformOptions:
@@ -11,3 +13,5 @@ class TransformOptions:
     """This is `lang` for the language half, or `vision` for the tower."""
     vision: bool
     """Whether the language half takes the tower's outputs."""
+    tile: Tile | None = None
+    """The one size of image that the tower takes, if it has one."""

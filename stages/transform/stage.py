@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ from stages.lib.ir.builder import OPSET
 from stages.lib.ir.weight_spec import KERNEL_GRAPH_FILE, KERNELS, WeightSpec, WeightSpecs
 from stages.lib.models.architecture import decoder_layers, empty_model, read_config
 from stages.lib.models.portable_math import PortableMath
+from stages.lib.models.towers import tower_layers, tower_of
 from stages.progress import Progress
 from stages.transform import patches, wrappers
 from stages.transform.layers import DecoderLayer, LayerStack, describe_layers
 from stages.transform.markers import CANDIDATES, choose_markers
 from stages.transform.options import TransformOptions
 from stages.transform.passes import simplify
+from stages.transform.patches import tower_attention
 from stages.transform.statefulness import check_state
 from stages.transform.trace_graph import OWN_ATTENTION, UntraceableError, weight_spec_of
 from stages.transform.tracer import Tracer
@@ -48,7 +51,9 @@ def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path
 def _checked_trace(network: Any, options: TransformOptions, advance: Callable[[int], None]) -> ir.Model:
     """Trace at two sets of markers: a length that was frozen into a constant shows as a difference."""
     patches.install(network)
-    stack = network.base_model.visual.blocks if options.part == "vision" else decoder_layers(network)
+    if options.part == "vision":
+        tower_attention.install(tower_of(network))
+    stack = tower_layers(network) if options.part == "vision" else decoder_layers(network)
     layers = describe_layers(network, stack)
     context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 0
     graphs = []
@@ -68,15 +73,18 @@ def _trace(
     length: int,
     candidates: int,
 ) -> ir.Model:
-    if options.part == "vision":
-        wrapper, names = wrappers.vision, {length: "vision_size"}
-    else:
-        wrapper = wrappers.text_with_images if options.vision else wrappers.text
+    if options.part == "lang":
         names = {batch: "batch_size", length: "seq_len", candidates: CANDIDATES}
+        language = wrappers.text_with_images if options.vision else wrappers.text
+        wrapper = partial(language, batch=batch, length=length)
+    elif options.tile:
+        wrapper, names = partial(wrappers.tile_tower, tile=options.tile), {}
+    else:
+        wrapper, names = partial(wrappers.patch_tower, length=length), {length: "vision_size"}
     tracer = Tracer(network, names)
     stack = LayerStack(tracer, layers)
     with patches.standing_in(network), tracer:
-        results = wrapper(tracer, network, batch, length)
+        results = wrapper(tracer, network)
     traced = tracer.graph
     outputs = []
     for name, tensor in results.items():

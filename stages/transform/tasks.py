@@ -6,5 +6,6 @@ from stages.transform.options import TransformOptions
 
 
 def tasks(request: Request) -> list[Task]:
-    vision = request.facts.vision is not None
-    return [Task(TransformOptions(part=part, vision=vision), part) for part in request.graph_parts]
+    vision = request.facts.vision
+    tile = vision.tile if vision else None
+    return [Task(TransformOptions(part, vision is not None, tile), part) for part in request.graph_parts]

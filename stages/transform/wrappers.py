@@ -4,7 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
+from stages.lib.models.facts import Tile
+from stages.lib.models.towers import deepstack_layers, has_mrope, image_features, patch_width, tower_of
+from stages.transform.trace_graph import UntraceableError
 from stages.transform.tracer import Tracer
 
 Outputs = dict[str, Tensor]
@@ -14,23 +18,21 @@ def text(tracer: Tracer, model: Any, batch: int, length: int) -> Outputs:
     """Trace a language model that takes only tokens."""
     ids = tracer.input("input_ids", (batch, length), torch.int64)
     positions = tracer.input("position_ids", (batch, length), torch.int64)
-    inputs = {"input_ids": ids, "position_ids": positions.clamp(min=0), **_unpadded(tracer, batch, length)}
-    head = model.get_output_embeddings()
-    with head.register_forward_pre_hook(lambda _, args: (_last_token(tracer, args[0]),)):
-        if hasattr(model.base_model, "visual"):
-            return {"logits": head(model.base_model.language_model(**inputs).last_hidden_state)}
-        return {"logits": model(**inputs).logits}
+    return {"logits": _logits(tracer, model, ids, positions)}
 
 
 def text_with_images(tracer: Tracer, model: Any, batch: int, length: int) -> Outputs:
-    """Trace a language half in which a tower's features take the place of the image tokens."""
-    decoder, tower = model.base_model.language_model, model.base_model.visual
-    width = decoder.config.hidden_size
-    depth = len(getattr(tower, "deepstack_visual_indexes", ()))
+    """Trace a language half in which a tower's features take the place of the image tokens.
+
+    The model is run on text alone, and the features are put into the embeddings that it hands its decoder.
+    """
+    decoder, depth = model.get_decoder(), deepstack_layers(model.config)
+    width = model.get_input_embeddings().embedding_dim
     ids = tracer.input("input_ids", (batch, length), torch.int64)
     images = tracer.port("vision_embeds", ("vision_batch_size", "vision_size", width))
     deep = depth and tracer.port("deepstack_features", ("num_feature_layers", *images.shape))
-    positions = tracer.input("position_ids", (4, batch, length), torch.int64)
+    rows = (4,) if has_mrope(model) else ()
+    positions = tracer.input("position_ids", (*rows, batch, length), torch.int64)
     first = tracer.input("image_idx", (1, 1), torch.int64)
 
     found = tracer.kernel("ImageRows", ids, first, token=model.config.image_token_id, outputs=3)
@@ -40,46 +42,64 @@ def text_with_images(tracer: Tracer, model: Any, batch: int, length: int) -> Out
         rows = tracer.graph.op.Reshape(features, [-1, width])
         return tracer.tensor(tracer.graph.op.Gather(rows, found[1]), (batch, length, width))
 
-    extra: dict[str, Any] = {}
-    if depth:
-        decoder._deepstack_process = lambda hidden, mask, features: hidden + torch.where(mask, features, 0.0)
-        by_layer = [spread(tracer.graph.op.Gather(deep, layer)) for layer in range(depth)]
-        extra = {"visual_pos_masks": is_image, "deepstack_visual_embeds": by_layer}
-    if getattr(decoder.config, "ple_layer_ids", None):
-        extra["ple_input_ids"] = ids
-    hidden = decoder(
-        inputs_embeds=torch.where(is_image, spread(images), decoder.embed_tokens(ids)),
-        position_ids=positions.clamp(min=0),
-        **_unpadded(tracer, batch, length),
-        **extra,
-    ).last_hidden_state
-    return {
-        "logits": model.lm_head(_last_token(tracer, hidden)),
-        "image_idx_output": tracer.tensor(found[2], (1, 1), torch.int64),
-    }
+    def add_images(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        kwargs["inputs_embeds"] = torch.where(is_image, spread(images), kwargs["inputs_embeds"])
+        if depth:
+            by_layer = [spread(tracer.graph.op.Gather(deep, layer)) for layer in range(depth)]
+            kwargs |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": by_layer}
+        return args, kwargs
+
+    decoder._deepstack_process = lambda hidden, mask, features: hidden + torch.where(mask, features, 0.0)
+    with decoder.register_forward_pre_hook(add_images, with_kwargs=True):
+        logits = _logits(tracer, model, ids, positions)
+    return {"logits": logits, "image_idx_output": tracer.tensor(found[2], (1, 1), torch.int64)}
 
 
-def vision(tracer: Tracer, model: Any, batch: int, length: int) -> Outputs:
-    """Trace the tower on one image, which becomes `length` tokens."""
-    tower = model.base_model.visual
-    patches = length * tower.spatial_merge_unit
-    pixels = tracer.input("pixel_values", (patches, tower.patch_embed.proj.weight.shape[1:].numel()))
-    grid = tracer.port("image_grid_thw", ("batch_size", "time", "grid_h", "grid_w"), torch.int64)
-    positions, corners, corner_weights = tracer.kernel(
-        "PatchGrid", grid, merge=tower.spatial_merge_size, side=tower.num_grid_per_side, outputs=3
-    )
-    result = tower(
-        pixels,
-        grid_thw=None,
-        position_ids=tracer.tensor(positions, (patches, 2), torch.int64),
-        interp_indices=tracer.tensor(corners, (patches, 4), torch.int64),
-        interp_weights=tracer.tensor(corner_weights, (patches, 4)),
-        cu_seqlens=torch.tensor([0, 1]),
-    )
-    outputs = {"vision_embeds": result.pooler_output[None]}
-    if features := getattr(result, "deepstack_features", None):
-        outputs["deepstack_features"] = torch.stack(features)[:, None]
+def patch_tower(tracer: Tracer, model: Any, length: int) -> Outputs:
+    """Trace a tower that takes a grid of patches of any size, on one image that becomes `length` tokens."""
+    tower = tower_of(model)
+    merge, width = tower.config.spatial_merge_size, patch_width(tower.config)
+    pixels = tracer.input("pixel_values", (length * merge**2, width))
+    tracer.port("image_grid_thw", ("batch_size", "time", "grid_h", "grid_w"), torch.int64)
+    # Kernels read the size from that input. What is left to read from this grid is the number of patches.
+    one_column = torch.tensor([[1, length * merge, merge]])
+    return _tower_outputs(model.base_model.get_image_features(pixels, one_column, return_dict=True))
+
+
+def tile_tower(tracer: Tracer, model: Any, tile: Tile) -> Outputs:
+    """Trace a tower that takes one size of image, on one such tile.
+
+    A model may look at its tiles' values, to drop those that only pad a batch. So it is given an example,
+    which the graph's input replaces where it reaches the tower.
+    """
+    pixels = tracer.input("pixel_values", (1, *tile.shape[-3:]))
+    with tracer.paused():
+        example = torch.linspace(-1, 1, pixels.numel()).view(tile.shape)
+
+    def swap(item: Tensor) -> Tensor:
+        with tracer.paused():
+            is_example = not item.is_meta and torch.equal(item, example.view(pixels.shape))
+        return pixels if is_example else item
+
+    def take_input(_: Any, *arguments: Any) -> Any:
+        return pytree.tree_map_only(Tensor, swap, arguments)
+
+    with tower_of(model).register_forward_pre_hook(take_input, with_kwargs=True):
+        outputs = _tower_outputs(model.base_model.get_image_features(example, return_dict=True))
+    if not tracer.graph.get(pixels).uses():
+        raise UntraceableError("it changes the pixels before they reach its vision tower")
     return outputs
+
+
+def _tower_outputs(result: Any) -> Outputs:
+    return {name: features.unsqueeze(-3) for name, features in image_features(result).items()}
+
+
+def _logits(tracer: Tracer, model: Any, ids: Tensor, positions: Tensor) -> Tensor:
+    inputs = {"input_ids": ids, "position_ids": positions.clamp(min=0), **_unpadded(tracer, *ids.shape)}
+    head = model.get_output_embeddings()
+    with head.register_forward_pre_hook(lambda _, args: (_last_token(tracer, args[0]),)):
+        return model(**inputs).logits
 
 
 def _unpadded(tracer: Tracer, batch: int, length: int) -> dict[str, Any]:

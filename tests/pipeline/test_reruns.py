@@ -59,6 +59,7 @@ CHANGES = {
     "model.real_preset": (MINIATURE, "other", {"load"}),
     "model.layers": ([], "1", STAGES),
     "model.vision": ([], "false", STAGES),
+    "model.split_images": ([], "false", {"load"}),
     "batch_size": ([], "2", COMPILE),
     "prefill_seq_len": ([], "64", COMPILE),
     "ctx_len": ([], "512", COMPILE),

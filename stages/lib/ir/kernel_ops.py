@@ -146,12 +146,17 @@ KERNEL_OPS = {
         ("query", "key", "value"),
         ("heads", "scale"),
     ),
-    "PatchGrid": KernelOp(
-        "Gives each patch's row and column, its four neighbours in a table of `side` by `side` positions, "
-        "and their interpolation weights. Patches are ordered for merging `merge` by `merge`.",
+    "PatchNeighbours": KernelOp(
+        "Gives each patch its four neighbours in a table of `side` by `side` positions, and their weights in "
+        "a bilinear interpolation. Patches are ordered for merging `merge` by `merge`.",
         ("grid",),
         ("merge", "side"),
-        outputs=3,
+        outputs=2,
+    ),
+    "PatchPositions": KernelOp(
+        "Gives each patch's row and column. Patches are ordered for merging `merge` by `merge`.",
+        ("grid",),
+        ("merge",),
     ),
     "PlainExperts": KernelOp(
         "Does as Experts does, for MLPs with no gate that compute down(relu(up) ** 2).",
@@ -177,6 +182,11 @@ KERNEL_OPS = {
         optional_inputs=("sinks",),
     ),
     "Sum": KernelOp("Sums a tensor of that `rank` over `axes`.", ("x",), ("rank", "axes", "keepdims")),
+    "WindowAttention": KernelOp(
+        "Is PatchAttention within each square of `side` by `side` patches of the input `image_grid_thw`.",
+        ("query", "key", "value"),
+        ("heads", "scale", "merge", "side"),
+    ),
 }
 
 

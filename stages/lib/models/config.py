@@ -84,7 +84,7 @@ def instantiate(config: PreTrainedConfig) -> PreTrainedModel:
 def normalise(config: PreTrainedConfig) -> dict[str, Any]:
     """Return the config's fields, less those that cannot change what the model computes."""
     fields = _essential(config, config.to_dict(), _words_in_model_code(config))
-    if family_of(config.model_type).tower:
+    if family_of(config.model_type).tower and "tie_word_embeddings" in fields:
         fields["text_config"]["tie_word_embeddings"] = fields["tie_word_embeddings"]
     return fields
 
@@ -100,9 +100,8 @@ def cut_layers(config: PreTrainedConfig, layers: int) -> PreTrainedConfig:
     section[text.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = layers
     if numbers := section.get("ple_layer_ids"):  # These count from 1.
         section["ple_layer_ids"] = [number for number in numbers if number <= layers]
-    if family_of(config.model_type).tower:
-        # The n-th of these feeds the n-th text layer.
-        del fields["vision_config"].get("deepstack_visual_indexes", [])[layers:]
+    # The n-th of these feeds the n-th text layer.
+    del (fields.get("vision_config") or {}).get("deepstack_visual_indexes", [])[layers:]
     return parse_config(fields)
 
 

@@ -7,6 +7,16 @@ from stages.records import Record
 
 TOKENIZER_FOLDER = "tokenizer"
 MIN_IMAGE_TOKENS, MAX_IMAGE_TOKENS = 4, 16384
+CHANNELS = 3
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The one size of image that a tower takes. The checkpoint's processor fits a picture to such tiles."""
+
+    shape: tuple[int, ...]
+    """The shape in which transformers' model takes one tile. It ends in channels, height and width."""
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -18,17 +28,31 @@ class VisionFacts:
     merge_size: int
     deepstack_layers: int
     image_token_id: int
-    start_token_id: int
-    end_token_id: int
+    start_token_id: int | None
+    end_token_id: int | None
+    tile: Tile | None = None
+    """This is None for a tower that takes a grid of patches of any size."""
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
-        """Return the patches down and across, once each side is rounded to a whole number of tokens."""
+        """Return the patches down and across that the tower takes in one run, for an image of this size."""
+        if self.tile:
+            return self.tile.shape[-2] // self.patch_size, self.tile.shape[-1] // self.patch_size
         token = self.patch_size * self.merge_size
         rows, columns = (max(1, round(side / token)) * self.merge_size for side in (height, width))
         return rows, columns
 
     def tokens(self, grid: tuple[int, int]) -> int:
-        return grid[0] * grid[1] // self.merge_size**2
+        return self.tile.tokens if self.tile else grid[0] * grid[1] // self.merge_size**2
+
+    def pixel_shape(self, grid: tuple[int, int]) -> tuple[int, ...]:
+        """Return the shape of the vision program's input `pixel_values`."""
+        if self.tile:
+            return (1, *self.tile.shape[-3:])
+        return grid[0] * grid[1], CHANNELS * self.temporal_patch_size * self.patch_size**2
+
+    def enclosed(self, run: list[int]) -> list[int]:
+        """Return a run of image tokens between the tokens that open and close an image, if there are any."""
+        return [token for token in (self.start_token_id, *run, self.end_token_id) if token is not None]
 
 
 def image_grids(image_sizes: tuple[tuple[int, int], ...], vision: VisionFacts) -> list[tuple[int, int]]:
@@ -37,7 +61,7 @@ def image_grids(image_sizes: tuple[tuple[int, int], ...], vision: VisionFacts) -
         raise InputError("image_sizes is empty. List at least one [height,width], or set model.vision=false.")
     for height, width in image_sizes:
         tokens = vision.tokens(vision.grid(height, width))
-        if not MIN_IMAGE_TOKENS <= tokens <= MAX_IMAGE_TOKENS:
+        if not vision.tile and not MIN_IMAGE_TOKENS <= tokens <= MAX_IMAGE_TOKENS:
             raise InputError(
                 f"image_sizes has [{height},{width}], which is {tokens} tokens. An image takes "
                 f"{MIN_IMAGE_TOKENS} to {MAX_IMAGE_TOKENS}, one for each square of "
@@ -115,3 +139,5 @@ class ModelFacts(Record):
     """The length of each kind of window or chunk that attention is confined to. Format 1 lacks them."""
     original_context: int | None = None
     """With LongRoPE, a sequence of more tokens than this has all of them rotated by the long factors."""
+    split_images: bool = True
+    """Whether a tower of tiles sees an image in as many as the checkpoint's processor makes, or in one."""

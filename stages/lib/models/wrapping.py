@@ -1,4 +1,4 @@
-"""Puts a function around a module's forward for a while."""
+"""Puts a function around a module's forward, or another of its methods, for a while."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,10 +9,10 @@ import torch
 
 
 @contextmanager
-def wrapped(module: torch.nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Have `wrapper` called with the module's own forward, followed by that forward's arguments."""
-    module.forward = partial(wrapper, module.forward)
+def wrapped(module: torch.nn.Module, wrapper: Callable[..., Any], method: str = "forward") -> Iterator[None]:
+    """Have `wrapper` called with the module's own method, followed by that method's arguments."""
+    setattr(module, method, partial(wrapper, getattr(module, method)))
     try:
         yield
     finally:
-        del module.forward
+        delattr(module, method)

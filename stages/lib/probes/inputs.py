@@ -99,7 +99,7 @@ def _short_limit(facts: ModelFacts) -> int | None:
 def _tokens(facts: ModelFacts, encode: Encode, source: str, count: int) -> list[int]:
     """Return exactly `count` tokens of the text, which is repeated if it has fewer."""
     vision = facts.vision
-    reserved = {vision.image_token_id, vision.start_token_id, vision.end_token_id} if vision else set()
+    reserved = vision.enclosed([vision.image_token_id]) if vision else []
     ids = [token for token in encode(source) if token < facts.vocab_size and token not in reserved]
     return list(itertools.islice(itertools.cycle(ids or [0]), count))
 
@@ -124,7 +124,7 @@ def _image_probes(
     vision: VisionFacts, sizes: Sequence[tuple[int, int]], text: Callable[[str, int], list[int]]
 ) -> Iterator[Probe]:
     def image(grid: Grid) -> list[int]:
-        return [vision.start_token_id, *[vision.image_token_id] * vision.tokens(grid), vision.end_token_id]
+        return vision.enclosed([vision.image_token_id] * vision.tokens(grid))
 
     grids = sorted({vision.grid(*size) for size in sizes}, key=lambda grid: (vision.tokens(grid), grid))
     grids = [grid for grid in grids if vision.tokens(grid) <= MAX_IMAGE_TOKENS]
@@ -139,8 +139,7 @@ def _image_probes(
 
 def probe_pixels(probe: Probe, vision: VisionFacts) -> list[np.ndarray]:
     """Return seeded noise for each image. Unlike in a photo, no two of its patches are alike."""
-    width = 3 * vision.temporal_patch_size * vision.patch_size**2
     return [
-        np.random.RandomState([index, *grid]).uniform(-1, 1, (grid[0] * grid[1], width)).astype(np.float32)
+        np.random.RandomState([index, *grid]).uniform(-1, 1, vision.pixel_shape(grid)).astype(np.float32)
         for index, grid in enumerate(probe.grids)
     ]

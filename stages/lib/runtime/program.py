@@ -19,7 +19,7 @@ from stages.lib.runtime.completion import Completion, Update
 from stages.lib.runtime.conversation import Conversation
 from stages.lib.runtime.decoding import Decoding
 from stages.lib.runtime.generation import cancelling, metrics, relay
-from stages.lib.runtime.images import Picture, load_processor, pixel_values
+from stages.lib.runtime.pictures import Picture, PictureReader, tower_runs
 from stages.lib.runtime.prompts import (
     Prompt,
     Prompts,
@@ -27,7 +27,6 @@ from stages.lib.runtime.prompts import (
     images_of,
     listed,
     new_token_budget,
-    open_pictures,
     tokenize,
 )
 from stages.lib.runtime.results import Generation, Load
@@ -35,7 +34,7 @@ from stages.lib.runtime.sampling import Constraint, Sampling
 from stages.lib.runtime.scheduler import Scheduler
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
-from stages.lib.runtime.spans import Features, Grid, Span, image_span, join_features
+from stages.lib.runtime.spans import Features, Span, image_span, join_features
 from stages.lib.runtime.text import TextCodec
 from stages.lib.runtime.text_stream import TextStream
 from stages.lib.runtime.tower import compiled_grids, encode_image
@@ -65,6 +64,8 @@ class Program:
         self._facts = ModelFacts.read(bundle.model)
         self._specs = {part: ProgramSpec.read(files.folder) for part, files in bundle.programs.items()}
         self.codec = TextCodec(bundle.model)
+        grids = compiled_grids(self._specs["vision"]) if "vision" in self._specs else []
+        self._pictures = PictureReader(bundle.model, self._facts, grids)
         self._settings = CheckpointSettings(read_generation_config(bundle.model), self._facts.vocab_size)
         parts = ["lang"] if "lang" in self._specs else ["prefill", "decode"]
         with ExitStack() as self._sessions:
@@ -266,8 +267,8 @@ class Program:
         return session
 
     @cached_property
-    def _tower(self) -> tuple[Session, Any]:
-        return self._open("vision"), load_processor(self._bundle.model)
+    def _tower(self) -> Session:
+        return self._open("vision")
 
     def _prepare(self, prompts: Sequence[Prompt], images: Sequence[Any]) -> list[list[Picture]]:
         """Return each prompt's pictures. Load what the prompts need, so that it stays out of the metrics."""
@@ -275,39 +276,38 @@ class Program:
         if any(isinstance(prompt, str | Conversation) for prompt in prompts):
             self.codec.load()
         self.codec.decode([])
-        grids = compiled_grids(self._specs["vision"]) if "vision" in self._specs else []
         shown = [images_of(prompt, images) for prompt in prompts]
         distinct = {id(image): image for own in shown for image in own}
-        opened = open_pictures(list(distinct.values()), grids, self._facts.vision if grids else None)
-        if opened:
+        pictures = {key: self._pictures.open(image) for key, image in distinct.items()}
+        if pictures:
             self._worker.call(lambda: self._tower)
-        pictures = dict(zip(distinct, opened, strict=True))
         return [[pictures[id(image)] for image in own] for own in shown]
 
     def _spans(
         self, prompts: Sequence[Prompt], pictures: Sequence[Sequence[Picture]], *, chat: bool
     ) -> list[Span]:
-        grids = [[picture.grid for picture in own] for own in pictures]
         token_ids = [
             tokenize(prompt, self.codec, self._facts, own, chat=chat)
-            for prompt, own in zip(prompts, grids, strict=True)
+            for prompt, own in zip(prompts, pictures, strict=True)
         ]
+        for ids, own in zip(token_ids, pictures, strict=True):
+            if own:  # The tower is slow, so it does not run for a prompt that cannot fit.
+                new_token_budget(len(ids), self.ctx_len, None)
         distinct = {id(picture): picture for own in pictures for picture in own}
         features = {key: self._features(picture) for key, picture in distinct.items()}
 
-        def span(ids: np.ndarray, own: Sequence[Picture], grids: Sequence[Grid]) -> Span:
+        def span(ids: np.ndarray, own: Sequence[Picture]) -> Span:
             if not own or self._facts.vision is None:
                 return Span(ids)
             joined = join_features([features[id(picture)] for picture in own])
-            return image_span(ids, grids, joined, self._facts.vision)
+            return image_span(ids, [grid for _, grid in tower_runs(own)], joined, self._facts.vision)
 
-        return list(map(span, token_ids, pictures, grids))
+        return list(map(span, token_ids, pictures))
 
     def _features(self, picture: Picture) -> Features:
-        """Run the tower between two steps of the scheduler, since it may share their device."""
-        session, processor = self._tower
-        pixels = pixel_values(processor, picture.image, picture.grid)
-        return self._worker.call(partial(encode_image, session, self._specs["vision"], pixels, picture.grid))
+        """Run the tower between steps of the scheduler, since it may share their device."""
+        encode = partial(encode_image, self._tower, self._specs["vision"])
+        return join_features([self._worker.call(partial(encode, *run)) for run in tower_runs([picture])])
 
 
 def _given(**settings: Any) -> dict[str, Any]:

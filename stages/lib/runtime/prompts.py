@@ -13,8 +13,7 @@ import numpy as np
 from stages.errors import InputError
 from stages.lib.models.facts import ModelFacts, VisionFacts, image_grids
 from stages.lib.runtime.conversation import Conversation, Message
-from stages.lib.runtime.images import Picture, open_picture
-from stages.lib.runtime.spans import Grid
+from stages.lib.runtime.pictures import Picture, PictureReader, place_pictures
 from stages.lib.runtime.text import TextCodec
 from stages.lib.runtime.text_stream import TextStream
 
@@ -39,11 +38,11 @@ def check_prompts(
     """Raise what `Program.generate` would raise for this input, with no program built yet."""
     facts = ModelFacts.read(model)
     sizes = tuple((height, width) for height, width in image_sizes)
-    compiled = image_grids(sizes, facts.vision) if facts.vision else []
+    reader = PictureReader(model, facts, image_grids(sizes, facts.vision) if facts.vision else [])
     codec = TextCodec(model)
     for prompt in listed(prompts):
-        grids = [picture.grid for picture in open_pictures(images_of(prompt, images), compiled, facts.vision)]
-        new_token_budget(len(tokenize(prompt, codec, facts, grids, chat=chat)), ctx_len, max_new_tokens)
+        pictures = [reader.open(image) for image in images_of(prompt, images)]
+        new_token_budget(len(tokenize(prompt, codec, facts, pictures, chat=chat)), ctx_len, max_new_tokens)
 
 
 def listed(
@@ -107,24 +106,12 @@ def images_of(prompt: Prompt, images: Sequence[Any]) -> list[Any]:
     return own
 
 
-def open_pictures(images: Sequence[Any], grids: Sequence[Grid], vision: VisionFacts | None) -> list[Picture]:
-    """Read the images, or refuse them if the build is text only."""
-    if not images:
-        return []
-    if vision is None:
-        raise InputError(
-            "An image was given, but this build is text only. Images need a checkpoint with a vision tower "
-            "and an image processor, built without model.vision=false."
-        )
-    return [open_picture(Path(path), grids, vision) for path in images]
-
-
 def tokenize(
-    prompt: Prompt, codec: TextCodec, facts: ModelFacts, grids: Sequence[Grid], *, chat: bool
+    prompt: Prompt, codec: TextCodec, facts: ModelFacts, pictures: Sequence[Picture], *, chat: bool
 ) -> np.ndarray:
     """Return a prompt's token ids, with a placeholder for every token of every image."""
     is_text = isinstance(prompt, str | Conversation)
-    ids: Any = _encode(prompt, codec, facts.vision, len(grids), chat=chat) if is_text else prompt
+    ids: Any = _encode(prompt, codec, facts.vision, len(pictures), chat=chat) if is_text else prompt
     if not len(ids):
         raise InputError("The prompt is empty. Give at least one token.")
     for token in ids:
@@ -133,7 +120,7 @@ def tokenize(
                 f"The prompt has the token id {token!r}. This model's are 0 to {facts.vocab_size - 1}."
             )
     tokens = np.asarray(ids, np.int64)
-    return _expand_images(tokens, grids, facts.vision) if grids and facts.vision else tokens
+    return place_pictures(tokens, pictures, facts.vision) if pictures and facts.vision else tokens
 
 
 def answer_stream(
@@ -163,25 +150,8 @@ def _encode(
         ids = codec.encode(prompt)
     if vision is None or vision.image_token_id in ids:
         return ids
-    return [vision.start_token_id, vision.image_token_id, vision.end_token_id] * images + ids
-
-
-def _expand_images(ids: np.ndarray, grids: Sequence[Grid], vision: VisionFacts) -> np.ndarray:
-    """Accept one placeholder for each image, or all of an image's in a row."""
-    is_image = ids == vision.image_token_id
-    counts = [vision.tokens(grid) for grid in grids]
-    if is_image.sum() == len(grids):
-        repeats = np.ones_like(ids)
-        repeats[is_image] = counts
-        return ids.repeat(repeats)
-    positions = np.flatnonzero(is_image)
-    runs = np.split(positions, np.cumsum(counts)[:-1])
-    if len(positions) != sum(counts) or any(run[-1] - run[0] >= len(run) for run in runs):
-        raise InputError(
-            f"The prompt has {len(positions)} image tokens (id {vision.image_token_id}), but its images take "
-            f"runs of {', '.join(map(str, counts))}. Give each image its run, or a single one."
-        )
-    return ids
+    start = int(ids[:1] == codec.opening)
+    return ids[:start] + vision.enclosed([vision.image_token_id]) * images + ids[start:]
 
 
 def new_token_budget(prompt_tokens: int, ctx_len: int, max_new_tokens: int | None) -> int:

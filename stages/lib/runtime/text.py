@@ -90,7 +90,10 @@ class TextCodec:
                 template = self._template(source)
                 arguments = {"chat_template": source} | template.arguments(conversation)
                 return self._transformers.encode_chat(template.messages(conversation), **arguments)
-        return self.encode(text, add_special_tokens=False)
+        # A processor's template, such as LLaVA's, may leave the BOS token to the tokenizer.
+        is_processors = bool(conversation.images or not self.facts.templates)
+        has_bos = (bos := self.facts.special_tokens.get("bos_token")) and text.startswith(bos)
+        return self.encode(text, add_special_tokens=is_processors and not has_bos)
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         """Return the text of the tokens. Without a tokenizer, it is empty."""

@@ -8,7 +8,6 @@ from stages.lib.models.facts import VisionFacts, image_grids
 from stages.lib.targets.compile_options import CompileOptions
 
 Symbols = dict[str, int]
-CHANNELS = 3
 
 
 def specializations(options: CompileOptions[Any], interface: Interface) -> tuple[Symbols, ...]:
@@ -48,15 +47,12 @@ def _image_inputs(shapes: Shapes, image_sizes: tuple[tuple[int, int], ...], visi
 
 
 def _tower(grid: tuple[int, int], vision: VisionFacts) -> Symbols:
-    return {
-        "batch_size": 1,
-        "time": 1,
-        "grid_h": grid[0],
-        "grid_w": grid[1],
-        "grid_height": grid[0] * grid[1],
-        "grid_width": CHANNELS * vision.temporal_patch_size * vision.patch_size**2,
-        "vision_size": vision.tokens(grid),
-    } | _deepstack(vision)
+    if vision.tile:
+        return {"batch_size": 1}
+    symbols = {"batch_size": 1, "time": 1, "grid_h": grid[0], "grid_w": grid[1]}
+    patches, width = vision.pixel_shape(grid)
+    sizes = {"grid_height": patches, "grid_width": width, "vision_size": vision.tokens(grid)}
+    return symbols | sizes | _deepstack(vision)
 
 
 def _deepstack(vision: VisionFacts) -> Symbols:

@@ -3,7 +3,15 @@
 A translation takes the operator's own arguments. One that is missing here is decomposed by torch.
 """
 
-from stages.transform.operators import complex_numbers, elementwise, indexing, products, reductions, shapes
+from stages.transform.operators import (
+    complex_numbers,
+    elementwise,
+    indexing,
+    patches,
+    products,
+    reductions,
+    shapes,
+)
 from stages.transform.operators.call import OPERATORS, SIZED, OperatorCall
 
 __all__ = [
@@ -13,6 +21,7 @@ __all__ = [
     "complex_numbers",
     "elementwise",
     "indexing",
+    "patches",
     "products",
     "reductions",
     "shapes",

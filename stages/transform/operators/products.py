@@ -1,15 +1,11 @@
 """Translates matrix products. One with a parameter becomes the Linear kernel."""
 
-import math
-from typing import Any
-
 import onnx_ir as ir
 from torch import Tensor
 
 from stages.lib.ir.weight_spec import KERNELS
 from stages.transform.operators.call import OperatorCall, translates
 from stages.transform.roles import linear_role
-from stages.transform.trace_graph import UntraceableError
 
 
 def _project(
@@ -40,15 +36,3 @@ def _addmm(
     if alpha == beta == 1:
         return _project(c, a, b, bias, transposed=True)
     return c.op.Add(c.op.Mul(_matmul(c, a, b), c.get(alpha)), c.op.Mul(c.get(bias), c.get(beta)))
-
-
-@translates("conv3d")
-def _patch_projection(c: OperatorCall, x: Tensor, weight: Tensor, bias: Tensor, *_: Any) -> ir.Value:
-    if x.shape[1:] != weight.shape[1:]:
-        raise UntraceableError("it has a 3-D convolution that is more than a projection of patches")
-    flat = (len(weight), math.prod(weight.shape[1:]))
-    patches = c.graph.reshape(x, (len(x), flat[1]))
-    projected = c.op.Linear(
-        patches, c.graph.weight(weight, "matrix", shape=flat), c.get(bias), domain=KERNELS
-    )
-    return c.op.Unsqueeze(projected, [2, 3, 4])

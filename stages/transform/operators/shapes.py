@@ -66,6 +66,8 @@ def _select(c: OperatorCall, x: Tensor, dim: int, index: int) -> ir.Value:
 
 @translates("split split_with_sizes chunk")
 def _split(c: OperatorCall, x: Tensor, _: Any, dim: int = 0) -> Sequence[ir.Value]:
+    if len(c.outputs) == 1:
+        return [c.get(x)]
     sizes = c.graph.sizes([part.shape[dim] for part in c.outputs])
     return c.op.Split(c.get(x), sizes, axis=c.axis(x, dim), outputs=len(c.outputs))
 

@@ -9,8 +9,8 @@ from typing import Any
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
-from stages.transform.patches import convolution, indexer, llama4
-from stages.transform.patches.attention import Causal, attention, mask, vision_attention
+from stages.transform.patches import convolution, indexer, llama4, patch_grid
+from stages.transform.patches.attention import Causal, attention, mask
 from stages.transform.patches.delta_net import delta_net
 from stages.transform.patches.experts import experts
 from stages.transform.patches.mamba import mamba2_scan
@@ -28,7 +28,6 @@ _SWAPS: dict[str, Callable[..., Any]] = {
     "Llama4TextMoe": llama4.moe,
     "NGramEmbedding": ngram_embedding,
     "RotaryEmbedding": rotary,
-    "VisionAttention": vision_attention,
 }
 """The forward to use for a module, by how its class's name ends."""
 
@@ -42,6 +41,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "prepare_indexer_keys": lambda keys, *_, **__: keys,
     "select_compression_indices": indexer.select,
     "select_indexer_tokens": indexer.select,
+    **patch_grid.FUNCTIONS,
 }
 """What stands in for the functions of these names, which transformers repeats in each model's source."""
 

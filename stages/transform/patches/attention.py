@@ -1,6 +1,5 @@
 """Implements transformers' attention and mask interfaces with the Attention kernels."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -84,15 +83,3 @@ def attention(
         **settings,
     )
     return tracer.tensor(result, (batch, length, heads * value.shape[-1])).unflatten(2, (heads, -1)), None
-
-
-def vision_attention(module: Any, hidden_states: Tensor, position_embeddings: Any, **_: Any) -> Tensor:
-    """Attend within one image, so that every patch sees every other and no lengths are read."""
-    rotate = sys.modules[type(module).__module__].apply_rotary_pos_emb_vision
-    query, key, value = (
-        x.unflatten(1, (module.num_heads, -1)) for x in module.qkv(hidden_states).chunk(3, 1)
-    )
-    query, key = rotate(query, key, *position_embeddings)
-    tracer = Tracer.current()
-    result = tracer.kernel("PatchAttention", query, key, value, heads=module.num_heads, scale=module.scaling)
-    return module.proj(tracer.tensor(result, hidden_states.shape))

@@ -20,11 +20,29 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class Processor:
+    """How a miniature with a vision tower prepares images."""
+
+    image: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of its preprocessor_config.json."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of its processor_config.json."""
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """The text of each special token that is not spelt as Qwen's."""
+    named_tokens: Mapping[str, str] = field(default_factory=dict)
+    """The special tokens that the processor asks the tokenizer for, by name."""
+
+
+@dataclass(frozen=True)
 class Family:
     """What is known of one model type beyond its code in transformers."""
 
     tower: bool = False
-    """Whether its vision tower can be built."""
+    """Whether its vision tower is known to validate, and so is built without being asked for."""
     layout: Layout = Layout()
     miniature: Mapping[str, Any] = field(default_factory=dict)
     """These config fields, spelt as published, replace the generic choices in its miniature."""
+    processor: Processor | None = None
+    """Its miniature's processor, if it has a tower and that is not Qwen3-VL's."""
+    encoders: tuple[str, ...] = ()
+    """The types of tower that `tower` holds for, where a config may name any."""

@@ -31,7 +31,7 @@ LANGUAGE_PORTS = {
         SEQUENCE_LENGTHS,
     ),
 }
-VISION_PORTS = {"required": ("pixel_values", "image_grid_thw", FEATURES[0]), "optional": FEATURES[1:]}
+VISION_PORTS = {"required": ("pixel_values", FEATURES[0]), "optional": ("image_grid_thw", *FEATURES[1:])}
 
 
 def check_contract(path: Path, spec: ProgramSpec, hardware: Hardware) -> list[str]:

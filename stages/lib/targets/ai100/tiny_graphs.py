@@ -123,7 +123,7 @@ def tower() -> ir.Model:
     op, merge = Kernels(), VISION.merge_size
     pixels = ir.val("pixel_values", ir.DataType.FLOAT, ["patches", PATCH_WIDTH])
     grid = ir.val("image_grid_thw", ir.DataType.INT64, ["batch_size", "time", "grid_h", "grid_w"])
-    _, corners, weights = op.kernel("PatchGrid", grid, merge=merge, side=_TABLE_SIDE, outputs=3)
+    corners, weights = op.kernel("PatchNeighbours", grid, merge=merge, side=_TABLE_SIDE, outputs=2)
     places = op.kernel("Embedding", corners, op.weight("places", "embedding", _TABLE_SIDE**2, HIDDEN))
     place = op.kernel("Sum", op.Mul(places, op.Unsqueeze(weights, [2])), rank=3, axes=[1], keepdims=0)
     hidden = op.Add(op.kernel("Linear", pixels, op.weight("patches", "matrix", HIDDEN, PATCH_WIDTH)), place)

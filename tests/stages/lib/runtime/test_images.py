@@ -3,10 +3,12 @@ import io
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
+from transformers import AutoImageProcessor
 
 from stages.errors import InputError
 from stages.lib.runtime import images
-from stages.lib.runtime.images import load_processor, open_picture, pixel_values, read_image
+from stages.lib.runtime.images import read_image
+from stages.lib.runtime.pictures import PictureReader
 
 HEIGHT, WIDTH = 64, 96
 
@@ -127,14 +129,30 @@ def test_an_image_past_the_pixel_limit_is_refused_from_its_header(tmp_path, side
         ((1, 1), (4, 4), True),
     ],
 )
-def test_an_image_goes_to_the_nearest_compiled_size(tmp_path, facts, size, grid, resized):
-    Image.new("1", size[::-1]).save(tmp_path / "photo.png")
-    picture = open_picture(tmp_path / "photo.png", [(4, 4), (22, 34), (34, 22)], facts.vision)
+def test_an_image_goes_to_the_nearest_compiled_size(model, facts, size, grid, resized):
+    picture = PictureReader(model, facts, [(4, 4), (22, 34), (34, 22)]).open(Image.new("1", size[::-1]))
     assert picture.grid == grid
     assert (picture.note is not None and f"{16 * grid[0]} x {16 * grid[1]}" in picture.note) == resized
 
 
 def test_pixel_values_are_those_of_transformers_own_resizing(model, facts):
-    processor, image = load_processor(model), scene().resize((536, 354))
-    expected = processor(image, return_tensors="np")["pixel_values"]
-    np.testing.assert_array_equal(pixel_values(processor, image, facts.vision.grid(354, 536)), expected)
+    image = scene().resize((536, 354))
+    expected = AutoImageProcessor.from_pretrained(model / "tokenizer")(image)["pixel_values"]
+    np.testing.assert_array_equal(PictureReader(model, facts, [(22, 34)]).open(image).pixels, [expected])
+
+
+def test_a_files_bytes_and_an_opened_image_are_read_as_the_file_is(tmp_path):
+    expected = reread(tmp_path, scene(), "photo.png", exif=orientation(6))
+    with Image.open(path := tmp_path / "photo.png") as opened:
+        assert read_image(path.read_bytes()) == read_image(opened) == read_image(str(path)) == expected
+        assert opened.size == expected.size[::-1]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [(b"GIF89a", "damaged"), (Image.new("RGB", (0, 4)), "no pixels"), (np.zeros((4, 4, 3)), "not ndarray")],
+    ids=["bytes", "empty", "array"],
+)
+def test_what_is_no_image_is_refused(source, message):
+    with pytest.raises(InputError, match=message):
+        read_image(source)

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import pipeline
 from stages.lib.models.miniatures import write_miniature
-from stages.lib.runtime.images import load_processor
 
 SHAPES = ("prefill_seq_len=16", "ctx_len=256", "image_sizes=[[64,96],[128,64]]")
 PROMPTS = [np.random.default_rng(length).integers(0, 500, length).tolist() for length in (37, 1, 16, 50, 5)]
@@ -65,7 +64,8 @@ def test_a_question_about_two_photos_gets_transformers_answer(build, originals, 
     for path, shape in photos.items():
         Image.fromarray(np.random.default_rng(0).integers(0, 256, shape, np.uint8)).save(path)
     model, tokenizer = originals[family]
-    images = load_processor(built.step("load").path)([*map(Image.open, photos)], return_tensors="pt")
+    processor = AutoImageProcessor.from_pretrained(built.step("load").path / "tokenizer")
+    images = processor([*map(Image.open, photos)], return_tensors="pt")
     marked = "".join(f"<|vision_start|>{'<|image_pad|>' * count}<|vision_end|>" for count in (6, 8))
     ids = tokenizer.encode(f"<|im_start|>user\n{marked}Which?<|im_end|>\n<|im_start|>assistant\n")
 

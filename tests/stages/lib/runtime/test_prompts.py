@@ -5,8 +5,15 @@ from PIL import Image
 
 from stages.errors import InputError
 from stages.lib.runtime.conversation import Conversation
+from stages.lib.runtime.pictures import Picture
 from stages.lib.runtime.prompts import check_prompts, images_of, listed, new_token_budget, tokenize
 from stages.lib.runtime.text import TextCodec
+
+
+def pictures(facts, *grids):
+    return [
+        Picture([facts.vision.image_token_id] * facts.vision.tokens(grid), [None], grid) for grid in grids
+    ]
 
 
 def check(model, prompts, **changes):
@@ -62,7 +69,9 @@ def test_images_stand_where_their_messages_have_them(model, facts):
     one, two, three = (f"<|vision_start|>{'<|image_pad|>' * count}<|vision_end|>" for count in (1, 2, 3))
     turns = ["system\nS", f"user\n{one}Why?", f"user\nAnd{two}{three}"]
     text = "".join(f"<|im_start|>{turn}<|im_end|>\n" for turn in turns) + "<|im_start|>assistant\n"
-    assert tokenize(prompt, codec, facts, [(2, 2), (2, 4), (2, 6)], chat=True).tolist() == codec.encode(text)
+    assert tokenize(
+        prompt, codec, facts, pictures(facts, (2, 2), (2, 4), (2, 6)), chat=True
+    ).tolist() == codec.encode(text)
     with pytest.raises(InputError, match="image part with no image"):
         images_of(prompt, [])
 
@@ -93,11 +102,11 @@ def test_each_image_gets_its_run_of_placeholders(model, facts, chat):
     text = f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n" if chat else text
     expected = codec.encode(text)
     for prompt in ("Why?", expected):
-        assert tokenize(prompt, codec, facts, [(4, 6), (4, 4)], chat=chat).tolist() == expected
+        assert tokenize(prompt, codec, facts, pictures(facts, (4, 6), (4, 4)), chat=chat).tolist() == expected
 
 
 @pytest.mark.parametrize("pattern", ["tt", "iii", "iitii"])
 def test_token_ids_must_hold_the_images_placeholders(model, facts, pattern):
     ids = [facts.vision.image_token_id if kind == "i" else 1 for kind in pattern]
     with pytest.raises(InputError, match="runs of 4"):
-        tokenize(ids, TextCodec(model), facts, [(4, 4)], chat=False)
+        tokenize(ids, TextCodec(model), facts, pictures(facts, (4, 4)), chat=False)

@@ -1,0 +1,75 @@
+"""Opens a checkpoint's own image processor in transformers, in the form that needs only Pillow."""
+
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+from PIL import Image
+from transformers import AutoImageProcessor, PreTrainedConfig
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+from stages.errors import InputError
+from stages.lib.models.config import one_line
+from stages.lib.models.text_facts import TextFacts
+from stages.lib.models.tokenizer import open_tokenizer
+
+# SmolVLM's processor is Idefics3's with video added, for which it demands a further package.
+_SAME_FOR_IMAGES = {"SmolVLMProcessor": "Idefics3Processor"}
+_SPLITTING = ("do_image_splitting", "crop_to_patches")
+
+
+def image_processor(folder: Path, config: PreTrainedConfig) -> Any:
+    """Return the object that turns an image into pixel values. `folder` holds its settings."""
+    try:
+        return AutoImageProcessor.from_pretrained(
+            folder, config=config, backend="pil", trust_remote_code=False
+        )
+    except Exception as error:  # Processors raise whatever a bad setting happens to cause.
+        raise _failure(error) from error
+
+
+class TileProcessor:
+    """Fits an image to the tiles that a tower takes, and gives the tokens that stand for it in a prompt."""
+
+    def __init__(self, folder: Path, config: PreTrainedConfig, *, split: bool) -> None:
+        """Without `split`, an image is one tile, even where the checkpoint would cut it into several."""
+        if (text := TextFacts.read(folder)).problem:
+            raise InputError(text.problem)
+        pixels = image_processor(folder, config)
+        self._lock = threading.Lock()
+        """transformers' tokenizers change themselves as they encode."""
+        self._settings = {} if split else {name: False for name in _SPLITTING if hasattr(pixels, name)}
+        try:
+            name = PROCESSOR_MAPPING_NAMES[config.model_type]
+            kind = _without_video(getattr(transformers, _SAME_FOR_IMAGES.get(name, name)))
+            self._processor = kind.from_dict(
+                kind.get_processor_dict(folder)[0],
+                image_processor=pixels,
+                tokenizer=open_tokenizer(folder, class_name=text.tokenizer_class),
+                video_processor=None,
+            )
+        except Exception as error:
+            raise _failure(error) from error
+
+    def __call__(self, image: Image.Image) -> tuple[list[int], np.ndarray]:
+        """Return the tokens that take the place of one image token, and the pixels of all the tiles."""
+        processor = self._processor
+        try:
+            with self._lock:
+                made = processor(
+                    images=[image], text=[processor.image_token], add_special_tokens=False, **self._settings
+                )
+            return list(map(int, made["input_ids"][0])), np.asarray(made["pixel_values"], np.float32)
+        except Exception as error:
+            raise _failure(error) from error
+
+
+def _without_video(kind: Any) -> Any:
+    """Return a processor class that does without its video processor, which would need torchvision."""
+    return type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
+
+
+def _failure(error: Exception) -> InputError:
+    return InputError(f"The checkpoint's image processor fails ({type(error).__name__}: {one_line(error)}).")
