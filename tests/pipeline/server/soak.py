@@ -7,6 +7,8 @@ import argparse
 import json
 import os
 import random
+import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -110,8 +112,11 @@ def run():
     os.environ.pop("PIPELINE_API_KEY", None)
     outcomes, memory = Counter(), []
     with tempfile.TemporaryDirectory() as cache:
-        shapes = ["ctx_len=256", "prefill_seq_len=32", "full_batch_size=4", "until=compile"]
-        with as_command("serve", *shapes, f"cache.dir={cache}", *options.overrides, "hw.threads=1") as server:
+        shapes = ["ctx_len=256", "prefill_seq_len=32", "full_batch_size=4", "until=compile", "hw.threads=1"]
+        overrides = [*shapes, f"cache.dir={cache}", *options.overrides]
+        # A server that had built its program would hold freed memory, in which a leak could hide.
+        subprocess.run([sys.executable, "-m", "pipeline", *overrides], check=True)
+        with as_command("serve", *overrides) as server:
             for number in range(ROUNDS):
                 outcomes += soak(server, options.requests // ROUNDS, f"{options.seed} {number}")
                 memory.append(psutil.Process(server.process.pid).memory_info().rss / 1e6)
