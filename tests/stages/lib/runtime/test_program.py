@@ -1,5 +1,7 @@
 """Generation from built programs, against transformers' own `generate`."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForI
 
 import pipeline
 from stages.lib.models.miniatures import write_miniature
+from tests.pipeline.server.running import as_command
 
 SHAPES = ("prefill_seq_len=16", "ctx_len=256", "image_sizes=[[64,96],[128,64]]")
 PROMPTS = [np.random.default_rng(length).integers(0, 500, length).tolist() for length in (37, 1, 16, 50, 5)]
@@ -129,3 +132,63 @@ def test_a_real_model_gives_transformers_greedy_tokens_after_a_long_prompt(build
     )
     (output,) = ran.json["outputs"]
     assert (output["token_ids"], output["text"]) == (expected, tokenizer.decode(expected, True))
+
+
+TURNS = [
+    ["Name a colour.", "Another one."],
+    ["What is 2 + 3?", "And twice that?", "Thanks!"],
+    ["Say hello in French.", "Now in Japanese."],
+    ["Who wrote Hamlet?", "When?"],
+    ["Name a fruit.", "Is it sweet?"],
+]
+
+
+@pytest.fixture
+def smollm2_pack(cli, cache_root, tmp_path):
+    """A pack whose cache is gone. The cache comes back afterwards, since the other tests share it."""
+    assert cli("pack", "model=smollm2_135m", "full_batch_size=2", "--out", tmp_path / "pack").status == 0
+    hidden = cache_root.rename(tmp_path / "hidden")
+    yield tmp_path / "pack"
+    hidden.rename(cache_root)
+
+
+@pytest.mark.slow
+def test_five_clients_of_a_served_pack_get_transformers_text_and_counts(cli, smollm2_pack):
+    source = cli("model=smollm2_135m", "--cfg", "job", "--json").json["configs"][0]["model"]
+
+    def converse(number):
+        messages, answers = [], []
+        for question in TURNS[number]:
+            messages.append({"role": "user", "content": question})
+            fields = {"model": source["source"], "messages": messages, "temperature": 0, "max_tokens": 12}
+            if number % 2:
+                answer = server.client.chat.completions.create(**fields)
+            else:
+                with server.client.chat.completions.stream(
+                    **fields, stream_options={"include_usage": True}
+                ) as stream:
+                    answer = stream.until_done().current_completion_snapshot
+            answers.append((list(messages), answer))
+            messages.append({"role": "assistant", "content": answer.choices[0].message.content})
+        assert answer.usage.prompt_tokens_details.cached_tokens >= answers[-2][1].usage.prompt_tokens
+        return answers
+
+    with (
+        as_command("serve", "--program", smollm2_pack, "hw.threads=1") as server,
+        ThreadPoolExecutor(5) as clients,
+    ):
+        turns = [turn for answers in clients.map(converse, range(5)) for turn in answers]
+
+    pinned = {"pretrained_model_name_or_path": source["source"], "revision": source["revision"]}
+    tokenizer = AutoTokenizer.from_pretrained(**pinned, padding_side="left")
+    prompts = tokenizer.apply_chat_template(
+        [messages for messages, _ in turns], add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    model = AutoModelForCausalLM.from_pretrained(**pinned, dtype=torch.float32)
+    rows = model.generate(**prompts, max_new_tokens=12, do_sample=False)[:, -12:].tolist()
+    for (_, answer), row, mask in zip(turns, rows, prompts["attention_mask"], strict=True):
+        stopped = tokenizer.eos_token_id in row
+        new = row[: row.index(tokenizer.eos_token_id) + 1] if stopped else row
+        assert answer.choices[0].message.content == tokenizer.decode(new, skip_special_tokens=True)
+        assert answer.choices[0].finish_reason == ("stop" if stopped else "length")
+        assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (mask.sum(), len(new))
