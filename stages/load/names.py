@@ -46,7 +46,7 @@ def bare(name: str) -> str:
 def assign_tensors(model: PreTrainedModel, tensors: Mapping[str, Piece]) -> Assignment:
     """Give each of the model's parameters the stored tensors that make it up."""
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    renamer = _Renamer(model, shapes)
+    renamer = Renamer(model, shapes)
     groups: dict[str, dict[str | None, dict[str, Piece]]] = defaultdict(lambda: defaultdict(dict))
     spare: dict[str, str] = {}
     for name in sorted(tensors, key=rules.dot_natural_key):
@@ -77,7 +77,9 @@ def assign_tensors(model: PreTrainedModel, tensors: Mapping[str, Piece]) -> Assi
     return Assignment(orient_experts(pieces, shapes), [name for name in spare if spare[name] not in used])
 
 
-class _Renamer:
+class Renamer:
+    """Finds the parameter that a stored name stands for."""
+
     def __init__(self, model: PreTrainedModel, shapes: dict[str, Shape]) -> None:
         transforms = get_model_conversion_mapping(model)
         self._renamings = [rule for rule in transforms if isinstance(rule, rules.WeightRenaming)]

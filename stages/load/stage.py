@@ -21,7 +21,9 @@ from stages.lib.models.config import cut_layers, instantiate, normalise, parse_c
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
 from stages.lib.models.rope import rope_settings
 from stages.load import inventory
+from stages.load.adapter_config import LoraConfig
 from stages.load.description import model_facts, tower_names
+from stages.load.merging import merge_adapter
 from stages.load.names import assign_tensors
 from stages.load.options import LoadOptions
 from stages.load.quantised import gather_quantised, set_activation_scales_aside
@@ -45,15 +47,18 @@ class _Model:
     empty: PreTrainedModel
     quantisation: Quantisation
     notes: tuple[str, ...]
+    lora: LoraConfig | None
 
 
 def run(out: Path, options: LoadOptions, progress: Progress, *, checkpoint: Checkpoint) -> None:
     """Write the model's facts, its normalised config, the index of its parameters and its tokenizer."""
     model = _from_config(checkpoint, options, progress)
     pieces: dict[str, Piece] = {}
-    if checkpoint.weights:
+    if checkpoint.parts[0].weights:
         model, pieces = _with_weights(model, checkpoint, options, progress)
-    tower_stored = not checkpoint.weights or tower_names(model.empty) <= pieces.keys()
+        if model.lora:
+            model, pieces = _with_adapter(model, model.lora, pieces, checkpoint, options, progress)
+    tower_stored = not pieces or tower_names(model.empty) <= pieces.keys()
     text = write_tokenizer(out / TOKENIZER_FOLDER, checkpoint, model.published, progress)
     write_generation_config(out, checkpoint, model.published, progress)
     stops = stop_token_ids(checkpoint, parse_config(model.published), text, progress)
@@ -69,8 +74,6 @@ def describe(checkpoint: Checkpoint, options: LoadOptions) -> ModelFacts:
 
 
 def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -> _Model:
-    if len(checkpoint.parts) > 1:
-        raise UnsupportedError(f"{checkpoint.parts[1].label} is a PEFT adapter. Merge it into its base.")
     published = read_document(checkpoint.path(files.CONFIG, progress))
     quantisation = read_quantisation(
         published, optional_document(checkpoint, files.MODELOPT_CONFIG, progress)
@@ -83,29 +86,65 @@ def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progres
         config = cut_layers(config, options.layers)
         notes.append(f"Cut to the first {options.layers} of {total} layers: for trials, not for real output.")
     normalised = normalise(config)
-    return _Model(published, normalised, instantiate(parse_config(normalised)), quantisation, tuple(notes))
+    lora, empty = _lora(checkpoint, progress), instantiate(parse_config(normalised))
+    return _Model(published, normalised, empty, quantisation, tuple(notes), lora)
 
 
 def _with_weights(
     model: _Model, checkpoint: Checkpoint, options: LoadOptions, progress: Progress
 ) -> tuple[_Model, dict[str, Piece]]:
-    stored, read_into = (
-        stored_tensors(checkpoint.parts[0], progress),
-        WeightFiles(checkpoint, progress).read_into,
-    )
+    stored = stored_tensors(checkpoint.parts[0], progress)
+    read_into = WeightFiles(checkpoint, progress).read_into
     assignment = assign_tensors(model.empty, gather_quantised(stored.pieces, model.quantisation, read_into))
     unused, notes = set_activation_scales_aside(assignment.unused)
     notes += inventory.leftover_notes(model.empty, unused, options.layers)
     notes += inventory.duplicate_notes(stored.duplicates)
     if inventory.breaks_ties(model.empty, assignment.pieces, read_into):
-        for section in sections(model.normalised):
-            if "tie_word_embeddings" in section:
-                section["tie_word_embeddings"] = False
-        model = replace(model, empty=instantiate(parse_config(model.normalised)))
+        model = _with_setting(model, "tie_word_embeddings", True, False)
         notes.append("The config ties the output matrix to the embedding, but they differ: both are kept.")
     pieces = inventory.complete(model.empty, assignment.pieces, optional=tower_names(model.empty))
     inventory.check_computed_tables(model.empty, pieces, WeightFiles(checkpoint, progress).read_into)
     return replace(model, notes=(*model.notes, *notes)), pieces
+
+
+def _lora(checkpoint: Checkpoint, progress: Progress) -> LoraConfig | None:
+    if len(checkpoint.parts) == 1:
+        return None
+    return LoraConfig.parse(read_document(checkpoint.path(files.ADAPTER_CONFIG, progress)))
+
+
+def _with_adapter(
+    model: _Model,
+    lora: LoraConfig,
+    pieces: dict[str, Piece],
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+    progress: Progress,
+) -> tuple[_Model, dict[str, Piece]]:
+    stored = stored_tensors(checkpoint.parts[1], progress)
+    read_into = WeightFiles(checkpoint, progress).read_into
+    merged = merge_adapter(model.empty, pieces, stored.pieces, lora, options.layers)
+    notes = merged.notes
+    if merged.vocab_size != (before := model.empty.config.get_text_config().vocab_size):
+        model = _with_setting(model, "vocab_size", before, merged.vocab_size)
+    if inventory.breaks_ties(model.empty, merged.pieces, read_into):
+        model = _with_setting(model, "tie_word_embeddings", True, False)
+        notes.append("With the adapter, the output matrix differs from the embedding, so both are kept.")
+        if inventory.breaks_ties(model.empty, merged.pieces, read_into):
+            raise UnsupportedError(
+                "The adapter changes one use of a weight that the model shares, so it cannot be merged. "
+                "Train it without the shared modules."
+            )
+    pieces = inventory.complete(model.empty, merged.pieces, optional=tower_names(model.empty))
+    return replace(model, notes=(*model.notes, *notes)), pieces
+
+
+def _with_setting(model: _Model, key: str, old: Any, new: Any) -> _Model:
+    """Change a setting in every section of the config that has the `old` value."""
+    for section in sections(model.normalised):
+        if section.get(key) == old:
+            section[key] = new
+    return replace(model, empty=instantiate(parse_config(model.normalised)))
 
 
 def _facts(

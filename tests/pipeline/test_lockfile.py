@@ -1,9 +1,10 @@
 import json
+from functools import partial
 
 import pytest
 
 from pipeline.engine import code
-from tests.pipeline.toy import STAGES, having, write_snapshot
+from tests.pipeline.toy import STAGES, having, write_adapter, write_snapshot
 
 
 @pytest.fixture
@@ -63,6 +64,31 @@ def test_a_branch_stays_at_its_locked_commit(toy, toy_cli, hub):
     builds = toy.sweep("model=Owner/Toy", locked=path).builds
     assert [having("cached", build) for build in builds] == [STAGES, STAGES]
     assert "export" in having("built", toy.build("model=Owner/Toy"))
+
+
+def test_an_adapter_and_the_base_that_it_names_stay_at_their_locked_commits(toy, toy_cli, hub):
+    path, write = toy.folder / "adapter.lock", partial(write_adapter, base_model_name_or_path="Owner/Toy")
+    write_snapshot(hub, "a" * 40, b"old")
+    write_snapshot(hub, "c" * 40, b"old", "Lora", write)
+    assert toy_cli("lock", "model=Owner/Lora", "--lock-file", path).status == 0
+    write_snapshot(hub, "b" * 40, b"new")
+    write_snapshot(hub, "d" * 40, b"new", "Lora", write)
+    build = toy.build("model=Owner/Lora", locked=path)
+    assert having("cached", build) == STAGES
+    base, adapter = build.provenance["checkpoint"], build.provenance["adapter"]
+    assert [(part["id"], part["commit"]) for part in (base, adapter)] == [
+        ("Owner/Toy", "a" * 40),
+        ("Owner/Lora", "c" * 40),
+    ]
+    assert adapter["digests"].keys() == {"adapter_config.json", "adapter_model.safetensors"}
+
+
+def test_a_local_adapter_is_locked_by_its_content(toy, toy_cli):
+    path, adapter = toy.folder / "adapter.lock", write_adapter(toy.folder / "lora")
+    assert toy_cli("lock", f"model.adapter={adapter}", "--lock-file", path).status == 0
+    write_adapter(adapter, b"trained further")
+    ran = toy_cli("--locked", "--lock-file", path)
+    assert "1 weight file changed (adapter_model.safetensors)" in " ".join(ran.stderr.split())
 
 
 def test_a_failed_build_leaves_the_lock_file_as_it_was(toy, toy_cli, locked):

@@ -73,7 +73,7 @@ class Parameters:
     """Gives the parameters and persistent buffers of `stages.lib.models.architecture.empty_model`."""
 
     def __init__(self, model: Path, checkpoint: Checkpoint, progress: Progress) -> None:
-        if not checkpoint.weights:
+        if not checkpoint.parts[0].weights:
             raise InputError(
                 f"{checkpoint.label} has a config but no weights, which is enough only for `plan` and "
                 "until=transform. Add model.safetensors or pytorch_model.bin, or their shards."

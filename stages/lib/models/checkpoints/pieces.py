@@ -21,6 +21,7 @@ from stages.lib.models.checkpoints.stored import (
     ReadInto,
     Stored,
 )
+from stages.lib.models.checkpoints.updates import Update
 from stages.lib.quantize.blocks import Blocks, Parts, Shape
 
 __all__ = ["DTYPES", "Piece", "ReadInto", "Shape", "Stored"]
@@ -205,7 +206,24 @@ class Joined(BasePiece):
             start, stop = start - rows, stop - rows
 
 
-Piece = Stored | Joined | Stacked | Scaled | Packed | Integers | Fp4 | Rows | Transposed
+@dataclass(frozen=True)
+class Adapted(BasePiece):
+    """Another piece with an adapter's updates. They change its dense values, so it is never packed."""
+
+    base: Piece
+    updates: tuple[Update, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return self.base.shape
+
+    def fill(self, out: np.ndarray, start: int, read_into: ReadInto) -> None:
+        self.base.fill(out, start, read_into)
+        for update in self.updates:
+            update.apply(out, start, self.base, read_into)
+
+
+Piece = Stored | Joined | Stacked | Scaled | Packed | Integers | Fp4 | Rows | Transposed | Adapted
 """In a stored record, the kinds are told apart by the names of their fields."""
 
 
