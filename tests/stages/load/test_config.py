@@ -189,3 +189,10 @@ def test_any_value_in_any_field_loads_or_gets_a_message(model_type, tmp_path):
             assert "\n" not in str(error)
 
     check()
+
+
+def test_an_n_gram_hash_that_the_config_does_not_give_is_refused(miniature, load):
+    folder = miniature("qwen4_moe_text")
+    assert load(folder, layers=2).facts.layers == 2
+    with pytest.raises(InputError, match="layer_multipliers is not the one that the config implies"):
+        load(edit_config(folder, seed=1))

@@ -11,6 +11,7 @@ from transformers.masking_utils import (
     chunked_overlay,
     sliding_window_overlay,
 )
+from transformers.models.bamba import modeling_bamba
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 from stages.errors import UnsupportedError
@@ -48,6 +49,12 @@ def test_each_kind_of_layer_is_traced_once_and_fused(transform):
     delta, attention = kinds(transform(miniature_config("qwen3_5_moe"))[1])
     assert [delta[op] for op in ("CausalConv", "DeltaRule", "Experts", "RmsNorm")] == [1, 1, 1, 3]
     assert [attention[op] for op in ("Attention", "Rotate", "Experts", "RmsNorm")] == [1, 2, 1, 4]
+
+
+def test_mamba_layers_are_one_kind_though_they_pass_their_index_on(transform):
+    mamba, attention = kinds(transform(miniature_config("bamba"))[1])
+    assert (mamba["CausalConv"], mamba["LinearAttention"], attention["Attention"]) == (1, 1, 1)
+    assert modeling_bamba.mamba2_scan_forward.__module__ == modeling_bamba.__name__
 
 
 def test_a_tower_is_one_kind_of_block(transform):

@@ -117,6 +117,21 @@ def test_a_fault_in_the_tower_is_named(build_with, hw):
     assert "The vision tower's vision_embeds differ" in error
 
 
+@pytest.mark.slow
+def test_an_indexer_s_ties_are_excused_and_its_wrong_choices_are_not(build_with, build, cache, tmp_path):
+    """With one head, half of the scores are exactly 0."""
+    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    overrides = f"model={resized('qwen4_text', tmp_path, indexer_n_heads=1, **one_layer)}", "hw=ai100"
+    assert build(*overrides, "ctx_len=512", f"cache.dir={cache}").validation["near_ties"] > 0
+
+    def negate_scores(model):
+        for node in (node for function in model.functions.values() for node in function):
+            if node.op_type == "Relu":
+                node.op_type = "Neg"
+
+    assert "Layer 0 chose other earlier tokens" in build_with(negate_scores, *overrides)
+
+
 def test_a_long_sliding_window_that_was_dropped_is_caught(build_with, tmp_path):
     def drop(model):
         for node in (node for function in model.functions.values() for node in function):

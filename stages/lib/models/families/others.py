@@ -21,6 +21,7 @@ _MINIATURES: dict[str, dict[str, Any]] = {
     "gemma4": {"text_config": _GEMMA4},
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
+    "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
     "gpt_bigcode": {"n_positions": 4096},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "max_position_embeddings": 4096},
     "hunyuan_v1_dense": _HEADS,

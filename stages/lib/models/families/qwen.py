@@ -41,18 +41,20 @@ _QWEN4 = _QWEN3_5 | {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "hc_count": 3,
     "hc_lowrank": 64,
-    "ple_layer_ids": [3],
-    "ple_embed_dim": 128,
-    "heads_per_ngram": 2,
-    "ngram_vocab_size_base": 1000,
-    "split_ngram_parts": 4,
     "indexer_n_heads": 16,  # With few, many scores are exactly 0, and ties are broken by chance.
     "indexer_head_dim": 32,
     "indexer_kv_heads": 1,
     "indexer_budget": 24,
     "indexer_compress_ratio": 4,
 }
-_QWEN4_MOE = _QWEN4 | _EXPERTS | _SHARED_EXPERT
+_NGRAMS = {
+    "ple_layer_ids": [3],
+    "ple_embed_dim": 128,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 1000,
+    "split_ngram_parts": 4,
+}
+_QWEN4_MOE = _QWEN4 | _NGRAMS | _EXPERTS | _SHARED_EXPERT
 _QWEN3_VL = {
     **_DECODER,
     "num_hidden_layers": 4,

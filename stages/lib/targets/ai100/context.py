@@ -30,7 +30,7 @@ def choose_context(facts: ModelFacts, options: CompileOptions[Hardware]) -> Cont
     if block is None and shapes.ctx_len > SHORT_CONTEXT:
         shortest = min(-(-shapes.ctx_len // MAX_BLOCKS), BLOCK_SIZES[-1])
         block = max(fitting_block(facts, shapes, options.part, copies), shortest)
-    longest_state = shapes.ctx_len
+    longest_state = shapes.ctx_len if layout.heads else 0  # A model of Mamba layers alone has no cache.
     if (
         facts.sliding_window
         and 0 < layout.window_layers == layout.attention_layers

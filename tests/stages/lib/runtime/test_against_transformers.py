@@ -13,7 +13,7 @@ import pipeline
 from stages.lib.probes.statistics import relative_error
 from stages.lib.runtime.spans import Span
 from stages.validate.measures import TOLERANCE
-from tests.checkpoints import miniature
+from tests.checkpoints import miniature, resized
 from tests.stages.lib.runtime.histories import play
 
 CHUNK, CTX_LEN = 8, 72
@@ -26,6 +26,14 @@ MODELS = {
 SINGLE, BATCH, SLOTS = "batch_size=1", "batch_size=3", "full_batch_size=2"
 SPLIT = f"{SLOTS} mode=disaggregated"
 CASES = [("dense", SLOTS), ("windowed", BATCH), ("hybrid", SINGLE), ("hybrid", BATCH), ("hybrid", SPLIT)]
+BLOCKS = f"hw=ai100 {SLOTS} comp_ctx_lengths=[21,40] hw.attention_block_size=27"
+LONG_ROPE = {"num_hidden_layers": 2, "original_max_position_embeddings": 20}
+OTHER_STATES = {
+    "n-grams and an indexer": ("qwen4_moe_text", {}, BLOCKS),
+    "Mamba-2": ("mamba2", {"num_hidden_layers": 1}, f"hw=ai100 {SLOTS}"),
+    "LongRoPE on cpu": ("phi3", LONG_ROPE, BATCH),
+    "LongRoPE on ai100": ("phi3", LONG_ROPE, f"hw=ai100 {SLOTS}"),
+}
 CARD_TOLERANCE = 2e-2
 """The stand-in card rounds every state to fp16 after each run."""
 
@@ -90,6 +98,16 @@ def test_any_history_gives_them_with_every_form_of_a_long_context(build, checkpo
         assert_histories_match(program, model, TOLERANCE, examples=4)
 
 
+@pytest.mark.parametrize("case", OTHER_STATES)
+@pytest.mark.slow
+def test_any_history_gives_them_with_the_other_kinds_of_state(build, tmp_path, case):
+    model_type, fields, overrides = OTHER_STATES[case]
+    folder = resized(model_type, tmp_path, **fields)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    with pipeline.load_program(compiled(build, folder, *overrides.split()), threads=1) as program:
+        assert_histories_match(program, model, TOLERANCE, examples=3)
+
+
 @pytest.mark.parametrize("layout", [BATCH, SPLIT])
 @pytest.mark.slow
 def test_any_history_gives_them_on_the_stand_in_card(build, checkpoint, sdk, layout):
@@ -100,3 +118,14 @@ def test_any_history_gives_them_on_the_stand_in_card(build, checkpoint, sdk, lay
     with pipeline.load_program(path, sdk_root=str(sdk.root)) as program:
         assert program.runner == "Cloud AI 100 (device 0)"
         assert_histories_match(program, model, CARD_TOLERANCE, examples=3)
+
+
+def test_generation_crosses_longrope_s_original_context_as_transformers_does(build, tmp_path):
+    """The prompts share a beginning, which is cached with one set of factors and wanted with the other."""
+    folder = resized("phi3", tmp_path, **LONG_ROPE)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    with pipeline.load_program(compiled(build, folder, BATCH), threads=1) as program:
+        for prompt in (list(range(100, 130)), list(range(100, 116))):
+            (output,) = program.generate([prompt], max_new_tokens=10, ignore_stop=True).outputs
+            expected = model.generate(torch.tensor([prompt]), max_new_tokens=10, eos_token_id=None)
+            assert list(output.token_ids) == expected[0, len(prompt) :].tolist()

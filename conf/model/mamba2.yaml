@@ -1,0 +1,2 @@
+# A miniature of mamba2, with random weights
+miniature: mamba2
