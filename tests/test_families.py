@@ -18,7 +18,7 @@ PRESETS = {
 }
 FAMILIES = [name for name, preset in PRESETS.items() if "miniature" in preset]
 # Each needs a part of the tracer that no named family does.
-OTHERS = ["deepseek_v2", "gemma4_text", "glm_moe_dsa", "gptj", "lfm2", "olmo_hybrid"]
+OTHERS = ["deepseek_v2", "gemma4_text", "gptj", "lfm2", "olmo_hybrid"]
 
 
 @pytest.mark.parametrize("target", models.TARGETS)

@@ -136,7 +136,7 @@ class ModelFacts(Record):
     layout: Layout = Layout()
     """All its fields are 0 in format 1."""
     windows: tuple[int, ...] = ()
-    """The length of each kind of window or chunk that attention is confined to. Format 1 lacks them."""
+    """The length of each window, chunk or indexer's budget that confines attention. Format 1 lacks them."""
     original_context: int | None = None
     """With LongRoPE, a sequence of more tokens than this has all of them rotated by the long factors."""
     split_images: bool = True

@@ -120,9 +120,11 @@ def test_a_fault_in_the_tower_is_named(build_with, hw):
 @pytest.mark.slow
 def test_an_indexer_s_ties_are_excused_and_its_wrong_choices_are_not(build_with, build, cache, tmp_path):
     """With one head, half of the scores are exactly 0."""
-    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
-    overrides = f"model={resized('qwen4_text', tmp_path, indexer_n_heads=1, **one_layer)}", "hw=ai100"
-    assert build(*overrides, "ctx_len=512", f"cache.dir={cache}").validation["near_ties"] > 0
+    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "ple_layer_ids": []}
+    overrides = f"model={resized('qwen4_moe_text', tmp_path, indexer_n_heads=1, **one_layer)}", "hw=ai100"
+    experts = build(*overrides, "ctx_len=512", f"cache.dir={cache}").validation["experts"]
+    assert experts["near_ties"] > 0
+    assert experts["total"] == 12
 
     def negate_scores(model):
         for node in (node for function in model.functions.values() for node in function):

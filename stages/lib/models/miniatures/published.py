@@ -32,7 +32,7 @@ class Tensor:
 def published_tensors(model: PreTrainedModel, layout: Layout) -> dict[str, Tensor]:
     """Return the tensors that a published checkpoint of the model holds, by their stored names."""
     state = model.state_dict()
-    chosen = {**distributions(model), **computed_tables(model)}
+    chosen: dict[str, Distribution | np.ndarray] = {**distributions(model), **computed_tables(model)}
     by_tensor = {id(state[name]): values for name, values in chosen.items()}
     for names in tied_groups(model):
         for name in names[1:]:
