@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ _MOST_BINDINGS = 256
 _OUT_OF_MEMORY = ("bad_alloc", "Failed to allocate memory", "Cannot allocate memory")
 _MANY_WEIGHTS = 1 << 25
 """A model with fewer weights than this is small enough to run exactly as its graph is written."""
+_FEW_WEIGHTS = 1 << 22
+"""A model with fewer weights than this runs on one thread, since others would mostly spin and wait."""
 
 
 class HostSession:
@@ -38,6 +41,8 @@ class HostSession:
         spec = ProgramSpec.read(folder)
         self.runner = f"ONNX Runtime {ort.__version__} on the CPU"
         self._folder = folder
+        if options.threads is None and spec.interface.weights < _FEW_WEIGHTS:
+            options = replace(options, threads=1)
         try:
             graph = graph or (folder / spec.graph).read_bytes()
             if spec.static_shapes and spec.interface.weights > _MANY_WEIGHTS:
