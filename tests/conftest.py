@@ -1,5 +1,6 @@
 """Fixtures for every test. Builds run in this process, so torch is imported once for the whole suite."""
 
+import gc
 import io
 import json
 import os
@@ -23,6 +24,16 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    gc.disable()  # Collection imports torch, which makes a million objects and no garbage.
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(50_000)  # Graphs are many small objects, which the default would scan over and over.
+    gc.enable()
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ class Toy:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
+            preexec_fn=heed_signals,
         )
 
     def journal(self):
@@ -78,6 +78,12 @@ class Toy:
     def runs(self):
         """Every stage that has begun, in order."""
         return [stage for event, stage, *_ in self.journal() if event == "begin"]
+
+
+def heed_signals():
+    """A background job ignores SIGINT, and nohup SIGHUP."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def write_checkpoint(folder, weights=b"weights" * 1000, **config):
