@@ -1,5 +1,7 @@
 """The endpoints, through the `openai` package, on a miniature."""
 
+import base64
+import io
 import json
 import math
 
@@ -10,6 +12,7 @@ from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatFields
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionFields
+from PIL import Image
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
@@ -298,10 +301,20 @@ def test_a_second_turn_shows_its_cached_tokens(server):
 
 
 @pytest.mark.slow
-def test_a_hybrid_model_caches_its_turns(build):
+def test_a_hybrid_model_caches_its_turns_and_sees_images(build):
     built = build("model=qwen3_5", "ctx_len=256", "image_sizes=[[64,96]]", "until=compile")
     with (
         pipeline.load_program(built.step("compile", "lang").path, threads=1) as program,
         in_thread(program) as server,
     ):
         assert_only_the_new_turn_was_computed(*second_turn(server))
+        texts = []
+        for colour in ("teal", "red"):
+            Image.new("RGB", (96, 64), colour).save(file := io.BytesIO(), "PNG")
+            url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+            text = {"type": "text", "text": "What is it?"}
+            asked = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}, text]}]
+            texts.append(chat(server, asked, temperature=0).choices[0].message.content)
+            same = [{"role": "user", "content": [{"type": "image", "image": file.getvalue()}, text]}]
+            assert texts[-1] == program.generate(same, max_new_tokens=12, reuse_prefix=False).outputs[0].text
+        assert texts[0] != texts[1]
