@@ -16,6 +16,8 @@ import yaml
 from PIL import Image
 
 import pipeline
+from tests.adapters import write_adapter
+from tests.checkpoints import miniature
 from tests.pipeline.server.running import as_command
 
 ROOT = Path(__file__).parents[1]
@@ -74,6 +76,8 @@ def test_the_examples_work(page, cli, servers, tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "build", lambda *words, **options: build(STAND_IN, *words, **options))
     Image.new("RGB", (640, 480), "teal").save("photo.jpg")
     Path("notes.txt").write_text("A build system skips the work that it has done before.\n" * 4)
+    if "model.adapter=my-adapter" in page.read_text():
+        write_adapter(miniature("llama", tmp_path), "my-adapter")
     names, server = {}, None
     for _, kind, indented in BLOCK.findall(page.read_text()):
         block = textwrap.dedent(indented)
