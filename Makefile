@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUNS := .venv/.installed
 TESTS := .venv/.installed-for-tests
+KERNELS := $(wildcard stages/lib/targets/cpu/kernels/c/*.[ch])
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: run test lint stress models bench
@@ -16,6 +17,7 @@ test: lint
 lint: $(TESTS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run -Werror $(KERNELS)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -35,13 +37,13 @@ $(BIN)/python:
 	@$(PYTHON) -m venv .venv
 
 # Messages go to stderr, so that `make run ARGS=--json` prints only JSON.
-$(RUNS): pyproject.toml constraints.txt | $(BIN)/python
+$(RUNS): pyproject.toml constraints.txt $(KERNELS) | $(BIN)/python
 	@echo "Installing the pinned dependencies into .venv" >&2
 	@$(INSTALL) . >&2
 	@$(BIN)/python -m compileall -q pipeline stages
 	@touch $@
 
-$(TESTS): pyproject.toml constraints.txt | $(BIN)/python
+$(TESTS): pyproject.toml constraints.txt $(KERNELS) | $(BIN)/python
 	@echo "Installing the pinned dependencies and the test tools into .venv" >&2
 	@$(INSTALL) '.[dev,eval,ray,s3,serve]' >&2
 	@$(BIN)/python -m compileall -q pipeline stages

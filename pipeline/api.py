@@ -51,6 +51,7 @@ def load_program(
     threads: int | None = None,
     device_ids: Sequence[int] = (),
     sdk_root: str = "",
+    kernels: str = "auto",
     progress: Progress | None = None,
 ) -> "Program":
     """Open a pack, or a program in a cache by its `qpc` or `qpc-<hash>` folder.
@@ -59,7 +60,7 @@ def load_program(
     """
     from pipeline.programs import open_program
 
-    options = RunOptions(threads=threads, device_ids=tuple(device_ids), sdk_root=sdk_root)
+    options = RunOptions(threads=threads, device_ids=tuple(device_ids), sdk_root=sdk_root, kernels=kernels)
     return open_program(Path(path).expanduser().resolve(), options, progress or Progress())
 
 

@@ -52,6 +52,8 @@ def _result(workspace: Workspace, build: SweepBuild, seen: set[Action]) -> Build
     notes += dict.fromkeys(note for folder in noted for note in ProgramNotes.read(folder).notes)
     if any(step.path and not _file(step, BINARY_FOLDER) for step in compiled):
         notes += filter(None, [build.request.target.uncompiled_note])
+    if any(step.path for step in compiled):
+        notes += filter(None, [build.request.kernels.note])
     export = next(iter(exports), None)
     reports, provenance = reports_of(workspace, build), provenance_of(workspace, build)
     return Build(

@@ -19,7 +19,7 @@ from stages.lib.runtime.bundle import BINARY_FOLDER, Bundle, Part, Parts
 from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.program import Program
 from stages.lib.runtime.session import Session
-from stages.lib.targets import open_session
+from stages.lib.targets import open_session, target_of
 from stages.progress import Progress
 from stages.records import RecordError
 
@@ -49,13 +49,15 @@ class StoredProgram:
 
 
 def open_bundle(bundle: Bundle, options: RunOptions, progress: Progress) -> Program:
-    return Program(bundle, partial(_open_session, options=options), progress)
+    return Program(_with_notes(bundle, options), partial(_open_session, options=options), progress)
 
 
 def open_program(path: Path, options: RunOptions, progress: Progress) -> Program:
     with ExitStack() as locks:
         bundle = find_program(path, locks, progress).bundle
-        program = _CachedProgram(bundle, partial(_open_session, options=options), progress)
+        program = _CachedProgram(
+            _with_notes(bundle, options), partial(_open_session, options=options), progress
+        )
         program.locks = locks.pop_all()
     return program
 
@@ -66,6 +68,12 @@ def find_program(path: Path, locks: ExitStack, progress: Progress) -> StoredProg
         return _hold_bundle(path.parent if path.name == BINARY_FOLDER else path, locks, progress)
     bundle = read_pack(path, progress)
     return StoredProgram(bundle, Provenance.read(path) if (path / Provenance.FILE).is_file() else None)
+
+
+def _with_notes(bundle: Bundle, options: RunOptions) -> Bundle:
+    """Add the note that says why slower kernels run here, if they do."""
+    note = target_of(next(iter(bundle.programs.values()))).host_kernels(options).note
+    return replace(bundle, notes=(*bundle.notes, note)) if note else bundle
 
 
 def _open_session(part: Part, options: RunOptions) -> Session:

@@ -1,3 +1,5 @@
 # This machine's processor, through ONNX Runtime.
 target: cpu
 threads: null  # at run time; null uses every core that the process may run on
+kernels: auto  # at run time: the fastest of avx512, avx2 and ONNX Runtime's stock operators
+fp16_kv_cache: false  # halves what attention reads; the stock operators ignore it

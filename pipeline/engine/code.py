@@ -17,6 +17,8 @@ from stages.records import RecordError, decode
 from stages.tasks import Code
 
 _read_syntax = lru_cache(maxsize=1024)(read_syntax)
+_NO_DATA = (".py", ".pyc", ".so", "~", "py.typed")
+"""A compiled library counts by its source, since its bytes depend on the compiler."""
 
 
 class CodeReader:
@@ -117,7 +119,7 @@ def _listing(folder: str) -> set[str]:
 
 def _data_files(folder: Path) -> Iterator[Path]:
     for path in folder.iterdir():
-        if path.name.startswith((".", "__", "#")) or path.name.endswith((".py", ".pyc", "~", "py.typed")):
+        if path.name.startswith((".", "__", "#")) or path.name.endswith(_NO_DATA):
             continue
         if path.is_file():
             yield path

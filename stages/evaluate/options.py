@@ -22,6 +22,8 @@ class Device:
     simulate: bool
     """Whether the host imitates the arithmetic of a card that it lacks."""
     run: RunOptions = field(default=RunOptions(), compare=False)
+    kernels: str = ""
+    """The kernels that the host runs, since they round in their own way."""
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,13 @@ def _running_the_program(request: Request, further_memory: int) -> Task:
     target, card = request.target, request.card
     narrow = target.narrow_floats([request.compile_options(part) for part in request.program_parts])
     return Task(
-        Device(request.target_name, card, narrow is not None and card is None, request.run_options),
+        Device(
+            request.target_name,
+            card,
+            narrow is not None and card is None,
+            request.run_options,
+            request.kernels.title,
+        ),
         memory=400 * MIB + further_memory + (0 if card else sum(device_bytes(request))),
         resource=target.card_resource if card else None,
         exclusive=bool(card and target.card_resource),

@@ -13,7 +13,7 @@ from stages.lib.runtime.options import RunOptions
 from stages.lib.settings import Config
 from stages.lib.targets import find_target
 from stages.lib.targets.compile_options import CompileOptions, VendorCall
-from stages.lib.targets.protocol import Step, Target
+from stages.lib.targets.protocol import Kernels, Step, Target
 from stages.lib.targets.sizing import Sizing
 from stages.records import decode
 from stages.spelling import nearest
@@ -66,6 +66,10 @@ class Request:
         return decode(self.target.settings, json.loads(json.dumps(self.config.hw)))  # Tuples become lists.
 
     @property
+    def kernels(self) -> Kernels:
+        return self.target.host_kernels(self.run_options)
+
+    @cached_property
     def run_options(self) -> RunOptions:
         return self.target.run_options(self.target_settings)
 

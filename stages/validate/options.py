@@ -18,5 +18,7 @@ class ValidateOptions:
     """Whether a model that cannot be cut into layers may be run whole instead."""
     card: str | None = None
     """The card and driver that run the programs. None means the host."""
+    kernels: str = ""
+    """The kernels that the host runs. A verdict on some says nothing of others."""
     narrow_floats: NarrowFloats | None = None
     run: RunOptions = field(default=RunOptions(), compare=False)

@@ -25,6 +25,7 @@ def tasks(request: Request) -> list[Task]:
         boundaries=tuple(boundaries(request).items()),
         may_run_whole=may_run_whole(request),
         card=request.card,
+        kernels=request.kernels.title,
         narrow_floats=request.target.narrow_floats(
             [request.compile_options(part) for part in request.program_parts]
         ),

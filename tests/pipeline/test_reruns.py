@@ -84,6 +84,8 @@ CHANGES = {
     "memory_gib": ([], "2", NONE),
     "hw.target": ([], "ai100", EXPORT | {"reference"}),
     "hw.threads": ([], "1", NONE),
+    "hw.kernels": ([], "stock", {"validate"}),
+    "hw.fp16_kv_cache": ([], "true", COMPILE),
     "hw.sdk": ([*AI100, "hw.sdk_version=1.19"], "required", NONE),
     **{f"hw.{key}": (AI100, *row) for key, row in CARD.items()},
 }

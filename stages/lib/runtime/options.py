@@ -18,6 +18,8 @@ class RunOptions:
     """The folder of the vendor's SDK. If this is empty, the target looks in its usual one."""
     part_device_ids: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """These programs have devices of their own, as in `(("decode", (1,)),)`."""
+    kernels: str = "auto"
+    """The kernels that the host runs, for a target that has a choice of them."""
 
     def devices(self, part: str) -> tuple[int, ...]:
         """Return the devices that were named for one part."""

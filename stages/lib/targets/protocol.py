@@ -41,6 +41,16 @@ class NarrowFloats:
     """A sentence on how the user has provided for such activations. They are then noted, not refused."""
 
 
+@dataclass(frozen=True)
+class Kernels:
+    """Names the kernels that the host runs: a library of ours, or without one the runtime's own."""
+
+    title: str = "its stock operators"
+    library: Path | None = None
+    note: str | None = None
+    """Why the stock operators run although nobody chose them."""
+
+
 class Target(Protocol[Settings, Hardware]):
     """Builds and runs programs for one kind of hardware.
 
@@ -69,6 +79,10 @@ class Target(Protocol[Settings, Hardware]):
     def run_options(self, settings: Settings) -> RunOptions:
         """Check and return the settings that say where a program runs. A subclass may carry further ones."""
         return RunOptions()
+
+    def host_kernels(self, options: RunOptions) -> Kernels:
+        """Return the kernels that the host would run here. A verdict and an evaluation are keyed by them."""
+        return Kernels()
 
     def card(self, settings: Settings, programs: Sequence[CompileOptions[Hardware]]) -> str | None:
         """Describe the card and driver that would run these programs here. None means the host."""

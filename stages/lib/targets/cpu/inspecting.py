@@ -8,25 +8,27 @@ import onnx_ir as ir
 from stages.lib.ir.builder import GraphBuilder, attributes
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
+from stages.lib.targets.cpu.kernels.library import choose_kernels
+from stages.lib.targets.cpu.native import FP16_CACHE
+from stages.lib.targets.cpu.session import open_on_cpu
 from stages.lib.targets.inspection import InspectedProgram, Inspection
-from stages.lib.targets.shared.host import HostSession
 from stages.lib.targets.shared.inspecting import inspect_graph
 
 
 def open_inspected(part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
-    on_host = partial(HostSession, part.folder, options)
-    return inspect_graph(part, inspection, on_host, make_exact=widen_activations)
+    make_exact = partial(_widen, is_stock=not choose_kernels(options.kernels).library)
+    return inspect_graph(part, inspection, partial(open_on_cpu, part, options), make_exact=make_exact)
 
 
-def widen_activations(model: ir.Model) -> bool:
-    """Make quantised products take float32 activations, and say whether there were any."""
-    found = False
+def _widen(model: ir.Model, *, is_stock: bool) -> bool:
+    """Give activations, keys and values the accuracy of float32, and say whether any had less."""
+    found = model.metadata_props.pop(FP16_CACHE, None) is not None
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in list(graph):
             if "accuracy_level" in node.attributes:
                 found = True
                 del node.attributes["accuracy_level"]
-                if node.op_type == "QMoE" and attributes(node)["expert_weight_bits"] == 8:
+                if is_stock and node.op_type == "QMoE" and attributes(node)["expert_weight_bits"] == 8:
                     _dequantise_experts(graph, node)
     return found
 

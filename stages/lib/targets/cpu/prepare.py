@@ -10,12 +10,12 @@ import onnx
 
 from stages.lib.ir.interface import GRAPH_FILE
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.targets.cpu.native import CLEAR_PADDING
+from stages.lib.targets.cpu.native import CLEAR_PADDING, FP16_CACHE
 
 _FIXED = ("ctx_len", "grid_width", "num_feature_layers")
 
 
-def prepare(out: Path, export: Path, spec: ProgramSpec) -> None:
+def prepare(out: Path, export: Path, spec: ProgramSpec, *, fp16_cache: bool) -> None:
     """Write a copy of the export's graph with its context's length fixed."""
     model = onnx.load(export / GRAPH_FILE, load_external_data=False)
     for port in (*model.graph.input, *model.graph.output):
@@ -24,6 +24,8 @@ def prepare(out: Path, export: Path, spec: ProgramSpec) -> None:
                 dim.dim_value = spec.specializations[0][dim.dim_param]
     if spec.shapes and spec.shapes.slots == 1:
         _assume_no_padding(model)
+    if fp16_cache:
+        model.metadata_props.add(key=FP16_CACHE, value="true")
     (out / spec.graph).parent.mkdir()
     (out / spec.graph).write_bytes(model.SerializeToString(deterministic=True))
 

@@ -11,8 +11,9 @@ from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.bundle import BINARY_FOLDER, Part
 from stages.lib.runtime.options import RunOptions
+from stages.lib.targets.cpu.kernels.library import choose_kernels
 from stages.lib.targets.inspection import InspectedProgram, Inspection
-from stages.lib.targets.protocol import Target
+from stages.lib.targets.protocol import Kernels, Target
 from stages.progress import Progress
 from stages.tasks import Code
 
@@ -30,9 +31,19 @@ class Settings:
     target: str = "cpu"
     threads: int | None = None
     """None uses every core that the process may run on."""
+    kernels: str = "auto"
+    """`auto` takes the fastest of `avx512`, `avx2` and ONNX Runtime's `stock` operators that can run."""
+    fp16_kv_cache: bool = False
 
 
-class Cpu(Target[Settings, None]):
+@dataclass(frozen=True)
+class Hardware:
+    """Holds the settings that are compiled in. None of them ties a program to a processor."""
+
+    fp16_kv_cache: bool = False
+
+
+class Cpu(Target[Settings, Hardware]):
     settings = Settings
     precisions = (Precision.FP32, Precision.INT8, Precision.INT4)
     static_shapes = False
@@ -45,30 +56,35 @@ class Cpu(Target[Settings, None]):
         }
     )
 
-    def hardware(self, settings: Settings, part: str) -> None:
-        """A CPU program runs on any processor, so nothing about one is compiled in."""
+    def hardware(self, settings: Settings, part: str) -> Hardware:
+        return Hardware(settings.fp16_kv_cache)
 
     def run_options(self, settings: Settings) -> RunOptions:
         if settings.threads is not None and not 1 <= settings.threads <= MAX_THREADS:
             raise InputError(
                 f"hw.threads is {settings.threads}. Give 1 to {MAX_THREADS}, or null for every core."
             )
-        return RunOptions(threads=settings.threads)
+        return RunOptions(threads=settings.threads, kernels=settings.kernels)
+
+    def host_kernels(self, options: RunOptions) -> Kernels:
+        return choose_kernels(options.kernels)
 
     def dialect(self) -> "Dialect":
         from stages.lib.targets.cpu.dialect import DIALECT
 
         return DIALECT
 
-    def prepare(self, out: Path, export: Path, spec: ProgramSpec, hardware: None, progress: Progress) -> None:
+    def prepare(
+        self, out: Path, export: Path, spec: ProgramSpec, hardware: Hardware, progress: Progress
+    ) -> None:
         from stages.lib.targets.cpu.prepare import prepare
 
-        prepare(out, export, spec)
+        prepare(out, export, spec, fp16_cache=hardware.fp16_kv_cache)
 
     def open_session(self, part: Part, options: RunOptions) -> "Session":
-        from stages.lib.targets.shared.host import HostSession
+        from stages.lib.targets.cpu.session import open_on_cpu
 
-        return HostSession(part.folder, options)
+        return open_on_cpu(part, options)
 
     def open_inspected(self, part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
         from stages.lib.targets.cpu.inspecting import open_inspected

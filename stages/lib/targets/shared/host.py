@@ -34,9 +34,17 @@ class HostSession:
     state_on_host = True
 
     def __init__(
-        self, folder: Path, options: RunOptions, graph: bytes | None = None, weights: Tensors | None = None
+        self,
+        folder: Path,
+        options: RunOptions,
+        graph: bytes | None = None,
+        weights: Tensors | None = None,
+        operators: Path | None = None,
     ) -> None:
-        """Load the program. A given `graph` replaces its own, and may lack ports. Given `weights` do too."""
+        """Load the program. A given `graph` replaces its own, and may lack ports. Given `weights` do too.
+
+        `operators` is a library of custom operators that the graph calls.
+        """
         self._weights = dict(weights or {})  # ONNX Runtime may read them for as long as the session lasts.
         spec = ProgramSpec.read(folder)
         self.runner = f"ONNX Runtime {ort.__version__} on the CPU"
@@ -49,17 +57,20 @@ class HostSession:
                 from stages.lib.targets.shared.regrouping import regrouped
 
                 graph = regrouped(graph)
-            self._session = _load(graph, folder.absolute().parent, self._weights, options)
+            self._session = _load(graph, folder.absolute().parent, self._weights, options, operators)
         except Exception as error:  # Its errors have no common base.
             raise _failure(f"cannot load {folder}", error) from error
         inputs = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
         self._inputs = {port.name for port in inputs}
+        halves = {port.name: "float16" for port in inputs if port.type == "tensor(float16)"}
         self._outputs = [port.name for port in self._session.get_outputs()]
         self._results = [name for name in self._outputs if not name.endswith(RETAINED)]
         symbols = spec.specializations[0]
         symbols = symbols | {"batch_size": symbols.get("full_batch_size", symbols["batch_size"])}
         ports = [port for port in spec.interface.states if port.name in self._inputs]
-        self._state = {port.name: np.zeros(port.sized(symbols), port.dtype) for port in ports}
+        self._state = {
+            port.name: np.zeros(port.sized(symbols), halves.get(port.name, port.dtype)) for port in ports
+        }
         self._fed = {
             port.name: np.zeros(port.sized(symbols), port.dtype)
             for port in spec.interface.inputs
@@ -149,13 +160,17 @@ def _memory(array: np.ndarray) -> tuple[str, int, type, tuple[int, ...], int]:
     return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
 
 
-def _load(graph: bytes, weights: Path, replaced: Tensors, options: RunOptions) -> Any:
+def _load(graph: bytes, weights: Path, replaced: Tensors, options: RunOptions, operators: Path | None) -> Any:
     ort.disable_telemetry_events()
     ort.set_default_logger_severity(_FATAL_ONLY)
     settings = ort.SessionOptions()
     settings.log_severity_level = _FATAL_ONLY
     settings.intra_op_num_threads = options.threads or usable_cores()
     settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights))
+    if operators:
+        settings.register_custom_ops_library(str(operators))
+        # The library has threads of its own, which need the cores.
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if replaced:
         arrays = [ort.OrtValue.ortvalue_from_numpy(array) for array in replaced.values()]
         settings.add_external_initializers(list(replaced), arrays)
