@@ -1,11 +1,12 @@
 """Read a model's parameters by transformers' names, however the checkpoint spells them."""
 
+import json
 import mmap
 import os
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -27,6 +28,15 @@ class ParameterIndex(Record):
     """No stage reads an index of format 1, since the source that writes it is in the load stage's key."""
 
     parameters: dict[str, Piece]
+
+    def encode(self) -> bytes:
+        """Return JSON without indentation or copies, since a model's experts can be 300,000 tensors."""
+
+        def as_object(piece: Any) -> dict[str, Any]:
+            return {field.name: getattr(piece, field.name) for field in fields(piece)}
+
+        document = {"format": self.FORMAT, "parameters": self.parameters}
+        return f"{json.dumps(document, default=as_object, separators=(',', ':'), sort_keys=True)}\n".encode()
 
 
 class WeightFiles:
