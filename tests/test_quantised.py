@@ -12,8 +12,10 @@ import pipeline
 from benchmarks.checkpoints import write_seeded
 from benchmarks.packed import PRESETS
 from stages.lib.ir.interface import WEIGHTS_FILE
+from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.weight_table import WeightTable
 from stages.lib.models.checkpoints.parameters import ParameterIndex
+from stages.lib.targets.ai100.operators import KNOWN_RANK
 from stages.lib.targets.shared import host
 from tests.checkpoints import load, read_config, resized, write_config
 from tests.quantised import FORMATS, quantised
@@ -110,6 +112,7 @@ def test_each_format_gives_the_logits_of_its_dequantised_weights(format, checkpo
     built = build(f"model={checkpoint(format).folder}", "until=compile", *SHAPES)
     assert_has_logits_of(built, checkpoint(format).twin, 2e-5)
     assert any("were dequantised, as float32" in note for note in built.notes)
+    assert any("would pass them through" in note for note in built.notes) == ("fp8" not in format)
 
 
 @pytest.mark.parametrize("hw", ["cpu", "ai100"])
@@ -118,7 +121,7 @@ def test_each_format_gives_the_logits_of_its_dequantised_weights(format, checkpo
     ["gptq", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gptq_v2", "awq", "compressed-int4"))],
 )
 def test_four_bits_pass_through(format, hw, checkpoint, build):
-    until = "validate" if format == "awq" else "compile"
+    until = "validate" if (format, hw) == ("awq", "cpu") else "compile"
     built = build(
         f"model={checkpoint(format).folder}", f"hw={hw}", "precision=int4", f"until={until}", *SHAPES
     )
@@ -136,7 +139,7 @@ def test_activation_order_passes_through_outside_the_experts(format, hw, checkpo
     assert_bit_for_bit(built, checkpoint(format).matrices, ("matrix", "sensitive"))
     notes = " ".join(built.notes)
     assert "reordered columns" in notes
-    assert "were rounded again, as 4 bits in blocks of 32. No scheme" in notes
+    assert "were rounded again, as 4 bits in blocks of 32. A wider precision" in notes
 
 
 @pytest.mark.slow
@@ -147,7 +150,7 @@ def test_eight_bits_pass_through_only_at_int8(checkpoint, build):
         checkpoint("compressed-int8").matrices,
         ("matrix", "sensitive", "experts"),
     )
-    assert "It takes 8 bits to hold them exactly" in " ".join(build(*model, "precision=int4").notes)
+    assert "precision=int8 would pass them through" in " ".join(build(*model, "precision=int4").notes)
 
 
 @pytest.mark.slow
@@ -181,6 +184,19 @@ def test_every_form_of_4_bit_experts_is_right_on_ai100(form, checkpoint, build, 
         *SHAPES,
     )
     assert_has_logits_of(built, written.twin, 2e-5)
+
+
+@pytest.mark.slow
+def test_a_second_compiler_agrees_on_the_4_bit_graph(checkpoint, build):
+    from tests.stages.lib.targets.ai100.second_compiler import at_static_shapes, feeds_for, run_on_both
+
+    built = build(f"model={checkpoint('awq').folder}", "hw=ai100", "precision=int4", "until=compile", *SHAPES)
+    spec = ProgramSpec.read(folder := built.step("compile", "lang").path)
+    symbols = spec.specializations[0]
+    theirs, ours, rank = run_on_both(at_static_shapes(folder, spec, symbols), feeds_for(spec, symbols))
+    assert spec.known_forms_only and rank <= KNOWN_RANK
+    for actual, expected in zip(theirs, ours, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=2e-5 * np.abs(expected).max())
 
 
 @pytest.mark.slow

@@ -57,7 +57,7 @@ def run(
     ).write(out)
     data.table().write(out)
     _note_what_is_left_wide(data.weights, options.precision, source, progress)
-    if notes := quantised_notes(data.weights, options.precision, source):
+    if notes := quantised_notes(data.weights, chooser):
         ProgramNotes(notes).write(out)
     return data.write(out, source, progress)
 

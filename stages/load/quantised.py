@@ -15,7 +15,6 @@ _FLOATS = ("F32", "F16", "BF16")
 _UNREADABLE = {
     "absmax": "bitsandbytes",
     "pre_quant_scale": "scales that smooth the activations",
-    "act.scales": "AWQ's scales on an activation function",
 }
 _FOR_ACTIVATIONS = re.compile(
     r"[._](input|output|activation|[qkv]|kv|prob)_((global_)?scale(_ub)?|zero_point)$|_proj\.[kv]_bias$"
@@ -36,6 +35,8 @@ def gather_quantised(
     for name, piece in rest.items():
         if name in weights:
             raise InputError(f"The checkpoint stores {name} both quantised and dense. Keep one.")
+        if quantisation.method == "awq" and name.endswith(".scales"):
+            raise refusal(f"AWQ's scales on an activation function (it has {name})")
         _refuse_if_quantised(name, piece, tensors)
     return rest | weights
 

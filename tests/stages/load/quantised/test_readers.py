@@ -144,6 +144,29 @@ def test_compressed_tensors_with_two_widths_and_an_activation_order(read):
     assert_reads_as(*read({"quant_method": "compressed-tensors", "config_groups": groups}, stored), dense)
 
 
+def test_a_model_that_compressed_tensors_saved_is_read_as_it_decompresses_it(miniature, load, tmp_path):
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    network = AutoModelForCausalLM.from_pretrained(miniature("llama"), dtype=torch.float32)
+    groups = {
+        "4": {"targets": ["re:.*mlp.*proj"], "weights": COMPRESSED["int4 with zero points"][1]},
+        "8": {"targets": ["re:.*self_attn.*proj"], "weights": COMPRESSED["int8 by channel"][1]},
+    }
+    apply_quantization_config(network, QuantizationConfig(config_groups=groups), show_progress=False)
+    for name, tensor in network.state_dict().items():
+        if name.endswith(("_scale", "_zero_point")):
+            tensor.copy_(torch.randint(1, 4, tensor.shape) / (100 if tensor.is_floating_point() else 1))
+    compressor = ModelCompressor.from_pretrained_model(network)
+    compressor.compress_model(network)
+    network.save_pretrained(folder := tmp_path / "saved")
+    compressor.update_config(folder)
+    compressor.decompress_model(network)  # transformers would apply one group's scheme to both.
+    loaded, weights = load(folder), network.state_dict().items()
+    assert_same_tensors(loaded.parameters(), {bare(n): x for n, x in weights if n.endswith(".weight")})
+    assert "Left over" not in loaded.notes
+
+
 def test_mxfp4_is_read_as_transformers_reads_it(miniature, load, tmp_path):
     folder = quantised(miniature("gpt_oss"), "mxfp4", tmp_path).folder
     theirs = AutoModelForCausalLM.from_pretrained(folder, quantization_config=Mxfp4Config(dequantize=True))

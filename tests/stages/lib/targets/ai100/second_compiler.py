@@ -51,9 +51,8 @@ def run_on_both(graph, feeds):
     rank = max(
         output.partial_shape.rank.get_length() for node in model.get_ops() for output in node.outputs()
     )
-    compiled = core.compile_model(
-        model, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-    )
+    exact = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+    compiled = core.compile_model(model, "CPU", exact | {"INFERENCE_NUM_THREADS": 1})
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
