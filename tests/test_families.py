@@ -47,6 +47,19 @@ def test_the_table_groups_refusals_by_cause():
     assert "| It is an encoder-decoder model. Only decoder-only models build. | `bart`, `marian` |" in page
 
 
+def test_one_column_of_the_table_is_refreshed_and_the_others_are_kept(tmp_path):
+    page = Path(shutil.copy(models.PAGE, tmp_path))
+    before = models.parse(page.read_text("utf-8").partition(models.MARKER)[2])
+    assert before["llama"]["cpu"].verdict == "validated" and before["bart"]["ai100"].verdict == "refused"
+    new = {"cpu": models.Outcome("failed", "Shapes: a | b."), "npu": models.Outcome("validated", "1e-03")}
+    models.record("llama", new, page)
+    results = page.read_text("utf-8").partition(models.MARKER)[2]
+    after = models.parse(results)
+    assert after.keys() == before.keys() and "and 1 on `npu`" in results
+    assert after["llama"] == before["llama"] | new and after["qwen3"] == before["qwen3"]
+    assert after["bart"]["ai100"] == before["bart"]["ai100"]
+
+
 def test_the_page_lists_every_preset_and_named_family():
     manual, _, results = models.PAGE.read_text("utf-8").partition(models.MARKER)
     assert [name for name in PRESETS if f"`{name}`" not in manual] == []
