@@ -41,7 +41,8 @@ class Composer:
         self.stages = read_stages(own)
         self.schema = _with_sections(settings_owners(self.stages))
         self._primary = _read_primary(own, config_name)
-        self._is_built_in = not own and not self._primary
+        has_own_presets = any((folder / group).is_dir() for folder in own for group in GROUPS)
+        self._is_built_in = not has_own_presets and not self._primary
         self._choices = _take_choices(self._primary)
         self._trees: dict[tuple[str, ...], dict[str, Any]] = {}
 

@@ -1,4 +1,4 @@
-"""Hydra merges the presets wherever the user brings files of their own. It takes long to import."""
+"""Hydra merges the presets wherever the user brings some of their own. It takes long to import."""
 
 import re
 import threading
@@ -64,7 +64,8 @@ def _fresh_hydra() -> Iterator[None]:
         theirs = GlobalHydra.instance().hydra
         GlobalHydra.instance().clear()
         try:
-            with hydra.initialize(config_path=None, job_name="pipeline", version_base="1.3"):
+            # This package holds no presets. `initialize` would inspect the whole stack to find its caller.
+            with hydra.initialize_config_module("pipeline.config", "pipeline", version_base="1.3"):
                 yield
         finally:
             GlobalHydra.instance().hydra = theirs
