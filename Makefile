@@ -12,7 +12,7 @@ run: $(RUNS)
 
 # SLOW=1 adds the slow tests. Waiting threads of OpenBLAS and OpenMP would starve the other process.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(if $(SLOW),,-m 'not slow') $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(if $(SLOW),,-m 'not slow and not exhaustive') $(ARGS)
 
 lint: $(TESTS)
 	$(BIN)/ruff check .
@@ -21,10 +21,12 @@ lint: $(TESTS)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Kills builds and fills their disk, and checks that the next run recovers. Then it soaks the server.
+# Kills builds and fills their disk, and checks that the next run recovers. Then it soaks the server,
+# and runs the cells that `make test` leaves out of its matrices.
 stress: $(TESTS)
 	$(BIN)/python -m tests.pipeline.stress $(ARGS)
 	$(BIN)/python -m tests.pipeline.server.soak
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m exhaustive
 
 # Builds a miniature of every model type, and rewrites the table in docs/models.md.
 models: $(RUNS)

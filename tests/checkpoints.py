@@ -3,8 +3,9 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from tempfile import mkdtemp
+from tempfile import TemporaryDirectory, mkdtemp
 
 import pytest
 import torch
@@ -61,9 +62,18 @@ def load(source, scratch, **options):
     return Loaded(out, checkpoint)
 
 
+@cache
+def _miniature_files(model_type):
+    with TemporaryDirectory() as folder:
+        write_miniature(model_type, Path(folder))
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
 def miniature(model_type, parent):
+    """A new copy of a model type's miniature, to edit."""
     folder = Path(mkdtemp(prefix=f"{model_type}-", dir=parent))
-    write_miniature(model_type, folder)
+    for name, content in _miniature_files(model_type).items():
+        (folder / name).write_bytes(content)
     return folder
 
 
@@ -73,6 +83,16 @@ def resized(model_type, parent, **fields):
     remove_weights(folder)
     write_checkpoint(read_config(folder) | fields, folder)
     return folder
+
+
+def short_hybrid(parent, model_type="qwen3_5_moe"):
+    """Qwen3.5's miniature at half its depth, where each kind of layer still feeds the other."""
+    layers = {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    }
+    text = json.loads(_miniature_files(model_type)["config.json"])["text_config"]
+    return resized(model_type, parent, text_config=text | layers)
 
 
 def read_tensors(folder):

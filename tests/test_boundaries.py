@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 import pipeline
 from stages.lib.probes.statistics import relative_error
 from stages.validate.measures import TOLERANCE
-from tests.checkpoints import edit_config, miniature
+from tests.checkpoints import edit_config, miniature, short_hybrid
+from tests.matrices import matrix
 
 pytestmark = pytest.mark.parametrize("hw", ["cpu", "ai100"])
 
@@ -18,6 +19,11 @@ pytestmark = pytest.mark.parametrize("hw", ["cpu", "ai100"])
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     return cache(lambda model_type: miniature(model_type, tmp_path_factory.mktemp("checkpoint")))
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return short_hybrid(tmp_path_factory.mktemp("hybrid"))
 
 
 @cache
@@ -53,24 +59,24 @@ def assert_decoding_matches(program, folder, length, steps):
     assert list(new) == expected_logits(folder, [*row, *new])[length - 1 : -1].argmax(-1).tolist()
 
 
-@pytest.mark.parametrize("batch_size", [1, 5])
-@pytest.mark.parametrize("chunk", [8, 64, 128])
+@pytest.mark.parametrize(
+    ("chunk", "batch_size"), matrix([8, 64, 128], [1, 5], always=[(8, 1), (64, 5), (128, 1)])
+)
 @pytest.mark.slow
-def test_hybrid_state_carries_over_chunks_and_ignores_padding(build, checkpoint, hw, chunk, batch_size):
-    folder = checkpoint("qwen3_5_moe")
-    with open_program(build, folder, hw, f"prefill_seq_len={chunk}", f"batch_size={batch_size}") as program:
-        assert_prompts_match(program, folder, [3 * chunk + 5, 1, chunk - 1, chunk, chunk + 1])
+def test_hybrid_state_carries_over_chunks_and_ignores_padding(build, hybrid, hw, chunk, batch_size):
+    with open_program(build, hybrid, hw, f"prefill_seq_len={chunk}", f"batch_size={batch_size}") as program:
+        assert_prompts_match(program, hybrid, [3 * chunk + 5, 1, chunk - 1, chunk, chunk + 1])
 
 
-def test_a_chunk_that_is_no_multiple_of_the_delta_rules_block(build, checkpoint, hw):
-    folder = checkpoint("qwen3_5_moe")
-    with open_program(build, folder, hw, "prefill_seq_len=150") as program:
-        assert_prompts_match(program, folder, [149, 310])
-        assert_decoding_matches(program, folder, 151, 12)
+def test_a_chunk_that_is_no_multiple_of_the_delta_rules_block(build, hybrid, hw):
+    with open_program(build, hybrid, hw, "prefill_seq_len=150") as program:
+        assert_prompts_match(program, hybrid, [149, 310])
+        assert_decoding_matches(program, hybrid, 151, 12)
 
 
-@pytest.mark.parametrize("chunk", [8, 64])
-@pytest.mark.parametrize("model_type", ["mistral", "gemma2"])
+@pytest.mark.parametrize(
+    ("model_type", "chunk"), matrix(["mistral", "gemma2"], [8, 64], always=[("mistral", 64), ("gemma2", 8)])
+)
 def test_prompts_chunks_and_steps_past_the_sliding_window(build, checkpoint, hw, model_type, chunk):
     folder = checkpoint(model_type)
     window = transformers_model(folder).config.sliding_window

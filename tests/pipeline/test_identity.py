@@ -40,7 +40,14 @@ def test_an_upgrade_that_changes_no_bytes_keeps_the_programs_and_the_compile(sdk
         shutil.copytree(REPOSITORY / name, tmp_path / name)
 
     def run(*arguments):
-        overrides = "model=llama", "hw=ai100", f"hw.sdk_root={sdk.root}", "cache.dir=cache", *SMALL
+        overrides = (
+            "model=llama",
+            "model.layers=1",
+            "hw=ai100",
+            f"hw.sdk_root={sdk.root}",
+            "cache.dir=cache",
+            *SMALL,
+        )
         command = [sys.executable, "-m", "pipeline", *arguments, *overrides, "--json"]
         ran = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""}, capture_output=True)
         assert ran.returncode == 0, ran.stderr.decode()

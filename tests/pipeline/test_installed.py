@@ -12,7 +12,7 @@ from hatchling.builders.wheel import WheelBuilder
 import pipeline
 from tests.pipeline.toy import REPOSITORY, artifacts
 
-SWEEP = ["model=qwen3_5_moe", "hw=cpu,ai100", "seq=short", "until=compile"]
+SWEEP = ["model=qwen3_5_moe", "model.layers=3", "hw=cpu,ai100", "seq=short", "until=compile"]
 HIT = """
 import sys
 sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and sys.exit(event))

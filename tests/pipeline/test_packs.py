@@ -16,7 +16,7 @@ from stages.progress import Progress
 from stages.records import decode
 
 SMALL = ("prefill_seq_len=16", "ctx_len=256")
-MODEL = ("model=qwen3_vl_moe", "mode=disaggregated", "image_sizes=[[64,96]]", *SMALL)
+MODEL = ("model=qwen3_vl_moe", "model.layers=2", "mode=disaggregated", "image_sizes=[[64,96]]", *SMALL)
 
 
 def assert_opens_in_plain_onnx(path):

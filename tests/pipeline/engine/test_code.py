@@ -29,7 +29,8 @@ for path in map(pathlib.Path, sys.argv[1:]):
 
 @pytest.mark.slow
 def test_a_key_has_every_file_that_its_stage_imports(tmp_path):
-    sweep = Invocation(("model=qwen3_5_moe", "hw=cpu,ai100", "seq=short"), multirun=True)
+    small = "model.layers=3", "prefill_seq_len=16", "ctx_len=32", "image_sizes=[[64,96]]"
+    sweep = Invocation(("model=qwen3_5_moe", "hw=cpu,ai100", *small), multirun=True)
     with Workspace(sweep, Progress()) as workspace:
         Executor(workspace, Policy()).run()
     assert len(workspace.alive) == 2

@@ -58,7 +58,8 @@ def test_a_size_that_is_too_small_names_the_least_that_will_do(build):
 @pytest.mark.parametrize("model", ["gpt2", "gpt_oss", "qwen3_5_moe"])
 @pytest.mark.slow
 def test_every_matrix_is_calibrated_whatever_its_layout(build, text, model):
-    built = build(f"model={model}", *INT4, f"quantize.calibration={text}", "quantize.tokens=256")
+    small = "model.layers=3", "image_sizes=[[64,96]]", "quantize.tokens=256"
+    built = build(f"model={model}", *INT4, f"quantize.calibration={text}", *small)
     assert built.validation["ok"]
     specs = json.loads((built.step("transform", "lang").path / "weight_specs.json").read_text())["weights"]
     matrices = {
@@ -99,6 +100,7 @@ def test_a_model_samples_the_same_text_with_its_layers_on_disk(build, monkeypatc
         monkeypatch.setattr(sampling, "_RESIDENT_PARAMETERS", limit)
         build(
             "model=qwen3_5",
+            "model.layers=3",
             *SELF,
             "quantize.tokens=256",
             "until=calibrate",
@@ -114,7 +116,7 @@ def test_a_fault_in_what_calibration_wrote_fails_validation(build, text, monkeyp
 
     monkeypatch.setattr(stage, "round_matrices", swapping_rows)
     with pytest.raises(ValidationError, match="further from the checkpoint's than calibration"):
-        build("model=llama", *INT4, f"quantize.calibration={text}", f"cache.dir={tmp_path}")
+        build("model=llama", "model.layers=1", *INT4, f"quantize.calibration={text}", f"cache.dir={tmp_path}")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import yaml
 import pipeline
 from stages.evaluate.options import Suite
 from stages.evaluate.task_files import files_of
+from tests.checkpoints import short_hybrid
 
 pytest.importorskip("lm_eval", reason="the eval extra is not installed")
 
@@ -110,8 +111,8 @@ def test_the_scores_are_those_of_the_harnesss_own_model(build, checkpoint, journ
     assert any("prompts lose their start" in note for note in journal.notes)
 
 
-def test_each_answer_of_a_hybrid_model_with_several_slots(build, checkpoint):
-    folder = checkpoint("qwen3_5_moe")
+def test_each_answer_of_a_hybrid_model_with_several_slots(build, tmp_path):
+    folder = short_hybrid(tmp_path)
     built = build(f"model={folder}", "model.vision=false", *SHAPES, "batch_size=2", "until=compile")
     theirs = hf_model(folder)
     contexts = ["", "One", "One and two", "Then, " * 9]

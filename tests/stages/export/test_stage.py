@@ -65,7 +65,7 @@ def test_a_tied_embedding_is_stored_once(build, precision):
 @pytest.mark.parametrize("model", ["qwen3_5_moe", "gpt2", "gpt_oss"])
 @pytest.mark.slow
 def test_the_bytes_do_not_depend_on_how_the_work_is_cut_up(build, monkeypatch, tmp_path, model, overrides):
-    overrides = (f"model={model}", "until=export", *overrides)
+    overrides = (f"model={model}", "model.layers=3", "until=export", *overrides)
     whole = folder(build, *overrides) / WEIGHTS_FILE
     monkeypatch.setattr(weights, "_BATCH_ELEMENTS", 1000)
     monkeypatch.setattr(weights, "_BAND_ROWS", 7)
@@ -78,7 +78,7 @@ def test_the_bytes_do_not_depend_on_how_the_work_is_cut_up(build, monkeypatch, t
 @pytest.mark.parametrize("model", ["llama", "gpt2"])
 def test_a_matrix_too_large_to_transpose_at_once_is_stored_in_pieces(build, monkeypatch, tmp_path, model):
     monkeypatch.setattr(linear, "MAX_MATRIX_ELEMENTS", 20000)
-    built = build(f"model={model}", "hw=ai100", "ctx_len=128", f"cache.dir={tmp_path}")
+    built = build(f"model={model}", "model.layers=1", "hw=ai100", "ctx_len=128", f"cache.dir={tmp_path}")
     tensors = onnx.load(built.onnx_path, load_external_data=False).graph.initializer
     assert any(".0_" in tensor.name for tensor in tensors)
     assert max(tensor.dims[1] for tensor in tensors if tensor.name.endswith(".T")) <= 256

@@ -70,7 +70,7 @@ def test_a_fault_of_the_quantiser_or_the_writer_fails_validation(cli, cache, mon
     for folder in (*cache.glob("*/*Wrapper-*"), *cache.glob("*/reference-*")):
         shutil.rmtree(folder)
     fault(monkeypatch)
-    ran = cli("model=mixtral", "ctx_len=64", *overrides, f"cache.dir={cache}", "--json")
+    ran = cli("model=mixtral", "model.layers=2", "ctx_len=64", *overrides, f"cache.dir={cache}", "--json")
     (build,) = ran.json["builds"]
     assert (ran.status, build["validation"]["ok"]) == (1, False)
     assert "The program is wrong. The stored " in build["error"]

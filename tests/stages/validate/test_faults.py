@@ -81,7 +81,7 @@ def build_with(cli, cache, monkeypatch):
 
         # On ai100 the export stays right, since only the graph that the compiler gets is judged.
         monkeypatch.setattr(relowering if "hw=ai100" in overrides else export, "lower", faulty)
-        ran = cli("ctx_len=1024", *overrides, f"cache.dir={cache}", "--json")
+        ran = cli("ctx_len=512", "image_sizes=[[96,160]]", *overrides, f"cache.dir={cache}", "--json")
         assert ran.status == 1
         (build,) = ran.json["builds"]
         assert build["validation"]["ok"] is False
@@ -122,7 +122,7 @@ def test_an_indexer_s_ties_are_excused_and_its_wrong_choices_are_not(build_with,
     """With one head, half of the scores are exactly 0."""
     one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "ple_layer_ids": []}
     overrides = f"model={resized('qwen4_moe_text', tmp_path, indexer_n_heads=1, **one_layer)}", "hw=ai100"
-    experts = build(*overrides, "ctx_len=512", f"cache.dir={cache}").validation["experts"]
+    experts = build(*overrides, "ctx_len=384", f"cache.dir={cache}").validation["experts"]
     assert experts["near_ties"] > 0
     assert experts["total"] == 12
 
@@ -144,6 +144,7 @@ def test_a_long_sliding_window_that_was_dropped_is_caught(build_with, tmp_path):
     assert "from token 1500 of the probe 'boundaries' on" in error
 
 
+@pytest.mark.slow
 def test_a_deep_model_gets_the_tolerance_of_its_own_noise_and_a_fault_still_fails(
     build, build_with, tmp_path
 ):
@@ -186,10 +187,11 @@ def test_activations_beyond_fp16_fail_and_point_to_the_layer_and_the_precision(c
         if "layers.1.mlp.experts." in name and "down_proj" not in name:
             tensors[name] *= 1000
     write_tensors(folder, tensors)
-    ran = cli(f"model={folder}", "hw=ai100", "ctx_len=128")
+    model = f"model={folder}", "model.layers=2", "ctx_len=128"
+    ran = cli(*model, "hw=ai100")
     assert ran.status == 1
     assert "in layer 1, and the precision fp16 ends at 65504" in ran.stderr
-    assert cli(f"model={folder}", "hw=cpu", "ctx_len=128").status == 0
+    assert cli(*model, "hw=cpu").status == 0
 
 
 def test_a_weight_that_is_not_a_number_fails(cli, tmp_path):

@@ -11,7 +11,9 @@ from stages.reference import tasks as reference_tasks
 from stages.validate.measures import TOLERANCE, is_near_tie
 from tests.checkpoints import edit_config, miniature, read_config, read_tensors, resized, write_tensors
 
-HYBRID = ("model=qwen3_5_moe", "model.vision=false", "ctx_len=512")
+HYBRID = ("model=qwen3_5_moe", "model.layers=3", "model.vision=false", "ctx_len=128")
+SMALL_IMAGES = ("image_sizes=[[96,160]]", "prefill_seq_len=16", "ctx_len=512")
+"""An image has 15 tokens, so it spans two chunks, as the default one does two of the default length."""
 IMAGES = {
     "an image that is not square",
     "an image that spans chunks",
@@ -20,11 +22,15 @@ IMAGES = {
 }
 
 
+@pytest.mark.parametrize(
+    "shapes",
+    [pytest.param(SMALL_IMAGES, id="small"), pytest.param((), id="default", marks=pytest.mark.exhaustive)],
+)
 @pytest.mark.parametrize("hw", ["cpu", "ai100"])
 @pytest.mark.parametrize("model", ["qwen3_5_moe", "qwen3_vl_moe"])
 @pytest.mark.slow
-def test_images_are_validated_across_every_boundary(build, model, hw):
-    report = build(f"model={model}", f"hw={hw}").validation
+def test_images_are_validated_across_every_boundary(build, model, hw, shapes):
+    report = build(f"model={model}", f"hw={hw}", *shapes).validation
     assert set(report["covered"]) >= IMAGES | {"a prompt of more than two chunks", "decode steps"}
     assert report["max_error"] <= TOLERANCE
     assert report["kl_after_images"] <= report["max_kl"]
@@ -116,7 +122,7 @@ def test_layer_by_layer_measures_the_same_cost_as_the_whole(build):
 )
 @pytest.mark.slow
 def test_batches_with_images_are_validated_with_unequal_rows(build, overrides):
-    report = build("model=qwen3_vl_moe", "ctx_len=1024", *overrides).validation
+    report = build("model=qwen3_vl_moe", *SMALL_IMAGES, *overrides).validation
     assert set(report["covered"]) >= IMAGES | {"unequal rows in a batch", "a second prompt after the first"}
 
 

@@ -13,7 +13,7 @@ import pipeline
 from stages.lib.probes.statistics import relative_error
 from stages.lib.runtime.spans import Span
 from stages.validate.measures import TOLERANCE
-from tests.checkpoints import miniature, resized
+from tests.checkpoints import miniature, resized, short_hybrid
 from tests.stages.lib.runtime.histories import play
 
 CHUNK, CTX_LEN = 8, 72
@@ -42,7 +42,8 @@ CARD_TOLERANCE = 2e-2
 def checkpoint(tmp_path_factory):
     @cache
     def write(kind):
-        folder = miniature(MODELS[kind], tmp_path_factory.mktemp("checkpoint"))
+        parent = tmp_path_factory.mktemp("checkpoint")
+        folder = short_hybrid(parent, MODELS[kind]) if "hybrid" in kind else miniature(MODELS[kind], parent)
         loader = AutoModelForImageTextToText if "hybrid" in kind else AutoModelForCausalLM
         model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
         assert kind != "windowed" or CHUNK < model.config.sliding_window < CTX_LEN / 2

@@ -10,10 +10,13 @@ from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForI
 
 import pipeline
 from stages.lib.models.miniatures import write_miniature
+from tests.matrices import matrix
 from tests.pipeline.server.running import as_command
 
 SHAPES = ("prefill_seq_len=16", "ctx_len=256", "image_sizes=[[64,96],[128,64]]")
 PROMPTS = [np.random.default_rng(length).integers(0, 500, length).tolist() for length in (37, 1, 16, 50, 5)]
+MODES = ["mode=combined", "mode=disaggregated"]
+BATCHINGS = ["batch_size=1", "batch_size=3", "full_batch_size=2"]
 both_targets = pytest.mark.parametrize("hw", ["hw=cpu", "hw=ai100"])
 
 
@@ -51,8 +54,14 @@ def alone(originals):
 
 
 @both_targets
-@pytest.mark.parametrize("mode", ["mode=combined", "mode=disaggregated"])
-@pytest.mark.parametrize("batching", ["batch_size=1", "batch_size=3", "full_batch_size=2"])
+@pytest.mark.parametrize(
+    ("mode", "batching"),
+    matrix(
+        MODES,
+        BATCHINGS,
+        always=[(MODES[0], BATCHINGS[1]), (MODES[1], BATCHINGS[0]), (MODES[0], BATCHINGS[2])],
+    ),
+)
 @pytest.mark.slow
 def test_five_unequal_prompts_each_give_the_tokens_that_they_give_alone(build, alone, hw, mode, batching):
     with program_of(build("model=qwen3_5_moe", hw, mode, batching, *SHAPES, "until=compile")) as program:

@@ -15,6 +15,7 @@ def built(build):
     ]
 
 
+@pytest.mark.slow
 def test_without_an_sdk_a_build_validates_and_says_that_there_is_no_qpc(cli, tmp_path):
     ran = cli("model=qwen3_5_moe", "hw=ai100", f"hw.sdk_root={tmp_path}", "--json")
     (build,) = ran.json["builds"]
@@ -22,6 +23,9 @@ def test_without_an_sdk_a_build_validates_and_says_that_there_is_no_qpc(cli, tmp
     assert build["programs"] == {"lang_qpc_path": None, "vision_qpc_path": None}
     assert "No QPC was built" in ran.stderr
     assert "ONNX Runtime" in build["validation"]["runner"]
+    assert {"an image that spans chunks", "an image of every compiled size"} <= {
+        *build["validation"]["covered"]
+    }
     for program in (Path(step["path"]) for step in build["stages"] if step["stage"] == "compile"):
         assert (program / "compile.sh").is_file() and not (program / "qpc").exists()
 
@@ -41,7 +45,7 @@ def test_three_programs_are_compiled_and_validated_together_on_the_card(cli, sdk
         "image_sizes=[[64,96]]",
         "hw.vision.depth_first=false",
     )
-    ran = cli("model=qwen3_vl_moe", *SMALL, *settings, f"hw.sdk_root={sdk.root}", "--json")
+    ran = cli("model=qwen3_vl_moe", "model.layers=2", *SMALL, *settings, f"hw.sdk_root={sdk.root}", "--json")
     assert ran.status == 0, ran.stderr
     (build,) = ran.json["builds"]
     assert "Cloud AI 100 (device" in build["validation"]["runner"]
@@ -61,7 +65,8 @@ def test_three_programs_are_compiled_and_validated_together_on_the_card(cli, sdk
 
 
 def test_sweeps_over_shapes_and_cards_export_each_half_once(cli, tmp_path):
-    common = ("model=qwen3_vl_moe", "hw=ai100", f"cache.dir={tmp_path}", "until=compile", "--json")
+    model = ("model=qwen3_vl_moe", "model.layers=1")
+    common = (*model, "hw=ai100", f"cache.dir={tmp_path}", "until=compile", "--json")
     contexts = cli("-m", *common, "ctx_len=512,4096").json["builds"]
     assert {"export lang", "export vision", "compile vision"} <= set(built(contexts[0]))
     assert built(contexts[1]) == ["compile lang", "compile vision"]  # The tower's program names another half.
@@ -75,9 +80,8 @@ def test_sweeps_over_shapes_and_cards_export_each_half_once(cli, tmp_path):
 
 def test_an_sdk_upgrade_reruns_only_compile(cli, sdk, tmp_path):
     def rebuilt(*overrides):
-        ran = cli(
-            "model=llama", *SMALL, f"hw.sdk_root={sdk.root}", f"cache.dir={tmp_path}", *overrides, "--json"
-        )
+        places = f"hw.sdk_root={sdk.root}", f"cache.dir={tmp_path}"
+        ran = cli("model=llama", "model.layers=1", *SMALL, *places, *overrides, "--json")
         assert ran.status == 0, ran.stderr
         return built(ran.json["builds"][0])
 

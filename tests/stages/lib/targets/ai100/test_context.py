@@ -18,7 +18,7 @@ from stages.lib.targets.ai100.context import choose_context, comp_ctx_lengths, k
 from stages.lib.targets.ai100.options import Hardware
 from stages.lib.targets.compile_options import CompileOptions
 from stages.validate.measures import TOLERANCE
-from tests.checkpoints import miniature
+from tests.checkpoints import miniature, short_hybrid
 
 WINDOW = 24
 """This is the sliding window of every miniature that has one."""
@@ -48,7 +48,7 @@ def assert_continues_like(sequences, ids, expected, prompt):
 
 
 def test_the_hybrid_generates_across_every_length_and_block(build, tmp_path, monkeypatch):
-    folder = miniature("qwen3_5_moe", tmp_path)
+    folder = short_hybrid(tmp_path)
     ids, expected = reference(folder, 255, AutoModelForImageTextToText)
     shapes = ("prefill_seq_len=32", "ctx_len=256", "comp_ctx_lengths=[64,128,256]")
     (path,) = compiled(build, folder, *shapes, "hw.attention_block_size=100")

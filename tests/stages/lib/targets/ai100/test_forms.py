@@ -12,13 +12,13 @@ from stages.lib.probes.statistics import relative_error
 from stages.lib.runtime.spans import Span
 from stages.lib.targets.shared import host
 from stages.validate.measures import TOLERANCE
-from tests.checkpoints import miniature
+from tests.checkpoints import miniature, short_hybrid
 
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory, build):
     """`hybrid(tokens, *overrides)` compares the last logits with transformers', and gives the build."""
-    folder = miniature("qwen3_5_moe", tmp_path_factory.mktemp("checkpoint"))
+    folder = short_hybrid(tmp_path_factory.mktemp("checkpoint"))
     model = AutoModelForImageTextToText.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )

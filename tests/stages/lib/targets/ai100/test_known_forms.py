@@ -15,6 +15,7 @@ from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.relowering import lower_again
 from stages.lib.targets.ai100 import operators
 from stages.lib.targets.ai100.dialect import DIALECT
+from tests.matrices import matrix
 from tests.stages.lib.targets.ai100.second_compiler import at_static_shapes, feeds_for, run_on_both
 
 SMALL = ("hw=ai100", "prefill_seq_len=16", "ctx_len=256")
@@ -25,6 +26,13 @@ LAYOUTS = [
     "full_batch_size=2 mode=disaggregated hw.prefill.experts=packed",
 ]
 LAYERS = {"llama": 1, "qwen3_moe": 1, "qwen3_5_moe": 3, "qwen3_vl_moe": 2}
+ALWAYS = [
+    ("llama", LAYOUTS[1]),
+    ("qwen3_moe", LAYOUTS[2]),
+    ("qwen3_5_moe", LAYOUTS[0]),
+    ("qwen3_5_moe", LAYOUTS[3]),
+    ("qwen3_vl_moe", LAYOUTS[1]),
+]
 _compared = set()
 
 
@@ -42,8 +50,7 @@ def inlined(folder):
     return onnx.inliner.inline_local_functions(model).graph
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("model", LAYERS)
+@pytest.mark.parametrize(("model", "layout"), matrix(LAYERS, LAYOUTS, always=ALWAYS))
 @pytest.mark.slow
 def test_a_graph_has_known_operators_and_a_second_compiler_agrees_on_it(build, model, layout):
     built = build(*fewest_layers(model), *layout.split(), "until=compile")

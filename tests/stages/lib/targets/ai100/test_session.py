@@ -10,7 +10,7 @@ import pipeline
 from stages.lib.runtime.spans import Span
 
 SHAPES = ("hw=ai100", "prefill_seq_len=16", "ctx_len=256", "image_sizes=[[64,96],[128,64]]", "until=compile")
-HYBRID = ("model=qwen3_5_moe", "model.vision=false")
+HYBRID = ("model=qwen3_5_moe", "model.layers=3", "model.vision=false")
 PROMPTS = [np.random.default_rng(length).integers(0, 500, length).tolist() for length in (37, 1, 20)]
 
 
@@ -83,7 +83,7 @@ def test_state_goes_through_the_host_where_the_qpc_lets_no_buffer_be_skipped(loa
 
 def test_three_programs_share_one_device_to_answer_about_a_photo(load, sdk, tmp_path):
     Image.effect_mandelbrot((96, 64), (-2, -1, 1, 1), 50).save(photo := tmp_path / "photo.png")
-    overrides = ("model=qwen3_vl_moe", "mode=disaggregated")
+    overrides = ("model=qwen3_vl_moe", "model.layers=2", "mode=disaggregated")
     expected = tokens(load(*overrides), ["What?", "Where is it?"], images=[photo])
     sdk.plug_in()
     assert tokens(load(*overrides), ["What?", "Where is it?"], images=[photo]) == expected

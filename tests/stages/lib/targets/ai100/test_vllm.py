@@ -22,7 +22,10 @@ def settings(program):
 
 @pytest.mark.parametrize(
     ("model", "overrides"),
-    [("qwen3_5_moe", ["comp_ctx_lengths=[64]", "hw.state_tag=vllmKvCache"]), ("gemma2", [])],
+    [
+        ("qwen3_5_moe", ["model.layers=3", "comp_ctx_lengths=[64]", "hw.state_tag=vllmKvCache"]),
+        ("gemma2", []),
+    ],
 )
 @pytest.mark.slow
 def test_each_prompt_gets_its_own_tokens_beside_idle_rows_and_in_reused_slots(build, sdk, model, overrides):
@@ -64,7 +67,7 @@ def test_a_pack_lists_the_settings_that_agree_with_it(cli, tmp_path):
     [
         ("model=llama batch_size=2", "full_batch_size=2"),
         ("model=llama mode=disaggregated", "hw.state_tag=vllmKvCache"),
-        ("model=qwen3_5_moe model.vision=false", "Remove model.vision=false"),
+        ("model=qwen3_5_moe model.layers=3 model.vision=false", "Remove model.vision=false"),
     ],
 )
 def test_the_settings_say_why_vllm_cannot_serve_a_program(build, overrides, remedy):
@@ -74,7 +77,9 @@ def test_the_settings_say_why_vllm_cannot_serve_a_program(build, overrides, reme
 
 
 def test_a_tag_renames_both_ends_of_every_state_in_the_graph_and_for_the_compiler(build):
-    built = build("model=qwen3_5_moe", "model.vision=false", *SHAPES, "hw.state_tag=vllmKvCache")
+    built = build(
+        "model=qwen3_5_moe", "model.layers=3", "model.vision=false", *SHAPES, "hw.state_tag=vllmKvCache"
+    )
     path = built.step("compile").path
     interface, custom_io = ProgramSpec.read(path).interface, (path / "custom_io.yaml").read_text()
     assert "conv_state.0_vllmKvCache" in interface.names
