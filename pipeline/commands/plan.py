@@ -31,10 +31,10 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
             if plan.sizing:
                 console.say("Calculated for each device, not measured:")
                 console.say(table([MEMORY_COLUMNS, *map(memory_row, plan.sizing)], right=range(1, 7)))
+            if rows := [row for sizing in plan.sizing for row in work_rows(sizing)]:
                 console.say(
                     "Calculated for one run, not measured. A range is from a full context to an empty one:"
                 )
-                rows = (row for sizing in plan.sizing for row in work_rows(sizing))
                 console.say(table([WORK_COLUMNS, *rows], right=range(1, 5)))
     for note in dict.fromkeys(note for plan in plans for note in plan.notes):
         console.say(f"Note: {note}")

@@ -26,6 +26,7 @@ def run(
         if (lowered := lower_again(export, target.dialect(), options.forms)) is None:
             progress.note(f"A stage has edited {export / GRAPH_FILE}, so it is compiled as it is.")
         graph, interface = lowered or ((export / GRAPH_FILE).read_bytes(), interface)
+        (out / target.graph).parent.mkdir(exist_ok=True)
         (out / target.graph).write_bytes(graph)
         known_forms_only = options.forms.known_only and lowered is not None
     spec = ProgramSpec(

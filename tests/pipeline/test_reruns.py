@@ -83,6 +83,8 @@ CHANGES = {
     "jobs": ([], "2", NONE),
     "memory_gib": ([], "2", NONE),
     "hw.target": ([], "ai100", EXPORT | {"reference"}),
+    "hw.provider": (["hw=gpu", "until=compile"], "webgpu", NONE),
+    "hw.allow_software": (["hw=gpu", "until=compile"], "true", NONE),
     "hw.threads": ([], "1", NONE),
     "hw.kernels": ([], "stock", {"validate"}),
     "hw.fp16_kv_cache": ([], "true", COMPILE),

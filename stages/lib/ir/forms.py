@@ -31,6 +31,8 @@ class Forms:
     """The values that `seq_len` takes in the program's specializations. Empty means any."""
     positions: int | None = None
     """The number of positions that a token may have. None means any."""
+    rows: int | None = None
+    """The rows of a decode step, and the most that any run has. None means any number."""
     experts: ExpertForm = ExpertForm()
     known_only: bool = False
     """Whether a form that the vendor's compiler is not known to take is a fault, and not only noted."""

@@ -1,8 +1,12 @@
+import ctypes
 import sys
 import textwrap
 
 import pytest
 
+from stages.lib.targets.gpu import discovery
+from stages.lib.targets.gpu.options import ALLOW_SOFTWARE
+from tests.pipeline.servers import missing, package
 from tests.test_docs import BLOCK, FILE, ROOT
 
 
@@ -19,3 +23,19 @@ def manual(tmp_path_factory):
         sys.modules.pop("toy_target", None)
         yield folder
         sys.modules.pop("toy_target", None)
+
+
+@pytest.fixture(scope="session")
+def adapter():
+    """Mesa's software adapter if .ci/run has installed it, and otherwise whatever this machine has."""
+    package("onnxruntime_ep_webgpu")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(ALLOW_SOFTWARE, "1")
+        for driver in ROOT.glob(".tools/share/vulkan/icd.d/lvp_icd.*.json"):
+            patch.setenv("VK_ICD_FILENAMES", str(driver))
+            patch.setenv("LP_NUM_THREADS", "1")
+            ctypes.CDLL(ROOT / ".tools/lib/libvulkan.so.1")  # Whoever asks for it by name now gets this one.
+        discovery.adapters.cache_clear()
+        if not discovery.adapters():
+            missing("a Vulkan driver, such as mesa-lavapipe, which .ci/run installs into .tools")
+        yield discovery.adapters()[0]

@@ -42,7 +42,13 @@ def target(name):
 
 
 @pytest.fixture
-def build_for(build, name, manual):
+def device(name, request):
+    if name == "gpu":
+        request.getfixturevalue("adapter")
+
+
+@pytest.fixture
+def build_for(build, name, manual, device):
     return partial(build, f"hw={PRESETS[name]}", *SHAPES, config_dir=manual / "team")
 
 
@@ -141,8 +147,9 @@ def test_another_context_length_shares_the_export_and_a_repeat_builds_nothing(bu
     assert shorter.step("compile").path != first.step("compile").path
 
 
-def test_a_pack_that_was_moved_answers_as_transformers_does(run, llama, logits_of, tmp_path):
-    serving = ("full_batch_size=2", "mode=disaggregated")
+def test_a_pack_that_was_moved_answers_as_transformers_does(target, device, run, llama, logits_of, tmp_path):
+    widest = max(target.precisions, key=lambda precision: precision.bytes_per_weight)
+    serving = ("full_batch_size=2", "mode=disaggregated", f"precision={widest}")
     ran = run("pack", f"model={llama}", *SHAPES, *serving, "--out", tmp_path / "pack")
     assert ran.status == 0, ran.stderr
     with pipeline.load_program(shutil.move(tmp_path / "pack", tmp_path / "moved")) as program:

@@ -19,7 +19,7 @@ EXCUSED = {
     # A program of format 1 says only through its target's name whether its shapes are static.
     "stages/lib/ir/program_spec.py": {"ai100"},
 }
-ORDINARY = {"Gelu", "GatedDeltaNet", "RotaryEmbedding"}
+ORDINARY = {"Gelu", "GatedDeltaNet", "LinearAttention", "RotaryEmbedding"}
 """Kernel ops and transformers' classes have these names too."""
 GENERAL_SETTINGS = {"sdk_version", *(field.name for field in dataclasses.fields(RunOptions))}
 

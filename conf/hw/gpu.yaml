@@ -1,0 +1,4 @@
+# This machine's GPU, through ONNX Runtime. It needs the `gpu` extra.
+target: gpu
+provider: webgpu       # runs on Vulkan and Metal
+allow_software: false  # true takes an adapter that the processor emulates, such as Mesa's lavapipe

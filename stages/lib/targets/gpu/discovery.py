@@ -1,0 +1,48 @@
+"""Finds the adapter that programs would run on here, or says what this machine lacks."""
+
+import platform
+import sys
+from functools import cache
+from importlib.util import find_spec
+from typing import get_args
+
+from stages.errors import InputError
+from stages.lib.runtime.options import RunOptions
+from stages.lib.targets.gpu.adapter import Adapter, Kind
+from stages.lib.targets.gpu.options import ALLOW_SOFTWARE, allows_software
+from stages.lib.targets.gpu.vulkan import vulkan_adapters
+
+INSTALL_EXTRA = "Install the gpu extra: pip install 'qpc-pipeline[gpu]'."
+INSTALL_DRIVER = "Install the GPU's Vulkan driver and the loader libvulkan.so.1."
+USE_SOFTWARE = f"To run on it anyway, set hw.allow_software=true, or {ALLOW_SOFTWARE}=1 in the environment."
+_BUILD_ONLY = "A build with until=compile needs no GPU."
+
+
+def has_provider() -> bool:
+    return find_spec("onnxruntime_ep_webgpu") is not None
+
+
+@cache
+def adapters() -> tuple[Adapter, ...]:
+    """Return this machine's adapters. The provider takes the first."""
+    if sys.platform == "darwin":
+        import psutil
+
+        # The provider exists only for Apple's own chips, whose one GPU shares the processor's memory.
+        driver = f"Metal of macOS {platform.mac_ver()[0]}"
+        return (Adapter("Apple GPU", "integrated", driver, psutil.virtual_memory().total, has_fp16=True),)
+    return tuple(sorted(vulkan_adapters(), key=lambda adapter: get_args(Kind).index(adapter.kind)))
+
+
+def usable_adapter(options: RunOptions) -> Adapter:
+    """Return the adapter that the provider will take, or raise an `InputError` if nothing may run."""
+    if not has_provider():
+        raise InputError(f"ONNX Runtime's WebGPU provider is not installed. {INSTALL_EXTRA} {_BUILD_ONLY}")
+    if not (found := adapters()):
+        raise InputError(f"This machine has no GPU that Vulkan can see. {INSTALL_DRIVER} {_BUILD_ONLY}")
+    if found[0].kind == "software" and not allows_software(options):
+        raise InputError(
+            f"The only adapter here is {found[0].name}, which emulates a GPU and is far slower than hw=cpu. "
+            f"{INSTALL_DRIVER} {USE_SOFTWARE} {_BUILD_ONLY}"
+        )
+    return found[0]

@@ -1,0 +1,45 @@
+"""Calculates what a program takes of an adapter's memory, from the model's sizes."""
+
+from stages.lib.models.facts import ModelFacts, image_grids
+from stages.lib.targets.compile_options import CompileOptions
+from stages.lib.targets.gpu.adapter import Adapter
+from stages.lib.targets.gpu.options import cache_length
+from stages.lib.targets.sizing import Sizing
+
+_FP32 = 4
+_LIVE_COPIES = 4
+"""A product's result, its two halves and what the activation makes of them are alive at once."""
+
+
+def sizing(facts: ModelFacts, options: CompileOptions[None], adapter: Adapter) -> Sizing:
+    """Return the program's memory. Its speed has no ceiling here, since no driver tells the bandwidth."""
+    sizes, layout, shapes = facts.sizes, facts.layout, options.shapes
+    if shapes is None:
+        assert facts.vision is not None
+        patches = max(down * across for down, across in image_grids(options.image_sizes, facts.vision))
+        parameters, state, activations = sizes.vision_parameters, 0, patches * layout.widest_product
+    else:
+        # A program with slots has one more, in which it prefills.
+        rows = shapes.slots + (shapes.slots > 1 and shapes.full_batch_size is not None)
+        parameters = sizes.parameters
+        state = rows * (_keys_and_values(facts, shapes.ctx_len, cache_length(shapes)) + sizes.recurrent_state)
+        tokens = shapes.prefill_seq_len * (1 if shapes.full_batch_size else shapes.batch_size)
+        activations = tokens * max(layout.widest_product, 2 * facts.experts * layout.expert_width)
+    width = options.precision.bytes_per_weight
+    is_widened = options.precision.bits("matrix") == 16 and not adapter.has_fp16
+    return Sizing(
+        options.part,
+        devices=1,
+        weights_bytes=round(parameters * (_FP32 if is_widened else width)),
+        state_bytes=state * _FP32,
+        activation_bytes=activations * _LIVE_COPIES * _FP32,
+        capacity_bytes=adapter.memory_bytes,
+    )
+
+
+def _keys_and_values(facts: ModelFacts, ctx_len: int, places: int) -> int:
+    """Return the elements in one row's caches. A layer with a shorter window keeps only that."""
+    layout, window = facts.layout, facts.sliding_window
+    windowed = layout.window_layers if window and window < ctx_len else 0
+    kept = (layout.attention_layers - windowed) * places + windowed * (window or 0)
+    return facts.sizes.kv_per_token * kept // max(layout.attention_layers, 1)

@@ -1,0 +1,45 @@
+"""Declares the settings of a GPU, and the limits that its programs are built within."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from stages.lib.ir.program_spec import Shapes
+from stages.lib.runtime.options import RunOptions
+
+ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
+"""The provider's own variable. Set to 1, it stands for `hw.allow_software` where there is no config."""
+LARGEST_BUFFER = 2**30
+"""Every Vulkan driver must offer buffers of this many bytes, so an export suits an adapter it never saw."""
+
+
+@dataclass
+class Settings:
+    """Declares the config's `hw` section."""
+
+    target: str = "gpu"
+    provider: Literal["webgpu"] = "webgpu"
+    allow_software: bool = False
+
+
+@dataclass(frozen=True)
+class GpuRunOptions(RunOptions):
+    """Says which adapters may run a program."""
+
+    allow_software: bool = False
+
+
+def allows_software(options: RunOptions) -> bool:
+    """Say whether the user has agreed to an adapter that the processor emulates."""
+    in_config = isinstance(options, GpuRunOptions) and options.allow_software
+    return in_config or os.environ.get(ALLOW_SOFTWARE) == "1"
+
+
+def pads_chunks(shapes: Shapes) -> bool:
+    """Say whether a prefill has several rows, so that the shorter ones are padded."""
+    return shapes.full_batch_size is None and shapes.batch_size > 1
+
+
+def cache_length(shapes: Shapes) -> int:
+    """Return the places in a cache. Attention writes a chunk's padding too, which needs room at the end."""
+    return shapes.ctx_len + shapes.prefill_seq_len * pads_chunks(shapes)

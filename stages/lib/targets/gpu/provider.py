@@ -1,0 +1,108 @@
+"""Loads graphs on ONNX Runtime's WebGPU provider, holds tensors on its device, and explains its errors."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from stages.errors import LESS_MEMORY, BuildError, StageError
+from stages.lib.ir.builder import OPSET, GraphBuilder
+from stages.lib.ir.lowering import serialised
+from stages.lib.targets.gpu.options import ALLOW_SOFTWARE
+from stages.lib.targets.shared.host import ort
+
+LESS_DEVICE_MEMORY = f"Choose a narrower precision, or close what else uses the GPU. {LESS_MEMORY}"
+_FATAL_ONLY = 4
+_OUT_OF_MEMORY = ("out_of_device_memory", "out of memory", "failed to create gpu buffer", "bad_alloc")
+_NO_ADAPTER = "failed to get a webgpu"
+# The provider only logs that it has lost its device. The error comes from the next wait for a result.
+_LOST = ("device lost", "device is lost", "device_lost", "failed to download data from buffer")
+
+
+@cache
+def _device() -> Any:
+    """Register the provider, and return the device through which ONNX Runtime offers it."""
+    import onnxruntime_ep_webgpu as webgpu
+
+    ort.disable_telemetry_events()
+    ort.set_default_logger_severity(_FATAL_ONLY)
+    # Without this it wants a GPU in /sys, which containers hide. The adapter has been judged already.
+    before, os.environ[ALLOW_SOFTWARE] = os.environ.get(ALLOW_SOFTWARE, ""), "1"
+    try:
+        if not any(device.ep_name == webgpu.get_ep_name() for device in ort.get_ep_devices()):
+            ort.register_execution_provider_library("webgpu", webgpu.get_library_path())
+    finally:
+        os.environ[ALLOW_SOFTWARE] = before
+    return next(device for device in ort.get_ep_devices() if device.ep_name == webgpu.get_ep_name())
+
+
+def load(graph: bytes, weights: Path | None = None, *, captures: bool = False) -> Any:
+    """Return an `InferenceSession`. One that `captures` refuses a graph that copies to or from the host."""
+    device, settings = _device(), ort.SessionOptions()
+    settings.log_severity_level = _FATAL_ONLY
+    settings.enable_mem_pattern = False
+    settings.intra_op_num_threads = 1
+    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if weights:
+        folder = str(weights.absolute())
+        settings.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    settings.add_provider_for_devices(
+        [device], {"enableInt64": "1", "enableGraphCapture": str(int(captures))}
+    )
+    return ort.InferenceSession(graph, settings, enable_fallback=False)
+
+
+def nodes_on_cpu(session: Any) -> list[tuple[str, str]]:
+    """Return the name and the operator of each node that ONNX Runtime has given to the CPU."""
+    groups = session.get_provider_graph_assignment_info()
+    on_cpu = (group for group in groups if group.ep_name == "CPUExecutionProvider")
+    return [(node.name, node.op_type) for group in on_cpu for node in group.get_nodes()]
+
+
+def upload(session: Any, array: np.ndarray) -> Any:
+    """Return a new tensor on the device, which holds a copy of the array."""
+    tensor = session.create_ortvalue_from_shape_and_type(array.shape, array.dtype.type, "webgpu")
+    tensor.update_inplace(array)
+    return tensor
+
+
+def download(tensor: Any, dtype: Any) -> np.ndarray:
+    """Return a copy of a tensor on the device, once all that writes it has run."""
+    array = np.empty(tensor.shape(), dtype)
+    ort.copy_tensors([tensor], [ort.OrtValue.ortvalue_from_numpy(array)])
+    return array
+
+
+def tiny_graph(examples: Mapping[str, Any], compute: Callable[..., Sequence[ir.Value]]) -> bytes:
+    """Return the model of `compute(builder, *inputs)`, whose inputs are shaped and typed like the arrays."""
+    op = GraphBuilder()
+    inputs = [ir.val(name, ir.DataType.from_numpy(x.dtype), x.shape) for name, x in examples.items()]
+    graph = op.graph(inputs, compute(op, *inputs))
+    graph.opset_imports.update({"": OPSET} | {node.domain: 1 for node in graph if node.domain})
+    return serialised(ir.Model(graph, ir_version=8))
+
+
+@contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Turn the provider's errors into a `StageError` that gives the cause and the remedy."""
+    try:
+        yield
+    except BuildError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors have no common base.
+        words, failed = str(error).lower(), f"The GPU failed to {action}"
+        if isinstance(error, MemoryError) or any(sign in words for sign in _OUT_OF_MEMORY):
+            raise StageError(f"{failed}: it ran out of memory. {LESS_DEVICE_MEMORY}") from error
+        if any(sign in words for sign in _LOST):
+            raise StageError(
+                f"{failed}: the device was lost. A driver resets a GPU that is full, or busy for too long. "
+                "Start again in a new process. If it recurs, lower prefill_seq_len or update the driver."
+            ) from error
+        if _NO_ADAPTER in words:
+            raise StageError(f"{failed}: WebGPU takes none of the adapters. Update the driver.") from error
+        raise StageError(f"{failed}: {error}") from error

@@ -1,0 +1,199 @@
+"""Runs a program on the adapter. State stays there, and a decode step replays commands recorded once."""
+
+import math
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from stages.errors import InputError, UnsupportedError
+from stages.lib.ir.interface import FEATURES, NUM_LOGITS, RETAINED
+from stages.lib.ir.lowering import serialised
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.quantize.precision import Precision
+from stages.lib.runtime.options import RunOptions
+from stages.lib.runtime.session import Tensors
+from stages.lib.targets.gpu import provider
+from stages.lib.targets.gpu.adapter import Adapter, gibibytes
+from stages.lib.targets.gpu.discovery import usable_adapter
+from stages.lib.targets.gpu.options import pads_chunks
+from stages.lib.targets.gpu.origins import Origins
+from stages.lib.targets.gpu.provider import download, explained, upload
+from stages.lib.targets.gpu.slots import SlotStage
+from stages.lib.targets.gpu.widening import widen_floats
+from stages.lib.targets.shared.host import ort
+
+_UNREAD = "image_idx_output"
+
+
+@dataclass(frozen=True)
+class _Step:
+    """Holds the tensors that a captured step reads and writes. They must stay where they are."""
+
+    binding: Any
+    inputs: Mapping[str, Any]
+    outputs: Mapping[str, tuple[Any, np.dtype]]
+
+
+class GpuSession:
+    """A session whose states are tensors on the device."""
+
+    state_on_host = False
+
+    def __init__(self, folder: Path, options: RunOptions, graph: bytes | None = None) -> None:
+        """Load the program. A given `graph` replaces its own, and may lack ports or have more."""
+        self._folder, spec, adapter = folder, ProgramSpec.read(folder), usable_adapter(options)
+        self.runner = f"ONNX Runtime {ort.__version__} with WebGPU on {adapter}"
+        self._slots = spec.shapes.slots if spec.shapes else 0
+        self._uncaptured = ort.RunOptions()
+        self._uncaptured.add_run_config_entry("gpu_graph_id", "-1")
+        self._step: _Step | None = None
+        with explained(f"load {folder}"):
+            self._model = model = ir.from_proto(
+                onnx.load_from_string(graph or (folder / spec.graph).read_bytes())
+            )
+            is_widened = spec.precision is Precision.FP16 and not adapter.has_fp16
+            if is_widened:
+                widen_floats(model)
+                self.runner += ", in fp32 since it lacks fp16"
+            shapes = self._state_shapes(spec)
+            _check_fit(model, shapes.values(), adapter, is_widened=is_widened)
+            self._load(spec)
+            self._dtypes = {port.name: port.dtype for port in spec.interface.states}
+            self._state = {n: upload(self._session, np.zeros(s, self._dtypes[n])) for n, s in shapes.items()}
+            prefills_singly = spec.shapes and spec.shapes.full_batch_size and self._slots > 1
+            self._stage = SlotStage(self._state, self._dtypes) if prefills_singly and shapes else None
+        self._inputs = {str(value.name) for value in model.graph.inputs}
+        outputs = (str(value.name) for value in model.graph.outputs)
+        self._results = [name for name in outputs if not name.endswith(RETAINED) and name != _UNREAD]
+        one_token = spec.specializations[0] | {"vision_batch_size": 1, "vision_size": 1}
+        features = (port for port in spec.interface.inputs if port.name in FEATURES)
+        self._no_images = {port.name: np.zeros(port.sized(one_token), port.dtype) for port in features}
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Sentences on what the provider does not do for this graph."""
+        notes = []
+        if fallbacks := self.fallbacks():
+            notes.append(f"The WebGPU provider leaves {', '.join(fallbacks)} to the CPU, which is slow.")
+        if self._slots and not self.captures:
+            notes.append("WebGPU cannot capture a decode step, since it copies between CPU and GPU.")
+        return tuple(notes)
+
+    def fallbacks(self) -> list[str]:
+        """Return the operators that run on the CPU although they are no arithmetic on shapes."""
+        names = tuple(f"_{node.name}" for node in Origins(self._model).nodes("device"))
+        on_cpu = provider.nodes_on_cpu(self._session)
+        # ONNX Runtime puts a prefix before a node's name as it inlines a layer.
+        return sorted({kind for name, kind in on_cpu if f"_{name}".endswith(names)})
+
+    def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
+        is_step = self.captures and feeds["input_ids"].shape == (self._slots, 1) and FEATURES[0] not in feeds
+        given = {name: x for name, x in {**self._no_images, **feeds}.items() if name in self._inputs}
+        with explained(f"run {self._folder}"):
+            if is_step and self._step:
+                return self._replay(self._step, given)
+            is_alone = self._stage and len(feeds["input_ids"]) < self._slots
+            alone = self._stage.holding(feeds["batch_index"].item()) if self._stage and is_alone else None
+            with alone or nullcontext(self._state) as state:
+                results = self._run_once(given, state)
+            if is_step:
+                self._step = self._pinned(given, results)
+            return results
+
+    def read_state(self, names: Collection[str]) -> Tensors:
+        with explained("hand over its state"):
+            return {
+                name: download(self._state[name], self._dtypes[name]) for name in names if name in self._state
+            }
+
+    def write_state(self, states: Tensors) -> None:
+        with explained("take a state"):
+            for name, value in states.items():
+                self._state[name].update_inplace(value)
+
+    def forget_state(self) -> None:
+        """Do nothing, since the device keeps its states at no cost."""
+
+    def close(self) -> None:
+        self._step, self._stage, self._state, self._session = None, None, {}, None
+
+    def _state_shapes(self, spec: ProgramSpec) -> dict[str, tuple[int, ...]]:
+        """Take the shapes from the graph, whose caches may be longer than the context."""
+        states = {port.name for port in spec.interface.states}
+        ports = (value for value in self._model.graph.inputs if value.name in states)
+        return {
+            str(port.name): (self._slots, *ir.Shape(port.shape[1:]).numpy()) for port in ports if port.shape
+        }
+
+    def _load(self, spec: ProgramSpec) -> None:
+        """Load the graph for capture, or without it if a node falls back to the CPU."""
+        graph, weights = serialised(self._model), self._folder.absolute().parent
+        self.captures = spec.shapes is not None
+        try:
+            self._session = provider.load(graph, weights, captures=self.captures)
+        except Exception as error:
+            if "graph capture" not in str(error):
+                raise
+            self._session, self.captures = provider.load(graph, weights), False
+            if spec.shapes and pads_chunks(spec.shapes):
+                raise UnsupportedError(
+                    f"{' '.join(self.notes)} Without capture it cannot prefill a batch. Use full_batch_size "
+                    "in place of batch_size."
+                ) from error
+
+    def _run_once(self, feeds: Tensors, state: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        binding = self._session.io_binding()
+        for name, value in feeds.items():
+            binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(np.asarray(value, order="C")))
+        for name in self._results:
+            binding.bind_output(name)
+        _bind_in_place(binding, state)
+        self._session.run_with_iobinding(binding, self._uncaptured)
+        values = binding.get_outputs_as_ortvaluevector()
+        return {name: values[index].numpy() for index, name in enumerate(self._results)}
+
+    def _pinned(self, feeds: Tensors, results: Tensors) -> _Step:
+        """Return tensors for all later steps, shaped like the first one's. `num_logits` stays at 1."""
+        binding = self._session.io_binding()
+        inputs = {name: upload(self._session, x) for name, x in feeds.items() if name != NUM_LOGITS}
+        outputs = {name: (upload(self._session, x), x.dtype) for name, x in results.items()}
+        for name, tensor in inputs.items():
+            binding.bind_ortvalue_input(name, tensor)
+        for name, (tensor, _) in outputs.items():
+            binding.bind_ortvalue_output(name, tensor)
+        _bind_in_place(binding, self._state)
+        return _Step(binding, {name: x for name, x in inputs.items() if name not in FEATURES}, outputs)
+
+    def _replay(self, step: _Step, feeds: Tensors) -> dict[str, np.ndarray]:
+        for name, tensor in step.inputs.items():
+            tensor.update_inplace(feeds[name])
+        self._session.run_with_iobinding(step.binding)
+        return {name: download(*output) for name, output in step.outputs.items()}
+
+
+def _bind_in_place(binding: Any, state: Mapping[str, Any]) -> None:
+    for name, tensor in state.items():
+        binding.bind_ortvalue_input(name, tensor)
+        binding.bind_ortvalue_output(name + RETAINED, tensor)
+
+
+def _check_fit(
+    model: ir.Model, states: Collection[tuple[int, ...]], adapter: Adapter, *, is_widened: bool
+) -> None:
+    """Refuse a program that cannot fit. The provider may only log a failed allocation, and go on."""
+    tensors = [
+        value.const_value for value in model.graph.initializers.values() if value.const_value is not None
+    ]
+    weights = sum(4 * tensor.size if is_widened else tensor.nbytes for tensor in tensors)
+    state = sum(4 * math.prod(shape) for shape in states)
+    if weights + state > adapter.memory_bytes:
+        raise InputError(
+            f"This program needs {gibibytes(weights)} for weights and {gibibytes(state)} for state, and "
+            f"{adapter.name} has {gibibytes(adapter.memory_bytes)}. {provider.LESS_DEVICE_MEMORY}"
+        )

@@ -1,0 +1,98 @@
+"""Defines the GPU as a target. A program suits any adapter, so building one needs none."""
+
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from stages.errors import InputError
+from stages.lib.ir.context_forms import ContextForms
+from stages.lib.ir.forms import Forms
+from stages.lib.ir.interface import GRAPH_FILE
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.models.facts import ModelFacts
+from stages.lib.quantize.precision import Precision
+from stages.lib.runtime.bundle import BINARY_FOLDER, Part
+from stages.lib.runtime.options import RunOptions
+from stages.lib.targets.checks import Check
+from stages.lib.targets.compile_options import CompileOptions
+from stages.lib.targets.gpu import discovery, memory
+from stages.lib.targets.gpu.options import GpuRunOptions, Settings
+from stages.lib.targets.inspection import InspectedProgram, Inspection
+from stages.lib.targets.protocol import Target
+from stages.lib.targets.sizing import Sizing
+from stages.progress import Progress
+from stages.tasks import Code
+
+if TYPE_CHECKING:
+    from stages.lib.ir.scope import Dialect
+    from stages.lib.runtime.session import Session
+
+
+class Gpu(Target[Settings, None]):
+    settings = Settings
+    precisions = (Precision.FP16, Precision.INT8, Precision.INT4, Precision.FP32)
+    static_shapes = False
+    graph = f"{BINARY_FOLDER}/{GRAPH_FILE}"
+    code = MappingProxyType(
+        {
+            "export": Code((f"{__package__}.dialect",)),
+            "prepare": Code(
+                (f"{__package__}.prepare", f"{__package__}.dialect"), ("onnx", "onnx-ir", "numpy")
+            ),
+            "validate": Code((f"{__package__}.inspecting",), ("onnxruntime", "onnx", "onnx-ir")),
+        }
+    )
+    card_resource = "gpu_adapter"
+
+    def hardware(self, settings: Settings, part: str) -> None:
+        """There is one provider so far, and nothing about an adapter is compiled in."""
+
+    def run_options(self, settings: Settings) -> RunOptions:
+        return GpuRunOptions(allow_software=settings.allow_software)
+
+    def card(self, settings: Settings, programs: Sequence[CompileOptions[None]]) -> str | None:
+        try:
+            adapter = discovery.usable_adapter(self.run_options(settings))
+        except InputError:  # Only opening a program needs an adapter, and that raises this again.
+            return None
+        return f"{adapter.name} with {adapter.driver}, through WebGPU {version('onnxruntime-ep-webgpu')}"
+
+    def checks(self, settings: Settings, scratch: Path) -> Iterable[Check]:
+        from stages.lib.targets.gpu.checks import checks
+
+        return checks(self.run_options(settings))
+
+    def sizing(self, facts: ModelFacts, options: CompileOptions[None]) -> Sizing | None:
+        adapters = discovery.adapters()
+        return memory.sizing(facts, options, adapters[0]) if adapters else None
+
+    def dialect(self) -> "Dialect":
+        from stages.lib.targets.gpu.dialect import DIALECT
+
+        return DIALECT
+
+    def forms(self, facts: ModelFacts, options: CompileOptions[None]) -> Forms:
+        if (shapes := options.shapes) is None:
+            return Forms()
+        context = ContextForms(window_states=True, ctx_len=shapes.ctx_len)
+        return Forms(positions=shapes.ctx_len, rows=shapes.slots, context=context)
+
+    def prepare(self, out: Path, export: Path, spec: ProgramSpec, hardware: None, progress: Progress) -> None:
+        from stages.lib.targets.gpu.prepare import prepare
+
+        prepare(out / spec.graph, spec)
+
+    def open_session(self, part: Part, options: RunOptions) -> "Session":
+        from stages.lib.targets.gpu.session import GpuSession
+
+        return GpuSession(part.folder, options)
+
+    def open_inspected(self, part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
+        from stages.lib.targets.gpu.inspecting import open_inspected
+
+        return open_inspected(part, options, inspection)
+
+
+TARGET = Gpu()

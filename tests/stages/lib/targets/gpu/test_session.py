@@ -1,0 +1,120 @@
+"""A program runs on the adapter, with its state there, through our runtime and without it."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import pipeline
+from stages.lib.ir.builder import GraphBuilder
+from stages.lib.ir.interface import RETAINED
+from stages.lib.ir.lowering import serialised
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.probes.statistics import relative_error
+from stages.lib.runtime.options import RunOptions
+from stages.lib.runtime.sequences import Sequences
+from stages.lib.runtime.spans import Span
+from stages.lib.targets.gpu import discovery, provider
+from stages.lib.targets.gpu.session import GpuSession
+from stages.lib.targets.shared.host import ort
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("adapter")]
+SHAPES = ("hw=gpu", "prefill_seq_len=16", "ctx_len=256")
+HYBRID = ("model=qwen3_5_moe", *SHAPES, "full_batch_size=2", "image_sizes=[[64,96]]")
+"""The suite that every target passes validates this build."""
+PROMPT = list(range(30, 50))
+
+
+@pytest.fixture(scope="module")
+def hybrid(build):
+    return build(*HYBRID, "until=compile").step("compile", "lang").path
+
+
+@pytest.fixture(scope="module")
+def pack(cli, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu") / "pack"
+    ran = cli("pack", "model=llama", "model.layers=1", *SHAPES, "--out", folder)
+    assert ran.status == 0, ran.stderr
+    return folder
+
+
+def test_a_decode_step_is_replayed_with_no_product_on_the_cpu_and_only_logits_come_back(hybrid, monkeypatch):
+    with closing(GpuSession(hybrid, RunOptions())) as session:
+        sequences = Sequences(ProgramSpec.read(hybrid), session, session)
+        for spans in ({0: Span(PROMPT), 1: Span(PROMPT[:3])}, *[{0: Span([5]), 1: Span([6])}] * 2):
+            sequences.extend(spans)
+        copy, copied = ort.copy_tensors, []
+        monkeypatch.setattr(ort, "copy_tensors", lambda a, b: (copied.append(a[0].shape()), copy(a, b)))
+        monkeypatch.setattr(session, "_run_once", None)
+        (logits,) = sequences.extend({1: Span([7])}).values()
+
+        assert copied == [[2, 1, logits.shape[-1]]]
+        # ONNX Runtime refuses to capture a graph that copies, and to replay on tensors of the host.
+        assert session._session._sess.is_webgpu_graph_capture_enabled()
+        assert {state.device_name() for state in session._state.values()} == {"webgpu"}
+        on_cpu = {kind for _, kind in provider.nodes_on_cpu(session._session)}
+        assert on_cpu <= {
+            "Shape",
+            "Cast",
+            "Gather",
+            "Concat",
+            "Reshape",
+            "ReduceProd",
+            "Add",
+            "Sub",
+            "Squeeze",
+        }
+        assert session.notes == ()
+
+
+def test_a_snapshot_moves_a_sequence_to_another_slot(hybrid):
+    with closing(GpuSession(hybrid, RunOptions())) as session:
+        sequences = Sequences(ProgramSpec.read(hybrid), session, session)
+        sequences.extend({0: Span(PROMPT)})
+        sequences.restore(1, sequences.snapshot(0))
+        for token in (5, 6, 7):
+            np.testing.assert_array_equal(*sequences.extend({0: Span([token]), 1: Span([token])}).values())
+
+
+def test_a_node_that_falls_back_is_named_and_the_program_still_runs(pack):
+    (folder,) = (file.parent for file in pack.glob(f"*/*/{ProgramSpec.FILE}"))
+    model = ir.load(folder / (spec := ProgramSpec.read(folder)).graph)
+    (layer,), op = model.functions.values(), GraphBuilder("lacking/")
+    layer.outputs[0] = op.Shrink(layer.outputs[0], lambd=0.0)
+    layer.graph.extend(op.nodes)
+    with closing(GpuSession(folder, RunOptions(), serialised(model))) as session:
+        assert "leaves Shrink to the CPU" in session.notes[0] and "cannot capture" in session.notes[1]
+        sequences = Sequences(spec, session, session)
+        *_, actual = [
+            sequences.extend({0: Span(ids)})[0] for ids in (PROMPT[:-2], PROMPT[-2:-1], PROMPT[-1:])
+        ]
+    with pipeline.load_program(pack) as program:
+        assert relative_error(actual, program.logits([PROMPT])).max() < 1e-2
+
+
+def test_an_adapter_without_fp16_computes_in_float32(pack, adapter, build, monkeypatch):
+    on_cpu = build("model=llama", "model.layers=1", "until=compile").step("compile").path
+    monkeypatch.setattr(discovery, "adapters", lambda: (replace(adapter, has_fp16=False),))
+    with pipeline.load_program(pack) as program, pipeline.load_program(on_cpu) as reference:
+        assert program.runner.endswith("in fp32 since it lacks fp16")
+        assert relative_error(program.logits([PROMPT]), reference.logits([PROMPT])).max() < 1e-4
+
+
+def test_a_pack_runs_in_plain_onnx_runtime(pack, adapter):
+    with pipeline.load_program(pack) as program:
+        expected = program.logits([PROMPT])
+        assert adapter.name in program.runner
+        assert ("timings say nothing about a GPU" in program.runner) == (adapter.kind == "software")
+    options = ort.SessionOptions()
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == "WebGpuExecutionProvider"]
+    options.add_provider_for_devices(devices[:1], {"enableInt64": "1"})
+    session = ort.InferenceSession(pack / "language" / "lang.onnx", options, enable_fallback=False)
+    states = [port for port in session.get_inputs() if port.name.startswith("past_")]
+    state = {port.name: np.zeros((1, *port.shape[1:]), np.float32) for port in states}
+    for positions in (np.arange(19), np.arange(19, 20)):
+        tokens = {"input_ids": np.take(PROMPT, positions)[None], "position_ids": positions[None]}
+        logits, *retained = session.run(["logits", *(name + RETAINED for name in state)], tokens | state)
+        state = dict(zip(state, retained, strict=True))
+    assert relative_error(logits[0], expected).max() < 1e-2

@@ -1,0 +1,123 @@
+"""Products, look-ups and experts give what NumPy does, also where the provider's own QMoE does not."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from stages.lib.ir.builder import GraphBuilder
+from stages.lib.ir.forms import Forms
+from stages.lib.ir.interface import WEIGHTS_FILE
+from stages.lib.ir.lowering import lower, serialised
+from stages.lib.ir.scope import GraphOptions
+from stages.lib.ir.weight_spec import KERNELS, WeightSpec
+from stages.lib.quantize.blocks import Blocks
+from stages.lib.quantize.schemes import FP32
+from stages.lib.targets.gpu import options, provider
+from stages.lib.targets.gpu.dialect import DIALECT
+from stages.lib.targets.gpu.widening import widen_activations
+from stages.lib.targets.shared.contrib import CONTRIB
+from stages.transform.trace_graph import weight_node
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("adapter")]
+COUNT, K = 12, 2
+RANDOM = np.random.default_rng(0)
+
+
+def seeded(*shape):
+    return RANDOM.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
+
+
+def error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def lowered(folder, scheme, weights, example, compute, rows=None):
+    """Return a session of `compute(op, inputs, weights)` with float32 activations, and its largest tensor."""
+    op, inputs = GraphBuilder(), [ir.val(n, ir.DataType.from_numpy(x.dtype)) for n, x in example.items()]
+    specs = [weight_node(op, WeightSpec((name,), x.shape, "experts")) for name, x in weights.items()]
+    result = compute(op, inputs, specs)
+    result.name, result.dtype = "logits", ir.DataType.FLOAT
+    source = ir.Model(op.graph(inputs, [result]), ir_version=10)
+    model, data = lower(source, DIALECT, GraphOptions(lambda specs: scheme, False, Forms(rows=rows)))
+    with (folder / WEIGHTS_FILE).open("wb") as file:
+        for weight, regions in data.weights.items():
+            own = weights[weight.spec.parameters[0]][weight.rows]
+            for region, part in zip(regions, scheme.encode(own), strict=True):
+                file.seek(region.offset)
+                file.write(part.tobytes())
+    widen_activations(model)
+    largest = max(region.length for regions in data.weights.values() for region in regions)
+    return provider.load(serialised(model), folder), largest
+
+
+def stacks(hidden, inner):
+    return {"gate_up": seeded(COUNT, 2 * inner, hidden), "down": seeded(COUNT, hidden, inner)}
+
+
+def routed(tokens, hidden):
+    chosen = np.argsort(RANDOM.random((tokens, COUNT)))[:, :K].copy()
+    weights = RANDOM.dirichlet(np.ones(K), tokens).astype(np.float32)
+    x = RANDOM.standard_normal((tokens, hidden), np.float32)
+    return {"x": x, "chosen": chosen, "weights": weights, "input_ids": np.zeros((1, tokens), np.int64)}
+
+
+def mixed(scheme, weights, feeds):
+    gate_up, down = (scheme.decode(scheme.encode(x))[feeds["chosen"]] for x in weights.values())
+    both = np.einsum("th,tkih->tki", feeds["x"], gate_up)
+    gate, up = both[..., ::2], both[..., 1::2]
+    return np.einsum("tk,tki,tkhi->th", feeds["weights"], gate / (1 + np.exp(-gate)) * up, down)
+
+
+def experts(op, inputs, specs):
+    return op.Experts(*inputs[:3], *specs, domain=KERNELS, k=K, interleaved=1, alpha=1.0, beta=0.0, limit=0.0)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "inner", "scheme", "least_error"),
+    [
+        pytest.param(96, 96, Blocks(4, 32), 0.3, id="columns past a multiple of 64 are dropped"),
+        pytest.param(64, 96, Blocks(8, 32), 0.3, id="8-bit blocks of 32 are read for the first expert only"),
+        pytest.param(128, 128, Blocks(4, 128), 1e-3, id="activations are rounded to int8 whatever is asked"),
+    ],
+)
+def test_experts_are_right_where_qmoe_is_wrong(tmp_path, hidden, inner, scheme, least_error):
+    weights, feeds = stacks(hidden, inner), routed(24, hidden)
+    session, _ = lowered(tmp_path, scheme, weights, feeds, experts)
+    expected = mixed(scheme, weights, feeds)
+    assert error(session.run(None, feeds)[0], expected) < 1e-5
+
+    logits = np.full((24, COUNT), -1e4, np.float32)
+    np.put_along_axis(logits, feeds["chosen"], np.log(feeds["weights"]), axis=1)
+    first, second = map(scheme.encode, weights.values())
+    settings = {"activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1, "k": K}
+    settings |= {"expert_weight_bits": scheme.bits, "block_size": scheme.size, "domain": CONTRIB}
+    given = {"x": feeds["x"], "logits": logits}
+    qmoe = provider.tiny_graph(given, lambda op, *x: [op.QMoE(*x, *first, None, *second, **settings)])
+    assert not error(provider.load(qmoe).run(None, given)[0], expected) < least_error
+
+
+@pytest.mark.parametrize(
+    ("scheme", "rows", "limit"),
+    [(Blocks(4, 32, zero_points=True), 1, 2**30), (Blocks(4, 32), 2, 60_000), (FP32, 1, 300_000)],
+    ids=["an odd number of zero points", "split, for two rows", "floats, split"],
+)
+def test_a_step_and_a_chunk_of_any_length_mix_the_chosen_experts(tmp_path, monkeypatch, scheme, rows, limit):
+    monkeypatch.setattr(options, "LARGEST_BUFFER", limit)
+    weights = stacks(64, 96)
+    session, largest = lowered(tmp_path, scheme, weights, routed(1, 64), experts, rows)
+    assert largest <= limit
+    for feeds in (routed(tokens, 64) for tokens in (1, 2, 7)):
+        assert error(session.run(None, feeds)[0], mixed(scheme, weights, feeds)) < 1e-5
+
+
+@pytest.mark.parametrize("scheme", [FP32, Blocks(8, 32, zero_points=True)], ids=str)
+def test_a_tied_embedding_that_no_buffer_holds_is_split(tmp_path, monkeypatch, scheme):
+    monkeypatch.setattr(options, "LARGEST_BUFFER", 2500)
+    table, feeds = seeded(101, 64), {"input_ids": np.arange(101)[None]}
+
+    def there_and_back(op, inputs, specs):
+        return op.Linear(op.Embedding(*inputs, *specs, domain=KERNELS), *specs, domain=KERNELS)
+
+    session, largest = lowered(tmp_path, scheme, {"table": table}, feeds, there_and_back)
+    stored = scheme.decode(scheme.encode(table))
+    assert largest <= 2500 and error(session.run(None, feeds)[0][0], stored @ stored.T) < 1e-5
