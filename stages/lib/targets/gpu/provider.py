@@ -64,9 +64,20 @@ def nodes_on_cpu(session: Any) -> list[tuple[str, str]]:
     return [(node.name, node.op_type) for group in on_cpu for node in group.get_nodes()]
 
 
+def allocate(session: Any, shape: Sequence[int], dtype: Any) -> Any:
+    """Return a new tensor on the device."""
+    return session.create_ortvalue_from_shape_and_type(shape, np.dtype(dtype).type, "webgpu")
+
+
+def copy(sources: Sequence[Any], targets: Sequence[Any]) -> None:
+    """Copy tensors within the device."""
+    for source, target in zip(sources, targets, strict=True):
+        ort.copy_tensors([source], [target])
+
+
 def upload(session: Any, array: np.ndarray) -> Any:
     """Return a new tensor on the device, which holds a copy of the array."""
-    tensor = session.create_ortvalue_from_shape_and_type(array.shape, array.dtype.type, "webgpu")
+    tensor = allocate(session, array.shape, array.dtype)
     tensor.update_inplace(array)
     return tensor
 

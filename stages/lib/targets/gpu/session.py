@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from stages.lib.targets.gpu.adapter import Adapter, gibibytes
 from stages.lib.targets.gpu.discovery import usable_adapter
 from stages.lib.targets.gpu.options import pads_chunks
 from stages.lib.targets.gpu.origins import Origins
-from stages.lib.targets.gpu.provider import download, explained, upload
+from stages.lib.targets.gpu.provider import allocate, download, explained, upload
 from stages.lib.targets.gpu.slots import SlotStage
 from stages.lib.targets.gpu.widening import widen_floats
 from stages.lib.targets.shared.host import ort
@@ -69,7 +68,9 @@ class GpuSession:
             prefills_singly = spec.shapes and spec.shapes.full_batch_size and self._slots > 1
             self._stage = SlotStage(self._state, self._dtypes) if prefills_singly and shapes else None
         self._inputs = {str(value.name) for value in model.graph.inputs}
-        outputs = (str(value.name) for value in model.graph.outputs)
+        outputs = [str(value.name) for value in model.graph.outputs]
+        self._retained = {name.removesuffix(RETAINED) for name in outputs if name.endswith(RETAINED)}
+        self._overwritten = [p.name for p in spec.interface.states if p.state != "full" and p.name in shapes]
         self._results = [name for name in outputs if not name.endswith(RETAINED) and name != _UNREAD]
         one_token = spec.specializations[0] | {"vision_batch_size": 1, "vision_size": 1}
         features = (port for port in spec.interface.inputs if port.name in FEATURES)
@@ -96,15 +97,13 @@ class GpuSession:
         is_step = self.captures and feeds["input_ids"].shape == (self._slots, 1) and FEATURES[0] not in feeds
         given = {name: x for name, x in {**self._no_images, **feeds}.items() if name in self._inputs}
         with explained(f"run {self._folder}"):
-            if is_step and self._step:
-                return self._replay(self._step, given)
-            is_alone = self._stage and len(feeds["input_ids"]) < self._slots
-            alone = self._stage.holding(feeds["batch_index"].item()) if self._stage and is_alone else None
-            with alone or nullcontext(self._state) as state:
-                results = self._run_once(given, state)
             if is_step:
-                self._step = self._pinned(given, results)
-            return results
+                self._step = self._step or self._captured(given)
+                return self._replay(self._step, given)
+            if self._stage and len(feeds["input_ids"]) < self._slots:
+                with self._stage.holding(feeds["batch_index"].item()) as state:
+                    return self._run_once(given, state)
+            return self._run_once(given, self._state)
 
     def read_state(self, names: Collection[str]) -> Tensors:
         with explained("hand over its state"):
@@ -153,10 +152,20 @@ class GpuSession:
             binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(np.asarray(value, order="C")))
         for name in self._results:
             binding.bind_output(name)
-        _bind_in_place(binding, state)
+        self._bind_in_place(binding, state)
         self._session.run_with_iobinding(binding, self._uncaptured)
         values = binding.get_outputs_as_ortvaluevector()
         return {name: values[index].numpy() for index, name in enumerate(self._results)}
+
+    def _captured(self, feeds: Tensors) -> _Step:
+        """Record a step, and undo it. ONNX Runtime runs it more than once, which a recurrence would count."""
+        states = [self._state[name] for name in self._overwritten]
+        kept = [allocate(self._session, self._state[n].shape(), self._dtypes[n]) for n in self._overwritten]
+        provider.copy(states, kept)
+        step = self._pinned(feeds, self._run_once(feeds, self._state))
+        self._session.run_with_iobinding(step.binding)
+        provider.copy(kept, states)
+        return step
 
     def _pinned(self, feeds: Tensors, results: Tensors) -> _Step:
         """Return tensors for all later steps, shaped like the first one's. `num_logits` stays at 1."""
@@ -167,20 +176,20 @@ class GpuSession:
             binding.bind_ortvalue_input(name, tensor)
         for name, (tensor, _) in outputs.items():
             binding.bind_ortvalue_output(name, tensor)
-        _bind_in_place(binding, self._state)
+        self._bind_in_place(binding, self._state)
         return _Step(binding, {name: x for name, x in inputs.items() if name not in FEATURES}, outputs)
+
+    def _bind_in_place(self, binding: Any, state: Mapping[str, Any]) -> None:
+        for name, tensor in state.items():
+            binding.bind_ortvalue_input(name, tensor)
+            if name in self._retained:  # One layer alone may read another's cache, for its length.
+                binding.bind_ortvalue_output(name + RETAINED, tensor)
 
     def _replay(self, step: _Step, feeds: Tensors) -> dict[str, np.ndarray]:
         for name, tensor in step.inputs.items():
             tensor.update_inplace(feeds[name])
         self._session.run_with_iobinding(step.binding)
         return {name: download(*output) for name, output in step.outputs.items()}
-
-
-def _bind_in_place(binding: Any, state: Mapping[str, Any]) -> None:
-    for name, tensor in state.items():
-        binding.bind_ortvalue_input(name, tensor)
-        binding.bind_ortvalue_output(name + RETAINED, tensor)
 
 
 def _check_fit(

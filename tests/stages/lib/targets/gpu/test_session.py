@@ -19,6 +19,7 @@ from stages.lib.runtime.spans import Span
 from stages.lib.targets.gpu import discovery, provider
 from stages.lib.targets.gpu.session import GpuSession
 from stages.lib.targets.shared.host import ort
+from tests.pipeline.server.running import in_thread
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("adapter")]
 SHAPES = ("hw=gpu", "prefill_seq_len=16", "ctx_len=256")
@@ -69,6 +70,15 @@ def test_a_decode_step_is_replayed_with_no_product_on_the_cpu_and_only_logits_co
         assert session.notes == ()
 
 
+def test_capturing_a_step_does_not_advance_a_recurrent_state(hybrid):
+    with closing(GpuSession(hybrid, RunOptions())) as session:
+        logits = []
+        for session.captures in (False, True):
+            sequences = Sequences(ProgramSpec.read(hybrid), session, session)
+            logits.append([sequences.extend({0: Span(ids)})[0] for ids in (PROMPT[:3], [5], [6], [7])])
+    np.testing.assert_array_equal(*logits)
+
+
 def test_a_snapshot_moves_a_sequence_to_another_slot(hybrid):
     with closing(GpuSession(hybrid, RunOptions())) as session:
         sequences = Sequences(ProgramSpec.read(hybrid), session, session)
@@ -100,6 +110,13 @@ def test_an_adapter_without_fp16_computes_in_float32(pack, adapter, build, monke
     with pipeline.load_program(pack) as program, pipeline.load_program(on_cpu) as reference:
         assert program.runner.endswith("in fp32 since it lacks fp16")
         assert relative_error(program.logits([PROMPT]), reference.logits([PROMPT])).max() < 1e-4
+
+
+def test_a_pack_answers_through_the_server(pack):
+    with pipeline.load_program(pack) as program, in_thread(program) as server:
+        (expected,) = program.generate(["Hello"], max_new_tokens=5, chat=False).outputs
+        answer = server.client.completions.create(model="tiny", prompt="Hello", max_tokens=5, temperature=0)
+    assert answer.choices[0].text == expected.text and answer.usage.completion_tokens == 5
 
 
 def test_a_pack_runs_in_plain_onnx_runtime(pack, adapter):

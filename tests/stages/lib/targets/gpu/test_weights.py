@@ -21,6 +21,12 @@ from stages.transform.trace_graph import weight_node
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("adapter")]
 COUNT, K = 12, 2
 RANDOM = np.random.default_rng(0)
+SEEDED = RANDOM.bit_generator.state
+
+
+@pytest.fixture(autouse=True)
+def reseeded():
+    RANDOM.bit_generator.state = SEEDED
 
 
 def seeded(*shape):
@@ -72,17 +78,10 @@ def experts(op, inputs, specs):
     return op.Experts(*inputs[:3], *specs, domain=KERNELS, k=K, interleaved=1, alpha=1.0, beta=0.0, limit=0.0)
 
 
-@pytest.mark.parametrize(
-    ("hidden", "inner", "scheme", "least_error"),
-    [
-        pytest.param(96, 96, Blocks(4, 32), 0.3, id="columns past a multiple of 64 are dropped"),
-        pytest.param(64, 96, Blocks(8, 32), 0.3, id="8-bit blocks of 32 are read for the first expert only"),
-        pytest.param(128, 128, Blocks(4, 128), 1e-3, id="activations are rounded to int8 whatever is asked"),
-    ],
-)
-def test_experts_are_right_where_qmoe_is_wrong(tmp_path, hidden, inner, scheme, least_error):
+def qmoe_and_truth(folder, hidden, inner, scheme):
+    """Check that our form is right for these sizes. Return QMoE's result, the right one, and the choices."""
     weights, feeds = stacks(hidden, inner), routed(24, hidden)
-    session, _ = lowered(tmp_path, scheme, weights, feeds, experts)
+    session, _ = lowered(folder, scheme, weights, feeds, experts)
     expected = mixed(scheme, weights, feeds)
     assert error(session.run(None, feeds)[0], expected) < 1e-5
 
@@ -93,7 +92,24 @@ def test_experts_are_right_where_qmoe_is_wrong(tmp_path, hidden, inner, scheme, 
     settings |= {"expert_weight_bits": scheme.bits, "block_size": scheme.size, "domain": CONTRIB}
     given = {"x": feeds["x"], "logits": logits}
     qmoe = provider.tiny_graph(given, lambda op, *x: [op.QMoE(*x, *first, None, *second, **settings)])
-    assert not error(provider.load(qmoe).run(None, given)[0], expected) < least_error
+    return provider.load(qmoe).run(None, given)[0], expected, feeds["chosen"]
+
+
+def test_qmoe_drops_the_columns_past_a_multiple_of_64(tmp_path):
+    actual, expected, _ = qmoe_and_truth(tmp_path, 96, 96, Blocks(4, 32))
+    assert error(actual[:, :64], expected[:, :64]) < 1e-5 and not actual[:, 64:].any()
+
+
+def test_qmoe_misreads_8_bit_experts_past_the_first_that_have_four_tokens(tmp_path):
+    actual, expected, chosen = qmoe_and_truth(tmp_path, 64, 96, Blocks(8, 32))
+    is_misread = (np.bincount(chosen.ravel())[chosen] >= 4) & (chosen > 0)
+    is_wrong = [not error(*pair) < 1e-4 for pair in zip(actual, expected, strict=True)]
+    assert any(is_wrong) and is_wrong == is_misread.any(axis=1).tolist()
+
+
+def test_qmoe_rounds_activations_to_int8_unasked(tmp_path):
+    actual, expected, _ = qmoe_and_truth(tmp_path, 128, 128, Blocks(4, 128))
+    assert 1e-3 < error(actual, expected) < 0.05
 
 
 @pytest.mark.parametrize(
