@@ -33,7 +33,7 @@ def adapter():
         patch.setenv(ALLOW_SOFTWARE, "1")
         for driver in ROOT.glob(".tools/share/vulkan/icd.d/lvp_icd.*.json"):
             patch.setenv("VK_ICD_FILENAMES", str(driver))
-            patch.setenv("LP_NUM_THREADS", "1")
+            patch.setenv("LP_NUM_THREADS", "0")
             ctypes.CDLL(ROOT / ".tools/lib/libvulkan.so.1")  # Whoever asks for it by name now gets this one.
         discovery.adapters.cache_clear()
         if not discovery.adapters():

@@ -115,8 +115,10 @@ def test_an_adapter_without_fp16_computes_in_float32(pack, adapter, build, monke
 def test_a_pack_answers_through_the_server(pack):
     with pipeline.load_program(pack) as program, in_thread(program) as server:
         (expected,) = program.generate(["Hello"], max_new_tokens=5, chat=False).outputs
-        answer = server.client.completions.create(model="tiny", prompt="Hello", max_tokens=5, temperature=0)
-    assert answer.choices[0].text == expected.text and answer.usage.completion_tokens == 5
+        request = {"model": "tiny", "prompt": "Hello", "max_tokens": 5, "temperature": 0}
+        status, answer = server.fetch("/v1/completions", request)
+    assert (status, answer["choices"][0]["text"]) == (200, expected.text)
+    assert answer["usage"]["completion_tokens"] == 5
 
 
 def test_a_pack_runs_in_plain_onnx_runtime(pack, adapter):
