@@ -1,16 +1,12 @@
-"""Measures calibrated builds beside llama.cpp's files of their size: python -m benchmarks.accuracy [NAME ...]
-
-$LLAMA_CPP names a copy of llama.cpp's source, for its converter. Its programs must be on the PATH.
-"""
+"""Measures calibrated builds beside llama.cpp's files: python -m benchmarks.accuracy [NAME ...]"""
 
 import json
-import os
-import shutil
 import sys
 from collections.abc import Generator, Iterator
 from itertools import chain, zip_longest
 from pathlib import Path
 
+from benchmarks import llama_cpp
 from benchmarks.contenders import THREADS, Run, ours, published, run, scratch
 from benchmarks.figures import Figure, run_suite
 from stages.lib.probes.passages import PASSAGES
@@ -19,39 +15,17 @@ WINDOW, WINDOWS = 256, 8
 FORMATS = {"Q4_0": ("int4", 0.5), "Q4_K_M": ("int4", 0.8), "Q8_0": ("int8", 1)}
 """For each of llama.cpp's formats, our precision and the most that our KL may be as a share of its KL."""
 SMALLEST = "Q4_0"
-SOURCE = Path(os.environ.get("LLAMA_CPP", "llama.cpp"))
-
-
-def has_llama_cpp() -> bool:
-    found = (SOURCE / "convert_hf_to_gguf.py").exists() and shutil.which("llama-quantize") is not None
-    if not found:
-        print("Skipped: set LLAMA_CPP to llama.cpp's source, and put its programs on the PATH.")
-    return found
 
 
 def run_llama_cpp(checkpoint: Path, folder: Path) -> dict[str, int]:
     """Write each format's predictions as `<format>.logits`, and return the bytes of its tensors."""
-    original, text, sizes = folder / "original.gguf", folder / "text.txt", {}
+    files, text = llama_cpp.convert(checkpoint, folder, FORMATS), folder / "text.txt"
     text.write_text("\n".join(chain(*zip_longest(*PASSAGES.values(), fillvalue=""))))  # The kinds take turns.
-    run(sys.executable, SOURCE / "convert_hf_to_gguf.py", checkpoint, "--outtype=bf16", "--outfile", original)
-    for name in FORMATS:
-        file = folder / f"{name}.gguf"
-        run("llama-quantize", original, file, name, THREADS)
-        # A build with BLAS multiplies these windows in float32, so it is spared the rounding of activations.
-        settings = ("-c", WINDOW, "-b", WINDOW, "--chunks", WINDOWS, "-t", THREADS, "-ngl", 0, "--no-escape")
-        run(
-            "llama-perplexity",
-            "-m",
-            file,
-            "-f",
-            text,
-            *settings,
-            "--save-all-logits",
-            folder / f"{name}.logits",
-        )
-        dump = (sys.executable, SOURCE / "gguf-py/gguf/scripts/gguf_dump.py", file, "--data-offset")
-        sizes[name] = file.stat().st_size - int(run(*dump).stdout)
-    return sizes
+    windows = ("-f", text, "--no-escape", "-c", WINDOW, "-b", WINDOW, "--chunks", WINDOWS, "-t", THREADS)
+    for file in files.values():
+        saving = ("--save-all-logits", file.with_suffix(".logits"))
+        run(llama_cpp.program("llama-perplexity"), "-m", file, *windows, *saving)
+    return {name: llama_cpp.tensor_bytes(file) for name, file in files.items()}
 
 
 def compare(label: str, checkpoint: Path) -> Generator[Figure, None, tuple[Run, Run]]:
@@ -88,7 +62,7 @@ def compare(label: str, checkpoint: Path) -> Generator[Figure, None, tuple[Run, 
 
 
 def calibrated_smollm2() -> Iterator[Figure]:
-    if not has_llama_cpp():
+    if not llama_cpp.is_built():
         return
     calibrated, plain = yield from compare("SmolLM2", published("smollm2_135m"))
     work = "Cold build, SmolLM2 calibrated"
@@ -98,7 +72,7 @@ def calibrated_smollm2() -> Iterator[Figure]:
 
 
 def calibrated_granite() -> Iterator[Figure]:
-    if not has_llama_cpp():
+    if not llama_cpp.is_built():
         return
     checkpoint, work = published("granite_moe_1b"), "Cold build, Granite MoE calibrated"
     whole, plain = yield from compare("Granite MoE", checkpoint)

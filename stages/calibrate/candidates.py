@@ -16,6 +16,6 @@ def candidates(width: int) -> list[Blocks]:
     """Return the schemes for rows of this width.
 
     Scales are float16, since error feedback makes up for their rounding. Zero points are left out, because
-    the kernel for one token is a fifth faster without them.
+    a signed scale gains nearly as much and costs no bytes.
     """
     return [Blocks(bits, size, scale_type="float16") for size in block_sizes(width) for bits in (4, 8)]

@@ -21,6 +21,8 @@ _DAMPING = 0.02
 """This share of the median column's energy is added to all. A few outlying columns would swamp the mean."""
 _NOISE_SHARE = 4
 """The rounding of activations is measured on one token in this many."""
+_LARGEST_GROUP = 32
+"""The kernels round activations in groups of a block's size, or of this if that is less."""
 _BAND = 256
 _PIECE_ELEMENTS = 1 << 20
 
@@ -37,8 +39,8 @@ class Statistics:
         """The Hessian's lower triangle. What lies above it is incomplete."""
         self._rows = torch.zeros(height)
         self._weight = self._squared_weight = 0.0
-        self._noise = {size: torch.zeros(width) for size in block_sizes(width)}
-        """For each size of block, each input column's weighted squared error when it is rounded to int8."""
+        self._noise = {size: torch.zeros(width) for size in block_sizes(width) if size <= _LARGEST_GROUP}
+        """For each size of group, each input column's weighted squared error when it is rounded to int8."""
 
     def add_products(self, inputs: Tensor, gradients: Tensor) -> None:
         """Count tokens that the matrix multiplied, given the gradients at its outputs."""
@@ -92,11 +94,11 @@ class Statistics:
         """Return the KL, summed over the text, that each scheme is expected to add.
 
         `costs` says what a squared rounding error costs in each column. Errors are taken to be uniform within
-        a step. The kernels also round their inputs to int8 in the weights' blocks, and that counts too.
+        a step. The kernels also round their inputs to int8, and that counts too.
         """
         shares = (self._rows / self._rows.sum()).nan_to_num()
         gains = torch.zeros(matrix.shape[1])
-        spans = {size: torch.zeros(matrix.shape[1] // size) for size in self._noise}
+        spans = {size: torch.zeros(matrix.shape[1] // size) for size in block_sizes(matrix.shape[1])}
         step = max(1, _PIECE_ELEMENTS // matrix.shape[1])
         for rows, share in zip(matrix.split(step), shares.split(step), strict=True):
             squares = rows.square()
@@ -106,7 +108,7 @@ class Statistics:
 
         def loss(blocks: Blocks) -> float:
             weights = spans[blocks.size] @ costs.view(-1, blocks.size).sum(1) / (12 * blocks.middle**2)
-            return float(weights + self._noise[blocks.size] @ gains) / 2
+            return float(weights + self._noise[min(blocks.size, _LARGEST_GROUP)] @ gains) / 2
 
         return [loss(blocks) for blocks in schemes]
 
