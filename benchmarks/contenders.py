@@ -14,17 +14,23 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from time import perf_counter
 
-from huggingface_hub import snapshot_download
-from omegaconf import OmegaConf
-
 ROOT = Path(__file__).parents[1]
 CONFIGS = Path(os.environ.get("BENCHMARK_CONFIGS", ROOT.parent / "shared" / "configs"))
 """This folder holds `<Owner>--<Name>/config.json` for the models whose weights are seeded."""
 THREADS = 2
+PROMPT_TOKENS, NEW_TOKENS = 128, 64
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 if hasattr(os, "sched_setaffinity"):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Holds the tokens that are prefilled, and that are decoded, in a second."""
+
+    prefill: float
+    decode: float
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,9 @@ def scratch() -> Iterator[Path]:
 
 
 def published(preset: str) -> Path:
+    from huggingface_hub import snapshot_download
+    from omegaconf import OmegaConf
+
     model = OmegaConf.load(ROOT / "conf" / "model" / f"{preset}.yaml")
     return Path(
         snapshot_download(

@@ -1,48 +1,51 @@
 """Builds and runs Qwen3.5-35B-A3B at its real size, with seeded weights: python -m benchmarks.full_size
 
-The routed experts are zeros in sparse files. They cost as much to read, quantise and run as any others, but
-validation then says nothing of them.
+For the build, the routed experts are zeros in sparse files. They cost as much to read and quantise as any
+others, but validation then says nothing of them. The program that is timed comes from a GPTQ checkpoint,
+which is small enough for the disk to hold all of its experts.
 """
 
 import json
 import sys
 from collections.abc import Iterator
-
-import psutil
+from pathlib import Path
 
 from benchmarks.contenders import config_of, ours, run, scratch, seeded
 from benchmarks.figures import Figure, run_suite
 
 WORK = "Qwen3.5-35B-A3B's shape (72 GB), int4"
-LAYER_BYTES, OTHER_BYTES = 0.62e9, 5e9
-"""ONNX Runtime holds the first for each repacked layer. The rest and the system need the second."""
+MODEL = "Qwen/Qwen3.5-35B-A3B"
 
 
 def full_size() -> Iterator[Figure]:
-    if not (config := config_of("Qwen/Qwen3.5-35B-A3B")):
+    if not (config := config_of(MODEL)):
         return
-    with seeded(config, "--sparse-experts") as checkpoint:
-        with scratch() as cache:
-            built = ours(checkpoint, cache, "precision=int4")
-            yield Figure(f"{WORK}: build", "s", [built.seconds])
-            yield Figure(f"{WORK}: build's memory", "GiB", [built.gib], at_most=1.5)
-            checked = ours(checkpoint, cache, "precision=int4", until="validate")
-            print(checked.build["validation"]["summary"])
-            yield Figure(f"{WORK}: validation", "s", [checked.seconds])
-            yield Figure(f"{WORK}: validation's memory", "GiB", [checked.gib])
-        layers = min(40, int((psutil.virtual_memory().total - OTHER_BYTES) / LAYER_BYTES))
-        with scratch() as cache:
-            cut = ours(checkpoint, cache, "precision=int4", "model.vision=false", f"model.layers={layers}")
-            timed = run(sys.executable, "-c", _TIME, cut.build["programs"]["lang_qpc_path"])
-        yield Figure(f"{WORK}, {layers} of 40 layers: decode", "tokens/s", json.loads(timed.stdout))
+    with seeded(config, "--sparse-experts") as checkpoint, scratch() as cache:
+        built = ours(checkpoint, cache, "precision=int4")
+        yield Figure(f"{WORK}: build", "s", [built.seconds])
+        yield Figure(f"{WORK}: build's memory", "GiB", [built.gib], at_most=1.5)
+        checked = ours(checkpoint, cache, "precision=int4", until="validate")
+        print(checked.build["validation"]["summary"])
+        yield Figure(f"{WORK}: validation", "s", [checked.seconds])
+        yield Figure(f"{WORK}: validation's memory", "GiB", [checked.gib])
 
 
-_TIME = """
-import sys, pipeline
-with pipeline.load_program(sys.argv[1]) as program:
-    runs = [program.generate([range(100, 228)], max_new_tokens=64, ignore_stop=True) for _ in range(4)]
-print([run.metrics.decode_tokens_per_s for run in runs[1:]])
-"""
+def full_size_speed() -> Iterator[Figure]:
+    if not (config := config_of(MODEL)):
+        return
+    work = "Qwen's shape, all 40 layers"
+    with scratch() as cache:
+        with seeded(config, "--quantise", "gptq") as checkpoint:
+            build = ours(checkpoint, cache, "precision=int4", "model.vision=false", "ctx_len=192").build
+        timed = run(sys.executable, "-m", "benchmarks.alone", build["programs"]["lang_qpc_path"], 6)
+        found, weights = json.loads(timed.stdout), Path(f"{build['onnx_path']}.data").stat().st_size
+        from benchmarks.bandwidth import limit  # Its torch would count in the memory of the builds above.
+
+        yield Figure(f"{work}: decode", "tokens/s", found["decode"][1:], *limit(build, config), at_least=0.6)
+    yield Figure(f"{work}: prefill", "tokens/s", found["prefill"][1:])
+    private = [found["private_bytes"] / 2**20]
+    yield Figure(f"{work}: private memory", "MiB", private, at_most=weights / 10 / 2**20)
+
 
 if __name__ == "__main__":
-    run_suite(full_size)
+    run_suite(full_size, full_size_speed)

@@ -1,26 +1,15 @@
 """Measures how fast programs run, and what precision costs: python -m benchmarks.generation [NAME ...]"""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-import onnx_ir as ir
-from tokenizers import Tokenizer
-
-from benchmarks.contenders import genai, ours, published, scratch
+from benchmarks.contenders import PROMPT_TOKENS, genai, ours, published, scratch
 from benchmarks.figures import Figure, interleave, run_suite
-from benchmarks.runners import Genai, Ours, Speed, Transformers, memory_bandwidth
-from stages.lib.probes import prose
+from benchmarks.runners import Genai, Ours, Speed, Transformers, text_ids
 from stages.lib.probes.statistics import divergence
 
-PROMPT_TOKENS, KL_TOKENS = 128, 384
 REPEATS = 9
-
-
-def text_ids(checkpoint: Path) -> list[int]:
-    tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
-    return tokenizer.encode(prose.ESSAY + prose.RECIPE).ids[:KL_TOKENS]
 
 
 def load(checkpoint: Path, cache: Path, *overrides: str) -> Ours:
@@ -76,31 +65,5 @@ def context_length() -> Iterator[Figure]:
     yield Figure("SmolLM2 int4: decode with `ctx_len` 8192", "tokens/s", long, "512", short, at_least=0.95)
 
 
-def experts() -> Iterator[Figure]:
-    checkpoint = published("granite_moe_1b")
-    config = json.loads((checkpoint / "config.json").read_bytes())
-    with scratch() as cache:
-        build = ours(checkpoint, cache, "precision=int4").build
-        runners = {"ours": Ours(build["programs"]["lang_qpc_path"]), "peer": Transformers(checkpoint)}
-        mine, theirs = map(decode, race(runners, text_ids(checkpoint), 3).values())
-        active = active_bytes(build["onnx_path"], config["num_experts_per_tok"] / config["num_local_experts"])
-    work, bandwidth = "Granite MoE int4: decode", memory_bandwidth()
-    yield Figure(work, "tokens/s", mine, "transformers fp32", theirs, at_least=8)
-    limit = f"{active / 1e6:.0f} MB a token at {bandwidth / 1e9:.0f} GB/s"
-    yield Figure(
-        f"{work}, against memory's limit", "tokens/s", mine, limit, [bandwidth / active], at_least=0.6
-    )
-
-
-def active_bytes(graph: str, share_of_experts: float) -> float:
-    """Return the bytes that one token reads. The embedding is tied to the output, so it all counts once."""
-    tensors = {
-        value.const_value.offset: value.const_value for value in ir.load(graph).graph.initializers.values()
-    }
-    return sum(
-        each.nbytes * (share_of_experts if ".experts." in each.name else 1) for each in tensors.values()
-    )
-
-
 if __name__ == "__main__":
-    run_suite(against_genai, context_length, experts)
+    run_suite(against_genai, context_length)

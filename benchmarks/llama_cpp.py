@@ -4,10 +4,9 @@ import json
 import os
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.contenders import ROOT, THREADS, run
+from benchmarks.contenders import ROOT, THREADS, Rates, run
 
 SOURCE = Path(os.environ.get("LLAMA_CPP", ROOT / ".venv-bench" / "llama.cpp"))
 
@@ -25,14 +24,6 @@ def without_tokenizer(self, vocab_only):
 TextModel.prepare_metadata = without_tokenizer
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
-
-
-@dataclass(frozen=True)
-class Rates:
-    """Holds the tokens that are prefilled, and that are decoded, in a second."""
-
-    prefill: float
-    decode: float
 
 
 def is_built() -> bool:

@@ -1,6 +1,7 @@
 """Runs our programs, genai's and transformers' models in one way, for their speed and their logits."""
 
 import json
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 import pipeline
-from benchmarks.contenders import THREADS
+from benchmarks.contenders import NEW_TOKENS, THREADS, Rates
+from stages.lib.probes import prose
 from stages.lib.runtime.spans import Span
 
-NEW_TOKENS = 64
+KL_TOKENS = 384
 _SETTLE_S = 0.3
 """Idle thread pools spin for a while, at the cost of whoever runs next."""
 
@@ -31,16 +34,26 @@ def _speed(started: float, first: float) -> Speed:
     return Speed(1000 * (first - started), (NEW_TOKENS - 1) / (perf_counter() - first))
 
 
-class Ours:
-    def __init__(self, program: str) -> None:
-        self.program = pipeline.load_program(program, threads=THREADS)
+def text_ids(checkpoint: Path) -> list[int]:
+    tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+    return tokenizer.encode(prose.ESSAY + prose.RECIPE).ids[:KL_TOKENS]
 
-    def speed(self, prompt: Sequence[int]) -> Speed:
+
+class Ours:
+    def __init__(self, program: str, kernels: str = "auto") -> None:
+        self.program = pipeline.load_program(program, threads=THREADS, kernels=kernels)
+
+    def speed(self, *prompts: Sequence[int]) -> Speed:
         sleep(_SETTLE_S)
         metrics = self.program.generate(
-            [prompt], max_new_tokens=NEW_TOKENS, ignore_stop=True, reuse_prefix=False
+            prompts, max_new_tokens=NEW_TOKENS, ignore_stop=True, reuse_prefix=False
         ).metrics
         return Speed(1000 * metrics.ttft_s, metrics.decode_tokens_per_s)
+
+    def rates(self, prompt: int, batch: int) -> Rates:
+        """Time prompts of random tokens, as llama.cpp's benchmark does."""
+        speed = self.speed(*(random.choices(range(100, 5000), k=prompt) for _ in range(batch)))
+        return Rates(1000 * batch * prompt / speed.ttft_ms, speed.decode)
 
     def logits(self, ids: Sequence[int]) -> np.ndarray:
         sequences = self.program._sequences
@@ -103,13 +116,3 @@ class Transformers:
     @torch.inference_mode()
     def logits(self, ids: Sequence[int]) -> np.ndarray:
         return self._model(torch.tensor([ids])).logits[0].numpy()
-
-
-def memory_bandwidth() -> float:
-    """Return the most bytes that the cores can read in a second."""
-    values, best = torch.ones(1 << 29), 0.0
-    for _ in range(5):
-        started = perf_counter()
-        values.sum()
-        best = max(best, values.nbytes / (perf_counter() - started))
-    return best

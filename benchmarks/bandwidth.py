@@ -1,0 +1,44 @@
+"""The speed of decoding that memory allows: its bandwidth, over the bytes that a token must read."""
+
+import json
+from functools import partial
+from pathlib import Path
+from timeit import repeat
+
+import onnx_ir as ir
+import torch
+
+from benchmarks.contenders import THREADS
+
+_FLOATS = 1 << 28
+
+
+def limit(build: dict, checkpoint: Path) -> tuple[str, list[float]]:
+    """Return a description of the limit, and the tokens in a second that it allows."""
+    read, bandwidth = _bytes_per_token(build["onnx_path"], checkpoint), _bandwidth()
+    return f"memory's limit, {read / 1e6:.0f} MB at {bandwidth / 1e9:.1f} GB/s", [bandwidth / read]
+
+
+def _bandwidth() -> float:
+    """Return the best of several ways to read a GiB. A product with a vector reads many rows at once."""
+    torch.set_num_threads(THREADS)
+    values = torch.ones(_FLOATS)
+    products = [partial(torch.mv, values.view(-1, 1 << n), torch.ones(1 << n)) for n in (10, 12, 14, 16)]
+    return values.nbytes / min(min(repeat(read, number=1, repeat=5)) for read in (values.sum, *products))
+
+
+def _bytes_per_token(graph: str, checkpoint: Path) -> float:
+    """Count the chosen experts, and the embedding only if it is also the output matrix."""
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    is_tied, config = config.get("tie_word_embeddings", False), config.get("text_config", config)
+    experts = config.get("num_experts_per_tok", 1) / config.get(
+        "num_experts", config.get("num_local_experts", 1)
+    )
+    tensors = {
+        value.const_value.offset: value.const_value for value in ir.load(graph).graph.initializers.values()
+    }
+    return sum(
+        tensor.nbytes
+        * (experts if ".experts." in tensor.name else is_tied or "embed_tokens" not in tensor.name)
+        for tensor in tensors.values()
+    )
