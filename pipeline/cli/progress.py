@@ -4,12 +4,15 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TextIO
 
 from pipeline.units import format_size
 from stages.progress import Advance, Progress, Unit
 
 LINE_EVERY_S = 15
+BARS_AFTER_S = 0.5
 SMALL = 8 * 2**20
 """Fewer bytes than this are done before a line about them could be read."""
 
@@ -38,12 +41,23 @@ class PlainProgress(Progress):
         self._stream.flush()
 
 
+@dataclass(eq=False)
+class _Bar:
+    label: str
+    total: int | None
+    unit: Unit
+    done: int = 0
+    task_id: Any = None
+    """rich's name for it, once it is shown."""
+
+
 class LiveProgress(PlainProgress):
-    """The bars exist only while there are tasks, so a build that has none never imports rich."""
+    """Bars appear only once a task has lasted a moment, so a quick command never imports rich."""
 
     def __init__(self, stream: TextIO) -> None:
         super().__init__(stream)
         self._bars: Any = None
+        self._open: list[_Bar] = []
         self._changing = threading.RLock()
 
     @contextmanager
@@ -51,23 +65,23 @@ class LiveProgress(PlainProgress):
         if unit == "bytes" and total is not None and total < SMALL:
             yield lambda amount: None
             return
+        bar, timer = _Bar(_sentence(label), total, unit), threading.Timer(BARS_AFTER_S, self._show)
         with self._changing:
-            bars = self._bars = self._bars or _start_bars(self._stream)
-            task = bars.add_task(_sentence(label), total=total, count="")
-        done = 0
-
-        def advance(amount: int) -> None:
-            nonlocal done
-            done += amount
-            bars.update(task, completed=done, count=_count(done, total, unit))
-
+            self._open.append(bar)
+            if self._bars:
+                self._show()
+            else:
+                timer.start()
         try:
-            yield advance
+            yield partial(self._advance, bar)
         finally:
+            timer.cancel()
             with self._changing:
-                bars.update(task, visible=False)
-                if not any(shown.visible for shown in bars.tasks):
-                    bars.stop()
+                self._open.remove(bar)
+                if self._bars:
+                    self._bars.remove_task(bar.task_id)
+                if self._bars and not self._open:
+                    self._bars.stop()
                     self._bars = None
 
     def note(self, message: str) -> None:
@@ -76,6 +90,22 @@ class LiveProgress(PlainProgress):
                 self._bars.console.print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
             else:
                 super().note(message)
+
+    def _show(self) -> None:
+        with self._changing:
+            for bar in self._open:
+                if bar.task_id is None:
+                    self._bars = self._bars or _start_bars(self._stream)
+                    bar.task_id = self._bars.add_task(bar.label, total=bar.total, count="")
+                    self._advance(bar, 0)
+
+    def _advance(self, bar: _Bar, amount: int) -> None:
+        with self._changing:
+            bar.done += amount
+            if self._bars and bar.done and bar in self._open:
+                self._bars.update(
+                    bar.task_id, completed=bar.done, count=_count(bar.done, bar.total, bar.unit)
+                )
 
 
 def _start_bars(stream: TextIO) -> Any:

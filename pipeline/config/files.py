@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
+from pipeline.config.overrides import MAX_DEPTH
 from stages.errors import InputError
 
 MAX_BYTES = 2**20
-MAX_DEPTH = 32
 MAX_VALUES = 10_000
 SUFFIXES = (".yaml", ".yml")
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from pipeline.config.files import MAX_DEPTH
 from stages.errors import InputError
 from stages.lib.settings import MACHINE_KEYS
 from stages.spelling import hint
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from hydra.core.override_parser.types import Override
 
 MAX_BUILDS = 1024
+MAX_DEPTH = 32
 MAX_LENGTH = 65536
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)\s*(?:=(?P<text>.*))?", re.DOTALL)
 _PLAIN = re.compile(r"(?!(?:null|true|false|inf|nan)$)[a-z][\w./-]*", re.IGNORECASE | re.ASCII)

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image
 
 from stages.errors import InputError
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts, VisionFacts
-from stages.lib.runtime.images import ImageSource, image_name, read_image
 from stages.lib.runtime.spans import Grid
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from stages.lib.runtime.images import ImageSource
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,10 @@ class PictureReader:
     def __init__(self, model: Path, facts: ModelFacts, grids: Sequence[Grid]) -> None:
         self._model, self._facts, self._grids = model, facts, grids
 
-    def open(self, source: ImageSource) -> Picture:
+    def open(self, source: "ImageSource") -> Picture:
         """Read and prepare an image, or refuse it if the build is text only."""
+        from stages.lib.runtime.images import image_name, read_image  # A text prompt is spared Pillow.
+
         if (vision := self._facts.vision) is None or not self._grids:
             raise InputError(
                 "An image was given, but this build is text only. Images need a checkpoint with a vision "
@@ -62,13 +67,13 @@ class PictureReader:
             return TileProcessor(folder, config, split=self._facts.split_images)
         return image_processor(folder, config)
 
-    def _as_grid(self, image: Image.Image, name: str, vision: VisionFacts) -> Picture:
+    def _as_grid(self, image: "Image", name: str, vision: VisionFacts) -> Picture:
         """Resize the image to the compiled size that is nearest to its own, and cut it into patches."""
         grid = own = vision.grid(image.height, image.width)
         if own not in self._grids:
             grid = min(self._grids, key=lambda grid: _distance(image, grid, vision.patch_size))
         height, width = (side * vision.patch_size for side in grid)
-        resized = image.resize((width, height), Image.Resampling(self._processor.resample))
+        resized = image.resize((width, height), self._processor.resample)
         pixels = np.asarray(self._processor(resized, do_resize=False)["pixel_values"], np.float32)
         if pixels.shape != vision.pixel_shape(grid):
             raise InputError(
@@ -83,7 +88,7 @@ class PictureReader:
         return Picture(token_ids, [pixels], grid, None if grid == own else note)
 
 
-def _distance(image: Image.Image, grid: Grid, patch_size: int) -> float:
+def _distance(image: "Image", grid: Grid, patch_size: int) -> float:
     """Return how far a size is from the image's. A stretch loses more than scaling, so it counts double."""
     down, across = (
         math.log(own / side / patch_size) for own, side in zip(image.size[::-1], grid, strict=True)

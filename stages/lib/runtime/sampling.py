@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, Protocol
 
@@ -94,9 +95,9 @@ class Sampler:
     ) -> None:
         """`index` is the prompt's place in its call. With the seed, it names the stream."""
         self._sampling, self._constraint = sampling, constraint
-        self._random = np.random.default_rng(None if sampling.seed is None else [sampling.seed, index])
+        self._seed = None if sampling.seed is None else [sampling.seed, index]
         self._answer: Counter[int] = Counter()
-        self._seen = np.unique(np.asarray(prompt if sampling.repetition_penalty != 1 else (), np.intp))
+        self._seen = np.fromiter(set(prompt if sampling.repetition_penalty != 1 else ()), np.intp)
         self._biased = np.fromiter(sampling.logit_bias, np.intp)
         self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
         self._suppressed = np.asarray(sampling.suppress_tokens, np.intp)
@@ -107,6 +108,11 @@ class Sampler:
             or sampling.frequency_penalty
             or len(self._biased) + len(self._suppressed) + len(sampling.begin_suppress_tokens)
         )
+
+    @cached_property
+    def _random(self) -> "np.random.Generator":
+        """It is made on first use, which spares greedy decoding the import of `numpy.random`."""
+        return np.random.default_rng(self._seed)
 
     def choose(self, logits: np.ndarray) -> int:
         """Return the next token, given the logits of the whole vocabulary, which are left as they are."""

@@ -22,7 +22,8 @@ TEMPLATE = (
     "{{ tools | tojson }}{{ enable_thinking is false }}"
     "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}{% endfor %}<|im_start|>"
 )
-HEAVY = {"torch", "transformers", "onnx", "hydra", "omegaconf", "rich", "huggingface_hub"}
+HEAVY = {"torch", "transformers", "onnx_ir", "hydra", "omegaconf", "rich", "huggingface_hub", "PIL"}
+"""onnx itself is not among these, since the graph is edited with it to call our kernels."""
 
 
 @pytest.fixture(scope="module")
