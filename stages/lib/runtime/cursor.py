@@ -38,13 +38,13 @@ class Cursor:
 
     def after(self, span: Span) -> "Cursor":
         """Return the end of the sequence once the span has been added."""
-        history, run_for = self.history + span.keys.tobytes(), self.final_length(span)
+        length, history = self.length + len(span), self.history + span.keys.tobytes()
         if span.images is None:
-            return Cursor(self.length + len(span), self.lags, history, run_for)
+            return Cursor(length, self.lags, history, length + span.following)
         used = np.maximum.accumulate(span.images.rope.max(axis=0, initial=-1)) + 1
         over_text = (self.lag,) * (self.length - len(self.lags))
         over_span = (self.lag + np.arange(1, len(span) + 1) - used).tolist()
-        return Cursor(self.length + len(span), (*self.lags, *over_text, *over_span), history, run_for)
+        return Cursor(length, (*self.lags, *over_text, *over_span), history, length + span.following)
 
     def rewound(self, length: int) -> "Cursor":
         """Return the end of the sequence's first `length` tokens."""

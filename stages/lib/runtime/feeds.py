@@ -43,22 +43,22 @@ class FeedBuilder:
         num_logits: int,
     ) -> dict[str, np.ndarray]:
         """Return the ids and positions. `batch` has the slot of each row; one without a chunk is padding."""
-        ids = np.empty((len(batch), seq_len), np.int64)
-        positions = np.empty((4 if self._has_mrope else 1, *ids.shape), np.int64)
-        ids.fill(self._filler)
-        positions.fill(PADDING)
-        for row, slot in enumerate(batch):
-            if (chunk := chunks.get(slot)) is not None:
-                count, cursor = len(chunk), cursors[slot]
-                ids[row, :count] = chunk.token_ids
-                positions[0, row, :count] = np.arange(cursor.length, cursor.length + count)
-                if self._has_mrope:
-                    positions[1:, row, :count] = cursor.rope(chunk)
-        feeds = {"input_ids": ids, "position_ids": positions if self._has_mrope else positions[0]}
+        # Lists are quicker than NumPy for the few numbers of a decode step.
+        ids, positions = [], []
+        for slot in batch:
+            own = chunks[slot].token_ids if slot in chunks else ()
+            start, padding = cursors[slot].length, seq_len - len(own)
+            ids.append([*own, *[self._filler] * padding])
+            positions.append([*range(start, start + len(own)), *[PADDING] * padding])
+        feeds = {"input_ids": np.array(ids, np.int64), "position_ids": np.array(positions, np.int64)}
+        if self._has_mrope:
+            feeds["position_ids"] = planes = np.stack([feeds["position_ids"]] * 4)
+            for slot, chunk in chunks.items():
+                planes[1:, batch.index(slot), : len(chunk)] = cursors[slot].rope(chunk)
         if self._names_slots or len(batch) < self._slots:
-            feeds["batch_index"] = np.array(batch, np.int64)[:, None]
+            feeds["batch_index"] = np.array([[slot] for slot in batch], np.int64)
         if self._has_read_length:
-            reach = positions[0].max()
+            reach = max(map(max, positions))
             length = next(length for length in self._read_lengths(seq_len) if length > reach)
             feeds[COMP_CTX_LENGTHS] = np.zeros(length, np.int64)
         if self._has_lengths:

@@ -152,14 +152,15 @@ class Scheduler:
         started, self._prefilled = perf_counter(), 0
         if self._sequences.skips_idle_slots:
             self._close_gaps()
-        completions = {slot: entry.completion for slot, entry in self._decoding.items()}
-        spans = {slot: Span(completion.token_ids[-1:]) for slot, completion in completions.items()}
-        results = self._sequences.extend(spans)
-        updates = {slot: _advance(completions[slot], logits[-1]) for slot, logits in results.items()}
+        entries = self._decoding
+        spans = {slot: Span(entry.completion.token_ids[-1:]) for slot, entry in entries.items()}
+        results = self._sequences.step(spans)
+        updates = {slot: _advance(entries[slot].completion, logits[-1]) for slot, logits in results.items()}
         self._decode_s += perf_counter() - started
         for slot, update in updates.items():
-            completions[slot].decode_clock[1] = self._decode_s
-            self._report(slot, completions[slot], update)
+            completion = entries[slot].completion
+            completion.decode_clock[1] = self._decode_s
+            self._report(slot, completion, update)
 
     def _close_gaps(self) -> None:
         """Move answers next to each other, once the idle slots between them have cost as much as that."""

@@ -94,9 +94,7 @@ class Sequences:
         """
         for slot, span in spans.items():
             self.check(span, self.length(slot))
-        self._rerun_past_original_context(spans)
-        for slot in spans:
-            self.vacate(slot, self._cursors[slot].length)
+        self._make_way(spans)
         if logits == "last" or self._feeds.has_num_logits:
             runs = list(self._plan(spans, decodable=[slot for slot in spans if self._cursors[slot].length]))
         else:
@@ -109,6 +107,14 @@ class Sequences:
                     results[slot].clear()
                 results[slot].append(rows)
         return {slot: np.concatenate(rows) if len(rows) > 1 else rows[0] for slot, rows in results.items()}
+
+    def step(self, spans: Mapping[int, Span]) -> dict[int, np.ndarray]:
+        """Do as `extend` does, where each span is one text token and no slot is empty or full.
+
+        It leaves out the checks and the planning, whose time would add to that of every decoded token.
+        """
+        self._make_way(spans)
+        return self._execute(_Run(self._decode, self._batch(spans), spans, 1), "last", hand_over=False)
 
     def snapshot(self, slot: int) -> Snapshot:
         """Return the slot's sequence as it is now. The snapshot stays valid whatever happens to the slot."""
@@ -161,13 +167,18 @@ class Sequences:
             raise InputError("This model has state that cannot be rewound. Restore a snapshot instead.")
         return cursor.rewound(length)
 
-    def _rerun_past_original_context(self, spans: Mapping[int, Span]) -> None:
+    def _make_way(self, spans: Mapping[int, Span]) -> None:
+        """Do what must come before the spans are written to their slots."""
+        if (original := self._spec.interface.original_context) is not None:
+            self._rerun_past(original, spans)
+        for slot in spans:
+            self.vacate(slot, self._cursors[slot].length)
+
+    def _rerun_past(self, original: int, spans: Mapping[int, Span]) -> None:
         """Run a slot's tokens again if its span takes it to the other side of LongRoPE's original context.
 
         The sequence's length decides how all of its tokens are rotated, so every stored key changes.
         """
-        if (original := self._spec.interface.original_context) is None:
-            return
         stale = {}
         for slot, span in spans.items():
             cursor = self._cursors[slot]
@@ -215,9 +226,11 @@ class Sequences:
         feeds |= self._feeds.images(run.chunks, first_run=not self._has_run)
         rows = run.session.run(feeds, fetch_state=hand_over)["logits"]
         self._has_run = True
+        results = {}
         for slot, chunk in run.chunks.items():
             self._cursors[slot] = self._cursors[slot].after(chunk)
-        return {slot: rows[run.batch.index(slot), -len(chunk) :] for slot, chunk in run.chunks.items()}
+            results[slot] = rows[run.batch.index(slot), -len(chunk) :]
+        return results
 
     def _move_state(self, session: Session) -> None:
         if self._needs_state():

@@ -19,6 +19,8 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """Take the next token, and return the text that it completes, which may be empty."""
+        if not self._held and (piece := self._decoder.fixed_text(token)) is not None:
+            return piece
         if not self._decoder.is_shown(token):
             return ""
         self._held.append(token)

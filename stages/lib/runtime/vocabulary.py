@@ -3,10 +3,11 @@
 import re
 import threading
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
+from tokenizers.decoders import ByteLevel
 
 from stages.errors import InputError, UnsupportedError
 from stages.lib.models.text_facts import TextFacts
@@ -32,6 +33,10 @@ class Decoder:
         """Return whether a token is part of the text. Special tokens and unknown ids are not."""
         return False
 
+    def fixed_text(self, token: int) -> str | None:
+        """Return a token's text, if that neither depends on its neighbours nor changes theirs."""
+        return None
+
     def token_bytes(self, token: int) -> bytes:
         """Return the bytes that a token adds in the middle of a text. They may be part of a character."""
         once, twice = (self.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
@@ -48,6 +53,8 @@ class Vocabulary(Decoder):
         tokenizer.encode_special_tokens = facts.splits_special_tokens
         steps = tokenizer.decoder.__getstate__() if tokenizer.decoder else b""
         self._is_byte_level, self._has_byte_tokens = b'"ByteLevel"' in steps, b'"ByteFallback"' in steps
+        self._only_joins_bytes = isinstance(tokenizer.decoder, ByteLevel) and not facts.cleans_up_spaces
+        self._decode_one = lru_cache(maxsize=4096)(tokenizer.decode)
 
     @cached_property
     def added_tokens(self) -> dict[int, AddedToken]:
@@ -72,6 +79,11 @@ class Vocabulary(Decoder):
     def is_shown(self, token: int) -> bool:
         added = self.added_tokens.get(token)
         return not added.special if added else self._tokenizer.id_to_token(token) is not None
+
+    def fixed_text(self, token: int) -> str | None:
+        if self._only_joins_bytes and INCOMPLETE not in (text := self._decode_one((token,))):
+            return text
+        return None
 
     def token_bytes(self, token: int) -> bytes:
         name = self._tokenizer.id_to_token(token) or ""

@@ -98,11 +98,12 @@ def test_a_stop_string_ends_an_answer_and_is_never_streamed():
 
 def test_tokens_are_passed_on_before_the_next_step(monkeypatch):
     sequences, events = toy_sequences(), []
-    extend = sequences.extend
-    monkeypatch.setattr(sequences, "extend", lambda *given: events.append("step") or extend(*given))
+    extend, step = sequences.extend, sequences.step
+    monkeypatch.setattr(sequences, "extend", lambda *given: events.append("prefill") or extend(*given))
+    monkeypatch.setattr(sequences, "step", lambda spans: events.append("step") or step(spans))
     completion = completions(on_update=lambda update: events.append(update.token_id))[1]
     serve(Scheduler(sequences), completion)
-    assert events == ["step", completion.token_ids[0], "step", completion.token_ids[1]]
+    assert events == ["prefill", completion.token_ids[0], "step", completion.token_ids[1]]
 
 
 @pytest.mark.parametrize("target", ["cpu", "ai100"])
@@ -210,14 +211,12 @@ def test_a_run_that_fails_ends_the_running_requests_and_the_queue_goes_on(monkey
 
 def timed(monkeypatch, sequences, served):
     """On a clock where tokenizing takes 1 s, a row's prefill 10 s and a decode step 2 s."""
-    spent, extend = [1], sequences.extend
-
-    def timed_extend(spans, *logits):
-        spent.append(2 if any(map(sequences.length, spans)) else 10 * len(spans))
-        return extend(spans, *logits)
-
+    spent, extend, step = [1], sequences.extend, sequences.step
     monkeypatch.setattr(scheduling, "perf_counter", lambda: sum(spent))
-    monkeypatch.setattr(sequences, "extend", timed_extend)
+    monkeypatch.setattr(
+        sequences, "extend", lambda *given: spent.append(10 * len(given[0])) or extend(*given)
+    )
+    monkeypatch.setattr(sequences, "step", lambda spans: spent.append(2) or step(spans))
     serve(scheduler := Scheduler(sequences), *served)
     return metrics(served, sum(spent), 1 if scheduler.prefills_singly else sequences.slots)
 
