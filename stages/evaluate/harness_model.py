@@ -158,5 +158,6 @@ class ProgramLM(TemplateLM):
                     f"A task generates with {name}={settings[name]}, which programs lack. Remove it."
                 )
         temperature = float(settings.get("temperature", 1.0)) if settings["do_sample"] else 0.0
-        given = {name: settings[name] for name in _SAMPLING if settings.get(name)}
-        return Sampling(**given | {"temperature": temperature}, seed=self._seed)
+        given: dict[str, Any] = {name: settings[name] for name in _SAMPLING if settings.get(name)}
+        given |= {"temperature": temperature, "seed": self._seed}
+        return Sampling(**given)
