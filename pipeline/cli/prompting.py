@@ -57,11 +57,12 @@ def template_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
 def read_text(name: str) -> str:
     """Return the text of a file, or of stdin for a dash."""
     try:
-        return sys.stdin.read() if name == STDIN else Path(name).expanduser().read_text("utf-8-sig")
+        text = sys.stdin.read() if name == STDIN else Path(name).expanduser().read_text("utf-8")
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror}. Give the path of a file.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{name} is not UTF-8 text. Save it in UTF-8.") from error
+    return text.removeprefix("\N{BYTE ORDER MARK}")
 
 
 def read_conversation(name: str) -> Conversation:

@@ -1,5 +1,6 @@
 """Declares the bodies of OpenAI's requests. A field that is not declared here is refused."""
 
+from codecs import BOM_UTF8
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -167,7 +168,7 @@ class Body(Fields):
     def parse(cls, body: bytes) -> Self:
         """Return the fields of a request, or raise an `ApiError` for the first that is wrong."""
         try:
-            fields = from_json(body, allow_inf_nan=False, cache_strings="keys")
+            fields = from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False, cache_strings="keys")
         except ValueError as error:
             raise ApiError(f"The body is not JSON: {error}.") from None
         try:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cache, cached_property
 from typing import Any, ClassVar, NoReturn
@@ -49,6 +50,20 @@ class ChatTemplate:
         if not found:
             raise InputError("The chat template leaves out the last message, so it cannot be continued.")
         return before if after.startswith(" ") else before.rstrip()  # The template may trim a message.
+
+    def unread(self, conversation: Conversation) -> list[str]:
+        """Return a phrase for each thing in the conversation that the template passes over in silence."""
+        messages, given = conversation.messages, conversation.template_arguments
+        unread = ["the tools"] if conversation.tools and "tools" not in self._source else []
+        unread += [
+            f"the argument {name}" for name in sorted(given.keys() - self.arguments(conversation).keys())
+        ]
+        for role in sorted({message["role"] for message in messages} - {"user", "assistant"}):
+            marked = [{**each, "content": _MARK} if each["role"] == role else each for each in messages]
+            with suppress(InputError):
+                if _MARK not in self.render(Conversation(marked, conversation.tools)):
+                    unread.append(f"messages with the role {role!r}")
+        return unread
 
     def arguments(self, conversation: Conversation) -> dict[str, Any]:
         """Return the variables that the template gets beside the messages. It gets none that it lacks."""

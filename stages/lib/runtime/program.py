@@ -182,8 +182,9 @@ class Program:
         speed = metrics(completions, perf_counter() - started, at_once)
 
         notes = {id(picture): picture.note for own in pictures for picture in own if picture.note}
+        unread = {note for each in asked if isinstance(each, Conversation) for note in self.codec.notes(each)}
         unused = self._settings.notes(applied=checkpoint_settings, given=given)
-        return Generation(outputs, speed, (*notes.values(), *unused))
+        return Generation(outputs, speed, (*notes.values(), *sorted(unread), *unused))
 
     def logits(self, rows: Sequence[Sequence[int]]) -> np.ndarray:
         """Return the next token's logits after each row of token ids, as [rows, vocabulary]."""

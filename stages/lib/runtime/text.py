@@ -81,6 +81,11 @@ class TextCodec:
         """Return the text that the model reads, which ends where its answer starts."""
         return self._template(self.template_source(conversation)).render(conversation)
 
+    def notes(self, conversation: Conversation) -> list[str]:
+        """Return a note on each thing in the conversation that does not reach the model."""
+        unread = self._template(self.template_source(conversation)).unread(conversation)
+        return [f"The checkpoint's chat template ignores {phrase}." for phrase in unread]
+
     def encode_chat(self, conversation: Conversation) -> list[int]:
         """Return the tokens of the rendered conversation, in which the template has marked each image."""
         text = self.render(conversation)

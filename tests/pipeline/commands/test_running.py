@@ -102,6 +102,13 @@ def test_a_conversation_reaches_the_model_as_transformers_renders_it(generate, c
     assert answer(pack, turns, **options) == expected
 
 
+def test_a_mistyped_template_argument_gets_a_note(cli, pack):
+    ran = cli(
+        "generate", "--program", pack, "--prompt=Hi", "--max-new-tokens=1", "--template-arg=thinks=false"
+    )
+    assert "Note: The checkpoint's chat template ignores the argument thinks." in ran.stderr
+
+
 def test_one_message_is_one_conversation(pack):
     with pipeline.load_program(pack) as program:
         outputs = program.generate({"role": "user", "content": "Hi"}, max_new_tokens=6).outputs
@@ -130,7 +137,7 @@ def test_a_prompt_comes_from_a_file_or_stdin_and_a_dash_gets_a_hint(
     cli, generate, pack, tmp_path, monkeypatch
 ):
     (tmp_path / "prompt.txt").write_text("Grüß\ndich", "utf-8-sig")
-    monkeypatch.setattr(sys, "stdin", io.StringIO("Grüß\ndich"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffGrüß\ndich"))
     expected = generate("--prompt", "Grüß\ndich")
     assert generate("--prompt-file", "-") == generate("--prompt-file", tmp_path / "prompt.txt") == expected
     assert "--prompt-file -" in cli("generate", "--program", pack, "--prompt", "-").stderr

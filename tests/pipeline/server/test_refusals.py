@@ -97,6 +97,10 @@ def test_fields_that_change_nothing_are_accepted(server):
     assert plain["choices"] == other["choices"]
 
 
+def test_a_body_may_start_with_a_byte_order_mark(server):
+    assert server.fetch(CHAT, json.dumps(HELLO).encode("utf-8-sig"))[0] == 200
+
+
 def test_no_url_is_fetched_and_no_file_is_opened(server, tmp_path):
     Image.new("RGB", (8, 8)).save(photo := tmp_path / "photo.png")
     with socket.create_server(("127.0.0.1", 0)) as ours:

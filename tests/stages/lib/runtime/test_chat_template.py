@@ -60,6 +60,12 @@ def test_every_feature_of_templates_gives_transformers_ids(escapes, tmp_path):
         assert codec.encode_chat(Conversation(MESSAGES, tools, arguments)) == expected
 
 
+def test_what_a_template_passes_over_is_named():
+    conversation = Conversation(MESSAGES, TOOLS, {"enable_thinking": True, "continue_final_message": True})
+    assert ChatTemplate(EVERY_FEATURE, {}).unread(conversation) == ["messages with the role 'skipped'"]
+    assert ChatTemplate(READS_PARTS, {}).unread(conversation) == ["the tools", "the argument enable_thinking"]
+
+
 def test_a_tool_call_in_openais_form_is_what_a_template_expects():
     spelt = CALL | {"function": CALL["function"] | {"arguments": json.dumps(CALL["function"]["arguments"])}}
     (message,) = Conversation([{"role": "assistant", "content": None, "tool_calls": [spelt]}]).messages
