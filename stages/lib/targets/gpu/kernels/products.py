@@ -83,7 +83,8 @@ def linear(op: Scope, x: Value, matrix: WeightSpec, bias: WeightSpec | None = No
             stored, scheme = [op.floats(piece)], FP32
         else:
             stored, scheme = list(operands(op, piece)), piece.scheme
-        products.append(multiply(op, flat, stored, scheme, (len(piece.rows), width), own_bias))
+        ordered = op.in_column_order(flat, piece)
+        products.append(multiply(op, ordered, stored, scheme, (len(piece.rows), width), own_bias))
     result = products[0] if len(products) == 1 else op.Concat(*products, axis=-1)
     return result if is_quantised else op.Reshape(result, op.Concat(op.Shape(x, end=-1), [rows], axis=0))
 
