@@ -41,11 +41,11 @@ def _trial(options: RunOptions) -> Check:
         return Check(_TRIAL, "skipped", "It needs the provider and an adapter.")
     import numpy as np
 
-    from stages.lib.targets.gpu.provider import explained, load, tiny_graph
+    from stages.lib.targets.gpu.provider import load, tiny_graph, using_device
 
     x, remedy = np.arange(16, dtype=np.float32).reshape(4, 4), "Update the GPU's driver."
     try:
-        with explained("multiply two matrices"):
+        with using_device("multiply two matrices"):
             (square,) = load(tiny_graph({"x": x}, lambda op, x: [op.MatMul(x, x)])).run(None, {"x": x})
     except BuildError as error:
         return Check(_TRIAL, "failed", f"It fails on {adapter.name}.", remedy, str(error))

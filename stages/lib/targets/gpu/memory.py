@@ -1,8 +1,10 @@
 """Calculates what a program takes of an adapter's memory, from the model's sizes."""
 
+from dataclasses import replace
+
 from stages.lib.models.facts import ModelFacts, image_grids
 from stages.lib.targets.compile_options import CompileOptions
-from stages.lib.targets.gpu.adapter import Adapter
+from stages.lib.targets.gpu.adapter import Adapter, gibibytes
 from stages.lib.targets.gpu.options import cache_length
 from stages.lib.targets.sizing import Sizing
 
@@ -27,7 +29,7 @@ def sizing(facts: ModelFacts, options: CompileOptions[None], adapter: Adapter) -
         activations = tokens * max(layout.widest_product, 2 * facts.experts * layout.expert_width)
     width = options.precision.bytes_per_weight
     is_widened = options.precision.bits("matrix") == 16 and not adapter.has_fp16
-    return Sizing(
+    found = Sizing(
         options.part,
         devices=1,
         weights_bytes=round(parameters * (_FP32 if is_widened else width)),
@@ -35,6 +37,10 @@ def sizing(facts: ModelFacts, options: CompileOptions[None], adapter: Adapter) -
         activation_bytes=activations * _LIVE_COPIES * _FP32,
         capacity_bytes=adapter.memory_bytes,
     )
+    if found.fits:
+        return found
+    needs = f"The {options.part} program needs about {gibibytes(found.total_bytes)}"
+    return replace(found, notes=(f"{needs}, and {adapter.name} has {gibibytes(adapter.memory_bytes)}.",))
 
 
 def _keys_and_values(facts: ModelFacts, ctx_len: int, places: int) -> int:

@@ -1,6 +1,7 @@
 """Loads graphs on ONNX Runtime's WebGPU provider, holds tensors on its device, and explains its errors."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -19,9 +20,12 @@ from stages.lib.targets.shared.host import ort
 LESS_DEVICE_MEMORY = f"Choose a narrower precision, or close what else uses the GPU. {LESS_MEMORY}"
 _FATAL_ONLY = 4
 _OUT_OF_MEMORY = ("out_of_device_memory", "out of memory", "failed to create gpu buffer", "bad_alloc")
+_TOO_LARGE = ("too many storage buffers", "exceeds the max buffer size")
 _NO_ADAPTER = "failed to get a webgpu"
 # The provider only logs that it has lost its device. The error comes from the next wait for a result.
 _LOST = ("device lost", "device is lost", "device_lost", "failed to download data from buffer")
+_TURN = threading.RLock()
+"""All of a process's sessions share one command encoder, which the provider does not lock."""
 
 
 @cache
@@ -99,16 +103,19 @@ def tiny_graph(examples: Mapping[str, Any], compute: Callable[..., Sequence[ir.V
 
 
 @contextmanager
-def explained(action: str) -> Iterator[None]:
-    """Turn the provider's errors into a `StageError` that gives the cause and the remedy."""
+def using_device(action: str) -> Iterator[None]:
+    """Keep other threads off the device, and turn its errors into a `StageError` with cause and remedy."""
     try:
-        yield
+        with _TURN:
+            yield
     except BuildError:
         raise
     except Exception as error:  # ONNX Runtime's errors have no common base.
         words, failed = str(error).lower(), f"The GPU failed to {action}"
         if isinstance(error, MemoryError) or any(sign in words for sign in _OUT_OF_MEMORY):
             raise StageError(f"{failed}: it ran out of memory. {LESS_DEVICE_MEMORY}") from error
+        if any(sign in words for sign in _TOO_LARGE):
+            raise StageError(f"{failed}: a tensor is larger than its buffers. {LESS_MEMORY}") from error
         if any(sign in words for sign in _LOST):
             raise StageError(
                 f"{failed}: the device was lost. A driver resets a GPU that is full, or busy for too long. "

@@ -22,12 +22,13 @@ from stages.lib.targets.gpu.adapter import Adapter, gibibytes
 from stages.lib.targets.gpu.discovery import usable_adapter
 from stages.lib.targets.gpu.options import pads_chunks
 from stages.lib.targets.gpu.origins import Origins
-from stages.lib.targets.gpu.provider import allocate, download, explained, upload
+from stages.lib.targets.gpu.provider import allocate, download, upload, using_device
 from stages.lib.targets.gpu.slots import SlotStage
 from stages.lib.targets.gpu.widening import widen_floats
 from stages.lib.targets.shared.host import ort
 
 _UNREAD = "image_idx_output"
+"""The host has no use for this output, since each run is fed only its own images."""
 
 
 @dataclass(frozen=True)
@@ -52,16 +53,15 @@ class GpuSession:
         self._uncaptured = ort.RunOptions()
         self._uncaptured.add_run_config_entry("gpu_graph_id", "-1")
         self._step: _Step | None = None
-        with explained(f"load {folder}"):
+        with using_device(f"load {folder}"):
             self._model = model = ir.from_proto(
                 onnx.load_from_string(graph or (folder / spec.graph).read_bytes())
             )
-            is_widened = spec.precision is Precision.FP16 and not adapter.has_fp16
-            if is_widened:
+            if spec.precision is Precision.FP16 and not adapter.has_fp16:
                 widen_floats(model)
                 self.runner += ", in fp32 since it lacks fp16"
             shapes = self._state_shapes(spec)
-            _check_fit(model, shapes.values(), adapter, is_widened=is_widened)
+            _check_fit(model, shapes.values(), adapter)
             self._load(spec)
             self._dtypes = {port.name: port.dtype for port in spec.interface.states}
             self._state = {n: upload(self._session, np.zeros(s, self._dtypes[n])) for n, s in shapes.items()}
@@ -96,7 +96,7 @@ class GpuSession:
     def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
         is_step = self.captures and feeds["input_ids"].shape == (self._slots, 1) and FEATURES[0] not in feeds
         given = {name: x for name, x in {**self._no_images, **feeds}.items() if name in self._inputs}
-        with explained(f"run {self._folder}"):
+        with using_device(f"run {self._folder}"):
             if is_step:
                 self._step = self._step or self._captured(given)
                 return self._replay(self._step, given)
@@ -106,13 +106,13 @@ class GpuSession:
             return self._run_once(given, self._state)
 
     def read_state(self, names: Collection[str]) -> Tensors:
-        with explained("hand over its state"):
+        with using_device("hand over its state"):
             return {
                 name: download(self._state[name], self._dtypes[name]) for name in names if name in self._state
             }
 
     def write_state(self, states: Tensors) -> None:
-        with explained("take a state"):
+        with using_device("take a state"):
             for name, value in states.items():
                 self._state[name].update_inplace(value)
 
@@ -120,7 +120,8 @@ class GpuSession:
         """Do nothing, since the device keeps its states at no cost."""
 
     def close(self) -> None:
-        self._step, self._stage, self._state, self._session = None, None, {}, None
+        with using_device(f"close {self._folder}"):
+            self._step, self._stage, self._state, self._session = None, None, {}, None
 
     def _state_shapes(self, spec: ProgramSpec) -> dict[str, tuple[int, ...]]:
         """Take the shapes from the graph, whose caches may be longer than the context."""
@@ -192,17 +193,19 @@ class GpuSession:
         return {name: download(*output) for name, output in step.outputs.items()}
 
 
-def _check_fit(
-    model: ir.Model, states: Collection[tuple[int, ...]], adapter: Adapter, *, is_widened: bool
-) -> None:
+def _check_fit(model: ir.Model, states: Collection[tuple[int, ...]], adapter: Adapter) -> None:
     """Refuse a program that cannot fit. The provider may only log a failed allocation, and go on."""
-    tensors = [
-        value.const_value for value in model.graph.initializers.values() if value.const_value is not None
-    ]
-    weights = sum(4 * tensor.size if is_widened else tensor.nbytes for tensor in tensors)
+    weights = sum(map(_loaded_bytes, model.graph.initializers.values()))
     state = sum(4 * math.prod(shape) for shape in states)
     if weights + state > adapter.memory_bytes:
         raise InputError(
             f"This program needs {gibibytes(weights)} for weights and {gibibytes(state)} for state, and "
             f"{adapter.name} has {gibibytes(adapter.memory_bytes)}. {provider.LESS_DEVICE_MEMORY}"
         )
+
+
+def _loaded_bytes(weight: ir.Value) -> int:
+    """Return what a weight takes on the device. One that the graph casts is widened as it loads."""
+    assert weight.const_value is not None
+    is_widened = any(reader.op_type == "Cast" for reader in weight.consumers())
+    return 4 * weight.const_value.size if is_widened else weight.const_value.nbytes

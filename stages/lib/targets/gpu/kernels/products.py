@@ -30,8 +30,12 @@ def holds(role: Role, blocks: Blocks) -> bool:
 
 
 def pieces(weight: Weight) -> list[Weight]:
-    """Cut a weight along its first axis into the fewest pieces that each fit a buffer."""
-    size = max(dtype.itemsize * math.prod(shape) for dtype, shape in weight.layout.values())
+    """Cut a weight along its first axis into the fewest pieces that each fit a buffer.
+
+    fp16 counts as float32, to which it is widened for validation and for an adapter that lacks it.
+    """
+    layout = weight.layout.values()
+    size = max((4 if dtype.kind == "f" else dtype.itemsize) * math.prod(shape) for dtype, shape in layout)
     if size <= options.LARGEST_BUFFER:
         return [weight]
     rows = len(weight.rows)

@@ -56,6 +56,12 @@ def test_plan_gives_the_memory_of_the_adapter(cli, machine):
     assert four["state_bytes"] == 5 * one["state_bytes"] > 0
 
 
+def test_plan_notes_a_program_that_the_adapter_cannot_hold(cli, machine):
+    for adapter in (SOFTWARE, SMALL):
+        machine(adapter)
+        assert (f"GiB, and {adapter.name} has" in cli("plan", *BUILD).stdout) == (adapter is SMALL)
+
+
 def test_doctor_lists_the_adapters_and_fails_for_no_lack(cli, machine, tmp_path):
     machine(SOFTWARE, SMALL, extra=False)
     ran = cli("doctor", "hw=gpu", "--out", tmp_path / "report.json", "--json")
@@ -77,10 +83,11 @@ def test_doctor_computes_on_a_real_adapter(cli, adapter, tmp_path):
         ("Failed to download data from buffer. wgpu::MapAsyncStatus value: 4", "the device was lost"),
         ("vkQueueSubmit failed with VK_ERROR_DEVICE_LOST", "the device was lost.* Start again"),
         ("vkAllocateMemory failed with VK_ERROR_OUT_OF_DEVICE_MEMORY", "out of memory. Choose a narrower"),
+        ("Too many storage buffers in shader. Current: 20, Max is 16", "its buffers. A smaller ctx_len"),
         ("Failed to get a WebGPU adapter: No supported adapters", "takes none of the adapters. Update"),
         ("Anything else", "failed to run: Anything else"),
     ],
 )
 def test_an_error_of_the_provider_is_explained(words, cause):
-    with pytest.raises(StageError, match=cause), provider.explained("run"):
+    with pytest.raises(StageError, match=cause), provider.using_device("run"):
         raise RuntimeError(words)

@@ -1,5 +1,6 @@
 """A program runs on the adapter, with its state there, through our runtime and without it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
@@ -26,6 +27,7 @@ SHAPES = ("hw=gpu", "prefill_seq_len=16", "ctx_len=256")
 HYBRID = ("model=qwen3_5_moe", *SHAPES, "full_batch_size=2", "image_sizes=[[64,96]]")
 """The suite that every target passes validates this build."""
 PROMPT = list(range(30, 50))
+ON_SHAPES = {"Shape", "Cast", "Gather", "Concat", "Reshape", "ReduceProd", "Add", "Sub", "Squeeze"}
 
 
 @pytest.fixture(scope="module")
@@ -56,17 +58,7 @@ def test_a_decode_step_is_replayed_with_no_product_on_the_cpu_and_only_logits_co
         assert session._session._sess.is_webgpu_graph_capture_enabled()
         assert {state.device_name() for state in session._state.values()} == {"webgpu"}
         on_cpu = {kind for _, kind in provider.nodes_on_cpu(session._session)}
-        assert on_cpu <= {
-            "Shape",
-            "Cast",
-            "Gather",
-            "Concat",
-            "Reshape",
-            "ReduceProd",
-            "Add",
-            "Sub",
-            "Squeeze",
-        }
+        assert on_cpu <= ON_SHAPES
         assert session.notes == ()
 
 
@@ -110,6 +102,17 @@ def test_an_adapter_without_fp16_computes_in_float32(pack, adapter, build, monke
     with pipeline.load_program(pack) as program, pipeline.load_program(on_cpu) as reference:
         assert program.runner.endswith("in fp32 since it lacks fp16")
         assert relative_error(program.logits([PROMPT]), reference.logits([PROMPT])).max() < 1e-4
+
+
+def test_two_programs_can_run_on_two_threads(pack):
+    def logits_of(program):
+        return np.stack([program.logits([PROMPT[:length]]) for length in range(1, 13)])
+
+    with pipeline.load_program(pack) as first, pipeline.load_program(pack) as second:
+        alone = logits_of(first)
+        with ThreadPoolExecutor(2) as pool:
+            for together in pool.map(logits_of, (first, second)):
+                np.testing.assert_allclose(together, alone, atol=1e-2)
 
 
 def test_a_pack_answers_through_the_server(pack):

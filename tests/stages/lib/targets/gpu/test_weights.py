@@ -11,7 +11,7 @@ from stages.lib.ir.lowering import lower, serialised
 from stages.lib.ir.scope import GraphOptions
 from stages.lib.ir.weight_spec import KERNELS, WeightSpec
 from stages.lib.quantize.blocks import Blocks
-from stages.lib.quantize.schemes import FP32
+from stages.lib.quantize.schemes import FP16, FP32
 from stages.lib.targets.gpu import options, provider
 from stages.lib.targets.gpu.dialect import DIALECT
 from stages.lib.targets.gpu.widening import widen_activations
@@ -126,7 +126,7 @@ def test_a_step_and_a_chunk_of_any_length_mix_the_chosen_experts(tmp_path, monke
         assert error(session.run(None, feeds)[0], mixed(scheme, weights, feeds)) < 1e-5
 
 
-@pytest.mark.parametrize("scheme", [FP32, Blocks(8, 32, zero_points=True)], ids=str)
+@pytest.mark.parametrize("scheme", [FP16, Blocks(8, 32, zero_points=True)], ids=str)
 def test_a_tied_embedding_that_no_buffer_holds_is_split(tmp_path, monkeypatch, scheme):
     monkeypatch.setattr(options, "LARGEST_BUFFER", 2500)
     table, feeds = seeded(101, 64), {"input_ids": np.arange(101)[None]}
@@ -136,4 +136,5 @@ def test_a_tied_embedding_that_no_buffer_holds_is_split(tmp_path, monkeypatch, s
 
     session, largest = lowered(tmp_path, scheme, {"table": table}, feeds, there_and_back)
     stored = scheme.decode(scheme.encode(table))
-    assert largest <= 2500 and error(session.run(None, feeds)[0][0], stored @ stored.T) < 1e-5
+    assert largest * (2 if scheme == FP16 else 1) <= 2500  # fp16 must still fit once it is widened.
+    assert error(session.run(None, feeds)[0][0], stored @ stored.T) < 1e-5
