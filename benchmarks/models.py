@@ -8,6 +8,7 @@ and then failed: a type that cannot be built right must be refused before that.
 """
 
 import argparse
+import gc
 import re
 import sys
 import warnings
@@ -149,6 +150,11 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)  # Miniatures are too small to share out.
+    # A target that this machine cannot run refuses every type, which says nothing about the types.
+    for target, outcome in try_type("llama", arguments.hw).items():
+        if outcome.verdict == "refused":
+            sys.exit(f"hw={target} cannot be tried here. {outcome.detail}")
+    gc.freeze()  # The imports are done, and their million objects need not be scanned again.
     failed = False
     for model_type in arguments.types:
         row = try_type(model_type, arguments.hw)
