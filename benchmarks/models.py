@@ -31,6 +31,7 @@ MARKER = "<!-- `make models` writes everything below this line. -->\n"
 TARGETS = ("cpu", "ai100")
 # Chunks are shorter than a miniature's sliding window, and the context is several times as long.
 SHAPES = ("batch_size=2", "prefill_seq_len=16", "ctx_len=256")
+_IMAGES = "image_sizes=[[128,192]]"
 _REFUSED = "### Refused"
 _UNTRIED = "not tried"
 
@@ -53,6 +54,7 @@ def try_type(model_type: str, targets: Sequence[str] = TARGETS) -> Row:
         overrides = (
             f"model.miniature={model_type}",
             *SHAPES,
+            _IMAGES,
             f"hw={','.join(targets)}",
             f"cache.dir='{cache}'",
         )
@@ -85,7 +87,7 @@ def render(rows: Mapping[str, Row]) -> str:
         "",
         f"Of the {len(rows)} causal-LM types in transformers {version('transformers')}, miniatures validate "
         f"for {', '.join(counts)} and {last_count}.",
-        f"The graphs ran on ONNX Runtime {version('onnxruntime')}, with `{' '.join(SHAPES)}`.",
+        f"The graphs ran on ONNX Runtime {version('onnxruntime')}, with `{' '.join(SHAPES)} {_IMAGES}`.",
         "A figure is the `max_error` of the validation report. A real checkpoint may still be refused if its",
         "config turns on more than its miniature's does, such as ALiBi in `falcon` or experts in `gemma4`.",
         "",
@@ -158,7 +160,7 @@ def main() -> None:
     failed = False
     for model_type in arguments.types:
         row = try_type(model_type, arguments.hw)
-        print(model_type, *dict.fromkeys(map(_cell, row.values())), sep=" | ", flush=True)
+        print(model_type, *(f"{target} {_cell(row[target])}" for target in row), sep=" | ", flush=True)
         if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             record(model_type, row)
         failed |= any(outcome.verdict == "failed" for outcome in row.values())

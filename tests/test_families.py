@@ -19,6 +19,11 @@ PRESETS = {
 FAMILIES = [name for name, preset in PRESETS.items() if "miniature" in preset]
 # Each needs a part of the tracer that no named family does.
 OTHERS = ["deepseek_v2", "gemma4_text", "gptj", "lfm2", "olmo_hybrid"]
+OTHER_STATES = [
+    *("qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"),
+    *("bamba", "falcon_h1", "granitemoehybrid", "mamba2", "nemotron_h"),
+    *("llama4_text", "phi3"),
+]
 
 
 @pytest.mark.parametrize("target", models.TARGETS)
@@ -28,6 +33,20 @@ def test_a_named_family_validates(family, target, build):
     built = build(f"model={family}", f"hw={target}", "image_sizes=[[64,96]]", *models.SHAPES)
     assert built.validation["ok"]
     assert any("random weights" in note for note in built.notes)
+
+
+@pytest.mark.parametrize("target", models.TARGETS)
+@pytest.mark.parametrize("model_type", OTHER_STATES)
+@pytest.mark.exhaustive
+def test_other_kinds_of_state_validate_in_reused_slots(model_type, target, build):
+    shapes = "full_batch_size=2", "prefill_seq_len=16", "ctx_len=256", "image_sizes=[[64,96]]"
+    report = build(f"model.miniature={model_type}", f"hw={target}", *shapes).validation
+    assert set(report["covered"]) >= {
+        "a prompt of more than two chunks",
+        "a last chunk that is not full",
+        "a second prompt after the first",
+        "unequal rows in a batch",
+    }
 
 
 @pytest.mark.parametrize("model_type", OTHERS)

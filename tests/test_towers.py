@@ -126,6 +126,14 @@ def test_smolvlm_describes_a_drawing_as_transformers_does(cli, tmp_path):
     assert "red" in output["text"].lower() and "circle" in output["text"].lower()
 
 
+@pytest.mark.parametrize("hw", ["cpu", "ai100"])
+@pytest.mark.exhaustive
+def test_smolvlm_validates(build, hw):
+    report = build("model=smolvlm_256m", f"hw={hw}", "ctx_len=512").validation
+    print(report["summary"])
+    assert {"an image of every compiled size", "decode steps"} <= set(report["covered"])
+
+
 @pytest.mark.parametrize(
     ("file", "fields", "reason"),
     [

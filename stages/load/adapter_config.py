@@ -61,7 +61,7 @@ class LoraConfig:
             try:
                 decode(cls, {key: value})
             except RecordError as error:
-                raise InputError(f"{ADAPTER_CONFIG} has {key}={value!r:.100}. Correct it.") from error
+                raise InputError(f"Correct {key} in {ADAPTER_CONFIG}: {error}.") from error
         config = decode(cls, given)
         ranks, alphas = (
             (config.r, *config.rank_pattern.values()),

@@ -75,9 +75,7 @@ def describe(checkpoint: Checkpoint, options: LoadOptions) -> ModelFacts:
 
 def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -> _Model:
     published = read_document(checkpoint.path(files.CONFIG, progress))
-    quantisation = read_quantisation(
-        published, optional_document(checkpoint, files.MODELOPT_CONFIG, progress)
-    )
+    quantisation = _quantisation(checkpoint, published, progress)
     config = parse_config(published)
     text = config.get_text_config()
     notes = _miniature_notes(checkpoint, progress) + _rope_notes(published, text)
@@ -88,6 +86,19 @@ def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progres
     normalised = normalise(config)
     lora, empty = _lora(checkpoint, progress), instantiate(parse_config(normalised))
     return _Model(published, normalised, empty, quantisation, tuple(notes), lora)
+
+
+def _quantisation(checkpoint: Checkpoint, published: dict[str, Any], progress: Progress) -> Quantisation:
+    try:
+        return read_quantisation(published, optional_document(checkpoint, files.MODELOPT_CONFIG, progress))
+    except UnsupportedError as error:
+        if len(checkpoint.parts) == 1:
+            raise
+        base, adapter = checkpoint.parts  # QLoRA's adapters name the bitsandbytes copy of their base.
+        raise UnsupportedError(
+            f"The adapter's base, {base.location}, cannot be read. {error} To merge the adapter into that "
+            f"release, give model=RELEASE model.adapter={adapter.location.source}."
+        ) from error
 
 
 def _with_weights(

@@ -258,6 +258,13 @@ def test_a_quantised_base_is_dequantised_where_the_adapter_changes_it(format, lo
     assert [(adapted[name].is_quantised, adapted[name].scheme) for name in changed] == [(True, None)] * 2
 
 
+def test_a_qlora_adapter_is_told_to_take_the_unquantised_base(bases, plain, load, tmp_path):
+    base = shutil.copytree(bases(DENSE), tmp_path / "base-bnb-4bit")
+    checkpoints.edit_config(base, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    with pytest.raises(InputError, match=r"base-bnb-4bit.*bitsandbytes.*model=RELEASE model\.adapter="):
+        load(edit_adapter_config(plain, base_model_name_or_path=str(base)))
+
+
 def test_a_cut_model_takes_its_layers_of_the_adapter(plain, load):
     whole, cut = load(plain).parameters(), load(plain, layers=1).parameters()
     checkpoints.assert_same_tensors(cut, {name: whole[name] for name in cut})
@@ -271,7 +278,7 @@ def test_a_cut_model_takes_its_layers_of_the_adapter(plain, load):
         ({"alora_invocation_tokens": [5]}, r"activated LoRA \(alora_invocation_tokens\)"),
         ({"layer_replication": [[0, 1]]}, "replicated layers"),
         ({"use_novelty": True}, "sets 'use_novelty', which this version does not know"),
-        ({"r": "4"}, "has r='4'"),
+        ({"r": "4"}, "Correct r in .*'4' where a value of type int belongs"),
         ({"r": 0}, "a rank below 1"),
         ({"alpha_pattern": {"(": 2}}, "no regular expression"),
         ({"r": 8}, r"k_proj are \[4, \d+\] and \[\d+, 4\], but with rank 8"),
