@@ -2,6 +2,8 @@
 
 import json
 import os
+import platform
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -10,6 +12,7 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 import pipeline
+from stages.lib.targets.cpu.kernels.compilation import INSTRUCTION_SETS, library_name
 from tests.pipeline.toy import REPOSITORY, artifacts
 
 SWEEP = ["model=qwen3_5_moe", "model.layers=3", "hw=cpu,ai100", "seq=short", "until=compile"]
@@ -30,6 +33,8 @@ def test_a_wheel_elsewhere_builds_the_same_bytes_and_leaves_nothing_behind(tmp_p
         archive.extractall(site)
     assert {path.name for path in site.iterdir() if "-" not in path.name} == {"pipeline", "stages"}
     assert (site / "pipeline/py.typed").is_file()
+    if platform.machine() == "x86_64":
+        assert {path.name for path in site.rglob("*.so")} == set(map(library_name, INSTRUCTION_SETS))
     empty.mkdir()
     surroundings = {"PYTHONHASHSEED": "7", "LC_ALL": "C", "TZ": "Asia/Tokyo", "OMP_NUM_THREADS": "1"}
     places = {"PYTHONPATH": str(site), "PIPELINE_CACHE": str(theirs), "HOME": str(empty), "USER": "other"}
@@ -42,6 +47,16 @@ def test_a_wheel_elsewhere_builds_the_same_bytes_and_leaves_nothing_behind(tmp_p
     found, expected = artifacts(theirs), artifacts(ours)
     assert sum(name.endswith("model.onnx.data") for name in found) == 4
     assert [name for name in {*found, *expected} if found.get(name) != expected.get(name)] == []
+
+
+def test_a_wheel_builds_without_a_c_compiler(tmp_path, monkeypatch):
+    kernels = "stages/lib/targets/cpu/kernels"
+    shutil.copytree(REPOSITORY / kernels, tmp_path / kernels, ignore=shutil.ignore_patterns("*.so"))
+    for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE"):
+        shutil.copy(REPOSITORY / name, tmp_path)
+    monkeypatch.setenv("CC", str(tmp_path / "no compiler"))
+    (wheel,) = WheelBuilder(str(tmp_path)).build(directory=str(tmp_path), versions=["standard"])
+    assert wheel.endswith("py3-none-any.whl")
 
 
 def test_a_hit_imports_nothing_heavy_and_uses_no_network(build):

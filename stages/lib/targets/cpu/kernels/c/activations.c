@@ -73,8 +73,8 @@ Activations prepare_activations(Call *call, const Product *product) {
     self.terms = is_float ? 1 : product->attributes->terms;
     require(call, self.terms >= 1 && self.terms <= MOST_TERMS, "Activations are rounded to 1, 2 or 3 terms.");
     self.stride = (product->tokens * self.terms) | 1;  // At a power of two, groups would evict each other.
-    self.storage =
-        scratch(call, self.groups * self.stride * (is_float ? sizeof(FloatGroup) : sizeof(ByteGroup)));
+    int64_t room = divide_up(self.groups, QUADS) * QUADS;  // A single column is read QUADS groups at a time.
+    self.storage = scratch(call, room * self.stride * (is_float ? sizeof(FloatGroup) : sizeof(ByteGroup)));
     in_parallel(&product->attributes->team, prepare_tokens, &self, product->tokens,
                 product->tokens * self.terms * self.groups * 8);
     return self;

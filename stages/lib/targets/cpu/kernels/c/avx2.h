@@ -79,6 +79,15 @@ INLINE Ints sum_quads(const Ints rows[4]) {
     return (Ints)_mm256_unpacklo_epi64(pairs[0], pairs[1]) + (Ints)_mm256_unpackhi_epi64(pairs[0], pairs[1]);
 }
 
+INLINE __m256i sum_neighbours(__m256i a, __m256i b) {
+    return _mm256_madd_epi16(_mm256_packs_epi32(a, b), _mm256_set1_epi16(1));
+}
+
+INLINE Ints sum_small_quads(const Ints rows[4]) {
+    const __m256i *row = (const __m256i *)rows;
+    return (Ints)sum_neighbours(sum_neighbours(row[0], row[1]), sum_neighbours(row[2], row[3]));
+}
+
 INLINE void transpose_quads(Ints rows[QUADS]) {
     __m256i a = (__m256i)rows[0], b = (__m256i)rows[1];
     rows[0] = (Ints)_mm256_permute2x128_si256(a, b, 0x20);

@@ -53,6 +53,15 @@ INLINE Ints sum_quads(const Ints rows[4]) {
     return (Ints)_mm512_unpacklo_epi64(pairs[0], pairs[1]) + (Ints)_mm512_unpackhi_epi64(pairs[0], pairs[1]);
 }
 
+INLINE __m512i sum_neighbours(__m512i a, __m512i b) {
+    return _mm512_madd_epi16(_mm512_packs_epi32(a, b), _mm512_set1_epi16(1));
+}
+
+INLINE Ints sum_small_quads(const Ints rows[4]) {
+    const __m512i *row = (const __m512i *)rows;
+    return (Ints)sum_neighbours(sum_neighbours(row[0], row[1]), sum_neighbours(row[2], row[3]));
+}
+
 INLINE void transpose_quads(Ints rows[QUADS]) {
     __m512i pairs[4];
     UNROLLED_FOR (int i = 0; i < 4; i += 2) {

@@ -5,11 +5,11 @@
 #include "vector.h"
 
 // The attributes of all operators. One that a node lacks is 0. products.py and mixers.py explain them.
-#define INTEGER_ATTRIBUTES(X)                                                                             \
-    X(terms)                                                                                              \
-    X(bits)                                                                                               \
-    X(block_size) X(gated) X(silu) X(heads) X(kv_heads) X(window) X(turned) X(query_offset) X(key_offset) \
-        X(value_offset)
+#define INTEGER_ATTRIBUTES(X) \
+    X(terms)                  \
+    X(bits)                   \
+    X(block_size)             \
+    X(gated) X(silu) X(heads) X(kv_heads) X(window) X(turned) X(query_offset) X(key_offset) X(value_offset)
 #define FLOAT_ATTRIBUTES(X) X(epsilon) X(scale) X(softcap) X(alpha) X(beta) X(limit)
 
 typedef struct {

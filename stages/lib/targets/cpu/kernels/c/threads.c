@@ -41,11 +41,10 @@ static bool change(Worker *worker, State from, State to) {
     return atomic_compare_exchange_strong(&worker->state, &from, to);
 }
 
-static int64_t part_start(const Job *job, int64_t part) { return job->items * part / job->team.threads; }
-
 static void do_job(const Job *job, int64_t own) {
     for (int64_t offset = 0; offset < job->team.threads; offset++) {
-        int64_t part = (own + offset) % job->team.threads, end = part_start(job, part + 1), first;
+        int64_t part = (own + offset) % job->team.threads, end = part_start(&job->team, job->items, part + 1),
+                first;
         while ((first = atomic_fetch_add(&workers[part].next, job->range)) < end)
             job->task(job->work, first, smaller_of(first + job->range, end));
     }
@@ -66,14 +65,13 @@ static bool poll_for(const Worker *worker, State state) {
     return false;
 }
 
-// Fetches weights until the next job comes. A product reads the two halves of its matrix side by side.
+// Fetches weights until the next job comes.
 static void read_ahead(const Worker *self, const Team *team) {
-    int64_t half = team->upcoming_bytes / 2, part = half / team->threads;
-    const uint8_t *start = team->upcoming + part * (self - workers);
-    for (int64_t at = 0; at < smaller_of(part, MOST_AHEAD) && self->state == IDLE; at += 4 * CACHE_LINE) {
-        prefetch(start + at, 4);
-        prefetch(start + half + at, 4);
-    }
+    const uint8_t *halves[] = {upcoming_start(team, self - workers, 0),
+                               upcoming_start(team, self - workers, 1)};
+    int64_t bytes = smaller_of(part_start(team, team->upcoming_bytes / 2, 1), MOST_AHEAD);
+    for (int64_t at = 0; at < bytes && self->state == IDLE; at += 4 * CACHE_LINE)
+        for (int half = 0; half < 2; half++) prefetch(halves[half] + at, 4);
 }
 
 static void *work_for_ever(void *argument) {
@@ -131,7 +129,7 @@ void in_parallel(const Team *team, Task *task, const void *work, int64_t items, 
     Job job = {task, work, items, larger_of(1, items / divide_up(cost, RANGE_COST)), *team};
     job.team.threads = start_workers(threads);
     for (int64_t part = 0; part < job.team.threads; part++)
-        atomic_store_explicit(&workers[part].next, part_start(&job, part), memory_order_relaxed);
+        atomic_store_explicit(&workers[part].next, part_start(&job.team, items, part), memory_order_relaxed);
     for (Worker *worker = workers + 1; worker < workers + job.team.threads; worker++) {
         worker->job = job;
         if (atomic_exchange(&worker->state, OFFERED) == ASLEEP) sem_post(&worker->alarm);

@@ -11,6 +11,7 @@
 //   to_bytes                    A byte for each lane.
 //   join_quads                  A vector of its quads, which are runs of four lanes.
 //   sum_quads                   Lane r of each quad becomes the sum of that quad of row r.
+//   sum_small_quads             The same, more cheaply, if the sum of any two lanes fits in 16 bits.
 //   transpose_quads             Transposes the quads of QUADS rows.
 //   transpose_within_quads      Transposes the lanes within each quad of four rows.
 //   dot_begin, _step, _end      The exact sum of (weight - middle) * activation over one group, at four
@@ -74,11 +75,11 @@ typedef struct {
 } Rows;
 
 // Bytes from `size` on are read as zeros, since a mapped file may end with the tensor. `spare` then holds a
-// copy.
-INLINE Rows open_rows(const void *tensor, int64_t size, int64_t offset, int64_t stride, Ints spare[LANES]) {
+// copy. `bytes` of each row will be read.
+INLINE Rows open_rows(const void *tensor, int64_t size, int64_t offset, int64_t stride, int64_t bytes,
+                      Ints spare[LANES]) {
     const uint8_t *from = (const uint8_t *)tensor + offset;
-    if (__builtin_expect(offset + (LANES - 1) * stride + VECTOR_BYTES <= size, 1))
-        return (Rows){from, stride};
+    if (__builtin_expect(offset + (LANES - 1) * stride + bytes <= size, 1)) return (Rows){from, stride};
     for (int64_t row = 0, left = size - offset; row < LANES; row++, left -= stride) {
         spare[row] = left >= VECTOR_BYTES ? load_words(from + row * stride) : (Ints){0};
         if (left > 0 && left < VECTOR_BYTES) memcpy(&spare[row], from + row * stride, left);
@@ -93,13 +94,33 @@ INLINE Ints next_row(Rows *rows) {
     return words;
 }
 
+// Asks for a distant line, and brings the next row's following line nearer. Both are tied to the reading of
+// that row, or the compiler would gather such requests into bursts, during which nothing is multiplied.
+INLINE void prefetch_with_row(Rows *rows, const uint8_t *distant) {
+    __asm__ volatile("prefetcht1 %a1\n\tprefetcht0 64(%0)" : "+r"(rows->next) : "p"(distant));
+}
+
 // Reads rows and transposes them, so that lane r of columns[c] is the c-th 32-bit word of row r.
 INLINE void load_columns(const void *tensor, int64_t size, int64_t offset, int64_t stride,
                          Ints columns[LANES]) {
     Ints spare[LANES];
-    Rows rows = open_rows(tensor, size, offset, stride, spare);
+    Rows rows = open_rows(tensor, size, offset, stride, VECTOR_BYTES, spare);
     UNROLLED_FOR (int row = 0; row < LANES; row++) columns[row] = next_row(&rows);
     transpose(columns);
+}
+
+// The same for the first four words alone.
+INLINE void load_four_columns(const void *tensor, int64_t size, int64_t offset, int64_t stride,
+                              Ints columns[4]) {
+    Ints spare[LANES];
+    Rows rows = open_rows(tensor, size, offset, stride, sizeof(__m128i), spare);
+    UNROLLED_FOR (int row = 0; row < 4; row++, rows.next += rows.stride) {
+        __m128i quads[QUADS];
+        UNROLLED_FOR (int quad = 0; quad < QUADS; quad++)
+            quads[quad] = *(const __m128i_u *)(rows.next + 4 * quad * rows.stride);
+        columns[row] = join_quads(quads);
+    }
+    transpose_within_quads(columns);
 }
 
 // Returns e^x within about one unit in the last place, and exactly 0 below -87.
@@ -132,7 +153,7 @@ INLINE float inverse_rms(const float *row, int64_t width, float epsilon) {
 
 // Asks for the next lines of a stretch of memory that will be read soon, and returns where that leaves off.
 INLINE const uint8_t *prefetch(const uint8_t *next, int64_t lines) {
-    for (int64_t line = 0; line < lines; line++) __builtin_prefetch(next + line * CACHE_LINE);
+    for (int64_t line = 0; line < lines; line++) __builtin_prefetch(next + line * CACHE_LINE, 0, 2);
     return next + lines * CACHE_LINE;
 }
 

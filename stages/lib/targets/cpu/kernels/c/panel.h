@@ -1,0 +1,149 @@
+// A panel is the 2 * LANES rows of a matrix that are multiplied together. It is transposed slab by slab, so
+// that each row has a lane.
+#pragma once
+
+#include "activations.h"
+
+enum {
+    SIDES = 2,         // A panel has a vector of rows from each half of the matrix, or gates and their ups.
+    SLAB_STEPS = 128,  // A step is the 32 bits that a lane multiplies at once: four bytes, or one float.
+    SHORT_SLAB = 32,   // With few tokens, shorter slabs spread the reads of memory more evenly.
+    TILE_BYTES = LANES * VECTOR_BYTES,  // A vector of each of a side's rows.
+    TILE_LINES = TILE_BYTES / CACHE_LINE,
+    MOST_COLUMNS = 192,  // The columns of activations that share one unpacking of a panel.
+};
+
+typedef struct {
+    Ints weights[SLAB_STEPS][SIDES];
+    Floats scales[SLAB_STEPS / 4][SIDES];
+    // (zero point - middle) / middle, to be multiplied by a group's `start`.
+    Floats corrections[SLAB_STEPS / 4][SIDES];
+} Slab;
+
+typedef struct {
+    const Run *run;
+    int64_t first_output;
+    int64_t rows[SIDES];  // The row of the whole stack that each side's first lane has.
+    int64_t row_step;
+} Panel;
+
+typedef struct {
+    Activations activations;
+    int64_t outputs, half, panels, row_bytes, blocks, scale_bits, zero_point_bytes;
+    int group_steps, block_shift;  // A block has 1 << block_shift groups.
+} Plan;
+
+// The next panel, which is asked of memory a little at a time while this one is multiplied.
+typedef struct {
+    const uint8_t *next[SIDES];
+    int64_t lines;
+} Ahead;
+
+INLINE void look_ahead(Ahead *ahead, const int lines) {
+    if (ahead->lines <= 0) return;
+    ahead->lines -= lines;
+    UNROLLED_FOR (int side = 0; side < SIDES; side++)
+        UNROLLED_FOR (int line = 0; line < lines; line++) ahead->next[side] = prefetch(ahead->next[side], 1);
+}
+
+static Panel panel_at(const Plan *plan, int64_t index) {
+    const Product *product = &plan->activations.product;
+    const Run *run = &product->runs[index / plan->panels];
+    int64_t base = run->matrix * product->matrix.rows, first = index % plan->panels * LANES;
+    if (product->gating == INTERLEAVED)
+        return (Panel){run, first, {base + 2 * first, base + 2 * first + 1}, 2};
+    return (Panel){run, first, {base + first, base + plan->half + first}, 1};
+}
+
+static const uint8_t *first_byte(const Plan *plan, const Panel *panel) {
+    return (const uint8_t *)plan->activations.product.matrix.values.data + panel->rows[0] * plan->row_bytes;
+}
+
+// Says whether the matrix holds all of a panel's rows, with their ends rounded up to whole vectors.
+static bool has_room(const Plan *plan, const Panel *panel) {
+    int64_t last_row = panel->rows[1] + (LANES - 1) * panel->row_step;
+    return last_row * plan->row_bytes + divide_up(plan->row_bytes, VECTOR_BYTES) * VECTOR_BYTES <=
+           plan->activations.product.matrix.values.count;
+}
+
+static Ahead start_reading(const Plan *plan, const Panel *panel) {
+    const Matrix *matrix = &plan->activations.product.matrix;
+    Ahead ahead = {.lines = divide_up(LANES * plan->row_bytes, CACHE_LINE)};
+    for (int side = 0; side < SIDES; side++) {
+        int64_t row = panel->row_step == 1 ? panel->rows[side] : panel->rows[0] + side * LANES;
+        ahead.next[side] = (const uint8_t *)matrix->values.data + row * plan->row_bytes;
+        if (matrix->bits == 32) continue;
+        int64_t bytes = plan->blocks * plan->scale_bits / 8;
+        prefetch((const uint8_t *)matrix->scales.data + row * bytes, divide_up(LANES * bytes, CACHE_LINE));
+        if (!matrix->zero_points.data) continue;
+        bytes = plan->zero_point_bytes;
+        prefetch((const uint8_t *)matrix->zero_points.data + row * bytes,
+                 divide_up(LANES * bytes, CACHE_LINE));
+    }
+    return ahead;
+}
+
+static Ahead start_upcoming(const Plan *plan, const Panel *panel, int64_t part) {
+    const Team *team = &plan->activations.product.attributes->team;
+    if (!team->upcoming) return (Ahead){{first_byte(plan, panel), first_byte(plan, panel)}};
+    return (Ahead){{upcoming_start(team, part, 0), upcoming_start(team, part, 1)},
+                   divide_up(LANES * plan->row_bytes, CACHE_LINE)};
+}
+
+INLINE void unpack_weights(const Plan *plan, const Panel *panel, int64_t first, int steps, int bits,
+                           bool is_short, Slab *slab, Ahead *ahead) {
+    const Tensor *values = &plan->activations.product.matrix.values;
+    // A word of nibbles makes two steps: its even weights, then its odd ones.
+    const int spread = bits == 4 ? 2 : 1;
+    int64_t size = values->count * (bits == 32 ? 4 : 1), row_bytes = plan->row_bytes;
+    for (int step = 0; step < steps; step += spread * LANES) {
+        for (int side = 0; side < SIDES; side++) {
+            Ints words[LANES];
+            if (is_short) look_ahead(ahead, TILE_LINES * 3 / 8);
+            int64_t offset = panel->rows[side] * row_bytes + (first + step) * 4 / spread;
+            load_columns(values->data, size, offset, panel->row_step * row_bytes, words);
+            UNROLLED_FOR (int word = 0; word < LANES; word++) {
+                slab->weights[step + spread * word][side] =
+                    bits == 4 ? words[word] & 0x0F0F0F0F : words[word];
+                if (bits == 4) slab->weights[step + 2 * word + 1][side] = words[word] >> 4 & 0x0F0F0F0F;
+            }
+        }
+    }
+    // Only a row of floats can end inside a group. What was read past its end belongs to the next row.
+    for (int64_t step = row_bytes / 4 - first; bits == 32 && step < steps; step++)
+        slab->weights[step][0] = slab->weights[step][1] = (Ints){0};
+}
+
+// Transposes the fields from `first` on of a panel's rows, which are scales or zero points, into floats.
+INLINE void unpack_fields(const int bits, const Tensor *tensor, int64_t row_bytes, const Panel *panel,
+                          int64_t first, int64_t count, Floats fields[][SIDES]) {
+    const int per_word = 32 / bits;
+    const float middle = 1 << (bits <= 8 ? bits - 1 : 0);
+    int64_t size = tensor->count * (bits <= 8 ? 1 : bits / 8), skipped = bits == 4 ? first % 2 : 0;
+    for (int side = 0; side < SIDES; side++)
+        for (int64_t field = -skipped; field < count;) {
+            Ints words[4];
+            load_four_columns(tensor->data, size, panel->rows[side] * row_bytes + (first + field) * bits / 8,
+                              panel->row_step * row_bytes, words);
+            UNROLLED_FOR (int word = 0; word < 4; word++)
+                for (int part = 0; part < per_word; part++, field++) {
+                    if (field < 0 || field >= count) continue;
+                    Ints low = words[word] >> part * bits;
+                    if (bits <= 8)
+                        fields[field][side] = to_floats(low & ((1 << bits % 32) - 1)) * (1 / middle) - 1;
+                    else fields[field][side] = bits == 16 ? widen_low_halves(low) : (Floats)low;
+                }
+        }
+}
+
+static void unpack_scales(const Plan *plan, const Panel *panel, int64_t first, int64_t end, Slab *slab) {
+    const Matrix *matrix = &plan->activations.product.matrix;
+    const Tensor *scales = &matrix->scales, *zero_points = &matrix->zero_points;
+    int64_t count = end - first, bytes = plan->zero_point_bytes;
+    if (plan->scale_bits == 32)
+        unpack_fields(32, scales, 4 * plan->blocks, panel, first, count, slab->scales);
+    else unpack_fields(16, scales, 2 * plan->blocks, panel, first, count, slab->scales);
+    if (!zero_points->data) return;
+    if (matrix->bits == 8) unpack_fields(8, zero_points, bytes, panel, first, count, slab->corrections);
+    else unpack_fields(4, zero_points, bytes, panel, first, count, slab->corrections);
+}
