@@ -52,7 +52,7 @@ class SchemeChooser:
         if packed and not others and packed.bits <= bits and self.fits(specs, packed):
             return packed
         # The kernels pay for each block, so a row gets the longest that divides it. Blocks get no zero
-        # points, because the kernel for one token is a fifth faster without them.
+        # points, which would add bytes to read and a step to every block.
         size = math.gcd(LARGEST_BLOCK, *(spec.shape[-1] for spec in specs))
         if size >= _SMALLEST_BLOCK and self.fits(specs, blocks := Blocks(4 if bits == 4 else 8, size)):
             return blocks

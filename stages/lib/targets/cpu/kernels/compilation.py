@@ -19,7 +19,8 @@ INSTRUCTION_SETS = {
 """The compiler's flags for each instruction set, the fastest first."""
 # Without contraction, every copy that the compiler makes of a loop rounds alike.
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
-_AS_LIBRARY = ("-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall")
+# The library's threads outlive its sessions, so it must never be unloaded.
+_AS_LIBRARY = ("-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wl,-z,nodelete", "-Wall")
 
 
 @cache

@@ -8,6 +8,7 @@ enum {
     SIDES = 2,         // A panel has a vector of rows from each half of the matrix, or gates and their ups.
     SLAB_STEPS = 128,  // A step is the 32 bits that a lane multiplies at once: four bytes, or one float.
     SHORT_SLAB = 32,   // With few tokens, shorter slabs spread the reads of memory more evenly.
+    SCALED_GROUPS = SLAB_STEPS / 4,  // The groups whose scales are unpacked together, for one or more slabs.
     TILE_BYTES = LANES * VECTOR_BYTES,  // A vector of each of a side's rows.
     TILE_LINES = TILE_BYTES / CACHE_LINE,
     MOST_COLUMNS = 192,  // The columns of activations that share one unpacking of a panel.
@@ -15,9 +16,9 @@ enum {
 
 typedef struct {
     Ints weights[SLAB_STEPS][SIDES];
-    Floats scales[SLAB_STEPS / 4][SIDES];
+    Floats scales[SCALED_GROUPS][SIDES];
     // (zero point - middle) / middle, to be multiplied by a group's `start`.
-    Floats corrections[SLAB_STEPS / 4][SIDES];
+    Floats corrections[SCALED_GROUPS][SIDES];
 } Slab;
 
 typedef struct {
@@ -59,11 +60,12 @@ static const uint8_t *first_byte(const Plan *plan, const Panel *panel) {
     return (const uint8_t *)plan->activations.product.matrix.values.data + panel->rows[0] * plan->row_bytes;
 }
 
-// Says whether the matrix holds all of a panel's rows, with their ends rounded up to whole vectors.
-static bool has_room(const Plan *plan, const Panel *panel) {
+// Says whether a panel suits `single_column`, for which its rows must go on to the end of a vector.
+static bool can_read_as_it_lies(const Plan *plan, const Panel *panel) {
     int64_t last_row = panel->rows[1] + (LANES - 1) * panel->row_step;
-    return last_row * plan->row_bytes + divide_up(plan->row_bytes, VECTOR_BYTES) * VECTOR_BYTES <=
-           plan->activations.product.matrix.values.count;
+    return plan->activations.group_size == GROUP_SIZE &&
+           last_row * plan->row_bytes + divide_up(plan->row_bytes, VECTOR_BYTES) * VECTOR_BYTES <=
+               plan->activations.product.matrix.values.count;
 }
 
 static Ahead start_reading(const Plan *plan, const Panel *panel) {
@@ -136,10 +138,12 @@ INLINE void unpack_fields(const int bits, const Tensor *tensor, int64_t row_byte
         }
 }
 
-static void unpack_scales(const Plan *plan, const Panel *panel, int64_t first, int64_t end, Slab *slab) {
+static void unpack_scales(const Plan *plan, const Panel *panel, int64_t group, Slab *slab) {
     const Matrix *matrix = &plan->activations.product.matrix;
     const Tensor *scales = &matrix->scales, *zero_points = &matrix->zero_points;
-    int64_t count = end - first, bytes = plan->zero_point_bytes;
+    int64_t last_group = smaller_of(group + SCALED_GROUPS, plan->activations.groups) - 1;
+    int64_t first = group >> plan->block_shift, count = (last_group >> plan->block_shift) + 1 - first,
+            bytes = plan->zero_point_bytes;
     if (plan->scale_bits == 32)
         unpack_fields(32, scales, 4 * plan->blocks, panel, first, count, slab->scales);
     else unpack_fields(16, scales, 2 * plan->blocks, panel, first, count, slab->scales);

@@ -6,18 +6,15 @@
 INLINE void sum_panel(const int bits, const Plan *plan, const Panel *panel, int64_t column, int64_t columns,
                       Floats sums[][SIDES], Ahead *ahead) {
     const int tile = bits == 32 ? LARGEST_TILE : TOKEN_TILE;
-    bool is_single = columns <= 2 && bits != 32 && plan->activations.group_size == GROUP_SIZE &&
-                     has_room(plan, panel),
-         is_short = columns <= 2 * tile;
+    bool is_short = columns <= 2 * tile,
+         is_single = columns <= 2 && bits != 32 && can_read_as_it_lies(plan, panel);
     int64_t groups = plan->activations.groups;
     int64_t slab_groups =
-        is_single ? SLAB_STEPS / 4 : (is_short ? SHORT_SLAB : SLAB_STEPS) / plan->group_steps;
+        is_single ? SCALED_GROUPS : (is_short ? SHORT_SLAB : SLAB_STEPS) / plan->group_steps;
     Slab slab;
     for (int64_t first = 0; first < groups; first += slab_groups) {
         int64_t end = smaller_of(first + slab_groups, groups);
-        if (bits != 32)
-            unpack_scales(plan, panel, first >> plan->block_shift, ((end - 1) >> plan->block_shift) + 1,
-                          &slab);
+        if (bits != 32 && first % SCALED_GROUPS == 0) unpack_scales(plan, panel, first, &slab);
         if (is_single) {
             for (int64_t c = 0; c < columns; c++)
                 multiply_column(plan, panel, &slab, column + c, first, end, sums[c], ahead);

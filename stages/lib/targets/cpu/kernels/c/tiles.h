@@ -101,7 +101,7 @@ INLINE void integer_tile(const int columns, const int bits, const Plan *plan, co
                         dot_step(dots[c][side], (*weights)[side],
                                  x[c].words[bits == 4 ? step / 2 + step % 2 * 4 : step] + (Ints){0}, bits);
         }
-        int64_t block = (group >> plan->block_shift) - (first >> plan->block_shift);
+        int64_t block = (group & (SCALED_GROUPS - 1)) >> plan->block_shift;
         UNROLLED_FOR (int c = 0; c < columns; c++)
             UNROLLED_FOR (int side = 0; side < SIDES; side++) {
                 Ints dot = dot_end(dots[c][side], x[c].start, bits);

@@ -151,7 +151,7 @@ INLINE float inverse_rms(const float *row, int64_t width, float epsilon) {
     return 1 / sqrtf(dot_product(row, row, width) / width + epsilon);
 }
 
-// Asks for the next lines of a stretch of memory that will be read soon, and returns where that leaves off.
+// Asks the second-level cache for lines that will be read soon, and returns where that leaves off.
 INLINE const uint8_t *prefetch(const uint8_t *next, int64_t lines) {
     for (int64_t line = 0; line < lines; line++) __builtin_prefetch(next + line * CACHE_LINE, 0, 2);
     return next + lines * CACHE_LINE;

@@ -29,7 +29,7 @@ def logits(built, **options):
     """Return the logits of a prompt and of a step after it, and the name of what ran them."""
     with pipeline.load_program(folder_of(built), **options) as program:
         steps = [program._sequences.extend({0: Span(ids)}, logits="all")[0] for ids in (PROMPT, [9])]
-        return np.concatenate(steps), program.generate([PROMPT], max_new_tokens=1).metrics.runner
+        return np.concatenate(steps), program.runner
 
 
 @pytest.fixture
