@@ -123,7 +123,7 @@ def test_a_fault_in_what_calibration_wrote_fails_validation(build, text, monkeyp
     ("overrides", "message"),
     [
         (["quantize.calibration=self"], "Add precision=int8 or precision=int4"),
-        (["quantize.max_size=9MB", "hw=ai100"], "ai100 has none"),
+        (["quantize.max_size=9MB", "hw=ai100"], r"not fp16\. Add precision=int4\."),
         ([*INT4, "quantize.max_size=big"], "quantize.max_size: Cannot read the size"),
         ([*INT4, "quantize.tokens=3"], "quantize.tokens is 3"),
         ([*INT4, "quantize.calibration=absent.txt"], "absent.txt"),
