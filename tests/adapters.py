@@ -1,20 +1,14 @@
 """Adapters that peft itself writes, and the logits that peft gives with them."""
 
-import json
 import warnings
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig
 
-from stages.lib.models.architecture import model_class
+from tests.checkpoints import edit_json, pretrained
 
 PROMPTS = [[3, 7, 11, 500, 20, 9, 100], [511, 4]]
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
-
-
-def pretrained(base):
-    return model_class(AutoConfig.from_pretrained(base)).from_pretrained(base, dtype=torch.float32)
 
 
 def write_adapter(base, folder, *, vocabulary=None, saving=None, seed=0, **settings):
@@ -40,6 +34,5 @@ def logits(model, prompts=PROMPTS):
 
 
 def edit_adapter_config(folder, **fields):
-    path = folder / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | fields))
+    edit_json(folder / "adapter_config.json", **fields)
     return folder

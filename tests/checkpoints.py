@@ -10,7 +10,9 @@ from tempfile import TemporaryDirectory, mkdtemp
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
+from stages.lib.models.architecture import model_class
 from stages.lib.models.checkpoints.opening import Checkpoint, open_checkpoint
 from stages.lib.models.checkpoints.parameters import Parameters
 from stages.lib.models.facts import ModelFacts
@@ -95,6 +97,29 @@ def short_hybrid(parent, model_type="qwen3_5_moe"):
     return resized(model_type, parent, text_config=text | layers)
 
 
+def overflowing(parent):
+    """A mixture of experts whose second layer has activations beyond fp16."""
+    folder = miniature("qwen3_moe", parent)
+    tensors = read_tensors(folder)
+    for name in tensors:
+        if "layers.1.mlp.experts." in name and "down_proj" not in name:
+            tensors[name] *= 1000
+    write_tensors(folder, tensors)
+    return folder
+
+
+def pretrained(folder):
+    """Return transformers' own model. Only its eager attention has every feature, such as a soft cap."""
+    kind = model_class(AutoConfig.from_pretrained(folder))
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def one_pass(model, ids):
+    """Return transformers' logits after each of the tokens, computed without a cache."""
+    with torch.no_grad():
+        return model(torch.tensor(ids)[None], use_cache=False).logits[0].numpy()
+
+
 def read_tensors(folder):
     files = sorted(folder.glob("*.safetensors"))
     return {name: tensor.clone() for file in files for name, tensor in load_file(file).items()}
@@ -119,8 +144,13 @@ def write_config(folder, fields):
     return folder
 
 
+def edit_json(path, /, **fields):
+    path.write_text(json.dumps((json.loads(path.read_bytes()) if path.exists() else {}) | fields))
+
+
 def edit_config(folder, **fields):
-    return write_config(folder, read_config(folder) | fields)
+    edit_json(folder / "config.json", **fields)
+    return folder
 
 
 def assert_same_tensors(actual, expected):

@@ -4,13 +4,11 @@ from functools import cache
 
 import numpy as np
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 import pipeline
 from stages.lib.probes.statistics import relative_error
 from stages.validate.measures import TOLERANCE
-from tests.checkpoints import edit_config, miniature, short_hybrid
+from tests.checkpoints import edit_config, miniature, one_pass, pretrained, short_hybrid
 from tests.matrices import matrix
 
 pytestmark = pytest.mark.parametrize("hw", ["cpu", "ai100"])
@@ -26,14 +24,11 @@ def hybrid(tmp_path_factory):
     return short_hybrid(tmp_path_factory.mktemp("hybrid"))
 
 
-@cache
-def transformers_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+transformers_model = cache(pretrained)
 
 
 def expected_logits(folder, ids):
-    with torch.no_grad():
-        return transformers_model(folder)(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+    return one_pass(transformers_model(folder), ids)
 
 
 def prompt(length):

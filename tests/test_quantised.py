@@ -6,7 +6,6 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 import pipeline
 from benchmarks.checkpoints import write_seeded
@@ -17,7 +16,7 @@ from stages.lib.ir.weight_table import WeightTable
 from stages.lib.models.checkpoints.parameters import ParameterIndex
 from stages.lib.targets.ai100.operators import KNOWN_RANK
 from stages.lib.targets.shared import host
-from tests.checkpoints import load, read_config, resized, write_config
+from tests.checkpoints import load, one_pass, pretrained, read_config, resized, write_config
 from tests.quantised import FORMATS, quantised
 
 SHAPES = "ctx_len=64", "prefill_seq_len=16"
@@ -49,9 +48,8 @@ def checkpoint(tmp_path_factory):
 
 
 def assert_has_logits_of(built, twin, tolerance):
-    network = AutoModelForCausalLM.from_pretrained(twin, dtype=torch.float32, attn_implementation="eager")
-    with torch.no_grad(), pipeline.load_program(built.step("compile", "lang").path) as program:
-        expected = network(torch.tensor([PROMPT])).logits[:, -1].numpy()
+    expected = one_pass(pretrained(twin), PROMPT)[-1:]
+    with pipeline.load_program(built.step("compile", "lang").path) as program:
         np.testing.assert_allclose(program.logits([PROMPT]), expected, atol=tolerance, rtol=0)
 
 

@@ -1,7 +1,6 @@
 """Whole builds of vision-language models answer as transformers' own processor and model do."""
 
 import io
-import json
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ import pipeline
 from benchmarks.models import SHAPES
 from stages.errors import UnsupportedError
 from stages.lib.models.miniatures import write_checkpoint
-from tests.checkpoints import load, miniature, read_config, remove_weights
+from tests.checkpoints import edit_json, load, miniature, read_config, remove_weights
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WIDE, TALL = (84, 196), (140, 56)
@@ -59,10 +58,6 @@ def answer(source, processor, images, question, count, **settings):
 
 def noise(size):
     return Image.fromarray(np.random.default_rng(size).integers(0, 256, (*size, 3), np.uint8))
-
-
-def edit(path, **fields):
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | fields))
 
 
 def start_with_bos(folder):
@@ -144,7 +139,7 @@ def test_smolvlm_validates(build, hw):
     ],
 )
 def test_a_processor_that_does_not_fit_the_tower_leaves_a_text_model(tmp_path, file, fields, reason):
-    edit((folder := miniature("llava", tmp_path)) / file, **fields)
+    edit_json((folder := miniature("llava", tmp_path)) / file, **fields)
     loaded = load(folder, tmp_path)
     assert loaded.facts.vision is None
     assert "Built for text only" in loaded.notes and reason in loaded.notes

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 from functools import cache
 from pathlib import Path
 from tempfile import mkdtemp
@@ -16,7 +15,7 @@ from stages.lib.probes import prose
 from stages.lib.runtime.text import TextCodec
 from stages.load.tokenizer import write_tokenizer
 from stages.progress import Progress
-from tests.checkpoints import Memo, edit_config, read_config, write_config
+from tests.checkpoints import Memo, edit_config, edit_json, read_config, write_config
 
 LLAMA_2_TEMPLATE = "{{ bos_token }}{% for m in messages %}[INST] {{ m.content | trim }} [/INST]{% endfor %}"
 
@@ -37,8 +36,7 @@ def stored(folder):
 
 
 def configure(folder, **settings):
-    path = folder / "tokenizer_config.json"
-    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
+    edit_json(folder / "tokenizer_config.json", **settings)
     return folder
 
 

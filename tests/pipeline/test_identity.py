@@ -10,7 +10,7 @@ import pytest
 
 import pipeline
 from pipeline.engine.cache import index
-from tests.checkpoints import miniature
+from tests.checkpoints import edit_json, miniature
 from tests.pipeline.toy import REPOSITORY, STAGES, having, write_checkpoint, write_snapshot
 
 SMALL = ("prefill_seq_len=16", "ctx_len=64")
@@ -28,10 +28,6 @@ class Notes(pipeline.Progress):
 def answer(path):
     with pipeline.load_program(path) as program:
         return program.generate("Hello", max_new_tokens=8).outputs[0].token_ids
-
-
-def edit_json(path, **fields):
-    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | fields))
 
 
 @pytest.mark.slow

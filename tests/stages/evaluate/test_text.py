@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import pipeline
 from stages.evaluate.options import TextOptions
@@ -18,6 +18,7 @@ from stages.evaluate.settings import Budgets
 from stages.evaluate.text import measure_text
 from stages.evaluate.windows import Passage, Window, Windows, cut_text
 from stages.lib.runtime.text import TextCodec
+from tests.checkpoints import pretrained
 
 TEXT = "".join(f"Line {n} of the notes tells of {n * 37 % 11} <b>sheep</b> | goats.\n" for n in range(1, 9))
 TURNS = [{"role": "user", "content": "How many?"}, {"role": "assistant", "content": "Seven, or so."}]
@@ -36,7 +37,7 @@ def by_the_rule(token_ids, window):
 
 def transformers_logits(folder, windows):
     """Return the logits that predict each window's tokens but its first, and transformers' perplexity."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = pretrained(folder)
     with torch.no_grad():
         outputs = [model(ids, labels=ids, use_cache=False) for ids in (torch.tensor([w]) for w in windows)]
     loss = np.average([output.loss.item() for output in outputs], weights=[len(w) - 1 for w in windows])

@@ -17,7 +17,8 @@ from stages.lib.models.checkpoints.parameters import ParameterIndex, Parameters
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.progress import Progress
 from tests import checkpoints
-from tests.adapters import ATTENTION, PROMPTS, edit_adapter_config, logits, pretrained, write_adapter
+from tests.adapters import ATTENTION, PROMPTS, edit_adapter_config, logits, write_adapter
+from tests.checkpoints import pretrained
 from tests.hub import NAME, serving
 from tests.quantised import quantised
 

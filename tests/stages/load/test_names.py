@@ -2,21 +2,25 @@
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 from stages.errors import InputError
-from stages.lib.models.architecture import model_class
 from stages.lib.models.miniatures import write_checkpoint
 from stages.load.names import bare
-from tests.checkpoints import assert_same_tensors, edit_config, read_config, read_tensors, write_tensors
+from tests.checkpoints import (
+    assert_same_tensors,
+    edit_config,
+    pretrained,
+    read_config,
+    read_tensors,
+    write_tensors,
+)
 from tests.layouts import LAYOUTS, experts_one_by_one
 
 LAYER = "model.language_model.layers.1."
 
 
 def as_transformers_loads(folder):
-    model = model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=torch.float32)
-    return {bare(name): tensor for name, tensor in model.state_dict().items()}
+    return {bare(name): tensor for name, tensor in pretrained(folder).state_dict().items()}
 
 
 def text_half(parameters):

@@ -10,7 +10,7 @@ from stages.lib.ir import relowering
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.layers import layer_calls
 from stages.validate.measures import TOLERANCE
-from tests.checkpoints import miniature, read_tensors, resized, write_tensors
+from tests.checkpoints import miniature, overflowing, read_tensors, resized, write_tensors
 
 TARGETS = ["cpu", "ai100"]
 
@@ -181,13 +181,7 @@ def test_layer_by_layer_names_the_first_layer_at_fault(build_with):
 
 
 def test_activations_beyond_fp16_fail_and_point_to_the_layer_and_the_precision(cli, tmp_path):
-    folder = miniature("qwen3_moe", tmp_path)
-    tensors = read_tensors(folder)
-    for name in tensors:
-        if "layers.1.mlp.experts." in name and "down_proj" not in name:
-            tensors[name] *= 1000
-    write_tensors(folder, tensors)
-    model = f"model={folder}", "model.layers=2", "ctx_len=128"
+    model = f"model={overflowing(tmp_path)}", "model.layers=2", "ctx_len=128"
     ran = cli(*model, "hw=ai100")
     assert ran.status == 1
     assert "in layer 1, and the precision fp16 ends at 65504" in ran.stderr

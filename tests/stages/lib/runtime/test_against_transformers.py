@@ -7,13 +7,12 @@ import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import pipeline
 from stages.lib.probes.statistics import relative_error
 from stages.lib.runtime.spans import Span
 from stages.validate.measures import TOLERANCE
-from tests.checkpoints import miniature, resized, short_hybrid
+from tests.checkpoints import miniature, one_pass, pretrained, resized, short_hybrid
 from tests.stages.lib.runtime.histories import play
 
 CHUNK, CTX_LEN = 8, 72
@@ -44,8 +43,7 @@ def checkpoint(tmp_path_factory):
     def write(kind):
         parent = tmp_path_factory.mktemp("checkpoint")
         folder = short_hybrid(parent, MODELS[kind]) if "hybrid" in kind else miniature(MODELS[kind], parent)
-        loader = AutoModelForImageTextToText if "hybrid" in kind else AutoModelForCausalLM
-        model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        model = pretrained(folder)
         assert kind != "windowed" or CHUNK < model.config.sliding_window < CTX_LEN / 2
         return folder, model
 
@@ -61,8 +59,7 @@ def compiled(build, folder, *overrides, chunk=CHUNK):
 def assert_histories_match(program, model, tolerance, examples):
     def check(pieces, logits):
         ids = np.concatenate([piece.token_ids for piece in pieces])
-        with torch.no_grad():
-            expected = model(torch.tensor(ids)[None], use_cache=False).logits[0, -len(logits) :].numpy()
+        expected = one_pass(model, ids)[-len(logits) :]
         np.testing.assert_array_less(relative_error(logits, expected), tolerance)
 
     @settings(max_examples=examples, phases=[Phase.generate])
@@ -104,7 +101,7 @@ def test_any_history_gives_them_with_every_form_of_a_long_context(build, checkpo
 def test_any_history_gives_them_with_the_other_kinds_of_state(build, tmp_path, case):
     model_type, fields, overrides = OTHER_STATES[case]
     folder = resized(model_type, tmp_path, **fields)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = pretrained(folder)
     with pipeline.load_program(compiled(build, folder, *overrides.split()), threads=1) as program:
         assert_histories_match(program, model, TOLERANCE, examples=3)
 
@@ -124,7 +121,7 @@ def test_any_history_gives_them_on_the_stand_in_card(build, checkpoint, sdk, lay
 def test_generation_crosses_longrope_s_original_context_as_transformers_does(build, tmp_path):
     """The prompts share a beginning, which is cached with one set of factors and wanted with the other."""
     folder = resized("phi3", tmp_path, **LONG_ROPE)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = pretrained(folder)
     with pipeline.load_program(compiled(build, folder, BATCH), threads=1) as program:
         for prompt in (list(range(100, 130)), list(range(100, 116))):
             (output,) = program.generate([prompt], max_new_tokens=10, ignore_stop=True).outputs

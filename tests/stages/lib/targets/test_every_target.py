@@ -11,9 +11,7 @@ from typing import get_args
 
 import numpy as np
 import pytest
-import torch
 import yaml
-from transformers import AutoModelForCausalLM
 
 import pipeline
 from stages.errors import ValidationError
@@ -23,7 +21,7 @@ from stages.lib.targets import find_target, target_names
 from stages.lib.targets.protocol import Step
 from stages.records import decode
 from stages.validate.measures import TOLERANCE
-from tests.checkpoints import miniature
+from tests.checkpoints import miniature, one_pass, pretrained
 from tests.test_docs import ROOT
 
 PRESETS = {name: name for name in target_names()} | {"toy_target": "toy"}
@@ -64,8 +62,7 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def logits_of(llama):
-    model = AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32, attn_implementation="eager")
-    return lambda ids: model(torch.tensor([ids]), use_cache=False).logits[0].detach().numpy()
+    return partial(one_pass, pretrained(llama))
 
 
 def test_it_is_found_and_configured_without_a_heavy_import(name, manual):

@@ -4,8 +4,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import pipeline
 from stages.lib.ir.context_forms import ContextForms
@@ -18,7 +16,7 @@ from stages.lib.targets.ai100.context import choose_context, comp_ctx_lengths, k
 from stages.lib.targets.ai100.options import Hardware
 from stages.lib.targets.compile_options import CompileOptions
 from stages.validate.measures import TOLERANCE
-from tests.checkpoints import miniature, short_hybrid
+from tests.checkpoints import miniature, one_pass, pretrained, short_hybrid
 
 WINDOW = 24
 """This is the sliding window of every miniature that has one."""
@@ -29,11 +27,9 @@ def compiled(build, folder, *overrides):
     return [step.path for step in built.stages if step.stage == "compile"]
 
 
-def reference(folder, length, loader=AutoModelForCausalLM):
+def reference(folder, length):
     ids = np.random.default_rng(0).integers(20, 400, length)
-    model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    with torch.no_grad():
-        return ids, model(torch.tensor(ids)[None], use_cache=False).logits[0].numpy()
+    return ids, one_pass(pretrained(folder), ids)
 
 
 def assert_continues_like(sequences, ids, expected, prompt):
@@ -49,7 +45,7 @@ def assert_continues_like(sequences, ids, expected, prompt):
 
 def test_the_hybrid_generates_across_every_length_and_block(build, tmp_path, monkeypatch):
     folder = short_hybrid(tmp_path)
-    ids, expected = reference(folder, 255, AutoModelForImageTextToText)
+    ids, expected = reference(folder, 255)
     shapes = ("prefill_seq_len=32", "ctx_len=256", "comp_ctx_lengths=[64,128,256]")
     (path,) = compiled(build, folder, *shapes, "hw.attention_block_size=100")
     entries = [(each["seq_len"], each["comp_ctx_lengths"]) for each in ProgramSpec.read(path).specializations]

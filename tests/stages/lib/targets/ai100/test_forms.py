@@ -4,30 +4,25 @@ import json
 
 import numpy as np
 import pytest
-import torch
-from transformers import AutoModelForImageTextToText
 
 import pipeline
 from stages.lib.probes.statistics import relative_error
 from stages.lib.runtime.spans import Span
 from stages.lib.targets.shared import host
 from stages.validate.measures import TOLERANCE
-from tests.checkpoints import miniature, short_hybrid
+from tests.checkpoints import miniature, one_pass, pretrained, short_hybrid
 
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory, build):
     """`hybrid(tokens, *overrides)` compares the last logits with transformers', and gives the build."""
     folder = short_hybrid(tmp_path_factory.mktemp("checkpoint"))
-    model = AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
+    model = pretrained(folder)
 
     def compare(tokens, *overrides):
         built = build(f"model={folder}", "model.vision=false", "hw=ai100", "until=compile", *overrides)
         ids = np.random.default_rng(0).integers(20, 400, tokens).tolist()
-        with torch.no_grad():
-            expected = model(torch.tensor([ids]), use_cache=False).logits[0, -1].numpy()
+        expected = one_pass(model, ids)[-1]
         with pipeline.load_program(
             next(s.path for s in built.stages if s.stage == "compile"), threads=1
         ) as program:

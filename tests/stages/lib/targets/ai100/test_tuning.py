@@ -8,7 +8,7 @@ import pytest
 
 from stages.lib.targets.ai100.losses import Losses
 from stages.lib.targets.shared.host import ort
-from tests.checkpoints import miniature, read_tensors, write_tensors
+from tests.checkpoints import overflowing
 from tests.stages.lib.targets.ai100.test_simulation import X, model_of
 
 SMALL = ("hw=ai100", "prefill_seq_len=16", "ctx_len=32")
@@ -56,13 +56,13 @@ def test_the_nodes_at_fault_are_kept_with_those_that_feed_them(body, expected):
 
 def test_a_planted_overflow_passes_once_the_nodes_are_found(cli, sdk, tmp_path):
     """The tests of validation plant the same overflow, and see it fail without them."""
-    folder = miniature("qwen3_moe", tmp_path)
-    tensors = read_tensors(folder)
-    for name in tensors:
-        if "layers.1.mlp.experts." in name and "down_proj" not in name:
-            tensors[name] *= 1000
-    write_tensors(folder, tensors)
-    arguments = (f"model={folder}", "model.layers=2", *SMALL, f"hw.sdk_root={sdk.root}", "--json")
+    arguments = (
+        f"model={overflowing(tmp_path)}",
+        "model.layers=2",
+        *SMALL,
+        f"hw.sdk_root={sdk.root}",
+        "--json",
+    )
     ran = cli(*arguments, "hw.fp32_nodes=auto")
     assert ran.status == 0, ran.stderr
     report = ran.json["builds"][0]["validation"]
