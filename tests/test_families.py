@@ -52,7 +52,8 @@ def test_other_kinds_of_state_validate_in_reused_slots(model_type, target, build
 @pytest.mark.parametrize("model_type", OTHERS)
 @pytest.mark.slow
 def test_a_type_without_a_preset_validates(model_type):
-    assert [outcome.verdict for outcome in models.try_type(model_type).values()] == ["validated"] * 2
+    row = models.try_type(model_type)
+    assert [outcome.verdict for outcome in row.values()] == ["validated"] * 2, row
 
 
 def test_a_miniature_names_a_real_model():

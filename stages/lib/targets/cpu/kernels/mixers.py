@@ -13,6 +13,7 @@ from stages.lib.targets.cpu.native import CLEAR_PADDING
 
 FLOAT16_ATTENTION, CACHES = "Float16Attention", slice(3, 5)
 _MOST_TAPS = 8
+_ATTENTION_SETTINGS = {"num_heads", "kv_num_heads", "scale", "softcap", "local_window_size"}
 _ROTATION = (
     "RotaryEmbedding as rotated",
     "x",
@@ -46,8 +47,8 @@ def swap_mixers(body: Body, *, fp16_cache: bool) -> None:
 def _swap_attention(body: Body, op_type: str) -> None:
     for node in body.each("GroupQueryAttention"):
         given, stock = inputs(node, 17), attributes(node)
-        if any((*given[7:11], *given[12:16])) or not given[16]:  # It has a mask, or the like.
-            continue
+        if any((*given[7:11], *given[12:16])) or not given[16] or stock.keys() != _ATTENTION_SETTINGS:
+            continue  # It has a mask, or the like.
         chunk = dict(zip(("query", "key", "value"), given, strict=False))
         settings = {
             "heads": stock["num_heads"],
