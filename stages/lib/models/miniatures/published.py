@@ -34,10 +34,10 @@ def published_tensors(model: PreTrainedModel, layout: Layout) -> dict[str, Tenso
     state = model.state_dict()
     chosen: dict[str, Distribution | np.ndarray] = {**distributions(model), **computed_tables(model)}
     by_tensor = {id(state[name]): values for name, values in chosen.items()}
-    for names in tied_groups(model):
-        for name in names[1:]:
-            del state[name]
-    stored = revert_weight_conversion(model, state) if layout.experts == "converted" else state
+    # `state` keeps the tied copies alive, or a converted tensor could take the id of one.
+    copies = {name for names in tied_groups(model) for name in names[1:]}
+    own = {name: tensor for name, tensor in state.items() if name not in copies}
+    stored = revert_weight_conversion(model, own) if layout.experts == "converted" else own
     tensors = {}
     for name, tensor in stored.items():
         shape = tuple(tensor.shape)
