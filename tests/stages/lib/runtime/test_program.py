@@ -1,5 +1,6 @@
 """Generation from built programs, against transformers' own `generate`."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -158,6 +159,7 @@ def smollm2_pack(cli, cache_root, tmp_path):
     assert cli("pack", "model=smollm2_135m", "full_batch_size=2", "--out", tmp_path / "pack").status == 0
     hidden = cache_root.rename(tmp_path / "hidden")
     yield tmp_path / "pack"
+    shutil.rmtree(cache_root, ignore_errors=True)  # The server has remembered the pack's digests there.
     hidden.rename(cache_root)
 
 
