@@ -12,6 +12,7 @@ from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from stages.lib.cores import usable_cores
 from stages.lib.ir.interface import WEIGHTS_FILE, weights_file
@@ -147,7 +148,8 @@ def _in_order(batches: Iterable[Batch]) -> Generator[Parts, None, None]:
     """Run batches on all cores, only so far ahead of the reader that memory stays bounded."""
     threads = min(usable_cores(), _MAX_THREADS)
     pending: deque[tuple[int, Future[Parts]]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    # Merging an adapter calls BLAS, whose own threads would spin against these.
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(threads) as pool:
         for batch in batches:
             while pending and (
                 len(pending) > 2 * threads
