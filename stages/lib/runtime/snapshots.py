@@ -23,8 +23,13 @@ class _Copy:
     """States that have left their slot, each with a first axis of length 1."""
 
     def __init__(self, states: Tensors) -> None:
-        self.states = {name: state.copy() for name, state in states.items()}
-        self.nbytes = sum(state.nbytes for state in self.states.values())
+        self.nbytes = sum(state.nbytes for state in states.values())
+        # NumPy asks for huge pages for one large block, which halves the time of the copy.
+        block, self.states = np.empty(self.nbytes, np.uint8), {}
+        for name, state in states.items():
+            own, block = block[: state.nbytes], block[state.nbytes :]
+            self.states[name] = own.view(state.dtype).reshape(state.shape)
+            self.states[name][...] = state
 
 
 @dataclass(eq=False)
