@@ -154,10 +154,11 @@ TURNS = [
 
 
 @pytest.fixture
-def smollm2_pack(cli, cache_root, tmp_path):
+def smollm2_pack(cli, cache_root, tmp_path, monkeypatch):
     """A pack whose cache is gone. The cache comes back afterwards, since the other tests share it."""
     assert cli("pack", "model=smollm2_135m", "full_batch_size=2", "--out", tmp_path / "pack").status == 0
     hidden = cache_root.rename(tmp_path / "hidden")
+    monkeypatch.setenv("PIPELINE_CACHE", str(tmp_path / "empty"))  # A pack's digests are remembered there.
     yield tmp_path / "pack"
     shutil.rmtree(cache_root, ignore_errors=True)  # The server has remembered the pack's digests there.
     hidden.rename(cache_root)
