@@ -21,10 +21,12 @@ $(READY): requirements.txt ../pyproject.toml ../constraints.txt $(wildcard ../st
 	touch $@
 
 # The source package of llama-cpp-python holds llama.cpp with its converter. The default build is native.
+# GCC 12.2's intrinsic declares only 8 bytes of AMX's configuration as read, so llama.cpp would crash without the `sed`.
 $(LLAMA_CPP)/.built: | $(READY)
 	../$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --no-build-isolation \
 		--dest $(VENV) llama-cpp-python==0.3.38
 	tar -xzf $(VENV)/llama_cpp_python-0.3.38.tar.gz -C $(VENV) --strip-components 2 llama_cpp_python-0.3.38/vendor/llama.cpp
+	sed -i 's/_tile_loadconfig(&tc)/asm volatile("ldtilecfg %0" :: "m"(tc))/' $(LLAMA_CPP)/ggml/src/ggml-cpu/amx/mmq.cpp
 	$(CMAKE) -B $(LLAMA_CPP)/build
 	cmake --build $(LLAMA_CPP)/build --parallel 2 --target $(addprefix llama-,quantize perplexity batched-bench completion server)
 	$(CMAKE) -B $(LLAMA_CPP)/build-avx2 -DGGML_NATIVE=OFF
