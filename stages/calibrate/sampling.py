@@ -11,19 +11,16 @@ from typing import Any
 import torch
 from transformers import Cache
 
+from stages.calibrate.openings import openings
 from stages.calibrate.spill import spilled
-from stages.errors import InputError
 from stages.lib.models.wrapping import wrapped
 from stages.lib.probes.reference_model import ReferenceModel
-from stages.lib.runtime.conversation import Conversation
 from stages.lib.runtime.text import TextCodec
 from stages.progress import Progress
 
 _PASSAGE = 128
 """Each token of a passage costs a reading of all the weights, so passages are short and many."""
 _ROWS = 64
-_CHAT_SHARE = 4
-"""One passage in this many opens a user's turn, if the model has a chat template."""
 _RESIDENT_PARAMETERS = 1 << 28
 """The layers of a model that has no more than this stay in memory while it samples."""
 
@@ -39,39 +36,13 @@ def sample_tokens(
     """Return at least `wanted` tokens, as passages drawn from the model's own distribution."""
     length, generator = min(_PASSAGE, longest), torch.Generator().manual_seed(0)
     vocabulary = len(model.network.get_input_embeddings().weight)
-    openings = _openings(codec, vocabulary, math.ceil(wanted / length), length, generator)
-    groups = openings.split(_ROWS)
+    groups = openings(codec, vocabulary, math.ceil(wanted / length), length, generator).split(_ROWS)
     with ExitStack() as stack, progress.task("Sampling text", len(groups) * (length - 1)) as advance:
         is_small = model.network.num_parameters() <= _RESIDENT_PARAMETERS
         for index, layer in enumerate(model.layers):
             paging = partial(_run_paged, model, index, scratch)
             stack.enter_context(model.resident(layer) if is_small else wrapped(layer, paging))
         return torch.cat([_complete(model.network, group, generator, advance) for group in groups])
-
-
-def _openings(
-    codec: TextCodec | None, vocabulary: int, count: int, length: int, generator: torch.Generator
-) -> torch.Tensor:
-    """Return passages with -1 wherever the model is to write. A random first word spreads their topics."""
-    passages = torch.full((count, length), -1)
-    start, chat = (codec.opening, _user_turn(codec)[-(length // 2) :]) if codec else ([], [])
-    words = torch.randint(
-        min(vocabulary, codec.facts.size if codec else vocabulary), (count,), generator=generator
-    )
-    for row, word in enumerate(words.tolist()):
-        opening = chat if chat and row % _CHAT_SHARE == 1 else [*start, word]
-        passages[row, : len(opening)] = torch.tensor(opening)
-    return passages
-
-
-def _user_turn(codec: TextCodec) -> list[int]:
-    """Return the tokens that come before a user's first words, or none without a template that works."""
-    marker = "\N{OBJECT REPLACEMENT CHARACTER}"
-    try:
-        turn = codec.render(Conversation([{"role": "user", "content": marker}]))
-        return codec.encode(turn[: turn.index(marker)], add_special_tokens=False)
-    except (InputError, ValueError):
-        return []
 
 
 @torch.no_grad()
