@@ -59,6 +59,14 @@ def test_a_wheel_builds_without_a_c_compiler(tmp_path, monkeypatch):
     assert wheel.endswith("py3-none-any.whl")
 
 
+def test_a_program_that_is_never_closed_lets_python_exit_quietly(build):
+    folder = build("model=llama", "seq=short", "until=compile").programs["lang_qpc_path"]
+    script = "import sys, pipeline; sys.kept = pipeline.load_program(sys.argv[1])"
+    command = [sys.executable, "-c", script, folder]
+    ran = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, check=False)
+    assert (ran.returncode, ran.stderr) == (0, "")
+
+
 def test_a_hit_imports_nothing_heavy_and_uses_no_network(build):
     build("model=llama", "seq=short")
     command = [sys.executable, "-c", HIT, "model=llama", "seq=short", "--json"]

@@ -80,11 +80,12 @@ class Store:
     @contextlib.contextmanager
     def opened(self, path: str) -> Iterator[None]:
         """Tell this process's other stores that the artifact's files are open."""
-        _open_here[self.root / path] += 1
+        counts = _open_here  # A program that nobody closed gets here after Python has cleared the globals.
+        counts[self.root / path] += 1
         try:
             yield
         finally:
-            _open_here[self.root / path] -= 1
+            counts[self.root / path] -= 1
 
     def is_open_here(self, path: str) -> bool:
         return _open_here[self.root / path] > 0
