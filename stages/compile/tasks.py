@@ -45,4 +45,7 @@ def vendor_tasks(request: Request) -> list[Task]:
 
 
 def tasks(request: Request) -> list[Task]:
-    return [Task(request.compile_options(part), part, 0, LIGHT_MEMORY) for part in request.program_parts]
+    return [
+        Task(request.compile_options(part), part, 0, LIGHT_MEMORY, code=request.target_definition)
+        for part in request.program_parts
+    ]

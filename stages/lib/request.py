@@ -50,7 +50,12 @@ class Request:
 
     def target_code(self, step: Step) -> Code:
         """Return the target's code that one step runs."""
-        return self.target.code[step] | Code(dispatchers=(type(self.target).__module__,))
+        return self.target.code[step] | self.target_definition
+
+    @property
+    def target_definition(self) -> Code:
+        """The module that defines the target and its options, without what its methods import."""
+        return Code(dispatchers=(type(self.target).__module__,))
 
     @property
     def target_name(self) -> str:
