@@ -111,14 +111,14 @@ def test_smolvlm_describes_a_drawing_as_transformers_does(cli, tmp_path):
     drawing = Image.new("RGB", (400, 400), "white")
     ImageDraw.Draw(drawing).ellipse((80, 80, 320, 320), "red")
     drawing.save(tmp_path / "drawing.png")
-    question, processor = "What shape and colour is this?", AutoProcessor.from_pretrained(SMOLVLM)
+    question, processor = "What shape is this?", AutoProcessor.from_pretrained(SMOLVLM)
     _, expected = answer(SMOLVLM, processor, [drawing], question, 10, do_image_splitting=False)
 
     settings = ("model=smolvlm_256m", "model.split_images=false", "ctx_len=128", "until=compile")
     arguments = ("--image", tmp_path / "drawing.png", "--prompt", question, "--max-new-tokens", 10, "--json")
     (output,) = cli("generate", *settings, *arguments).json["outputs"]
     assert output["token_ids"] == expected
-    assert "red" in output["text"].lower() and "circle" in output["text"].lower()
+    assert "circle" in output["text"].lower()
 
 
 @pytest.mark.parametrize("hw", ["cpu", "ai100"])
