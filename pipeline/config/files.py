@@ -89,11 +89,18 @@ def parse(text: str, where: object) -> dict[str, Any]:
         raise InputError(f"{where} is not valid YAML: {str(error).splitlines()[0]}.") from error
     if len(documents) > 1 or not isinstance(documents[0], dict):
         raise InputError(f"{where} must hold one set of lines like `key: value`.")
-    return documents[0]
+    return _without_aliases(documents[0])
 
 
 def read(path: Path) -> dict[str, Any]:
     return parse(read_text(path), path)
+
+
+def _without_aliases(tree: Any) -> Any:
+    """Return a copy in which each alias is a value of its own, so that an override changes only one."""
+    if isinstance(tree, dict):
+        return {key: _without_aliases(value) for key, value in tree.items()}
+    return list(map(_without_aliases, tree)) if isinstance(tree, list) else tree
 
 
 def _check_limits(text: str, where: object) -> None:

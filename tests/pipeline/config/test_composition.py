@@ -144,3 +144,8 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, text, message):
 def test_a_sweep_past_the_limit_is_refused(overrides):
     with pytest.raises(InputError, match="more than 1024 builds"):
         Composer().sweep(overrides, multirun=True)
+
+
+def test_an_override_leaves_the_other_uses_of_a_yaml_anchor_alone():
+    hw = compose("hw=ai100", "hw.prefill.num_devices=2").hw
+    assert [hw[part]["num_devices"] for part in ("prefill", "decode", "vision")] == [2, None, None]
