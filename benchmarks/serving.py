@@ -22,7 +22,7 @@ from benchmarks.figures import Figure, interleave, run_suite
 from stages.lib.probes import prose
 
 HOST = "127.0.0.1"
-CLIENTS, REQUESTS_EACH = 8, 2
+CLIENTS = 8
 PROMPT_WORDS, NEW_TOKENS, CTX_LEN = 80, 128, 512
 SETTLE_S = 0.3
 """Idle thread pools spin for a while, at the cost of whoever runs next."""
@@ -90,9 +90,9 @@ def ask(port: int, prompt: str) -> float:
     return first - started
 
 
-def one_round(asker: Callable[[str], float], texts: Iterator[str], clients: int) -> Round:
+def one_round(asker: Callable[[str], float], texts: Iterator[str], clients: int, requests: int) -> Round:
     """Each client sends its next request as soon as it has its last answer."""
-    asked = [next(texts) for _ in range(clients * REQUESTS_EACH)]
+    asked = [next(texts) for _ in range(requests)]
     sleep(SETTLE_S)
     with ThreadPoolExecutor(clients) as pool:
         started = perf_counter()
@@ -100,10 +100,13 @@ def one_round(asker: Callable[[str], float], texts: Iterator[str], clients: int)
         return Round(len(asked) * NEW_TOKENS / (perf_counter() - started), 1000 * median(waits))
 
 
-def race(askers: list[Callable[[str], float]], clients: int, repeats: int) -> list[list[Round]]:
+def race(
+    askers: list[Callable[[str], float]], *, clients: int, requests: int, repeats: int
+) -> list[list[Round]]:
     """Give the same prompts to each, and return their rounds without the first, which warms up."""
     contenders = {
-        str(at): partial(one_round, asker, prompts(clients), clients) for at, asker in enumerate(askers)
+        str(at): partial(one_round, asker, prompts(clients), clients, requests)
+        for at, asker in enumerate(askers)
     }
     return [rounds[1:] for rounds in interleave(contenders, 1 + repeats).values()]
 
@@ -121,7 +124,12 @@ def serving() -> Iterator[Figure]:
         serve = (sys.executable, "-m", "pipeline", "serve", "--program", program, f"hw.threads={THREADS}")
         with server(*serve) as own:
             with server(*peer, *shapes) as theirs:
-                rounds = race([partial(ask, own), partial(ask, theirs)], CLIENTS, repeats=3)
+                rounds = race(
+                    [partial(ask, own), partial(ask, theirs)],
+                    clients=CLIENTS,
+                    requests=2 * CLIENTS,
+                    repeats=3,
+                )
             work = f"SmolLM2 int4, served to {CLIENTS} clients"
             mine, other = ([each.tokens_per_s for each in side] for side in rounds)
             yield Figure(work, "tokens/s", mine, "llama.cpp", other, at_least=1.3)
@@ -133,7 +141,8 @@ def serving() -> Iterator[Figure]:
                 def call(prompt: str) -> float:
                     return loaded.generate(prompt, max_new_tokens=NEW_TOKENS, ignore_stop=True).metrics.ttft_s
 
-                rounds = race([partial(ask, own), call], clients=1, repeats=9)
+                # The difference is smaller than a machine's drift, so the turns are short and many.
+                rounds = race([partial(ask, own), call], clients=1, requests=1, repeats=25)
     mine, other = ([1000 * NEW_TOKENS / each.tokens_per_s for each in side] for side in rounds)
     yield Figure(
         "SmolLM2 int4, served to one client: an answer", "ms", mine, "the Python API", other, at_most=1.05

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from stages.lib.runtime.completion import Update
 
-TICK_S = 0.025
+TICK_S = 0.05
 """Each write takes a core from the model, to wake the loop and the client. So a stream is written once in a
 tick, and all streams share the ticks. The first token and the last never wait."""
 
