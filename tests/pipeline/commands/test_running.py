@@ -191,7 +191,7 @@ def test_chat_answers_each_line_with_the_history_before_it(cli, pack, tmp_path, 
 
 
 def test_at_a_terminal_ctrl_c_stops_the_answer_and_a_bad_turn_is_dropped(cli, pack, monkeypatch):
-    say, said = pipeline.cli.console.Console.say, []
+    say, said, usual = pipeline.cli.console.Console.say, [], signal.getsignal(signal.SIGINT)
 
     def interrupting(console, text="", end="\n"):
         say(console, text, end)
@@ -207,7 +207,7 @@ def test_at_a_terminal_ctrl_c_stops_the_answer_and_a_bad_turn_is_dropped(cli, pa
         ran = cli("chat", "--program", pack, "--max-new-tokens", 20, "--json")
     assert [turn["content"] for turn in ran.json["messages"][:3]] == ["Hi", "".join(said[:2]), "Again"]
     assert (ran.status, "nowhere.png" in ran.stderr) == (0, True)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is usual
 
 
 def test_bench_times_a_pack(cli, pack, tmp_path):
