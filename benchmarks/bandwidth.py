@@ -1,6 +1,7 @@
 """The speed of decoding that memory allows: its bandwidth, over the bytes that a token must read."""
 
 import json
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from timeit import repeat
@@ -13,18 +14,23 @@ from benchmarks.contenders import THREADS
 _FLOATS = 1 << 28
 
 
-def limit(build: dict, checkpoint: Path) -> tuple[str, list[float]]:
+def limit(build: dict, checkpoint: Path, device: str = "cpu") -> tuple[str, list[float]]:
     """Return a description of the limit, and the tokens in a second that it allows."""
-    read, bandwidth = _bytes_per_token(build["onnx_path"], checkpoint), _bandwidth()
+    read, bandwidth = _bytes_per_token(build["onnx_path"], checkpoint), _bandwidth(device)
     return f"memory's limit, {read / 1e6:.0f} MB at {bandwidth / 1e9:.1f} GB/s", [bandwidth / read]
 
 
-def _bandwidth() -> float:
+def _bandwidth(device: str) -> float:
     """Return the best of several ways to read a GiB. A product with a vector reads many rows at once."""
     torch.set_num_threads(THREADS)
-    values = torch.ones(_FLOATS)
-    products = [partial(torch.mv, values.view(-1, 1 << n), torch.ones(1 << n)) for n in (10, 12, 14, 16)]
-    return values.nbytes / min(min(repeat(read, number=1, repeat=5)) for read in (values.sum, *products))
+    values = torch.ones(_FLOATS, device=device)
+    products = [partial(torch.mv, values.view(-1, 1 << n), values.new_ones(1 << n)) for n in (10, 12, 14, 16)]
+
+    def seconds(read: Callable[[], torch.Tensor]) -> float:
+        """Fetching one element of the result waits for a GPU to finish."""
+        return min(repeat(lambda: read().ravel()[0].item(), number=1, repeat=5))
+
+    return values.nbytes / min(map(seconds, (values.sum, *products)))
 
 
 def _bytes_per_token(graph: str, checkpoint: Path) -> float:
@@ -34,9 +40,8 @@ def _bytes_per_token(graph: str, checkpoint: Path) -> float:
     experts = config.get("num_experts_per_tok", 1) / config.get(
         "num_experts", config.get("num_local_experts", 1)
     )
-    tensors = {
-        value.const_value.offset: value.const_value for value in ir.load(graph).graph.initializers.values()
-    }
+    initializers = (value.const_value for value in ir.load(graph).graph.initializers.values())
+    tensors = {(x.location, x.offset): x for x in initializers if isinstance(x, ir.ExternalTensor)}
     return sum(
         tensor.nbytes
         * (experts if ".experts." in tensor.name else is_tied or "embed_tokens" not in tensor.name)

@@ -99,19 +99,25 @@ class Genai:
 
 
 class Transformers:
-    def __init__(self, checkpoint: Path) -> None:
+    def __init__(self, checkpoint: Path, dtype: torch.dtype = torch.float32, device: str = "cpu") -> None:
         torch.set_num_threads(THREADS)
-        self._model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+        self._model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype).to(device)
 
     @torch.inference_mode()
     def speed(self, prompt: Sequence[int]) -> Speed:
         sleep(_SETTLE_S)
         started = perf_counter()
-        result = self._model(torch.tensor([prompt]), use_cache=True, logits_to_keep=1)
+        token, cache = self._next(prompt, None)
         first = perf_counter()
         for _ in range(NEW_TOKENS - 1):
-            result = self._model(result.logits.argmax(-1), cache=result.cache, use_cache=True)
+            token, cache = self._next([token], cache)
         return _speed(started, first)
+
+    def _next(self, ids: Sequence[int], cache: Any) -> tuple[int, Any]:
+        """Return the next token and the cache. Reading the token waits for a GPU to finish."""
+        tokens = torch.tensor([ids], device=self._model.device)
+        result = self._model(tokens, cache=cache, use_cache=True, logits_to_keep=1)
+        return int(result.logits.argmax()), result.cache
 
     @torch.inference_mode()
     def logits(self, ids: Sequence[int]) -> np.ndarray:
