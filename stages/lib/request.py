@@ -126,7 +126,8 @@ class Request:
             raise InputError(
                 f"prefill_seq_len is {chunk}, above the ctx_len of {ctx_len}. Lower it, or raise ctx_len."
             )
-        return Shapes(config.batch_size, min(chunk, ctx_len), ctx_len, config.full_batch_size)
+        chunk = min(chunk, ctx_len, self.target.longest_chunk or chunk)
+        return Shapes(config.batch_size, chunk, ctx_len, config.full_batch_size)
 
     @property
     def graph_parts(self) -> tuple[str, ...]:

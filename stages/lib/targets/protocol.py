@@ -67,6 +67,8 @@ class Target(Protocol[Settings, Hardware]):
     """The ONNX file that the host can run, relative to the prepared folder."""
     code: Mapping[Step, Code]
     """The target's code that each step runs."""
+    longest_chunk: int | None = None
+    """The most tokens of a row that one run can take. A larger `prefill_seq_len` shrinks to it."""
     card_resource: str | None = None
     """What a Ray node must declare to run programs on the target's card."""
     uncompiled_note: str | None = None

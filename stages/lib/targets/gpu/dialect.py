@@ -18,7 +18,7 @@ DIALECT = Dialect(
         "LastToken": tokens.last_tokens,
         "Linear": products.linear,
         "LinearAttention": recurrence.linear_attention,
-        "PatchAttention": stateless.patch_attention,
+        "PatchAttention": attention.patch_attention,
         "PlainExperts": experts.plain_experts,
         "RmsNorm": norms.rms_norm,
         "Rotate": stateless.rotate,

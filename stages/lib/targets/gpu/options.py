@@ -11,6 +11,8 @@ ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 """The provider's own variable. Set to 1, it stands for `hw.allow_software` where there is no config."""
 LARGEST_BUFFER = 2**30
 """Every Vulkan driver must offer buffers of this many bytes, so an export suits an adapter it never saw."""
+LONGEST_CHUNK = 31
+"""For more queries, the provider's attention takes a shader that is wrong on some adapters (docs/gpu.md)."""
 
 
 @dataclass

@@ -18,7 +18,7 @@ from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.checks import Check
 from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.gpu import discovery, memory
-from stages.lib.targets.gpu.options import GpuRunOptions, Settings
+from stages.lib.targets.gpu.options import LONGEST_CHUNK, GpuRunOptions, Settings
 from stages.lib.targets.inspection import InspectedProgram, Inspection
 from stages.lib.targets.protocol import Target
 from stages.lib.targets.sizing import Sizing
@@ -44,6 +44,7 @@ class Gpu(Target[Settings, None]):
             "validate": Code((f"{__package__}.inspecting",), ("onnxruntime", "onnx", "onnx-ir")),
         }
     )
+    longest_chunk = LONGEST_CHUNK
     card_resource = "gpu_adapter"
 
     def hardware(self, settings: Settings, part: str) -> None:

@@ -1,12 +1,13 @@
-"""Lowers attention to the provider's flash attention, which updates its cache in place."""
+"""Lowers attention over tokens to the provider's fused operator, and that over patches to products."""
 
 from typing import Any
 
 import onnx_ir as ir
 from onnx_ir import Value
 
-from stages.lib.ir.scope import LayerScope, MainScope
+from stages.lib.ir.scope import LayerScope, MainScope, Scope
 from stages.lib.ir.states import KEYS, VALUES
+from stages.lib.targets.gpu.options import LONGEST_CHUNK
 from stages.lib.targets.shared.contrib import CONTRIB
 from stages.lib.targets.shared.kernels import attention as portable
 from stages.lib.targets.shared.kernels import tokens
@@ -37,12 +38,31 @@ def attention(
     return result if op.options.forms.rows == 1 else op.Where(op.shared(tokens.is_real), result, 0.0)
 
 
+def patch_attention(op: Scope, query: Value, key: Value, value: Value, *, heads: int, scale: float) -> Value:
+    """Take one head at a time, so that the scores fit a buffer. An image is too long for the fused form."""
+
+    def attend(head: int) -> Value:
+        queries, keys, values = (op.Gather(x, head, axis=1) for x in (query, key, value))
+        return op.MatMul(op.Softmax(op.Gemm(queries, keys, alpha=scale, transB=1), axis=-1), values)
+
+    return op.Concat(*map(attend, range(heads)), axis=1)
+
+
+def _chunk_length(main: MainScope) -> Value:
+    """Return the chunk's length. One past the limit indexes out of range, so the run fails and is not wrong.
+
+    Our runtime never feeds such a chunk, but a user of plain ONNX Runtime may.
+    """
+    ids = main.inputs["input_ids"]
+    return main.Gather(main.Shape(ids), main.Add(main.Div(main.dim(ids, 1), LONGEST_CHUNK + 1), 1))
+
+
 def _ends(main: MainScope) -> Value:
     """Return the place after each row's chunk, as [batch, 1].
 
     The operator knows no padding, so padding is written after a row's tokens, where the next ones replace it.
     """
-    return main.Add(main.once(tokens.first_position), main.dim(main.inputs["input_ids"], 1))
+    return main.Add(main.once(tokens.first_position), _chunk_length(main))
 
 
 def _last_places(main: MainScope) -> Value:

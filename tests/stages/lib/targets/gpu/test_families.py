@@ -8,7 +8,8 @@ from stages.lib.models.miniatures.writer import write_checkpoint
 from tests.checkpoints import miniature, read_config, remove_weights
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.usefixtures("adapter")]
-SHAPES = ("hw=gpu", "batch_size=2", "prefill_seq_len=16", "ctx_len=64", "image_sizes=[[64,96]]")
+SHAPES = ("hw=gpu", "batch_size=2", "ctx_len=96", "image_sizes=[[96,128]]")
+"""Chunks have their default length, and an image has more patches than that."""
 DENSE = ("llama", "qwen2", "gemma3_text")
 MIXTURES = ("gpt_oss", "qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe")
 MODELS = [(name, None) for name in DENSE] + [(name, width) for width in (96, 128) for name in MIXTURES]

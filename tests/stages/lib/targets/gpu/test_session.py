@@ -18,6 +18,7 @@ from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.spans import Span
 from stages.lib.targets.gpu import discovery, provider
+from stages.lib.targets.gpu.options import LONGEST_CHUNK
 from stages.lib.targets.gpu.session import GpuSession
 from stages.lib.targets.shared.host import ort
 from tests.pipeline.server.running import in_thread
@@ -27,7 +28,7 @@ SHAPES = ("hw=gpu", "prefill_seq_len=16", "ctx_len=256")
 HYBRID = ("model=qwen3_5_moe", *SHAPES, "full_batch_size=2", "image_sizes=[[64,96]]")
 """The suite that every target passes validates this build."""
 PROMPT = list(range(30, 50))
-ON_SHAPES = {"Shape", "Cast", "Gather", "Concat", "Reshape", "ReduceProd", "Add", "Sub", "Squeeze"}
+ON_SHAPES = {"Shape", "Cast", "Gather", "Concat", "Reshape", "ReduceProd", "Add", "Sub", "Div", "Squeeze"}
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +38,9 @@ def hybrid(build):
 
 @pytest.fixture(scope="module")
 def pack(cli, tmp_path_factory):
+    """A validated pack, with the default length of a chunk."""
     folder = tmp_path_factory.mktemp("gpu") / "pack"
-    ran = cli("pack", "model=llama", "model.layers=1", *SHAPES, "--out", folder)
+    ran = cli("pack", "model=llama", "model.layers=1", "hw=gpu", "ctx_len=256", "--out", folder)
     assert ran.status == 0, ran.stderr
     return folder
 
@@ -140,3 +142,6 @@ def test_a_pack_runs_in_plain_onnx_runtime(pack, adapter):
         logits, *retained = session.run(["logits", *(name + RETAINED for name in state)], tokens | state)
         state = dict(zip(state, retained, strict=True))
     assert relative_error(logits[0], expected).max() < 1e-2
+    too_long = np.arange(LONGEST_CHUNK + 1)[None]
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(["logits"], {"input_ids": too_long, "position_ids": too_long} | state)
