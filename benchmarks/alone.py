@@ -1,4 +1,4 @@
-"""Runs a program in a process of its own, for its memory: python -m benchmarks.alone PATH RUNS"""
+"""Runs a program in a process of its own, for its memory: python -m benchmarks.alone QPC RUNS"""
 
 import json
 import math
@@ -21,7 +21,7 @@ def main(path: Path, runs: int) -> None:
         settings = {"max_new_tokens": NEW_TOKENS, "ignore_stop": True, "reuse_prefix": False}
         metrics = [program.generate([prompt], **settings).metrics for prompt in prompts]
         memory = psutil.Process().memory_info()
-    spec = ProgramSpec.read(path)
+    spec = ProgramSpec.read(path.parent)
     sizes = spec.specializations[0]
     state = sum(
         math.prod(port.sized(sizes)) * np.dtype(port.dtype).itemsize for port in spec.interface.states

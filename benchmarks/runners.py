@@ -53,7 +53,7 @@ class Ours:
     def rates(self, prompt: int, batch: int) -> Rates:
         """Time prompts of random tokens, as llama.cpp's benchmark does."""
         speed = self.speed(*(random.choices(range(100, 5000), k=prompt) for _ in range(batch)))
-        return Rates(1000 * batch * prompt / speed.ttft_ms, speed.decode)
+        return Rates(1000 * prompt / speed.ttft_ms, speed.decode)
 
     def logits(self, ids: Sequence[int]) -> np.ndarray:
         sequences = self.program._sequences
