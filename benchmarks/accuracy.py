@@ -84,5 +84,19 @@ def calibrated_granite() -> Iterator[Figure]:
     yield Figure(f"{work}: memory with 24 layers", "GiB", [whole.gib], "6 layers", [cut.gib], at_most=1.1)
 
 
+def validation_memory() -> Iterator[Figure]:
+    with scratch() as cache:
+        for precision in ("int8", "int4"):
+            checked = ours(published("granite_moe_1b"), cache, f"precision={precision}", until="validate")
+            print(checked.build["validation"]["summary"])
+            yield Figure(f"Validating Granite MoE {precision}: memory", "GiB", [checked.gib], at_most=4)
+        settings = "hw=ai100", "batch_size=8", "ctx_len=16384"
+        ours("llama", cache, *settings, until="load")  # A plan needs the model's sizes.
+        plan = (sys.executable, "-m", "pipeline", "plan", "model=llama", *settings, f"cache.dir={cache}")
+        planned = [run(*plan, "--json").build["memory_bytes"] / 2**30]
+        built = ours("llama", cache, *settings, until="validate")
+        yield Figure("Validating a long context: memory", "GiB", [built.gib], "`plan`", planned, at_most=1.5)
+
+
 if __name__ == "__main__":
-    run_suite(calibrated_smollm2, calibrated_granite)
+    run_suite(calibrated_smollm2, calibrated_granite, validation_memory)

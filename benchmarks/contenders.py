@@ -64,7 +64,7 @@ def run(*command: object) -> Run:
         return Run(seconds, usage.ru_maxrss / 2**20, stdout.read(), usage.ru_utime + usage.ru_stime)
 
 
-def ours(checkpoint: Path, cache: Path, *overrides: str, until: str = "compile") -> Run:
+def ours(checkpoint: Path | str, cache: Path, *overrides: str, until: str = "compile") -> Run:
     settings = (f"model={checkpoint}", f"cache.dir={cache}", f"until={until}", *overrides)
     return run(sys.executable, "-m", "pipeline", *settings, "--json")
 

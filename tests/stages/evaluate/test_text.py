@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
@@ -22,6 +23,7 @@ from tests.checkpoints import pretrained
 
 TEXT = "".join(f"Line {n} of the notes tells of {n * 37 % 11} <b>sheep</b> | goats.\n" for n in range(1, 9))
 TURNS = [{"role": "user", "content": "How many?"}, {"role": "assistant", "content": "Seven, or so."}]
+PUBLISHED = ["*.json", "*.txt", "*.safetensors"]
 ONLY = ("until=evaluate", "ctx_len=96", "prefill_seq_len=32")
 
 
@@ -58,6 +60,16 @@ def test_the_perplexity_of_a_text_longer_than_the_context(build, checkpoint, not
     assert found["perplexity"] == pytest.approx(expected, rel=1e-5)
     assert found["original_perplexity"] == pytest.approx(expected, rel=1e-5)
     assert (found["kl"] < 1e-9, found["top1"]) == (True, 1)
+
+
+@pytest.mark.slow
+def test_the_perplexity_of_a_real_model(build, cli, notes):
+    source = cli("model=smollm2_135m", "--cfg", "job", "--json").json["configs"][0]["model"]
+    folder = snapshot_download(source["source"], revision=source["revision"], allow_patterns=PUBLISHED)
+    windows = by_the_rule(AutoTokenizer.from_pretrained(folder)(TEXT)["input_ids"], 96)
+    found = build("model=smollm2_135m", f"evaluate.data={notes}", *ONLY).evaluation
+    assert found["windows"] == len(windows) > 1
+    assert found["perplexity"] == pytest.approx(transformers_logits(folder, windows)[1], rel=1e-5)
 
 
 def test_each_record_starts_afresh_and_a_conversation_goes_through_the_template(build, checkpoint, tmp_path):
