@@ -49,6 +49,8 @@ def affordable(words):
         return words
     given = {word.partition("=")[0] for word in words}
     cheaper = [override for override, keys in CHEAPER.items() if not keys & given]
+    if models == ["qwen3_5_moe"] and "model.layers" not in given:
+        cheaper.append("model.layers=3")  # The second half of its layers repeats the first.
     return words + cheaper + (["--repeats=1", "--warmup=0"] if "bench" in words else [])
 
 

@@ -108,12 +108,13 @@ def build_with(cli, cache, monkeypatch):
 )
 @pytest.mark.slow
 def test_a_planted_fault_fails_the_build(build_with, hw, model, fault):
-    assert "The program is wrong. The logits differ" in build_with(fault, f"model={model}", f"hw={hw}")
+    error = build_with(fault, f"model={model}", "model.layers=3", f"hw={hw}")
+    assert "The program is wrong. The logits differ" in error
 
 
 @pytest.mark.parametrize("hw", TARGETS)
 def test_a_fault_in_the_tower_is_named(build_with, hw):
-    error = build_with(tower_sides_swapped, "model=qwen3_vl_moe", f"hw={hw}", part="vision")
+    error = build_with(tower_sides_swapped, "model=qwen3_vl_moe", "model.layers=3", f"hw={hw}", part="vision")
     assert "The vision tower's vision_embeds differ" in error
 
 

@@ -12,7 +12,7 @@ from stages.validate.measures import TOLERANCE, is_near_tie
 from tests.checkpoints import edit_config, miniature, read_config, read_tensors, resized, write_tensors
 
 HYBRID = ("model=qwen3_5_moe", "model.layers=3", "model.vision=false", "ctx_len=128")
-SMALL_IMAGES = ("image_sizes=[[96,160]]", "prefill_seq_len=16", "ctx_len=512")
+SMALL_IMAGES = ("image_sizes=[[96,160]]", "prefill_seq_len=16", "ctx_len=512", "model.layers=3")
 """An image has 15 tokens, so it spans two chunks, as the default one does two of the default length."""
 IMAGES = {
     "an image that is not square",

@@ -121,7 +121,10 @@ def test_an_image_that_cannot_be_used_is_refused_before_the_export(cli, tmp_path
     assert not list(tmp_path.rglob("model.onnx"))
 
 
-@pytest.mark.parametrize(("preset", "chat"), [("smollm2_135m", True), ("distilgpt2", False)])
+@pytest.mark.parametrize(
+    ("preset", "chat"),
+    [("smollm2_135m", True), pytest.param("distilgpt2", False, marks=pytest.mark.exhaustive)],
+)
 @pytest.mark.slow
 def test_a_real_model_gives_transformers_greedy_tokens_after_a_long_prompt(build, cli, preset, chat):
     source = cli(f"model={preset}", "--cfg", "job", "--json").json["configs"][0]["model"]

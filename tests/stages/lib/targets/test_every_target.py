@@ -114,7 +114,8 @@ def test_activations_are_watched_only_if_it_declares_narrow_floats(target, build
 
 @pytest.mark.slow
 def test_a_hybrid_mixture_with_images_validates_in_slots(build_for):
-    report = build_for("model=qwen3_5_moe", "full_batch_size=2", "image_sizes=[[64,96]]").validation
+    model = "model=qwen3_5_moe", "model.layers=3", "image_sizes=[[64,96]]"
+    report = build_for(*model, "full_batch_size=2").validation
     assert report["ok"] and report["experts"]["reached"] > 0
     assert {"unequal rows in a batch", "an image of every compiled size"} <= set(report["covered"])
 
