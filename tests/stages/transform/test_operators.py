@@ -147,4 +147,4 @@ def test_a_tensor_filled_run_by_run_does_not_cut_its_first_run_out_again():
 
 
 def test_a_marker_divides_no_size_of_the_model():
-    assert choose_markers(torch.nn.Linear(2 * 211, 227), context=1024) == [(223, 233), (229, 1021)]
+    assert choose_markers(torch.nn.Linear(2 * 211, 227), context=1024) == [(223, 233, 239), (229, 1021, 241)]
