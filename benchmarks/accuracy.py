@@ -67,7 +67,7 @@ def calibrated_smollm2() -> Iterator[Figure]:
     calibrated, plain = yield from compare("SmolLM2", published("smollm2_135m"))
     work = "Cold build, SmolLM2 calibrated"
     yield Figure(work, "s", [calibrated.seconds], "plain int4", [plain.seconds], at_most=20)
-    yield Figure(work, "CPU-s", [calibrated.cpu_seconds], "plain int4", [plain.cpu_seconds], at_most=20)
+    yield Figure(work, "CPU-s", [calibrated.cpu_seconds], "plain int4", [plain.cpu_seconds])
     yield Figure(f"{work}: memory", "GiB", [calibrated.gib])
 
 

@@ -1,7 +1,6 @@
-"""Writes the kept figures into docs/performance.md, as a table and a chart."""
+"""Writes the kept figures into the manual's tables, and draws the chart of programs' speed."""
 
 import re
-import sys
 from collections.abc import Sequence
 
 from matplotlib import rc_context
@@ -10,14 +9,20 @@ from matplotlib.figure import Figure as Canvas
 from benchmarks.contenders import ROOT
 from benchmarks.figures import Figure, kept_figures
 
-PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "performance.svg"
+DOCS = ROOT / "docs"
+CHART = DOCS / "performance.svg"
 SECTIONS = {
     "builds": ("small_model", "quantised_model", "mixture", "depth", "streaming", "large_cache"),
-    "programs": ("against_genai", "context_length", "experts"),
+    "speed": ("smollm2_speed", "granite_speed", "qwen_speed"),
+    "genai": ("against_genai", "context_length"),
     "full size": ("full_size",),
+    "full size speed": ("full_size_speed",),
+    "calibration": ("calibrated_smollm2", "calibrated_granite"),
+    "validation": ("validation_memory",),
 }
+"""For each table, which a page marks with `<!-- title -->`, the benchmarks that fill it."""
 HEADINGS = ("Work", "Ours", "Beside", "Ratio")
-PEERS = ("genai", "mobius", "transformers")
+PEERS = ("Q4_0", "Q8_0", "OpenVINO")
 
 
 def table(figures: Sequence[Figure]) -> str:
@@ -27,9 +32,9 @@ def table(figures: Sequence[Figure]) -> str:
 
 def draw(figures: Sequence[Figure]) -> None:
     figures = [figure for figure in figures if figure.peer.startswith(PEERS)][::-1]
-    gains = [figure.score if figure.at_least else 1 / figure.score for figure in figures]
+    gains = [figure.score for figure in figures]
     labels = [f"{figure.work.replace('`', '')} ({figure.peer})" for figure in figures]
-    canvas = Canvas(figsize=(9, 0.34 * len(figures) + 1.1), layout="constrained")
+    canvas = Canvas(figsize=(9, 0.26 * len(figures) + 1.1), layout="constrained")
     axes = canvas.subplots()
     axes.barh(labels, [gain - 1 for gain in gains], left=1, color="#2a7f62", height=0.6)
     axes.axvline(1, color="black", linewidth=0.8)
@@ -37,21 +42,24 @@ def draw(figures: Sequence[Figure]) -> None:
         axes.text(max(gain, 1) * 1.05, label, f"{gain:.2f}x", va="center", fontsize=9)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set(xlabel="How many times better than the peer", xlim=(0.7, max(gains) * 1.5))
+    axes.set(xlabel="How many times as fast as the peer", xlim=(0.7, max(gains) * 1.5))
     axes.spines[["top", "right"]].set_visible(False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
         canvas.savefig(CHART, metadata={"Date": None, "Creator": None})
 
 
 def main() -> None:
-    if missing := [name for names in SECTIONS.values() for name in names if not kept_figures(name)]:
-        sys.exit(f"{PAGE.name} is left as it is, because these have not run: {', '.join(missing)}.")
-    sections = {title: [f for name in names for f in kept_figures(name)] for title, names in SECTIONS.items()}
-    text = PAGE.read_text()
-    for title, figures in sections.items():
-        text = re.sub(rf"(<!-- {title} -->\n)(\|.*\n)*", lambda found, f=figures: found[1] + table(f), text)
-    PAGE.write_text(text)
-    draw([figure for figures in sections.values() for figure in figures])
+    for title, names in SECTIONS.items():
+        if missing := [name for name in names if not kept_figures(name)]:
+            print(f"The table of {title} is left as it is, because these have not run: {', '.join(missing)}.")
+            continue
+        figures = [figure for name in names for figure in kept_figures(name)]
+        for page in DOCS.glob("*.md"):
+            before, mark, rest = page.read_text().partition(f"<!-- {title} -->\n")
+            if mark:
+                page.write_text(before + mark + table(figures) + re.sub(r"\A(\|.*\n)*", "", rest))
+        if title == "speed":
+            draw(figures)
 
 
 if __name__ == "__main__":
