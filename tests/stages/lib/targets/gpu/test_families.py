@@ -8,7 +8,7 @@ from stages.lib.models.miniatures.writer import write_checkpoint
 from tests.checkpoints import miniature, read_config, remove_weights
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.usefixtures("adapter")]
-SHAPES = ("hw=gpu", "batch_size=2", "ctx_len=96", "image_sizes=[[96,128]]")
+SHAPES = ("hw=gpu", "batch_size=2", "ctx_len=128", "image_sizes=[[96,128]]")
 """Chunks have their default length, and an image has more patches than that."""
 DENSE = ("llama", "qwen2", "gemma3_text")
 MIXTURES = ("gpt_oss", "qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe")
