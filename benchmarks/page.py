@@ -18,6 +18,8 @@ SECTIONS = {
     "full size": ("full_size",),
     "full size speed": ("full_size_speed",),
     "calibration": ("calibrated_smollm2", "calibrated_granite"),
+    "first token": ("first_token",),
+    "serving": ("serving",),
     "validation": ("validation_memory",),
 }
 """For each table, which a page marks with `<!-- title -->`, the benchmarks that fill it."""
