@@ -54,7 +54,7 @@ def _write_with_shader(model: ir.Model, output: Value) -> None:
         _write_with_shader(model, function.outputs[node.outputs.index(output)])
     elif node.op_type in _VIEWS:
         op = GraphBuilder(f"{node.name}/written/")
-        view = op.emit(node.op_type, *node.inputs, **node.attributes)
+        (view,) = _emit_like(op, node, node.op_type, node.inputs)
         written = op.Max(view, view)
         ir.convenience.replace_nodes_and_values(node.graph, node, [node], op.nodes, [output], [written])
 
@@ -83,7 +83,7 @@ def _through_floats(op: GraphBuilder, node: ir.Node, origins: Origins) -> Sequen
         return ()
     data = lacking[node.op_type] or range(len(node.inputs))
     inputs = [op.to_float(x) if x is not None and n in data else x for n, x in enumerate(node.inputs)]
-    results = op.emit(node.op_type, *inputs, outputs=len(node.outputs), **node.attributes)
+    results = _emit_like(op, node, node.op_type, inputs)
     if node.op_type in ("ArgMax", "ArgMin", "Equal"):
         return list(results)
     return [op.Cast(result, to=dtype) for result in results]
@@ -106,7 +106,7 @@ def _hide_from_provider(op: GraphBuilder, node: ir.Node, origins: Origins) -> Se
     if kind in _ON_HOST_ANYWAY or _DOUBLE in (dtype, origins[node.inputs[data[0]]].dtype):
         return ()
     inputs = [op.Cast(x, to=_DOUBLE) if n in data else x for n, x in enumerate(node.inputs)]
-    results = op.emit(kind, *inputs, outputs=len(node.outputs), **node.attributes)
+    results = _emit_like(op, node, kind, inputs)
     # Casting a quotient back cuts off its fraction, as a division of integers does.
     return results if kind in (*COMPARISONS, "Cast") else [op.Cast(each, to=dtype) for each in results]
 
@@ -164,3 +164,9 @@ _RULES: Sequence[tuple[Callable[[GraphBuilder, ir.Node, Origins], Sequence[Value
     (_measure_on_device, "shape"),
     (_hide_from_provider, "shape"),
 )
+
+
+def _emit_like(op: GraphBuilder, node: ir.Node, op_type: str, inputs: Sequence[Any]) -> Any:
+    """Add a node with the attributes and the number of outputs of another, and return its outputs."""
+    settings: dict[str, Any] = dict(node.attributes)
+    return op.emit(op_type, *inputs, outputs=len(node.outputs), **settings)

@@ -53,6 +53,7 @@ class GpuSession:
         self._uncaptured = ort.RunOptions()
         self._uncaptured.add_run_config_entry("gpu_graph_id", "-1")
         self._step: _Step | None = None
+        self._session: Any = None
         with using_device(f"load {folder}"):
             self._model = model = ir.from_proto(
                 onnx.load_from_string(graph or (folder / spec.graph).read_bytes())

@@ -137,8 +137,8 @@ def _mixture(
             results.append(_through_all(op, mlps, *tokens))
             continue
         # In a decode step the rest is empty, so nothing is dispatched for it.
-        first = (op.Gather(each, op.shared(_first_tokens, rows)) for each in tokens)
-        step = _through_chosen(op, mlps, *first, rows, k, is_partial=bool(piece.span))
+        first, choices, weights = (op.Gather(each, op.shared(_first_tokens, rows)) for each in tokens)
+        step = _through_chosen(op, mlps, first, choices, weights, rows, k, is_partial=bool(piece.span))
         rest = _through_all(op, mlps, *(op.cut(each, 0, rows) for each in tokens))
         both = op.Concat(step, rest, axis=0)
         results.append(both if rows == 1 else op.Slice(both, [0], op.dim(x, 0)))

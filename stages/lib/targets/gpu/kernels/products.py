@@ -82,6 +82,7 @@ def linear(op: Scope, x: Value, matrix: WeightSpec, bias: WeightSpec | None = No
     flat, products = x if is_quantised else op.Reshape(x, [-1, width]), []
     for piece in pieces(weight):
         own_bias = bias and op.floats(replace(op.weight(bias), span=piece.span))
+        scheme: Scheme
         if matrix.role == "control" and not is_quantised:
             # It is small, and a rounded sum here would choose another expert.
             stored, scheme = [op.floats(piece)], FP32
