@@ -148,7 +148,10 @@ class ProgramLM(TemplateLM):
         spellings = (self._codec.encode(stop, add_special_tokens=False) for stop in stops)
         special = [ids[0] for ids in spellings if len(ids) == 1 and not self._codec.decode(ids)]
         return Decoding(
-            settings["max_gen_toks"], self._sampling(settings), stops, [self.eot_token_id, *special]
+            max_new_tokens=settings["max_gen_toks"],
+            sampling=self._sampling(settings),
+            stop=stops,
+            stop_token_ids=[self.eot_token_id, *special],
         )
 
     def _sampling(self, settings: dict[str, Any]) -> Sampling:

@@ -70,7 +70,7 @@ class Completion:
         self.on_cancel: Callable[[Completion], None] | None = None
         self._sampler = Sampler(decoding.sampling, index, prompt.token_ids, constraint)
         self._detokenizer, self._stop_strings = detokenizer, StopStrings(decoding.stop)
-        self._stop_token_ids = () if decoding.ignore_stop else stop_token_ids
+        self._stop_token_ids = {*decoding.stop_token_ids, *(() if decoding.ignore_stop else stop_token_ids)}
         self._pieces: list[str] = []
         self._on_update, self._ended = on_update, Event()
 

@@ -17,6 +17,8 @@ class Decoding:
     sampling: Sampling = field(default_factory=Sampling)
     stop: Sequence[str] = ()
     """The answer ends before the first of these texts that it contains."""
+    stop_token_ids: Sequence[int] = ()
+    """These end the answer too, besides the model's own stop tokens."""
     ignore_stop: bool = False
     """Whether the answer goes on past the model's stop tokens."""
     logprobs: int | None = None

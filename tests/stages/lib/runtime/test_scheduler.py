@@ -69,14 +69,15 @@ def test_requests_that_join_leave_and_share_prefixes_each_get_their_own_tokens(l
 def test_a_stop_token_ends_an_answer_and_is_part_of_it():
     (whole,) = serve(Scheduler(toy_sequences()), completions()[0])
     stops = [whole.token_ids[2]]
-    stopped, ignored = serve(
+    stopped, ignored, added = serve(
         Scheduler(toy_sequences()),
         completions(stops)[0],
         completions(stops, ignore_stop=True)[0],
+        completions(stop_token_ids=stops)[0],
     )
     assert (len(whole.token_ids), whole.finish_reason) == (BUDGETS[0], "length")
     assert (stopped.token_ids, stopped.finish_reason) == (whole.token_ids[:3], "stop")
-    assert ignored == whole
+    assert (ignored, added) == (whole, stopped)
 
 
 def test_a_stop_string_ends_an_answer_and_is_never_streamed():
