@@ -26,6 +26,8 @@ def timer(checkpoint: Path, folder: Path) -> Iterator[Callable[[], Rates] | None
             print(random.choices(range(100, 5000), k=PROMPT_TOKENS), file=worker.stdin, flush=True)
             return Rates(*json.loads(worker.stdout.readline()))
 
-        if not (is_ready := worker.stdout.readline()):
+        if is_ready := worker.stdout.readline():
+            rates()  # The first run compiles its kernels.
+        else:
             print(f"OpenVINO is left out, because it failed:\n{log.read_text()[-1000:]}")
         yield rates if is_ready else None
