@@ -8,6 +8,7 @@ It prints a line when it is ready. Then it answers each line of token ids with i
 import json
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import openvino
@@ -20,7 +21,8 @@ def main(checkpoint: str, folder: str, threads: int, new_tokens: int) -> None:
     os.dup2(2, 1)  # The exporter logs to stdout.
     int4 = OVWeightQuantizationConfig(bits=4, group_size_fallback="adjust")
     exporting = {"export": True, "compile": False, "quantization_config": int4}
-    OVModelForCausalLM.from_pretrained(checkpoint, **exporting).save_pretrained(folder)
+    if not Path(folder).is_dir():
+        OVModelForCausalLM.from_pretrained(checkpoint, **exporting).save_pretrained(folder)
     model = openvino_genai.LLMPipeline(folder, "CPU", INFERENCE_NUM_THREADS=threads)
     print("ready", file=answers)
     for line in sys.stdin:

@@ -113,8 +113,15 @@ def program_of(build: dict) -> str:
 def timer(
     build: dict, prompt: int = PROMPT_TOKENS, batch: int = 1, kernels: str = "auto"
 ) -> Callable[[], Rates]:
-    rates = partial(Ours(program_of(build), kernels).rates, prompt, batch)
-    rates()  # The first run maps the weights and sizes the buffers.
+    runner = Ours(program_of(build), kernels)
+
+    def rates() -> Rates:
+        # llama.cpp loads and warms up before each timing. Our idle weights may have left the page cache.
+        for weights in Path(build["onnx_path"]).parent.glob("*.data*"):
+            run("cksum", weights)
+        runner.rates(PROMPT_TOKENS, 1)
+        return runner.rates(prompt, batch)
+
     return rates
 
 
