@@ -59,9 +59,11 @@ def test_a_wheel_builds_without_a_c_compiler(tmp_path, monkeypatch):
     assert wheel.endswith("py3-none-any.whl")
 
 
-def test_a_program_that_is_never_closed_lets_python_exit_quietly(build):
+@pytest.mark.parametrize("name", ["program", "sys.program"])
+def test_a_program_that_is_never_closed_lets_python_exit_quietly(build, name):
     folder = build("model=llama", "seq=short", "until=compile").programs["lang_qpc_path"]
-    script = "import sys, pipeline; sys.kept = pipeline.load_program(sys.argv[1])"
+    # Python clears the globals of the modules that something still holds, as torch holds many.
+    script = f"import sys, pipeline; {name} = pipeline.load_program(sys.argv[1]); sys.all = {{**sys.modules}}"
     command = [sys.executable, "-c", script, folder]
     ran = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, check=False)
     assert (ran.returncode, ran.stderr) == (0, "")

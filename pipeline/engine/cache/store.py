@@ -24,7 +24,7 @@ RECORDS = "_records"
 GENERATED = "miniatures"
 """The folder under `_state` of the inputs that were generated here, and the name of its lock."""
 
-_open_here = Counter[Path]()
+_open_here = Counter[str]()
 
 
 @dataclass(frozen=True)
@@ -80,15 +80,16 @@ class Store:
     @contextlib.contextmanager
     def opened(self, path: str) -> Iterator[None]:
         """Tell this process's other stores that the artifact's files are open."""
-        counts = _open_here  # A program that nobody closed gets here after Python has cleared the globals.
-        counts[self.root / path] += 1
+        # A program that nobody closed ends this after Python has cleared our globals, and pathlib's.
+        counts, folder = _open_here, os.fspath(self.root / path)
+        counts[folder] += 1
         try:
             yield
         finally:
-            counts[self.root / path] -= 1
+            counts[folder] -= 1
 
     def is_open_here(self, path: str) -> bool:
-        return _open_here[self.root / path] > 0
+        return _open_here[os.fspath(self.root / path)] > 0
 
     def mark_used(self, digest: str) -> None:
         """A file's time records the use, since every user and machine that shares the cache can see that."""
