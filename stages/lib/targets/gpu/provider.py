@@ -52,6 +52,8 @@ def load(graph: bytes, weights: Path | None = None, *, captures: bool = False) -
     settings.enable_mem_pattern = False
     settings.intra_op_num_threads = 1
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    # It would reorder a shape with nodes of its own, which `keep_on_device` cannot hide from the provider.
+    settings.add_session_config_entry("optimization.disable_specified_optimizers", "TransposeOptimizer")
     if weights:
         folder = str(weights.absolute())
         settings.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)

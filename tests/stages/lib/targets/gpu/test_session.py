@@ -64,6 +64,12 @@ def test_a_decode_step_is_replayed_with_no_product_on_the_cpu_and_only_logits_co
         assert session.notes == ()
 
 
+def test_a_step_is_captured_although_the_model_reads_the_shape_of_a_transposed_tensor(build):
+    built = build("model.miniature=lfm2", *SHAPES, "batch_size=2", "until=compile")
+    with closing(GpuSession(built.step("compile", "lang").path, RunOptions())) as session:
+        assert session.captures
+
+
 def test_capturing_a_step_does_not_advance_a_recurrent_state(hybrid):
     with closing(GpuSession(hybrid, RunOptions())) as session:
         logits = []
