@@ -66,7 +66,7 @@ def _outcome(model_type: str, build: pipeline.Build) -> Outcome:
     if build.ok and build.validation:
         return Outcome("validated", f"{build.validation['max_error']:.0e}")
     cause = re.sub(r"^Model type \S+ cannot be built: | \(in \S+, \S+\)| See docs/.*", "", str(build.error))
-    cause = re.sub(r"(?<=does not shrink) \(.*\)", "", cause)
+    cause = re.sub(r"(?s)(?<=does not shrink) \(.*\)| Choose a wider precision.*|\sSee /.*", "", cause)
     cause = re.sub(rf"^{re.escape(model_type)} ", "it ", " ".join(cause.split()))
     verdict = "refused" if isinstance(build.failure, pipeline.InputError) else "failed"
     return Outcome(verdict, cause[0].upper() + cause[1:])

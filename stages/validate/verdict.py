@@ -118,9 +118,9 @@ def judge_cost(
     if cost.drift > max(budget, precision.kl_budget) and not report.kl_is_estimate:
         raise _failure(
             report,
-            f"The program's graph is right, but on {report.runner} it lies KL {cost.drift:.2g} from "
+            f"The program's graph is right, but running in {precision} puts it KL {cost.drift:.2g} from "
             f"transformers with the same weights, past the budget of {budget:g}. Choose a wider precision. "
-            "If that is no better, the compiler or the runtime is at fault.",
+            f"If that is no better, the compiler or the runtime is at fault. It ran on {report.runner}.",
         )
     if worst > budget:
         warning = f"{over} default budget of {budget:g}. {remedy}, or set validate.max_kl to what you accept."
