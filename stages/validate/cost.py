@@ -1,7 +1,7 @@
 """Measures what the precision cost, by running the shipped program against the original weights."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ from stages.lib.probes.inputs import Passage
 from stages.lib.probes.outputs import ORIGINAL, ROUNDED, ByProbe, load_arrays, load_predictions
 from stages.lib.probes.statistics import Mean, divergence
 from stages.lib.runtime.sequences import Sequences
-from stages.lib.runtime.spans import Span
+from stages.lib.runtime.spans import Features, Span
 from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, WHOLE, Inspection, Segment
 from stages.progress import Advance
 from stages.validate.harness import Harness
@@ -49,6 +49,12 @@ class CostRun:
         self._step = max(1, _LOGITS_AT_ONCE // (harness.shapes.slots * vocab_size))
         # The host has crossed the boundaries already, and only a card could cross them differently.
         self._trials = [t for t in harness.trials if harness.has_card or not t.probe.stops_at_all]
+        self._text = [trial for trial in self._trials if not trial.probe.grids]
+        self._images = [trial for trial in self._trials if trial.probe.grids]
+        self._rounded = load_arrays(reference, ROUNDED)
+        self._original = self._rounded | load_arrays(reference, ORIGINAL)
+        self._features: dict[str, Features] = {}
+        self._logits: ByProbe = {}
         self._scores: list[_Scores] = []
 
     def run(self, segments: Sequence[Segment], advance: Advance) -> Cost:
@@ -56,17 +62,59 @@ class CostRun:
 
         `advance` counts the trials as one, and each passage, in each segment.
         """
+        inspection = Inspection(simulate=True) if self._simulate else None
+        self._features = self._harness.encode_images(inspection, Recording())
+        self._logits = self._run(segments, inspection, self._harness.passages, advance)
+        return self.measure(self._logits)
+
+    def steered_drift(self, segments: Sequence[Segment]) -> float:
+        """Return the drift of the last run, without what follows from its choosing other experts.
+
+        Rounded activations turn a near-tie, and one such token can outweigh all the others. Only an inspected
+        program can be steered, so whatever separates that from the shipped one is added.
+        """
+        steered, unsteered = (
+            self._run(segments, Inspection(steer_routers=steer), (), lambda _: None)
+            for steer in (True, False)
+        )
+        apart = Mean.over([divergence(self._logits[name], unsteered[name]) for name in unsteered])
+        return self._drift(steered) + apart.value
+
+    def measure(self, logits: ByProbe) -> Cost:
+        """Return the cost on the passages that have been run, or else on these logits of the trials."""
+        original, text, images = self._original, self._text, self._images
+        scores = self._scores or [_score_trial(trial, logits, original) for trial in text]
+        kinds = dict.fromkeys(each.kind for each in self._scores)
+        return Cost(
+            kl=_kl(scores),
+            top1=Mean.over([each.agrees for each in scores]),
+            kl_by_kind={kind: _kl([each for each in scores if each.kind == kind]).value for kind in kinds},
+            kl_after_images=_mean_kl(images, logits, original) if images else None,
+            drift=self._drift(logits),
+        )
+
+    def _drift(self, logits: ByProbe) -> float:
+        """Two roundings may partly cancel, so the program counts as near if it is near to either."""
+        groups, references = (self._text, self._images), (self._original, self._rounded or self._original)
+        return max(min(_mean_kl(group, logits, each) for each in references) for group in groups if group)
+
+    def _run(
+        self,
+        segments: Sequence[Segment],
+        inspection: Inspection | None,
+        passages: Sequence[Passage],
+        advance: Advance,
+    ) -> ByProbe:
+        """Score the passages, and return the trials' logits."""
         harness = self._harness
-        features = harness.encode_images(Inspection(simulate=True) if self._simulate else None, Recording())
         given: dict[str, ByProbe] = {}
         for segment in segments:
             recording, is_last = Recording(given), segment.stop is None
-            inspection = Inspection(simulate=self._simulate, segment=segment, all_logits=is_last)
-            is_edited = self._simulate or segment != WHOLE
-            with harness.opened(inspection if is_edited else None, recording) as sequences:
-                logits = harness.run_trials(sequences, self._trials, recording, features)
+            edits = replace(inspection or Inspection(), segment=segment, all_logits=is_last)
+            with harness.opened(edits if inspection or segment != WHOLE else None, recording) as sequences:
+                logits = harness.run_trials(sequences, self._trials, recording, self._features)
                 advance(1)
-                for dealt in _deal(harness.passages, sequences.slots):
+                for dealt in _deal(passages, sequences.slots):
                     recording.names = {slot: passage.name for slot, passage in dealt.items()}
                     sequences.release_all()
                     spans = {slot: Span(p.token_ids[: sequences.max_length]) for slot, p in dealt.items()}
@@ -76,29 +124,7 @@ class CostRun:
                         sequences.extend(spans)
                     advance(len(dealt))
             given = {HIDDEN_IN: recording.recorded().get(HIDDEN_OUT, {})}
-        return self.measure(logits)
-
-    def measure(self, logits: ByProbe) -> Cost:
-        """Return the cost on the passages that have been run, or else on these logits of the trials."""
-        rounded = load_arrays(self._reference, ROUNDED)
-        original = rounded | load_arrays(self._reference, ORIGINAL)
-        same_weights = rounded or original
-        text = [trial for trial in self._trials if not trial.probe.grids]
-        images = [trial for trial in self._trials if trial.probe.grids]
-
-        def mean_kl(trials: Sequence[Trial], expected: ByProbe) -> float:
-            return Mean.over([divergence(logits[t.name], t.expected(expected)) for t in trials]).value
-
-        scores = self._scores or [_score_trial(trial, logits, original) for trial in text]
-        kinds = dict.fromkeys(each.kind for each in self._scores)
-        return Cost(
-            kl=_kl(scores),
-            top1=Mean.over([each.agrees for each in scores]),
-            kl_by_kind={kind: _kl([each for each in scores if each.kind == kind]).value for kind in kinds},
-            kl_after_images=mean_kl(images, original) if images else None,
-            # Two roundings may partly cancel, so the program counts as near if it is near to either.
-            drift=max(min(mean_kl(t, original), mean_kl(t, same_weights)) for t in (text, images) if t),
-        )
+        return logits
 
     def _score(self, sequences: Sequences, passages: dict[int, Passage], spans: dict[int, Span]) -> None:
         """Run the spans a few tokens at a time, so that the logits in memory stay few."""
@@ -115,6 +141,10 @@ class CostRun:
 
 def _deal(passages: Sequence[Passage], slots: int) -> Iterator[dict[int, Passage]]:
     return (dict(enumerate(passages[at : at + slots])) for at in range(0, len(passages), slots))
+
+
+def _mean_kl(trials: Sequence[Trial], logits: ByProbe, expected: ByProbe) -> float:
+    return Mean.over([divergence(logits[trial.name], trial.expected(expected)) for trial in trials]).value
 
 
 def _score_trial(trial: Trial, logits: ByProbe, original: ByProbe) -> _Scores:

@@ -1,5 +1,6 @@
 """The validate stage answers two questions apart: is the program right, and what did the precision cost?"""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from stages.validate.cost import CostRun
 from stages.validate.harness import Harness
 from stages.validate.measures import tolerance_for
 from stages.validate.options import ValidateOptions
-from stages.validate.verdict import judge_correctness, judge_cost
+from stages.validate.verdict import drift_budget, judge_correctness, judge_cost
 
 
 def run(
@@ -56,5 +57,8 @@ def run(
         total = len(segments) * (1 + len(harness.passages))
         with progress.task("Running the program as it is shipped", total) as advance:
             cost = shipped.run(segments, advance)
+        strays = math.inf > cost.drift > drift_budget(report, harness.spec.precision)
+        if strays and found.experts and not simulate:
+            cost = replace(cost, drift=min(cost.drift, shipped.steered_drift(found.segments)))
     report = replace(report, runner=harness.runner, kl_is_estimate=simulate)
     judge_cost(report, cost, harness.spec.precision, options).write(out)

@@ -85,6 +85,11 @@ def _first_overflow(peaks: Mapping[str, float], narrow: NarrowFloats) -> str | N
     return None
 
 
+def drift_budget(report: ValidationReport, precision: Precision) -> float:
+    """Return how far the shipped program may lie from transformers with the same weights."""
+    return max(report.max_kl, precision.kl_budget)
+
+
 def judge_cost(
     report: ValidationReport, cost: Cost, precision: Precision, options: ValidateOptions
 ) -> ValidationReport:
@@ -115,7 +120,7 @@ def judge_cost(
         remedy = "Calibrate it with quantize.calibration=self, choose a wider precision"
     if worst > budget and options.is_users_budget:
         raise _failure(report, f"{over} budget of {budget:g}. {remedy}, or raise validate.max_kl.")
-    if cost.drift > max(budget, precision.kl_budget) and not report.kl_is_estimate:
+    if cost.drift > drift_budget(report, precision) and not report.kl_is_estimate:
         raise _failure(
             report,
             f"The program's graph is right, but running in {precision} puts it KL {cost.drift:.2g} from "

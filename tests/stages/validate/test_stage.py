@@ -76,7 +76,8 @@ def test_a_cost_over_the_default_budget_warns_and_names_calibration(cli, tmp_pat
     assert re.search(r"Warning: .* default budget of 0.5. .*quantize.calibration", ran.stdout)
 
 
-def test_a_shipped_program_that_strays_from_its_own_weights_fails_by_default(cli, monkeypatch, tmp_path):
+@pytest.mark.parametrize("model", ["llama", "qwen3_moe"])
+def test_a_shipped_program_that_strays_from_its_own_weights_fails_by_default(cli, monkeypatch, model):
     run = HostSession.run
 
     def open_faulty(self, part, options):
@@ -85,7 +86,7 @@ def test_a_shipped_program_that_strays_from_its_own_weights_fails_by_default(cli
         return session
 
     monkeypatch.setattr(type(find_target("cpu")), "open_session", open_faulty)
-    ran = cli("model=llama", "precision=int8", "ctx_len=17")
+    ran = cli(f"model={model}", "precision=int8", "ctx_len=17")
     assert ran.status == 1
     assert "from transformers with the same weights" in ran.stderr
 

@@ -42,3 +42,9 @@ def test_it_validates_with_no_node_on_the_cpu(build, checkpoint, adapter, family
     assert report["ok"] and adapter.name in report["runner"]
     assert {"unequal rows in a batch", "a prompt of more than two chunks"} <= set(report["covered"])
     assert [note for note in report["notes"] if "WebGPU" in note] == []
+
+
+def test_a_near_tie_that_fp16_turns_is_a_cost_and_no_fault(build):
+    shapes = "hw=gpu", "batch_size=2", "prefill_seq_len=16", "ctx_len=256"
+    report = build("model.miniature=lara_mini", *shapes).validation
+    assert report["ok"] and report["max_error"] < report["tolerance"]
