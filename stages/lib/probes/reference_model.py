@@ -19,6 +19,7 @@ from stages.lib.models.checkpoints.files import ADAPTER_CONFIG
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.headers import stored_tensors
 from stages.lib.models.checkpoints.parameters import Parameters
+from stages.lib.models.checkpoints.pieces import Transposed
 from stages.lib.probes.attention_blocks import attention_in_blocks
 from stages.progress import Advance, Progress
 
@@ -34,7 +35,8 @@ class ReferenceModel:
         self.parameters = Parameters(model, checkpoint, progress)
         self.layerwise = layerwise
         self._roundings: list[Rounding] = []
-        loaded = None if layerwise else _from_pretrained(model, checkpoint, progress)
+        is_ours = layerwise or _has_square_transposed_experts(self.parameters)
+        loaded = None if is_ours else _from_pretrained(model, checkpoint, progress)
         self.loaded_by_transformers = loaded is not None
         self.network: Any = _eager(loaded or empty_model(read_config(model)))
         self.layers = decoder_layers(self.network)
@@ -133,6 +135,13 @@ def _eager(network: Any) -> Any:
         if hasattr(module, "config") and hasattr(module.config, "_experts_implementation"):
             module.config._experts_implementation = "eager"
     return network.eval().requires_grad_(False)
+
+
+def _has_square_transposed_experts(parameters: Parameters) -> bool:
+    """Return whether transformers would misread experts, whose orientation it takes from their shape."""
+    pieces = map(parameters.piece, parameters.names)
+    shapes = (piece.shape for piece in pieces if isinstance(piece, Transposed))
+    return any(len(shape) == 3 and shape[1] == shape[2] for shape in shapes)
 
 
 def _from_pretrained(model: Path, checkpoint: Checkpoint, progress: Progress) -> Any:

@@ -44,6 +44,14 @@ def test_rounding_alone_passes_and_both_figures_are_reported(build, precision):
     assert report["max_error"] <= TOLERANCE < report["kl"] < report["max_kl"]
 
 
+def test_square_transposed_experts_validate_although_transformers_misreads_them(build, tmp_path_factory):
+    text = read_config(miniature("qwen3_vl_moe", tmp_path_factory.mktemp("usual")))["text_config"]
+    text["moe_intermediate_size"] = text["hidden_size"]
+    folder = resized("qwen3_vl_moe", tmp_path_factory.mktemp("square"), text_config=text)
+    report = build(f"model={folder}", "model.layers=1", "model.vision=false", "ctx_len=32").validation
+    assert report["ok"] and "transformers' own reading of the checkpoint's tensors" in report["not_covered"]
+
+
 def test_mxfp6_is_estimated_and_says_so(build):
     report = build("model=gemma2", "hw=ai100", "precision=mxfp6", "ctx_len=128").validation
     assert report["kl_is_estimate"] and "estimated" in report["summary"]
