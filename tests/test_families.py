@@ -81,9 +81,21 @@ def test_one_column_of_the_table_is_refreshed_and_the_others_are_kept(tmp_path):
 
 
 def test_the_page_lists_every_preset_and_named_family():
-    manual, _, results = models.PAGE.read_text("utf-8").partition(models.MARKER)
+    manual = models.PAGE.read_text("utf-8").partition(models.MARKER)[0]
     assert [name for name in PRESETS if f"`{name}`" not in manual] == []
-    assert "failed: " not in results
+
+
+def test_no_type_fails_but_the_one_that_the_page_explains():
+    manual, _, results = models.PAGE.read_text("utf-8").partition(models.MARKER)
+    failures = {
+        (name, target): outcome.detail
+        for name, row in models.parse(results).items()
+        for target, outcome in row.items()
+        if outcome.verdict == "failed"
+    }
+    assert list(failures) == [("phimoe", "gpu")]
+    assert failures["phimoe", "gpu"].startswith("The program's graph is right, but running in fp16")
+    assert "`phimoe` fails there in `fp16`" in manual
 
 
 @pytest.fixture(scope="module")
