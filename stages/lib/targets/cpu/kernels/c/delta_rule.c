@@ -2,7 +2,10 @@
 // lanes.
 #include "call.h"
 
-enum { SPAN = SPAN_VECTORS * LANES };
+enum { VECTORS = 4, SPAN = VECTORS * LANES, WIDEST_KEY = 4096 };
+
+// One key's row of SPAN columns of a head's state. No column depends on another.
+typedef Floats Span[VECTORS];
 
 typedef struct {
     const float *qkv, *log_decay, *strength, *keeps_state, *is_real;
@@ -12,69 +15,85 @@ typedef struct {
 
 // One token, as one head sees it. The query and the key come with the factors that normalise them.
 typedef struct {
-    const float *query, *key;
+    const float *query, *key, *value;
     float query_factor, key_factor, overlap, decay, strength;
 } Token;
 
-// Updates up to SPAN columns of a head's state with a token, and reads them with its query.
-INLINE void update(const DeltaRule *self, const Token *token, float *state, const float *value, float *result,
-                   int64_t count) {
-    int64_t keys = self->key_width, stride = self->value_width;
-    Floats recalled[SPAN_VECTORS] = {0}, read[SPAN_VECTORS] = {0}, change[SPAN_VECTORS];
+static float *result_at(const DeltaRule *self, int64_t at, int64_t head) {
+    return self->result + (at * self->heads + head) * self->value_width;
+}
+
+static Token token_at(const DeltaRule *self, int64_t at, int64_t head) {
+    int64_t keys = self->key_width, key_head = head / (self->heads / self->key_heads);
+    const float *qkv = self->qkv + at * self->qkv_width;
+    Token token = {qkv + key_head * keys, qkv + (self->key_heads + key_head) * keys,
+                   qkv + 2 * self->key_heads * keys + head * self->value_width};
+    token.query_factor = 1 / sqrtf((dot_product(token.query, token.query, keys) + 1e-6f) * keys);
+    token.key_factor = 1 / sqrtf(dot_product(token.key, token.key, keys) + 1e-6f);
+    token.overlap = dot_product(token.query, token.key, keys);
+    token.decay = expf(self->log_decay[at * self->heads + head]);
+    token.strength = self->strength[at * self->heads + head];
+    return token;
+}
+
+// Updates the state's columns from `column` on with a token, and reads them with its query.
+INLINE void update(const DeltaRule *self, const Token *token, int64_t column, Span *state, float *result) {
+    int64_t keys = self->key_width;
+    Span recalled = {0}, read = {0}, change;
     for (int64_t i = 0; i < keys; i++)
-        UNROLLED_FOR (int v = 0; v < SPAN_VECTORS; v++) {
-            Floats old = load_some(state + i * stride + v * LANES, count - v * LANES);
-            recalled[v] = fused(old, splat(token->key[i]), recalled[v]);
-            read[v] = fused(old, splat(token->query[i]), read[v]);
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
+            recalled[v] = fused(state[i][v], splat(token->key[i]), recalled[v]);
+            read[v] = fused(state[i][v], splat(token->query[i]), read[v]);
         }
-    UNROLLED_FOR (int v = 0; v < SPAN_VECTORS; v++) {
-        Floats missing = load_some(value + v * LANES, count - v * LANES) -
-                         recalled[v] * (token->decay * token->key_factor);
+    UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
+        int64_t at = column + v * LANES, count = self->value_width - at;
+        Floats missing =
+            load_some(token->value + at, count) - recalled[v] * (token->decay * token->key_factor);
         change[v] = missing * (token->strength * token->key_factor);
-        store_some(result + v * LANES,
-                   (read[v] * token->decay + change[v] * token->overlap) * token->query_factor,
-                   count - v * LANES);
+        store_some(result + at, (read[v] * token->decay + change[v] * token->overlap) * token->query_factor,
+                   count);
     }
     Floats decay = splat(token->decay);
     for (int64_t i = 0; i < keys; i++) {
         Floats key = splat(token->key[i]);
-        UNROLLED_FOR (int v = 0; v < SPAN_VECTORS; v++) {
-            float *at = state + i * stride + v * LANES;
-            store_some(at, fused(change[v], key, load_some(at, count - v * LANES) * decay),
-                       count - v * LANES);
-        }
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++) state[i][v] = fused(change[v], key, state[i][v] * decay);
     }
+}
+
+// Takes a row's tokens through some columns of a head's state. It works on a copy of those, because where
+// they lie they are so far apart that they evict each other from the first-level cache.
+static void run_columns(const DeltaRule *self, int64_t row, int64_t head, int64_t column, float *state) {
+    int64_t keys = self->key_width, values = self->value_width;
+    Span copy[keys];
+    for (int64_t i = 0; i < keys; i++)
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++)
+            copy[i][v] = load_some(state + i * values + column + v * LANES, values - column - v * LANES);
+    for (int64_t at = row * self->length; at < (row + 1) * self->length; at++) {
+        if (!self->is_real[at]) continue;
+        Token token = token_at(self, at, head);
+        update(self, &token, column, copy, result_at(self, at, head));
+    }
+    for (int64_t i = 0; i < keys; i++)
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++)
+            store_some(state + i * values + column + v * LANES, copy[i][v], values - column - v * LANES);
 }
 
 static void run_heads(const void *work, int64_t first, int64_t end) {
     const DeltaRule *self = work;
-    int64_t keys = self->key_width, values = self->value_width, lines = keys * values * 4 / CACHE_LINE;
+    int64_t size = self->key_width * self->value_width;
     for (int64_t item = first; item < end; item++) {
-        int64_t row = item / self->heads, head = item % self->heads,
-                key_head = head / (self->heads / self->key_heads);
-        float *state = self->state + item * keys * values;
-        if (!self->keeps_state[row]) memset(state, 0, keys * values * sizeof *state);
+        int64_t row = item / self->heads, head = item % self->heads;
+        float *state = self->state + item * size;
+        if (!self->keeps_state[row]) memset(state, 0, size * sizeof *state);
+        bool is_idle = true;
         for (int64_t at = row * self->length; at < (row + 1) * self->length; at++) {
-            float *result = self->result + (at * self->heads + head) * values;
-            if (!self->is_real[at]) {
-                memset(result, 0, values * sizeof *result);
-                continue;
-            }
-            if (at == row * self->length) prefetch((const uint8_t *)state, lines);
-            const float *qkv = self->qkv + at * self->qkv_width,
-                        *value = qkv + 2 * self->key_heads * keys + head * values;
-            Token token = {qkv + key_head * keys, qkv + (self->key_heads + key_head) * keys};
-            token.query_factor = 1 / sqrtf((dot_product(token.query, token.query, keys) + 1e-6f) * keys);
-            token.key_factor = 1 / sqrtf(dot_product(token.key, token.key, keys) + 1e-6f);
-            token.overlap = dot_product(token.query, token.key, keys);
-            token.decay = expf(self->log_decay[at * self->heads + head]);
-            token.strength = self->strength[at * self->heads + head];
-            for (int64_t column = 0; column < values; column += SPAN) {
-                if (values - column >= SPAN)
-                    update(self, &token, state + column, value + column, result + column, SPAN);
-                else update(self, &token, state + column, value + column, result + column, values - column);
-            }
+            if (self->is_real[at]) is_idle = false;
+            else memset(result_at(self, at, head), 0, self->value_width * sizeof(float));
         }
+        if (is_idle) continue;
+        prefetch((const uint8_t *)state, size * sizeof *state / CACHE_LINE);
+        for (int64_t column = 0; column < self->value_width; column += SPAN)
+            run_columns(self, row, head, column, state);
     }
 }
 
@@ -93,6 +112,8 @@ void delta_rule(Call *call, const Attributes *attributes, const Tensor *inputs) 
             is_real->count == rows * length && log_decay->count == rows * length * heads &&
                 strength->count == log_decay->count,
             misfit);
+    require(call, keys <= WIDEST_KEY,
+            "The delta rule's keys are too wide for our kernels. Set hw.kernels=stock.");
     DeltaRule self = {qkv->data,      log_decay->data,
                       strength->data, keeps_state->data,
                       is_real->data,  length,

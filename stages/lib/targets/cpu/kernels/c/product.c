@@ -26,9 +26,7 @@ INLINE void sum_panel(const int bits, const Plan *plan, const Panel *panel, int6
             int count = smaller_of(columns - c, tile);
             if (bits == 32)
                 WITH_CONSTANT(count, float_tile, plan, &slab, column + c, first, end, sums + c, ahead);
-            else
-                WITH_CONSTANT(count, integer_tile, bits, plan, &slab, column + c, first, end, sums + c,
-                              ahead);
+            else multiply_tile(count, plan, &slab, column + c, first, end, sums + c, ahead);
         }
     }
 }

@@ -80,36 +80,55 @@ __attribute__((noinline)) static void multiply_column(const Plan *plan, const Pa
     else single_column(4, false, plan, panel, slab, x, end - first, from, sums, ahead);
 }
 
-INLINE void integer_tile(const int columns, const int bits, const Plan *plan, const Slab *slab,
-                         int64_t column, int64_t first, int64_t end, Floats sums[][SIDES], Ahead *ahead) {
-    const Activations *activations = &plan->activations;
-    const ByteGroup *x = (const ByteGroup *)activations->storage + first * activations->stride + column;
+INLINE void integer_tile(const int columns, const int bits, const int steps, const bool has_zero_points,
+                         const Plan *plan, const Slab *slab, const ByteGroup *x, int64_t first, int64_t end,
+                         Floats sums[][SIDES], Ahead *ahead) {
     const Ints(*weights)[SIDES] = slab->weights;
-    bool has_zero_points = activations->product.matrix.zero_points.data;
+    int64_t stride = plan->activations.stride, shift = plan->block_shift;
+    Ahead own = *ahead;
     Floats totals[LARGEST_TILE][SIDES];
     UNROLLED_FOR (int c = 0; c < columns; c++)
         UNROLLED_FOR (int side = 0; side < SIDES; side++) totals[c][side] = sums[c][side];
-    for (int64_t group = first; group < end; group++, x += activations->stride) {
-        look_ahead(ahead, 1);
+    for (int64_t group = first; group < end; group++, x += stride) {
+        look_ahead(&own, 1);
         Ints dots[LARGEST_TILE][SIDES];
         UNROLLED_FOR (int c = 0; c < columns; c++) dots[c][0] = dots[c][1] = dot_begin(x[c].start, bits);
-        UNROLLED_FOR (int step = 0; step < GROUP_SIZE / 4; step++, weights++) {
-            if (step == GROUP_SIZE / 8 && step == plan->group_steps) break;
+        UNROLLED_FOR (int step = 0; step < steps; step++, weights++)
             UNROLLED_FOR (int c = 0; c < columns; c++)
                 UNROLLED_FOR (int side = 0; side < SIDES; side++)
                     dots[c][side] =
                         dot_step(dots[c][side], (*weights)[side],
                                  x[c].words[bits == 4 ? step / 2 + step % 2 * 4 : step] + (Ints){0}, bits);
-        }
-        int64_t block = (group & (SCALED_GROUPS - 1)) >> plan->block_shift;
-        UNROLLED_FOR (int c = 0; c < columns; c++)
+        int64_t block = (group & (SCALED_GROUPS - 1)) >> shift;
+        UNROLLED_FOR (int c = 0; c < columns; c++) {
+            // Otherwise the compiler loads every column's scale at once, and runs out of registers.
+            __asm__ volatile("" ::: "memory");
             UNROLLED_FOR (int side = 0; side < SIDES; side++) {
                 Ints dot = dot_end(dots[c][side], x[c].start, bits);
                 totals[c][side] = add_group(totals[c][side], dot, &x[c], slab, block, side, has_zero_points);
             }
+        }
     }
     UNROLLED_FOR (int c = 0; c < columns; c++)
         UNROLLED_FOR (int side = 0; side < SIDES; side++) sums[c][side] = totals[c][side];
+    *ahead = own;
+}
+
+// A branch inside a tile would cost it registers, so each common scheme has a tile of its own.
+__attribute__((noinline)) static void multiply_tile(int columns, const Plan *plan, const Slab *slab,
+                                                    int64_t column, int64_t first, int64_t end,
+                                                    Floats sums[][SIDES], Ahead *ahead) {
+    const Matrix *matrix = &plan->activations.product.matrix;
+    const ByteGroup *x =
+        (const ByteGroup *)plan->activations.storage + first * plan->activations.stride + column;
+    bool has_zero_points = matrix->zero_points.data, is_whole = plan->group_steps == GROUP_SIZE / 4;
+#define TILE(...) WITH_CONSTANT(columns, integer_tile, __VA_ARGS__, plan, slab, x, first, end, sums, ahead)
+    if (matrix->bits == 8 && is_whole) TILE(8, GROUP_SIZE / 4, has_zero_points);
+    else if (matrix->bits == 8) TILE(8, GROUP_SIZE / 8, has_zero_points);
+    else if (!is_whole) TILE(4, GROUP_SIZE / 8, has_zero_points);
+    else if (has_zero_points) TILE(4, GROUP_SIZE / 4, true);
+    else TILE(4, GROUP_SIZE / 4, false);
+#undef TILE
 }
 
 INLINE void float_tile(const int columns, const Plan *plan, const Slab *slab, int64_t column, int64_t first,
