@@ -76,7 +76,7 @@ def calibrated_granite() -> Iterator[Figure]:
         return
     checkpoint, work = published("granite_moe_1b"), "Cold build, Granite MoE calibrated"
     whole, plain = yield from compare("Granite MoE", checkpoint)
-    yield Figure(work, "CPU-s", [whole.cpu_seconds], "plain int4", [plain.cpu_seconds])
+    yield Figure(work, "s", [whole.seconds], "plain int4", [plain.seconds])
     yield Figure(f"{work}: memory", "GiB", [whole.gib], at_most=4)
     with scratch() as cache:
         cut = ours(checkpoint, cache, "precision=int4", "quantize.calibration=self", "model.layers=6")
