@@ -47,6 +47,13 @@ INLINE void look_ahead(Ahead *ahead, const int lines) {
         UNROLLED_FOR (int line = 0; line < lines; line++) ahead->next[side] = prefetch(ahead->next[side], 1);
 }
 
+// Moves past a tile of each side, which the caller has asked for row by row.
+INLINE void pass_tile(Ahead *ahead) {
+    if (ahead->lines > 0)
+        *ahead =
+            (Ahead){{ahead->next[0] + TILE_BYTES, ahead->next[1] + TILE_BYTES}, ahead->lines - TILE_LINES};
+}
+
 static Panel panel_at(const Plan *plan, int64_t index) {
     const Product *product = &plan->activations.product;
     const Run *run = &product->runs[index / plan->panels];
@@ -60,12 +67,13 @@ static const uint8_t *first_byte(const Plan *plan, const Panel *panel) {
     return (const uint8_t *)plan->activations.product.matrix.values.data + panel->rows[0] * plan->row_bytes;
 }
 
-// Says whether a panel suits `single_column`, for which its rows must go on to the end of a vector.
+// Says whether a panel suits the loops for one column, for which its rows must go on to the end of a vector.
 static bool can_read_as_it_lies(const Plan *plan, const Panel *panel) {
+    const Matrix *matrix = &plan->activations.product.matrix;
     int64_t last_row = panel->rows[1] + (LANES - 1) * panel->row_step;
     return plan->activations.group_size == GROUP_SIZE &&
            last_row * plan->row_bytes + divide_up(plan->row_bytes, VECTOR_BYTES) * VECTOR_BYTES <=
-               plan->activations.product.matrix.values.count;
+               matrix->values.count * (matrix->bits == 32 ? 4 : 1);
 }
 
 static Ahead start_reading(const Plan *plan, const Panel *panel) {

@@ -5,6 +5,11 @@
 // Adds up the products of a panel with some columns of activations.
 INLINE void sum_panel(const int bits, const Plan *plan, const Panel *panel, int64_t column, int64_t columns,
                       Floats sums[][SIDES], Ahead *ahead) {
+    if (bits == 32 && columns == 1 && plan->row_bytes % sizeof(FloatGroup) == 0 &&
+        can_read_as_it_lies(plan, panel)) {
+        multiply_float_column(plan, panel, column, sums[0], ahead);
+        return;
+    }
     const int tile = bits == 32 ? LARGEST_TILE : TOKEN_TILE;
     bool is_short = columns <= 2 * tile,
          is_single = columns <= 2 && bits != 32 && can_read_as_it_lies(plan, panel);

@@ -50,8 +50,7 @@ INLINE void single_column(const int bits, const bool has_zero_points, const Plan
         UNROLLED_FOR (int side = 0; side < SIDES; side++)
             multiply_rows(bits, (Rows){from + side * side_stride, row_stride}, first, odd, own.next[side],
                           dots[side]);
-        if (own.lines > 0)
-            own = (Ahead){{own.next[0] + TILE_BYTES, own.next[1] + TILE_BYTES}, own.lines - TILE_LINES};
+        pass_tile(&own);
         UNROLLED_FOR (int g = 0; g < tile_groups; g++, x += stride) {
             Ints start = dot_end(dot_begin(x->start, bits), x->start, bits);
             UNROLLED_FOR (int side = 0; side < SIDES; side++) {
@@ -147,4 +146,36 @@ INLINE void float_tile(const int columns, const Plan *plan, const Slab *slab, in
         UNROLLED_FOR (int c = 0; c < columns; c++)
             UNROLLED_FOR (int side = 0; side < SIDES; side++) sums[c][side] += dots[c][side];
     }
+}
+
+// For one column, a panel of floats is multiplied as it is transposed, in the order that `float_tile` has.
+// Meanwhile it asks for as much memory as it reads. Its rows must be whole groups.
+__attribute__((noinline)) static void multiply_float_column(const Plan *plan, const Panel *panel,
+                                                            int64_t column, Floats sums[SIDES],
+                                                            Ahead *ahead) {
+    const FloatGroup *x = (const FloatGroup *)plan->activations.storage + column;
+    const uint8_t *from = first_byte(plan, panel);
+    int64_t row_stride = panel->row_step * plan->row_bytes,
+            side_stride = (panel->rows[1] - panel->rows[0]) * plan->row_bytes;
+    Ahead own = *ahead;
+    for (int64_t group = 0; group < plan->activations.groups; group++, x += plan->activations.stride) {
+        Floats dots[SIDES] = {0};
+        for (int step = 0; step < GROUP_SIZE; step += LANES, from += VECTOR_BYTES) {
+            UNROLLED_FOR (int side = 0; side < SIDES; side++) {
+                Rows rows = {from + side * side_stride, row_stride};
+                Ints words[LANES];
+                UNROLLED_FOR (int row = 0; row < LANES; row++) {
+                    if (row * VECTOR_BYTES % CACHE_LINE == 0)
+                        prefetch_with_row(&rows, own.next[side] + row * VECTOR_BYTES);
+                    words[row] = next_row(&rows);
+                }
+                transpose(words);
+                UNROLLED_FOR (int word = 0; word < LANES; word++)
+                    dots[side] = fused((Floats)words[word], splat(x->values[step + word]), dots[side]);
+            }
+            pass_tile(&own);
+        }
+        sums[0] += dots[0], sums[1] += dots[1];
+    }
+    *ahead = own;
 }

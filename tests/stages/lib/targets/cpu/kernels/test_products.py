@@ -84,6 +84,7 @@ def on_the_grid(random, count, width):
 @given(schemes, tokens, st.integers(1, 70), st.integers(1, 1300), st.sets(st.sampled_from("ngr")))
 @example(Scheme(4, 32, np.float16, True), 1, 40, 9000, set())
 @example(Scheme(8, 16, np.float32, True), 9, 40, 9000, set())
+@example(Scheme(32, has_bias=True), 1, 70, 96, set("ngr"))
 def test_a_linear_layer_with_what_is_fused_into_it(instruction_set, scheme, count, outputs, width, fused):
     random, width, is_gated = np.random.default_rng(width), scheme.width(width), "g" in fused
     parts, weights, bias = scheme.draw(random, outputs * (1 + is_gated), width)
@@ -105,6 +106,7 @@ def test_a_linear_layer_with_what_is_fused_into_it(instruction_set, scheme, coun
 
 @settings(max_examples=150)
 @given(schemes, tokens, st.integers(1, 200), st.integers(1, 2500))
+@example(Scheme(32), 5, 100, 1056)
 def test_byte_activations_lose_only_their_rounding_and_no_token_sways_another(
     instruction_set, scheme, count, rows, width
 ):
@@ -138,6 +140,7 @@ def test_a_nan_reaches_its_own_token_alone(instruction_set, bits):
 
 @settings(max_examples=60)
 @given(schemes, tokens, st.integers(1, 9), st.integers(1, 300), st.integers(1, 150), st.booleans())
+@example(Scheme(32), 8, 4, 96, 64, False)
 def test_a_mixture_of_experts(instruction_set, scheme, count, experts, width, inner, is_clamped):
     random, width, inner = np.random.default_rng(width), scheme.width(width), scheme.width(inner)
     gate_up_parts, gate_up, gate_up_bias = scheme.draw(random, experts, 2 * inner, width)
