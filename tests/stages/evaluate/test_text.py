@@ -69,7 +69,11 @@ def test_the_perplexity_of_a_real_model(build, cli, notes):
     windows = by_the_rule(AutoTokenizer.from_pretrained(folder)(TEXT)["input_ids"], 96)
     found = build("model=smollm2_135m", f"evaluate.data={notes}", *ONLY).evaluation
     assert found["windows"] == len(windows) > 1
-    assert found["perplexity"] == pytest.approx(transformers_logits(folder, windows)[1], rel=1e-5)
+    # transformers' own loss sums the vocabulary in float32, which can be off by more than the tolerance.
+    logits, _ = transformers_logits(folder, windows)
+    targets = torch.tensor([token for window in windows for token in window[1:]])
+    expected = torch.nn.functional.cross_entropy(logits.double(), targets).exp().item()
+    assert found["perplexity"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_each_record_starts_afresh_and_a_conversation_goes_through_the_template(build, checkpoint, tmp_path):
