@@ -75,5 +75,5 @@ def test_where_no_node_is_found_the_compiler_gets_no_file(build, sdk, tmp_path):
     settings = ("model=llama", "model.layers=1", *SMALL, "hw.fp32_nodes=auto", "until=compile")
     program = build(*settings, f"hw.sdk_root={sdk.root}", f"cache.dir={tmp_path}").step("compile").path
     assert (program / "node_precision.yaml").read_bytes() == b""
-    subprocess.run([program / "compile.sh", sdk.root], check=True, capture_output=True)
+    subprocess.run([program / "compile.sh", sdk.root], check=True, capture_output=True, cwd=tmp_path)
     assert [any("node-precision" in word for word in call) for call in sdk.calls] == [False, False]
