@@ -90,6 +90,7 @@ static void gather_share(const Attention *self, const Share *share, const float 
         self->attributes,
         self->keys + offset,
         self->values + offset,
+        cache_offset(self, 0, 1, 0),
         self->element_bytes == 2,
         width,
         self->group,

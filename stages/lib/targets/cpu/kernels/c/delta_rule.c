@@ -2,7 +2,7 @@
 // lanes.
 #include "call.h"
 
-enum { VECTORS = 4, SPAN = VECTORS * LANES, WIDEST_KEY = 4096 };
+enum { VECTORS = 4, SPAN = VECTORS * LANES, SPAN_LINES = 4 * SPAN / CACHE_LINE, WIDEST_KEY = 4096 };
 
 // One key's row of SPAN columns of a head's state. No column depends on another.
 typedef Floats Span[VECTORS];
@@ -36,15 +36,19 @@ static Token token_at(const DeltaRule *self, int64_t at, int64_t head) {
     return token;
 }
 
-// Updates the state's columns from `column` on with a token, and reads them with its query.
-INLINE void update(const DeltaRule *self, const Token *token, int64_t column, Span *state, float *result) {
+// Updates the state's columns from `column` on with a token, and reads them with its query. Each of the two
+// passes asks for half as much of the next head's state as it reads.
+INLINE void update(const DeltaRule *self, const Token *token, int64_t column, Span *state, float *result,
+                   Stream *next_head) {
     int64_t keys = self->key_width;
     Span recalled = {0}, read = {0}, change;
-    for (int64_t i = 0; i < keys; i++)
+    for (int64_t i = 0; i < keys; i++) {
+        ask_for(next_head, SPAN_LINES / 2);
         UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
             recalled[v] = fused(state[i][v], splat(token->key[i]), recalled[v]);
             read[v] = fused(state[i][v], splat(token->query[i]), read[v]);
         }
+    }
     UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
         int64_t at = column + v * LANES, count = self->value_width - at;
         Floats missing =
@@ -55,6 +59,7 @@ INLINE void update(const DeltaRule *self, const Token *token, int64_t column, Sp
     }
     Floats decay = splat(token->decay);
     for (int64_t i = 0; i < keys; i++) {
+        ask_for(next_head, SPAN_LINES / 2);
         Floats key = splat(token->key[i]);
         UNROLLED_FOR (int v = 0; v < VECTORS; v++) state[i][v] = fused(change[v], key, state[i][v] * decay);
     }
@@ -62,7 +67,8 @@ INLINE void update(const DeltaRule *self, const Token *token, int64_t column, Sp
 
 // Takes a row's tokens through some columns of a head's state. It works on a copy of those, because where
 // they lie they are so far apart that they evict each other from the first-level cache.
-static void run_columns(const DeltaRule *self, int64_t row, int64_t head, int64_t column, float *state) {
+static void run_columns(const DeltaRule *self, int64_t row, int64_t head, int64_t column, float *state,
+                        Stream *next_head) {
     int64_t keys = self->key_width, values = self->value_width;
     Span copy[keys];
     for (int64_t i = 0; i < keys; i++)
@@ -71,7 +77,7 @@ static void run_columns(const DeltaRule *self, int64_t row, int64_t head, int64_
     for (int64_t at = row * self->length; at < (row + 1) * self->length; at++) {
         if (!self->is_real[at]) continue;
         Token token = token_at(self, at, head);
-        update(self, &token, column, copy, result_at(self, at, head));
+        update(self, &token, column, copy, result_at(self, at, head), next_head);
     }
     for (int64_t i = 0; i < keys; i++)
         UNROLLED_FOR (int v = 0; v < VECTORS; v++)
@@ -91,9 +97,9 @@ static void run_heads(const void *work, int64_t first, int64_t end) {
             else memset(result_at(self, at, head), 0, self->value_width * sizeof(float));
         }
         if (is_idle) continue;
-        prefetch((const uint8_t *)state, size * sizeof *state / CACHE_LINE);
+        Stream next_head = stream_of(state + size, size * sizeof *state);
         for (int64_t column = 0; column < self->value_width; column += SPAN)
-            run_columns(self, row, head, column, state);
+            run_columns(self, row, head, column, state, &next_head);
     }
 }
 

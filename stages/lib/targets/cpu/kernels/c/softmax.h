@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     const Attributes *attributes;
     const uint8_t *keys, *values;  // The head's caches, as [positions, width].
+    int64_t head_bytes;            // The distance to the next head's.
     bool is_half;
     int64_t width, group;
     const float *queries;

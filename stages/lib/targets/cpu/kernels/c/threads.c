@@ -12,10 +12,10 @@
 
 #include "vector.h"
 
-enum { MOST_THREADS = 256, WORK_LINES = 10, MOST_AHEAD = 1 << 17, PAUSES_BEFORE_YIELDING = 256 };
+enum { MOST_THREADS = 256, WORK_LINES = 10, MOST_AHEAD = 1 << 19, PAUSES_BEFORE_YIELDING = 256 };
 // In nanoseconds: the least work that is worth another thread, the work in a range, and how long an idle
 // worker polls.
-enum { LEAST_SHARE = 1000, RANGE_COST = 2000, PATIENCE = 2000000 };
+enum { LEAST_SHARE = 1000, RANGE_COST = 8000, PATIENCE = 2000000 };
 
 typedef enum { IDLE, OFFERED, BUSY, ASLEEP } State;
 

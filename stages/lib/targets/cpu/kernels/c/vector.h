@@ -157,6 +157,19 @@ INLINE const uint8_t *prefetch(const uint8_t *next, int64_t lines) {
     return next + lines * CACHE_LINE;
 }
 
+// Bytes that are asked of memory in order, a little at a time, while others are worked on.
+typedef struct {
+    const uint8_t *next, *end;
+} Stream;
+
+INLINE Stream stream_of(const void *first, int64_t bytes) {
+    return (Stream){first, (const uint8_t *)first + bytes};
+}
+
+INLINE void ask_for(Stream *stream, const int lines) {
+    if (stream->next < stream->end) stream->next = prefetch(stream->next, lines);
+}
+
 // Calls `tile(count, ...)` with a count from 1 to 6 as a constant, so that the tile's sums stay in registers.
 #define WITH_CONSTANT(count, tile, ...)      \
     do switch (count) {                      \
