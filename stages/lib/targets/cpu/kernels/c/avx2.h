@@ -68,6 +68,11 @@ INLINE __m128i to_bytes(Ints x) {
     return _mm_packs_epi16(words, words);
 }
 
+INLINE Floats every_other(const Floats x[2], const bool odd) {
+    __m256 pairs = odd ? _mm256_shuffle_ps(x[0], x[1], 0xDD) : _mm256_shuffle_ps(x[0], x[1], 0x88);
+    return (Floats)_mm256_permute4x64_pd((__m256d)pairs, 0xD8);
+}
+
 INLINE Ints join_quads(const __m128i quads[QUADS]) { return (Ints)_mm256_set_m128i(quads[1], quads[0]); }
 
 INLINE Ints sum_quads(const Ints rows[4]) {

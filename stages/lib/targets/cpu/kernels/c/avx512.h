@@ -39,6 +39,11 @@ INLINE Floats widen_low_halves(Ints x) { return _mm512_cvtph_ps(_mm512_cvtepi32_
 
 INLINE __m128i to_bytes(Ints x) { return _mm512_cvtepi32_epi8((__m512i)x); }
 
+INLINE Floats every_other(const Floats x[2], const bool odd) {
+    Ints evens = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return _mm512_permutex2var_ps(x[0], (__m512i)(evens + (int)odd), x[1]);
+}
+
 INLINE Ints join_quads(const __m128i quads[QUADS]) {
     __m256i low = _mm256_set_m128i(quads[1], quads[0]), high = _mm256_set_m128i(quads[3], quads[2]);
     return (Ints)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);

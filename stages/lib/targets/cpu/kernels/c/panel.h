@@ -1,11 +1,11 @@
 // A panel is the 2 * LANES rows of a matrix that are multiplied together. It is transposed slab by slab, so
-// that each row has a lane.
+// that each row has a lane. Its two sides lie far apart, because memory gives two streams faster than one.
 #pragma once
 
 #include "activations.h"
 
 enum {
-    SIDES = 2,         // A panel has a vector of rows from each half of the matrix, or gates and their ups.
+    SIDES = 2,         // A panel has a vector of rows from each half of the matrix.
     SLAB_STEPS = 128,  // A step is the 32 bits that a lane multiplies at once: four bytes, or one float.
     SHORT_SLAB = 32,   // With few tokens, shorter slabs spread the reads of memory more evenly.
     SCALED_GROUPS = SLAB_STEPS / 4,  // The groups whose scales are unpacked together, for one or more slabs.
@@ -23,9 +23,8 @@ typedef struct {
 
 typedef struct {
     const Run *run;
-    int64_t first_output;
+    int64_t first_row;    // Within its own matrix.
     int64_t rows[SIDES];  // The row of the whole stack that each side's first lane has.
-    int64_t row_step;
 } Panel;
 
 typedef struct {
@@ -58,9 +57,7 @@ static Panel panel_at(const Plan *plan, int64_t index) {
     const Product *product = &plan->activations.product;
     const Run *run = &product->runs[index / plan->panels];
     int64_t base = run->matrix * product->matrix.rows, first = index % plan->panels * LANES;
-    if (product->gating == INTERLEAVED)
-        return (Panel){run, first, {base + 2 * first, base + 2 * first + 1}, 2};
-    return (Panel){run, first, {base + first, base + plan->half + first}, 1};
+    return (Panel){run, first, {base + first, base + plan->half + first}};
 }
 
 static const uint8_t *first_byte(const Plan *plan, const Panel *panel) {
@@ -70,7 +67,7 @@ static const uint8_t *first_byte(const Plan *plan, const Panel *panel) {
 // Says whether a panel suits the loops for one column, for which its rows must go on to the end of a vector.
 static bool can_read_as_it_lies(const Plan *plan, const Panel *panel) {
     const Matrix *matrix = &plan->activations.product.matrix;
-    int64_t last_row = panel->rows[1] + (LANES - 1) * panel->row_step;
+    int64_t last_row = panel->rows[1] + LANES - 1;
     return plan->activations.group_size == GROUP_SIZE &&
            last_row * plan->row_bytes + divide_up(plan->row_bytes, VECTOR_BYTES) * VECTOR_BYTES <=
                matrix->values.count * (matrix->bits == 32 ? 4 : 1);
@@ -80,7 +77,7 @@ static Ahead start_reading(const Plan *plan, const Panel *panel) {
     const Matrix *matrix = &plan->activations.product.matrix;
     Ahead ahead = {.lines = divide_up(LANES * plan->row_bytes, CACHE_LINE)};
     for (int side = 0; side < SIDES; side++) {
-        int64_t row = panel->row_step == 1 ? panel->rows[side] : panel->rows[0] + side * LANES;
+        int64_t row = panel->rows[side];
         ahead.next[side] = (const uint8_t *)matrix->values.data + row * plan->row_bytes;
         if (matrix->bits == 32) continue;
         int64_t bytes = plan->blocks * plan->scale_bits / 8;
@@ -111,7 +108,7 @@ INLINE void unpack_weights(const Plan *plan, const Panel *panel, int64_t first, 
             Ints words[LANES];
             if (is_short) look_ahead(ahead, TILE_LINES * 3 / 8);
             int64_t offset = panel->rows[side] * row_bytes + (first + step) * 4 / spread;
-            load_columns(values->data, size, offset, panel->row_step * row_bytes, words);
+            load_columns(values->data, size, offset, row_bytes, words);
             UNROLLED_FOR (int word = 0; word < LANES; word++) {
                 slab->weights[step + spread * word][side] =
                     bits == 4 ? words[word] & 0x0F0F0F0F : words[word];
@@ -134,7 +131,7 @@ INLINE void unpack_fields(const int bits, const Tensor *tensor, int64_t row_byte
         for (int64_t field = -skipped; field < count;) {
             Ints words[4];
             load_four_columns(tensor->data, size, panel->rows[side] * row_bytes + (first + field) * bits / 8,
-                              panel->row_step * row_bytes, words);
+                              row_bytes, words);
             UNROLLED_FOR (int word = 0; word < 4; word++)
                 for (int part = 0; part < per_word; part++, field++) {
                     if (field < 0 || field >= count) continue;

@@ -44,22 +44,36 @@ static Floats gated(const Attributes *attributes, Floats gate, Floats up) {
     return swish(gate, attributes->alpha) * (up + attributes->beta);
 }
 
+// Where gates and ups take turns, each side gives half a vector of results.
+INLINE void write_pairs(const Plan *plan, const Panel *panel, const Floats y[SIDES], float *row) {
+    Floats results = gated(plan->activations.product.attributes, every_other(y, false), every_other(y, true));
+    UNROLLED_FOR (int side = 0; side < SIDES; side++) {
+        const float *own = (const float *)&results + side * LANES / 2;
+        int64_t output = (panel->first_row + side * plan->half) / 2, count = plan->outputs - output;
+        if (count >= LANES / 2) memcpy(row + output, own, VECTOR_BYTES / 2);
+        else if (count > 0) memcpy(row + output, own, count * sizeof *own);
+    }
+}
+
 static void write_results(const Plan *plan, const Panel *panel, int64_t first, int64_t end,
                           Floats sums[][SIDES]) {
     const Product *product = &plan->activations.product;
     const Tensor *bias = &product->matrix.bias;
     Floats biases[SIDES] = {0};
     for (int side = 0; bias->data && side < SIDES; side++)
-        for (int64_t lane = 0, row = panel->rows[side]; lane < LANES && row < bias->count;
-             lane++, row += panel->row_step)
-            biases[side][lane] = ((const float *)bias->data)[row];
+        biases[side] =
+            load_some((const float *)bias->data + panel->rows[side], bias->count - panel->rows[side]);
     for (int64_t token = first; token < end; token++) {
         Floats y[SIDES] = {biases[0], biases[1]};
         for (int term = 0; term < plan->activations.terms; term++, sums++)
             y[0] += (*sums)[0], y[1] += (*sums)[1];
+        if (product->gating == INTERLEAVED) {
+            write_pairs(plan, panel, y, product->result + token * plan->outputs);
+            continue;
+        }
         if (product->gating) y[0] = gated(product->attributes, y[0], y[1]);
         UNROLLED_FOR (int side = 0; side < SIDES; side++) {
-            int64_t output = panel->first_output + side * plan->half, at = token * plan->outputs + output,
+            int64_t output = panel->first_row + side * plan->half, at = token * plan->outputs + output,
                     count = plan->outputs - output;
             if (product->residual)
                 y[side] = fused(y[side], splat(product->attributes->scale),
@@ -104,7 +118,7 @@ void multiply(Call *call, const Product *product) {
     const Matrix *matrix = &product->matrix;
     Plan plan = {prepare_activations(call, product), product->gating ? matrix->rows / 2 : matrix->rows};
     plan.panels = divide_up(matrix->rows, SIDES * LANES);
-    plan.half = product->gating ? plan.outputs : plan.panels * LANES;
+    plan.half = product->gating == GATES_FIRST ? plan.outputs : plan.panels * LANES;
     plan.row_bytes = matrix->width * matrix->bits / 8;
     plan.group_steps = plan.activations.group_size / (matrix->bits == 32 ? 1 : 4);
     if (matrix->bits != 32) {

@@ -36,7 +36,7 @@ INLINE void single_column(const int bits, const bool has_zero_points, const Plan
                           const Slab *slab, const ByteGroup *x, int64_t groups, const uint8_t *from,
                           Floats sums[SIDES], Ahead *ahead) {
     const int group_quads = bits / 4, tile_groups = QUADS / group_quads;
-    int64_t stride = plan->activations.stride, row_stride = panel->row_step * plan->row_bytes,
+    int64_t stride = plan->activations.stride, row_stride = plan->row_bytes,
             side_stride = (panel->rows[1] - panel->rows[0]) * plan->row_bytes, shift = plan->block_shift;
     Floats totals[SIDES] = {sums[0], sums[1]};
     Ahead own = *ahead;
@@ -155,8 +155,7 @@ __attribute__((noinline)) static void multiply_float_column(const Plan *plan, co
                                                             Ahead *ahead) {
     const FloatGroup *x = (const FloatGroup *)plan->activations.storage + column;
     const uint8_t *from = first_byte(plan, panel);
-    int64_t row_stride = panel->row_step * plan->row_bytes,
-            side_stride = (panel->rows[1] - panel->rows[0]) * plan->row_bytes;
+    int64_t row_stride = plan->row_bytes, side_stride = (panel->rows[1] - panel->rows[0]) * plan->row_bytes;
     Ahead own = *ahead;
     for (int64_t group = 0; group < plan->activations.groups; group++, x += plan->activations.stride) {
         Floats dots[SIDES] = {0};

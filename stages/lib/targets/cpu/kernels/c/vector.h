@@ -9,6 +9,7 @@
 //   load_halves, store_halves   The same in float16, for a count that is a multiple of 8.
 //   widen_low_halves            The float16 in the low half of each lane.
 //   to_bytes                    A byte for each lane.
+//   every_other                 The even or the odd lanes of two vectors.
 //   join_quads                  A vector of its quads, which are runs of four lanes.
 //   sum_quads                   Lane r of each quad becomes the sum of that quad of row r.
 //   sum_small_quads             The same, more cheaply, if the sum of any two lanes fits in 16 bits.
