@@ -1,9 +1,10 @@
 """The speed of decoding that memory allows: its bandwidth, over the bytes that a token must read."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import median
 from timeit import repeat
 
 import onnx_ir as ir
@@ -14,13 +15,14 @@ from benchmarks.contenders import THREADS
 _FLOATS = 1 << 28
 
 
-def limit(build: dict, checkpoint: Path, device: str = "cpu") -> tuple[str, list[float]]:
-    """Return a description of the limit, and the tokens in a second that it allows."""
-    read, bandwidth = _bytes_per_token(build["onnx_path"], checkpoint), _bandwidth(device)
-    return f"memory's limit, {read / 1e6:.0f} MB at {bandwidth / 1e9:.1f} GB/s", [bandwidth / read]
+def limit(build: dict, checkpoint: Path, bandwidths: Sequence[float]) -> tuple[str, list[float]]:
+    """Return a description of the limit, and the tokens in a second that each bandwidth allows."""
+    read = _bytes_per_token(build["onnx_path"], checkpoint)
+    description = f"memory's limit, {read / 1e6:.0f} MB at {median(bandwidths) / 1e9:.1f} GB/s"
+    return description, [each / read for each in bandwidths]
 
 
-def _bandwidth(device: str) -> float:
+def bandwidth(device: str = "cpu") -> float:
     """Return the best of several ways to read a GiB. A product with a vector reads many rows at once."""
     torch.set_num_threads(THREADS)
     values = torch.ones(_FLOATS, device=device)

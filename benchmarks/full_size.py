@@ -39,9 +39,10 @@ def full_size_speed() -> Iterator[Figure]:
             build = ours(checkpoint, cache, "precision=int4", "model.vision=false", "ctx_len=192").build
         timed = run(sys.executable, "-m", "benchmarks.alone", build["programs"]["lang_qpc_path"], 6)
         found, weights = json.loads(timed.stdout), Path(f"{build['onnx_path']}.data").stat().st_size
-        from benchmarks.bandwidth import limit  # Its torch would count in the memory of the builds above.
+        from benchmarks.bandwidth import bandwidth, limit  # Its torch would count in the memory above.
 
-        yield Figure(f"{work}: decode", "tokens/s", found["decode"][1:], *limit(build, config), at_least=0.6)
+        ceiling = limit(build, config, [bandwidth() for _ in found["decode"][1:]])
+        yield Figure(f"{work}: decode", "tokens/s", found["decode"][1:], *ceiling, at_least=0.6)
     yield Figure(f"{work}: prefill", "tokens/s", found["prefill"][1:])
     private = [found["private_bytes"] / 2**20]
     yield Figure(f"{work}: private memory", "MiB", private, at_most=weights / 10 / 2**20)

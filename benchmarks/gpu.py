@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.bandwidth import limit
+from benchmarks.bandwidth import bandwidth, limit
 from benchmarks.contenders import PROMPT_TOKENS, ours, scratch, seeded
 from benchmarks.figures import Figure, run_suite
 from benchmarks.runners import Ours, Speed, Transformers
@@ -90,7 +90,7 @@ def compare(name: str, config: Mapping[str, Any], at_least: float | None = None)
         (folder / "config.json").write_text(json.dumps({**config, "dtype": "bfloat16"}))
         with seeded(folder, "--sparse-experts") as checkpoint:
             build = ours(checkpoint, folder / "cache", "hw=gpu", "precision=int4", "ctx_len=512").build
-            ceiling = limit(build, checkpoint, device)
+            ceiling = limit(build, checkpoint, [bandwidth(device)])
             theirs = speeds(Transformers(checkpoint, torch.bfloat16, device))
             release_torch_memory(device)
             own = Ours(build["programs"]["lang_qpc_path"])

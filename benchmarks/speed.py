@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import llama_cpp, openvino_peer
-from benchmarks.bandwidth import limit
+from benchmarks.bandwidth import bandwidth, limit
 from benchmarks.contenders import (
     NEW_TOKENS,
     PROMPT_TOKENS,
@@ -53,7 +53,10 @@ class Contest:
         build = self.build()
         with openvino_peer.timer(self.checkpoint, self.folder) as openvino:
             timers = {"ours": timer(build), "stock": timer(build, kernels="stock"), "Q4_0": self.peer()}
-            prefill, decode = race(timers | ({"OpenVINO": openvino} if openvino else {}))
+            timers |= {"OpenVINO": openvino} if openvino else {}
+            samples = interleave(timers | {"memory": bandwidth}, REPEATS)
+        ceiling = limit(build, self.checkpoint, samples.pop("memory"))
+        prefill, decode = by_phase(samples)
         for work, rates, targets in (
             ("decode", decode, {"Q4_0": 1.5}),
             ("prefill", prefill, {"Q4_0": 2, "OpenVINO": 1}),
@@ -62,7 +65,7 @@ class Contest:
             for peer, theirs in rates.items():
                 yield self.figure(work, mine, peer, theirs, at_least=targets.get(peer))
             if work == "decode":
-                yield self.figure(work, mine, *limit(build, self.checkpoint), at_least=0.7)
+                yield self.figure(work, mine, *ceiling, at_least=0.7)
 
     def long_prompt(self) -> Iterator[Figure]:
         caches = {"float16": "hw.fp16_kv_cache=true", "float32": "hw.fp16_kv_cache=false"}
@@ -126,8 +129,11 @@ def timer(
 
 
 def race(timers: Mapping[str, Callable[[], Rates]], repeats: int = REPEATS) -> list[dict[str, list[float]]]:
+    return by_phase(interleave(timers, repeats))
+
+
+def by_phase(samples: Mapping[str, list[Rates]]) -> list[dict[str, list[float]]]:
     """Return each contender's prefill rates, and then each one's decode rates."""
-    samples = interleave(timers, repeats)
     return [
         {name: [getattr(rates, phase) for rates in own] for name, own in samples.items()}
         for phase in ("prefill", "decode")
