@@ -29,7 +29,7 @@ typedef struct {
 
 typedef struct {
     Activations activations;
-    int64_t outputs, half, panels, row_bytes, blocks, scale_bits, zero_point_bytes;
+    int64_t outputs, half, panels, row_bytes, stack_bytes, blocks, scale_bits, zero_point_bytes;
     int group_steps, block_shift;  // A block has 1 << block_shift groups.
 } Plan;
 
@@ -66,11 +66,10 @@ static const uint8_t *first_byte(const Plan *plan, const Panel *panel) {
 
 // Says whether a panel suits the loops for one column, for which its rows must go on to the end of a vector.
 static bool can_read_as_it_lies(const Plan *plan, const Panel *panel) {
-    const Matrix *matrix = &plan->activations.product.matrix;
     int64_t last_row = panel->rows[1] + LANES - 1;
     return plan->activations.group_size == GROUP_SIZE &&
            last_row * plan->row_bytes + divide_up(plan->row_bytes, VECTOR_BYTES) * VECTOR_BYTES <=
-               matrix->values.count * (matrix->bits == 32 ? 4 : 1);
+               plan->stack_bytes;
 }
 
 static Ahead start_reading(const Plan *plan, const Panel *panel) {
@@ -102,13 +101,13 @@ INLINE void unpack_weights(const Plan *plan, const Panel *panel, int64_t first, 
     const Tensor *values = &plan->activations.product.matrix.values;
     // A word of nibbles makes two steps: its even weights, then its odd ones.
     const int spread = bits == 4 ? 2 : 1;
-    int64_t size = values->count * (bits == 32 ? 4 : 1), row_bytes = plan->row_bytes;
+    int64_t row_bytes = plan->row_bytes;
     for (int step = 0; step < steps; step += spread * LANES) {
         for (int side = 0; side < SIDES; side++) {
             Ints words[LANES];
             if (is_short) look_ahead(ahead, TILE_LINES * 3 / 8);
             int64_t offset = panel->rows[side] * row_bytes + (first + step) * 4 / spread;
-            load_columns(values->data, size, offset, row_bytes, words);
+            load_columns(values->data, plan->stack_bytes, offset, row_bytes, words);
             UNROLLED_FOR (int word = 0; word < LANES; word++) {
                 slab->weights[step + spread * word][side] =
                     bits == 4 ? words[word] & 0x0F0F0F0F : words[word];

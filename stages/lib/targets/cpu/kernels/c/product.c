@@ -120,6 +120,7 @@ void multiply(Call *call, const Product *product) {
     plan.panels = divide_up(matrix->rows, SIDES * LANES);
     plan.half = product->gating == GATES_FIRST ? plan.outputs : plan.panels * LANES;
     plan.row_bytes = matrix->width * matrix->bits / 8;
+    plan.stack_bytes = matrix->values.count * (matrix->bits == 32 ? 4 : 1);
     plan.group_steps = plan.activations.group_size / (matrix->bits == 32 ? 1 : 4);
     if (matrix->bits != 32) {
         plan.blocks = matrix->width / matrix->block_size;

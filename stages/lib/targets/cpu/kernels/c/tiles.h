@@ -32,12 +32,12 @@ INLINE void multiply_rows(const int bits, Rows rows, Ints x, Ints odd, const uin
 // For one column it is cheaper to multiply the rows as they lie, and to transpose only the sums of their
 // quads. Those are integers, so the result is the same to the last bit. It reads whole vectors, even past the
 // end of a row or of the activations, and drops what those give.
-INLINE void single_column(const int bits, const bool has_zero_points, const Plan *plan, const Panel *panel,
-                          const Slab *slab, const ByteGroup *x, int64_t groups, const uint8_t *from,
-                          Floats sums[SIDES], Ahead *ahead) {
+INLINE void single_column(const int bits, const bool has_zero_points, const Plan *plan, const Slab *slab,
+                          const ByteGroup *x, int64_t groups, const uint8_t *from, Floats sums[SIDES],
+                          Ahead *ahead) {
     const int group_quads = bits / 4, tile_groups = QUADS / group_quads;
-    int64_t stride = plan->activations.stride, row_stride = plan->row_bytes,
-            side_stride = (panel->rows[1] - panel->rows[0]) * plan->row_bytes, shift = plan->block_shift;
+    int64_t stride = plan->activations.stride, row_bytes = plan->row_bytes,
+            side_stride = plan->half * row_bytes, shift = plan->block_shift;
     Floats totals[SIDES] = {sums[0], sums[1]};
     Ahead own = *ahead;
     for (int64_t group = 0; group < groups; from += VECTOR_BYTES) {
@@ -48,7 +48,7 @@ INLINE void single_column(const int bits, const bool has_zero_points, const Plan
         }
         Ints first = join_quads(quads[0]), odd = join_quads(quads[1]), dots[SIDES][QUADS];
         UNROLLED_FOR (int side = 0; side < SIDES; side++)
-            multiply_rows(bits, (Rows){from + side * side_stride, row_stride}, first, odd, own.next[side],
+            multiply_rows(bits, (Rows){from + side * side_stride, row_bytes}, first, odd, own.next[side],
                           dots[side]);
         pass_tile(&own);
         UNROLLED_FOR (int g = 0; g < tile_groups; g++, x += stride) {
@@ -73,10 +73,9 @@ __attribute__((noinline)) static void multiply_column(const Plan *plan, const Pa
         (const ByteGroup *)plan->activations.storage + first * plan->activations.stride + column;
     const uint8_t *from = first_byte(plan, panel) + first * GROUP_SIZE * matrix->bits / 8;
     bool has_zero_points = matrix->zero_points.data;
-    if (matrix->bits == 8)
-        single_column(8, has_zero_points, plan, panel, slab, x, end - first, from, sums, ahead);
-    else if (has_zero_points) single_column(4, true, plan, panel, slab, x, end - first, from, sums, ahead);
-    else single_column(4, false, plan, panel, slab, x, end - first, from, sums, ahead);
+    if (matrix->bits == 8) single_column(8, has_zero_points, plan, slab, x, end - first, from, sums, ahead);
+    else if (has_zero_points) single_column(4, true, plan, slab, x, end - first, from, sums, ahead);
+    else single_column(4, false, plan, slab, x, end - first, from, sums, ahead);
 }
 
 INLINE void integer_tile(const int columns, const int bits, const int steps, const bool has_zero_points,
@@ -155,13 +154,13 @@ __attribute__((noinline)) static void multiply_float_column(const Plan *plan, co
                                                             Ahead *ahead) {
     const FloatGroup *x = (const FloatGroup *)plan->activations.storage + column;
     const uint8_t *from = first_byte(plan, panel);
-    int64_t row_stride = plan->row_bytes, side_stride = (panel->rows[1] - panel->rows[0]) * plan->row_bytes;
+    int64_t row_bytes = plan->row_bytes, side_stride = plan->half * row_bytes;
     Ahead own = *ahead;
     for (int64_t group = 0; group < plan->activations.groups; group++, x += plan->activations.stride) {
         Floats dots[SIDES] = {0};
         for (int step = 0; step < GROUP_SIZE; step += LANES, from += VECTOR_BYTES) {
             UNROLLED_FOR (int side = 0; side < SIDES; side++) {
-                Rows rows = {from + side * side_stride, row_stride};
+                Rows rows = {from + side * side_stride, row_bytes};
                 Ints words[LANES];
                 UNROLLED_FOR (int row = 0; row < LANES; row++) {
                     if (row * VECTOR_BYTES % CACHE_LINE == 0)
