@@ -48,6 +48,7 @@ class _Model:
     quantisation: Quantisation
     notes: tuple[str, ...]
     lora: LoraConfig | None
+    untrained: str | None
 
 
 def run(out: Path, options: LoadOptions, progress: Progress, *, checkpoint: Checkpoint) -> None:
@@ -78,14 +79,16 @@ def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progres
     quantisation = _quantisation(checkpoint, published, progress)
     config = parse_config(published)
     text = config.get_text_config()
-    notes = _miniature_notes(checkpoint, progress) + _rope_notes(published, text)
-    notes += _idle_adapter_notes(checkpoint)
+    notes = _miniature_notes(checkpoint, progress)
+    untrained = "it is a miniature with random weights" if notes else None
+    notes += _rope_notes(published, text) + _idle_adapter_notes(checkpoint)
     if options.layers is not None and options.layers != (total := text.num_hidden_layers):
         config = cut_layers(config, options.layers)
         notes.append(f"Cut to the first {options.layers} of {total} layers: for trials, not for real output.")
+        untrained = untrained or f"it is cut to its first {options.layers} of {total} layers"
     normalised = normalise(config)
     lora, empty = _lora(checkpoint, progress), instantiate(parse_config(normalised))
-    return _Model(published, normalised, empty, quantisation, tuple(notes), lora)
+    return _Model(published, normalised, empty, quantisation, tuple(notes), lora, untrained)
 
 
 def _quantisation(checkpoint: Checkpoint, published: dict[str, Any], progress: Progress) -> Quantisation:
@@ -174,7 +177,7 @@ def _facts(
         if getattr(model.empty.config, "vision_config", None) is not None:
             notes += (f"Built for text only, because {cause}.",)
     facts = model_facts(model.empty, model.published.get("architectures"), vision, notes)
-    return replace(facts, split_images=options.split_images)
+    return replace(facts, split_images=options.split_images, untrained=model.untrained)
 
 
 def _miniature_notes(checkpoint: Checkpoint, progress: Progress) -> list[str]:

@@ -113,7 +113,7 @@ class ModelFacts(Record):
     """What estimates, probes and the runtime need to know of a model."""
 
     FILE = "model.json"
-    FORMAT = 2
+    FORMAT = 3
 
     architecture: str
     """The model's class as the checkpoint names it, such as `Qwen3_5MoeForConditionalGeneration`."""
@@ -141,3 +141,5 @@ class ModelFacts(Record):
     """With LongRoPE, a sequence of more tokens than this has all of them rotated by the long factors."""
     split_images: bool = True
     """Whether a tower of tiles sees an image in as many as the checkpoint's processor makes, or in one."""
+    untrained: str | None = None
+    """Why the model is not expected to predict text, as a phrase. It is None for a whole, trained one."""

@@ -5,13 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stages.errors import InputError, UnsupportedError
+from stages.lib.models.checkpoints import files
 from stages.lib.models.checkpoints.opening import open_checkpoint
 from stages.lib.models.miniatures.shrink import miniature_config
 from stages.lib.models.miniatures.tokenizer import SPECIAL_IDS
 from stages.load.options import LoadOptions
 from stages.load.stage import describe
 from stages.progress import Progress
-from tests.checkpoints import CONFIGS, Memo, edit_config, needs_configs, read_config, write_config
+from tests.checkpoints import CONFIGS, Memo, edit_config, miniature, needs_configs, read_config, write_config
 from tests.layouts import interval_for_layer_types, older_rope_keys
 
 LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
@@ -196,3 +197,12 @@ def test_an_n_gram_hash_that_the_config_does_not_give_is_refused(miniature, load
     assert load(folder, layers=2).facts.layers == 2
     with pytest.raises(InputError, match="layer_multipliers is not the one that the config implies"):
         load(edit_config(folder, seed=1))
+
+
+def test_a_miniature_or_a_cut_model_is_known_to_be_untrained(load, tmp_path):
+    folder = miniature("llama", tmp_path)
+    assert load(folder).facts.untrained == "it is a miniature with random weights"
+    (folder / files.MINIATURE).unlink()
+    layers = read_config(folder)["num_hidden_layers"]
+    assert load(folder, layers=layers).facts.untrained is None
+    assert load(folder, layers=1).facts.untrained == f"it is cut to its first 1 of {layers} layers"
