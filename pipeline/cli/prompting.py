@@ -12,7 +12,7 @@ from stages.lib.runtime.conversation import Conversation
 
 STDIN = "-"
 _SAMPLING = {
-    "temperature": (float, "T", "default: 0, which is greedy"),
+    "temperature": (float, "T", "0 is greedy, and the default of `generate`"),
     "top_p": (float, "P", "sample from this share of the probability"),
     "top_k": (int, "N", "sample from this many of the likeliest tokens"),
     "min_p": (float, "P", "leave out tokens less likely than this share of the likeliest"),
@@ -34,7 +34,8 @@ def add_prompting_arguments(group: argparse._ActionsContainer) -> None:
     for name, (kind, metavar, text) in _SAMPLING.items():
         add(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)
     add("--seed", type=int, default=0, metavar="N", help="for sampling")
-    add("--checkpoint-settings", action="store_true", help="apply generation_config.json, under these flags")
+    text = "sample as generation_config.json says, as `chat` does; or ignore the file, even its penalties"
+    add("--checkpoint-settings", action=argparse.BooleanOptionalAction, help=text)
 
 
 def decoding_keywords(arguments: argparse.Namespace, **more: Any) -> dict[str, Any]:
