@@ -1,4 +1,4 @@
-"""Prepares an image as the checkpoint's own processor does, for the sizes that the tower was compiled for."""
+"""Prepares an image as the checkpoint's own processor does, as far as the program has room for it."""
 
 import math
 from collections.abc import Sequence
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
     from stages.lib.runtime.images import ImageSource
 
+_LIMITS = [2**power for power in range(14, 1, -1)]
+
 
 @dataclass(frozen=True)
 class Picture:
@@ -30,62 +32,81 @@ class Picture:
     grid: Grid
     """The patches down and across in each run."""
     note: str | None = None
-    """This tells the user that the image was resized to a compiled size, if it was."""
+    """This tells the user that the image was resized to suit the program, if it was."""
 
 
 class PictureReader:
-    """Turns images into pictures for one model. `grids` are the sizes that its tower was compiled for."""
+    """Turns images into pictures for one model.
 
-    def __init__(self, model: Path, facts: ModelFacts, grids: Sequence[Grid]) -> None:
+    `grids` are the only sizes that its tower takes, or None if the tower's shapes are free.
+    """
+
+    def __init__(self, model: Path, facts: ModelFacts, grids: Sequence[Grid] | None) -> None:
         self._model, self._facts, self._grids = model, facts, grids
 
-    def open(self, source: "ImageSource") -> Picture:
-        """Read and prepare an image, or refuse it if the build is text only."""
+    def token_limit(self, sources: Sequence["ImageSource"], room: int) -> int | None:
+        """Return the most tokens that each image may take, so that together they take at most `room`.
+
+        None means that they fit as they are, or that their sizes are fixed. A limit is a power of two. So as
+        a conversation grows, its images seldom change their size, and its earlier turns can be reused.
+        """
+        from stages.lib.runtime.images import image_size
+
+        if self._vision.tile or self._grids is not None:
+            return None
+        sizes = [image_size(source) for source in sources]
+        for limit in (None, *_LIMITS):
+            if sum(self._processor.tokens(*size, limit) for size in sizes) <= room:
+                return limit
+        return _LIMITS[-1]
+
+    def open(self, source: "ImageSource", limit: int | None = None) -> Picture:
+        """Read and prepare an image. `limit` is what `token_limit` gave for the images of its prompt."""
         from stages.lib.runtime.images import image_name, read_image  # A text prompt is spared Pillow.
 
-        if (vision := self._facts.vision) is None or not self._grids:
+        vision, image, name = self._vision, read_image(source), image_name(source)
+        if vision.tile:
+            token_ids, tiles = self._processor(image)
+            grid = vision.grid(image.height, image.width)
+            return Picture(token_ids, list(tiles.reshape(-1, *vision.pixel_shape(grid))), grid)
+        if self._grids is None:
+            pixels, grid = self._processor(image, limit)
+            wanted = self._processor.tokens(image.height, image.width)
+            is_changed = vision.tokens(grid) < wanted
+            goal, remedy = "what fits in ctx_len", f"In full detail it would take {wanted} tokens."
+        else:
+            grid = own = vision.grid(image.height, image.width)
+            if is_changed := own not in self._grids:
+                grid = min(self._grids, key=lambda grid: _distance(image, grid, vision.patch_size))
+            pixels = self._processor.at_grid(image, grid)
+            goal, remedy = "the nearest compiled size", "List its size in image_sizes to use it as it is."
+        height, width = (side * vision.patch_size for side in grid)
+        note = (
+            f"{name} is {image.height} x {image.width} (height x width), and was resized to {goal}, "
+            f"{height} x {width}. {remedy}"
+        )
+        token_ids = [vision.image_token_id] * vision.tokens(grid)
+        return Picture(token_ids, [pixels], grid, note if is_changed else None)
+
+    @property
+    def _vision(self) -> VisionFacts:
+        if self._facts.vision is None or self._grids == []:
             raise InputError(
                 "An image was given, but this build is text only. Images need a checkpoint with a vision "
                 "tower and an image processor, built without model.vision=false."
             )
-        image = read_image(source)
-        if vision.tile is None:
-            return self._as_grid(image, image_name(source), vision)
-        token_ids, tiles = self._processor(image)
-        return Picture(
-            token_ids, list(tiles.reshape(-1, *vision.pixel_shape(self._grids[0]))), self._grids[0]
-        )
+        return self._facts.vision
 
     @cached_property
     def _processor(self) -> Any:
         """The checkpoint's processor. It is opened late, since text alone needs no transformers."""
         from stages.lib.models.architecture import read_config
-        from stages.lib.models.image_processors import TileProcessor, image_processor
+        from stages.lib.models.image_processors import GridProcessor, TileProcessor
 
         folder, config = self._model / TOKENIZER_FOLDER, read_config(self._model)
-        if self._facts.vision and self._facts.vision.tile:
+        if self._vision.tile:
             return TileProcessor(folder, config, split=self._facts.split_images)
-        return image_processor(folder, config)
-
-    def _as_grid(self, image: "Image", name: str, vision: VisionFacts) -> Picture:
-        """Resize the image to the compiled size that is nearest to its own, and cut it into patches."""
-        grid = own = vision.grid(image.height, image.width)
-        if own not in self._grids:
-            grid = min(self._grids, key=lambda grid: _distance(image, grid, vision.patch_size))
-        height, width = (side * vision.patch_size for side in grid)
-        resized = image.resize((width, height), self._processor.resample)
-        pixels = np.asarray(self._processor(resized, do_resize=False)["pixel_values"], np.float32)
-        if pixels.shape != vision.pixel_shape(grid):
-            raise InputError(
-                f"The checkpoint's image processor gives patches of {list(pixels.shape)}, but its tower "
-                f"takes {list(vision.pixel_shape(grid))}. Correct its preprocessor_config.json."
-            )
-        note = (
-            f"{name} is {image.height} x {image.width} (height x width), and was resized to the nearest "
-            f"compiled size, {height} x {width}. List its size in image_sizes to use it as it is."
-        )
-        token_ids = [vision.image_token_id] * vision.tokens(grid)
-        return Picture(token_ids, [pixels], grid, None if grid == own else note)
+        return GridProcessor(folder, config, self._vision)
 
 
 def _distance(image: "Image", grid: Grid, patch_size: int) -> float:

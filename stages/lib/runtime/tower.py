@@ -11,15 +11,20 @@ from stages.lib.runtime.spans import TOKEN_AXIS, Features, Grid
 
 def encode_image(session: Session, spec: ProgramSpec, pixel_values: np.ndarray, grid: Grid) -> Features:
     """Run the vision program on one image, or on one tile of it."""
-    if grid not in compiled_grids(spec):
+    if (grids := fixed_grids(spec)) is not None and grid not in grids:
         raise InputError(f"The vision program has no variant for {grid[0]} x {grid[1]} patches.")
     feeds = {"pixel_values": pixel_values, "image_grid_thw": np.zeros((1, 1, *grid), np.int64)}
     outputs = session.run({port.name: feeds[port.name] for port in spec.interface.inputs})
     return {name: np.take(outputs[name], 0, TOKEN_AXIS - 1) for name in FEATURES if name in outputs}
 
 
+def fixed_grids(spec: ProgramSpec) -> list[Grid] | None:
+    """Return the only sizes of image that a vision program takes, or None if its shapes are free."""
+    return compiled_grids(spec) if spec.static_shapes else None
+
+
 def compiled_grids(spec: ProgramSpec) -> list[Grid]:
-    """Return the sizes of image that a vision program takes."""
+    """Return the sizes of image that a vision program was compiled and validated for."""
     if (vision := spec.interface.vision) and vision.tile:
         return [vision.grid(*vision.tile.shape[-2:])]
     return [(symbols["grid_h"], symbols["grid_w"]) for symbols in spec.specializations]

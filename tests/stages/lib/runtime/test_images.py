@@ -1,8 +1,10 @@
 import io
+import struct
+import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 from transformers import AutoImageProcessor
 
 from stages.errors import InputError
@@ -65,6 +67,63 @@ def test_the_content_decides_the_format_and_not_the_name(tmp_path):
 def test_a_rotated_photo_is_set_upright(tmp_path, name, tag, turn):
     stored = scene().transpose(Image.Transpose[turn])
     assert_alike(reread(tmp_path, stored, name, exif=orientation(tag)), scene())
+
+
+@pytest.mark.parametrize("name", ["phone.png", "phone.tiff"])
+@pytest.mark.parametrize("tag", range(10))
+def test_each_orientation_is_applied_as_pillow_applies_it(tmp_path, name, tag):
+    image = reread(tmp_path, scene(), name, exif=orientation(tag))
+    with Image.open(tmp_path / name) as opened:
+        assert image.tobytes() == ImageOps.exif_transpose(opened).tobytes()
+
+
+def exif_with(*entries):
+    """EXIF that says to turn the image, and has further entries of tag, type, count and value."""
+    packed = [struct.pack("<HHI4s", *entry) for entry in ((0x112, 3, 1, b"\6"), *entries)]
+    return b"Exif\0\0II*\0\10\0\0\0" + struct.pack("<H", len(packed)) + b"".join(packed) + bytes(4)
+
+
+@pytest.mark.parametrize("name", ["odd.jpg", "odd.png", "odd.webp"])
+@pytest.mark.parametrize(
+    "entry",
+    [(0x11A, 2, 3, b"72"), (0x128, 2, 3, b"in"), (0x213, 4, 1, b"\0\0\0\7"), (0x8769, 4, 1, b"\377\377")],
+    ids=["text for a ratio", "text for a number", "a number too large", "a pointer to nowhere"],
+)
+def test_a_photo_with_an_odd_exif_tag_is_still_set_upright(tmp_path, name, entry):
+    stored = scene().transpose(Image.Transpose.ROTATE_90)
+    assert_alike(reread(tmp_path, stored, name, exif=exif_with(entry)), scene())
+
+
+@pytest.mark.parametrize("name", ["odd.jpg", "odd.png", "odd.webp"])
+@pytest.mark.parametrize(
+    "metadata",
+    [{"exif": b"Exif\0\0not a table"}, {"exif": b"Exif\0\0II*\0\10"}, {"icc_profile": b"no profile"}],
+    ids=["no EXIF", "cut EXIF", "no ICC"],
+)
+def test_metadata_that_means_nothing_is_ignored(tmp_path, name, metadata):
+    assert_alike(reread(tmp_path, scene(), name, **metadata), scene())
+
+
+@pytest.mark.parametrize("before", [b"IDAT", b"IEND"])
+@pytest.mark.parametrize(
+    ("kind", "data", "checksum"),
+    [
+        (b"zTXt", b"workflow\0\0" + zlib.compress(bytes(2 << 20)), None),
+        (b"iCCP", b"printer\0\0" + zlib.compress(bytes(2 << 20)), None),
+        (b"iCCP", b"printer\0", None),
+        (b"tEXt", b"Comment\0edited", 0),
+        (b"tEXt", b"Raw profile type exif\0\n\n\nnot hex", None),
+        (b"tEXt", b"transparency\0none", None),
+        (b"pHYs", b"\0", None),
+    ],
+    ids=["long text", "long ICC", "empty ICC", "wrong checksum", "bad EXIF", "a name of Pillow's", "cut DPI"],
+)
+def test_a_png_with_an_odd_chunk_keeps_its_pixels(before, kind, data, checksum):
+    scene().save(file := io.BytesIO(), "PNG")
+    whole, at = file.getvalue(), file.getvalue().index(before) - 4
+    checksum = zlib.crc32(kind + data) if checksum is None else checksum
+    chunk = len(data).to_bytes(4) + kind + data + checksum.to_bytes(4)
+    assert read_image(whole[:at] + chunk + whole[at:]).tobytes() == scene().tobytes()
 
 
 @pytest.mark.parametrize("name", ["logo.png", "logo.webp", "logo.gif"])
@@ -139,6 +198,32 @@ def test_pixel_values_are_those_of_transformers_own_resizing(model, facts):
     image = scene().resize((536, 354))
     expected = AutoImageProcessor.from_pretrained(model / "tokenizer")(image)["pixel_values"]
     np.testing.assert_array_equal(PictureReader(model, facts, [(22, 34)]).open(image).pixels, [expected])
+
+
+@pytest.mark.parametrize("size", [(354, 536), (481, 97), (9, 13), (48, 80), (1200, 900)])
+def test_with_free_shapes_any_size_is_prepared_by_the_checkpoints_processor(model, facts, size):
+    image, reader = scene().resize(size[::-1]), PictureReader(model, facts, None)
+    expected = AutoImageProcessor.from_pretrained(model / "tokenizer")(image)
+    picture = reader.open(image, reader.token_limit([image], 2000))
+    np.testing.assert_array_equal(picture.pixels, [expected["pixel_values"]])
+    assert (picture.grid, picture.note) == (tuple(expected["image_grid_thw"][0][1:]), None)
+
+
+def test_images_that_overflow_the_context_are_scaled_down_in_their_own_shape(model, facts):
+    large, small, reader = scene().resize((1600, 800)), scene(), PictureReader(model, facts, None)
+    assert reader.token_limit([large, small], 1250 + 6) is None
+    assert {reader.token_limit([large, small], room) for room in (134, 170, 200)} == {128}
+    size = {"shortest_edge": 1024, "longest_edge": 128 * 32**2}
+    expected = AutoImageProcessor.from_pretrained(model / "tokenizer", size=size)(large)["pixel_values"]
+    picture = reader.open(large, 128)
+    np.testing.assert_array_equal(picture.pixels, [expected])
+    assert "ctx_len, 256 x 512" in picture.note and "1250 tokens" in picture.note
+    assert (reader.open(small, 128).grid, reader.open(small, 128).note) == ((4, 6), None)
+
+
+def test_a_shape_that_the_processor_refuses_is_refused_with_its_reason(model, facts):
+    with pytest.raises(InputError, match="aspect ratio"):
+        PictureReader(model, facts, None).token_limit([Image.new("1", (900, 2))], 100)
 
 
 def test_a_files_bytes_and_an_opened_image_are_read_as_the_file_is(tmp_path):
