@@ -1,5 +1,6 @@
 """Defines the CPU as a target. It refuses no model for its size, since another machine may run it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -11,6 +12,7 @@ from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.bundle import BINARY_FOLDER, Part
 from stages.lib.runtime.options import RunOptions
+from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.cpu.kernels.library import choose_kernels
 from stages.lib.targets.inspection import InspectedProgram, Inspection
 from stages.lib.targets.protocol import Kernels, Target
@@ -68,6 +70,11 @@ class Cpu(Target[Settings, Hardware]):
 
     def host_kernels(self, options: RunOptions) -> Kernels:
         return choose_kernels(options.kernels)
+
+    def overflow_cause(self, programs: Sequence[CompileOptions[Hardware]]) -> str | None:
+        if any(program.hardware.fp16_kv_cache for program in programs):
+            return "A key or value is past 65504, where the float16 cache ends. Set hw.fp16_kv_cache=false."
+        return None
 
     def dialect(self) -> "Dialect":
         from stages.lib.targets.cpu.dialect import DIALECT

@@ -2,7 +2,7 @@
 
     Attention(query, key, value, keys, values, last positions, real counts, sinks, cos, sin)
     Convolution(x, weight, state, starts afresh, newest columns)
-    DeltaRule(qkv, log decay, strength, state, keeps state, is real)
+    DeltaRule(qkv, log decay, strength, state, starts afresh, is real)
 
 Attention rotates the first `turned` columns of each head, and finds its query, key and value at an offset in
 their tensors' rows. The other two lay their states out in their own way, as a session is free to.
@@ -29,9 +29,9 @@ _HISTORY = (
 _CONVOLUTION = "Conv as mixed", ("Slice", _HISTORY), "weight"
 _DELTA_RULE = (
     *("GatedDeltaNet", "qkv", "none", "none", "none"),
-    ("Mul", "log decay", "is real"),
-    ("Mul", "strength", "is real"),
-    ("Mul", "state", "keeps state"),
+    ("Where", "is real", "log decay"),
+    ("Where", "is real", "strength"),
+    ("Where", "starts afresh", "zero", "state"),
 )
 
 
@@ -40,7 +40,7 @@ def swap_mixers(body: Body, *, fp16_cache: bool) -> None:
     _swap_convolutions(body)
     for node, bound in body.find(_DELTA_RULE):
         if not bound["none"] and attributes(node) == {"qk_l2_norm": 1}:
-            names = "qkv", "log decay", "strength", "state", "keeps state", "is real"
+            names = "qkv", "log decay", "strength", "state", "starts afresh", "is real"
             body.replace(node, own_node("DeltaRule", map(bound.__getitem__, names), node.output))
 
 

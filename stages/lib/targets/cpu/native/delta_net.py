@@ -2,11 +2,12 @@
 
 from onnx_ir import Value
 
-from stages.lib.ir.scope import LayerScope, MainScope
+from stages.lib.ir.scope import LayerScope
 from stages.lib.ir.states import RECURRENT
 from stages.lib.targets.cpu.native import CONTRIB
 from stages.lib.targets.shared.kernels import tokens
 from stages.lib.targets.shared.kernels.linear_attention import for_value_heads
+from stages.lib.targets.shared.kernels.state import recall
 
 
 def delta_rule(
@@ -20,12 +21,12 @@ def delta_rule(
     key_width: int,
     value_width: int,
 ) -> Value:
-    state = op.Mul(op.state(RECURRENT, value_heads, value_width, key_width), op.shared(_keeps_state))
-    gates = [op.Mul(gate, op.shared(_real_mask)) for gate in (log_decay, strength)]
+    state, keep = recall(op, RECURRENT, value_heads, value_width, key_width)
+    gates = [op.Where(op.shared(tokens.is_real), gate, 0.0) for gate in (log_decay, strength)]
     result, state = op.GatedDeltaNet(
         qkv, None, None, None, *gates, state, domain=CONTRIB, outputs=2, qk_l2_norm=1
     )
-    op.retain(RECURRENT, state)
+    keep(state)
     return result
 
 
@@ -45,8 +46,8 @@ def linear_attention(
         by_head = for_value_heads(op, op.Reshape(x, [0, 0, -1, key_width]), key_heads, value_heads)
         return op.Reshape(by_head, [0, 0, -1])
 
-    state = op.Mul(op.state(RECURRENT, value_heads, key_width, value_width), op.shared(_keeps_state))
-    value, log_decay = (op.Mul(x, op.shared(_real_mask)) for x in (value, log_decay))
+    state, keep = recall(op, RECURRENT, value_heads, key_width, value_width)
+    value, log_decay = (op.Where(op.shared(tokens.is_real), x, 0.0) for x in (value, log_decay))
     result, state = op.LinearAttention(
         *(repeated(query), repeated(key), value, state, log_decay),
         domain=CONTRIB,
@@ -56,13 +57,5 @@ def linear_attention(
         scale=1.0,
         update_rule="gated",
     )
-    op.retain(RECURRENT, state)
+    keep(state)
     return result
-
-
-def _keeps_state(main: MainScope) -> Value:
-    return main.to_float(main.Not(main.once(tokens.starts_afresh)))
-
-
-def _real_mask(main: MainScope) -> Value:
-    return main.to_float(main.once(tokens.is_real))

@@ -8,7 +8,8 @@ enum { VECTORS = 4, SPAN = VECTORS * LANES, SPAN_LINES = 4 * SPAN / CACHE_LINE, 
 typedef Floats Span[VECTORS];
 
 typedef struct {
-    const float *qkv, *log_decay, *strength, *keeps_state, *is_real;
+    const float *qkv, *log_decay, *strength;
+    const bool *starts_afresh, *is_real;
     int64_t length, qkv_width, key_heads, heads, key_width, value_width;
     float *state, *result;
 } DeltaRule;
@@ -90,7 +91,7 @@ static void run_heads(const void *work, int64_t first, int64_t end) {
     for (int64_t item = first; item < end; item++) {
         int64_t row = item / self->heads, head = item % self->heads;
         float *state = self->state + item * size;
-        if (!self->keeps_state[row]) memset(state, 0, size * sizeof *state);
+        if (self->starts_afresh[row]) memset(state, 0, size * sizeof *state);
         bool is_idle = true;
         for (int64_t at = row * self->length; at < (row + 1) * self->length; at++) {
             if (self->is_real[at]) is_idle = false;
@@ -105,15 +106,16 @@ static void run_heads(const void *work, int64_t first, int64_t end) {
 
 void delta_rule(Call *call, const Attributes *attributes, const Tensor *inputs) {
     const Tensor *qkv = &inputs[0], *log_decay = &inputs[1], *strength = &inputs[2], *state = &inputs[3];
-    const Tensor *keeps_state = &inputs[4], *is_real = &inputs[5];
+    const Tensor *starts_afresh = &inputs[4], *is_real = &inputs[5];
     const char *misfit = "The delta rule's inputs do not fit each other.";
     require(call, qkv->rank == 3 && state->rank == 4 && state->count > 0, misfit);
     int64_t rows = qkv->shape[0], length = qkv->shape[1], heads = state->shape[1], values = state->shape[2],
             keys = state->width;
     int64_t key_heads = (qkv->width - heads * values) / (2 * keys);
-    require(call,
-            key_heads > 0 && heads % key_heads == 0 && state->shape[0] == rows && keeps_state->count == rows,
-            misfit);
+    require(
+        call,
+        key_heads > 0 && heads % key_heads == 0 && state->shape[0] == rows && starts_afresh->count == rows,
+        misfit);
     require(call,
             is_real->count == rows * length && log_decay->count == rows * length * heads &&
                 strength->count == log_decay->count,
@@ -121,7 +123,7 @@ void delta_rule(Call *call, const Attributes *attributes, const Tensor *inputs) 
     require(call, keys <= WIDEST_KEY,
             "The delta rule's keys are too wide for our kernels. Set hw.kernels=stock.");
     DeltaRule self = {qkv->data,      log_decay->data,
-                      strength->data, keeps_state->data,
+                      strength->data, starts_afresh->data,
                       is_real->data,  length,
                       qkv->width,     key_heads,
                       heads,          keys,

@@ -22,7 +22,7 @@ static Operator operators[] = {
     {.name = "Attention", attention, "fffffiifff?", "fff"},
     {.name = "Float16Attention", attention, "fffhhiifff?", "fhh"},
     {.name = "Convolution", convolution, "ffftl?", "ff"},
-    {.name = "DeltaRule", delta_rule, "ffffff?", "ff"},
+    {.name = "DeltaRule", delta_rule, "fffftt?", "ff"},
     {.name = "Norm", norm, "fff?", "f"},
 };
 

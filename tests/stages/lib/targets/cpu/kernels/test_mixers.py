@@ -118,7 +118,7 @@ def test_the_delta_rule(instruction_set, length, key_heads, group, key_width, va
     keeps_state, is_real = random.random(ROWS) < 0.7, np.arange(length) < real_counts(random, length)[:, None]
     qkv = np.concatenate([part.reshape(ROWS, length, -1) for part in (queries, keys, values)], -1)
     declared = state.reshape(ROWS, heads, value_width, key_width)  # The kernel has a layout of its own.
-    inputs = [qkv, np.log(decay), strength, declared, np.float32(keeps_state), np.float32(is_real)]
+    inputs = [qkv, np.log(decay), strength, declared, ~keeps_state, is_real]
     actual, kept = run_on_any_threads(instruction_set, "DeltaRule", inputs, [state])
 
     queries, keys = (
