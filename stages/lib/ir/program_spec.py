@@ -1,8 +1,9 @@
 """Describes a compiled program with all that the runtime needs to drive it."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
+from stages.errors import InputError
 from stages.lib.ir.context_forms import ContextForms
 from stages.lib.ir.interface import Interface
 from stages.lib.quantize.precision import Precision
@@ -39,7 +40,7 @@ class ProgramSpec(Record):
     """Describes one program. It is stored in the program's folder, whose parent holds the weights."""
 
     FILE = "program.json"
-    FORMAT = 2
+    FORMAT = 3
 
     target: str
     part: str
@@ -55,10 +56,30 @@ class ProgramSpec(Record):
     known_forms_only: bool = False
     """Whether the graph is held to the forms that the vendor's compiler is known to take."""
     context: ContextForms = field(default_factory=ContextForms)
+    resizable: bool = False
+    """Whether `ctx_len` and the number of slots are only defaults, which `resized` may replace."""
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], format: int) -> dict[str, Any]:
-        return fields | {"interface": Interface.upgrade(fields["interface"], format)}
+        return fields | {"interface": Interface.upgrade(fields["interface"], 1)} if format == 1 else fields
+
+    def resized(self, ctx_len: int | None, slots: int | None) -> Self:
+        """Return the spec for another context length or number of slots. None keeps what was built."""
+        if (built := self.shapes) is None:
+            return self
+        shapes = replace(built, ctx_len=ctx_len or built.ctx_len)
+        if slots not in (None, built.slots):
+            shapes = replace(shapes, batch_size=1, full_batch_size=slots)
+        if shapes == built:
+            return self
+        if not self.resizable:
+            raise InputError(
+                f"This program runs only with ctx_len={built.ctx_len} and {built.slots} slots. Build it "
+                "again with the sizes that you want. Only a `cpu` program of this release can be resized."
+            )
+        shapes = replace(shapes, prefill_seq_len=min(shapes.prefill_seq_len, shapes.ctx_len))
+        sizes = {"ctx_len": shapes.ctx_len, "full_batch_size": shapes.slots}
+        return replace(self, shapes=shapes, specializations=tuple(s | sizes for s in self.specializations))
 
     @property
     def static_shapes(self) -> bool:
