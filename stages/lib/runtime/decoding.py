@@ -27,6 +27,8 @@ class Decoding:
     """This asks the same for the prompt's tokens, all of which are then computed anew."""
     reuse_prefix: bool = True
     """Whether the request may start from what earlier ones computed, and leaves its own work to others."""
+    prefix_scope: str = ""
+    """Only requests of an equal scope reuse each other's prefixes, so no other can learn what they hold."""
 
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "logprobs", "prompt_logprobs"):

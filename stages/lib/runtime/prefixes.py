@@ -6,6 +6,7 @@ cut back to any prefix. Other state cannot, so it gets snapshots where a later p
 """
 
 from collections.abc import Collection, Iterable, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from stages.lib.runtime.snapshots import Snapshot, footprint
 
 DEFAULT_SNAPSHOT_LIMIT = 1 << 30
 MOST_SNAPSHOTS = 128
+PAGE = 16
+"""Inside a message, a prefix is reused in steps of this many tokens. So it cannot be guessed one by one."""
 _LONGEST_OPENING = 32
 """A chat template opens the assistant's turn with at most this many tokens."""
 _LEAST_BRANCH = 16
@@ -35,6 +38,8 @@ class PrefixCache:
         self._sequences, self._turn_ends = sequences, list(turn_ends)
         self._saved: list[Snapshot] = []
         """The least recently used comes first."""
+        self._scopes: WeakKeyDictionary[Snapshot, str] = WeakKeyDictionary()
+        self._slot_scopes = [""] * sequences.slots
         self._order = list(range(sequences.slots))
         """The slots. The one whose request ended longest ago comes first."""
         self._least_saved = self._least_copied = 1
@@ -44,11 +49,14 @@ class PrefixCache:
             self._least_saved = sequences.chunk_length
             self._least_copied = max(self._least_saved, whole // _COPIES_PER_PREFILL)
 
-    def claim(self, prefix: np.ndarray, free: Collection[int]) -> int:
+    def claim(self, prefix: np.ndarray, free: Collection[int], scope: str) -> int:
         """Return one of the free slots, holding as much of the prefix as can be had without computing."""
         sequences = self._sequences
-        saved = {snapshot: self._usable(snapshot.cursor, prefix) for snapshot in self._saved}
-        held = [self._usable(sequences.cursor(slot), prefix) for slot in range(sequences.slots)]
+        saved = {snapshot: self._usable(snapshot.cursor, prefix) for snapshot in self._saved_in(scope)}
+        held = [
+            self._usable(sequences.cursor(slot), prefix, grows=slot not in free) if own == scope else 0
+            for slot, own in enumerate(self._slot_scopes)
+        ]
         slot = self._choose(free, prefix, held, saved)
         source, length = self._best_source(slot, held, saved)
         del saved  # A snapshot that is dropped must die, or its keys and values would still be copied.
@@ -60,6 +68,7 @@ class PrefixCache:
             sequences.rewind(slot, length)
         else:
             sequences.restore(slot, source, length)
+        self._slot_scopes[slot] = scope
         return slot
 
     def leave(self, slot: int) -> None:
@@ -70,6 +79,8 @@ class PrefixCache:
     def swap(self, first: int, second: int) -> None:
         """Exchange the sequences of two slots."""
         self._sequences.swap(first, second)
+        scopes = self._slot_scopes
+        scopes[first], scopes[second] = scopes[second], scopes[first]
         self._order = [{first: second, second: first}.get(slot, slot) for slot in self._order]
 
     def branches(
@@ -88,11 +99,13 @@ class PrefixCache:
         last = ends[-1] if ends and len(prompt) - ends[-1] <= _LONGEST_OPENING else len(prompt)
         lengths = [last] if last > start and self._may_return(prompt) else []
         # The first message is often a system prompt, and a prefix that two prompts share may get a third.
-        cursors = [*map(sequences.cursor, range(sequences.slots)), *(each.cursor for each in self._saved)]
+        scope = self._slot_scopes[slot]
+        cursors = [sequences.cursor(other) for other, own in enumerate(self._slot_scopes) if own == scope]
+        cursors += [each.cursor for each in self._saved_in(scope)]
         known = max(_common_length(cursor.keys, prompt[:-1]) for cursor in cursors)
         awaited = max((_common_length(other[:-1], prompt) for other in upcoming), default=0)
         least = min(_LEAST_BRANCH, sequences.chunk_length)
-        for guess in sorted([*ends[:1], known, awaited]):
+        for guess in sorted([*ends[:1], self._whole(prompt[:known]), self._whole(prompt[:awaited])]):
             if guess - max(length for length in (0, start, *lengths) if length <= guess) >= least:
                 lengths.append(guess)
         return sorted(length for length in lengths if length > start and length >= self._least_saved)
@@ -102,10 +115,13 @@ class PrefixCache:
         cursor = self._sequences.cursor(slot)
         if self._sequences.snapshot_bytes(cursor.length) > self.limit:
             return
-        if (equal := next((each for each in self._saved if self._covers(each.cursor, cursor)), None)) is None:
-            self._saved = [each for each in self._saved if not self._covers(cursor, each.cursor)]
+        peers = self._saved_in(scope := self._slot_scopes[slot])
+        if (equal := next((each for each in peers if self._covers(each.cursor, cursor)), None)) is None:
+            self._saved = [s for s in self._saved if not (s in peers and self._covers(cursor, s.cursor))]
+            del peers
             self._make_room(self._sequences.snapshot_bytes(0), count=1)
             self._saved.append(self._sequences.snapshot(slot))
+            self._scopes[self._saved[-1]] = scope
             self._make_room()
         else:
             self._touch(equal)
@@ -153,10 +169,23 @@ class PrefixCache:
             self._touch(source)
         return source, length
 
-    def _usable(self, cursor: Cursor, prefix: np.ndarray) -> int:
+    def _saved_in(self, scope: str) -> list[Snapshot]:
+        return [snapshot for snapshot in self._saved if self._scopes[snapshot] == scope]
+
+    def _whole(self, keys: np.ndarray) -> int:
+        """Return how many of the tokens make up whole messages, and whole pages of the next message.
+
+        Pages count from the message's start, so that text in another message cannot move their edges.
+        """
+        start = int(np.flatnonzero(np.isin(keys, self._turn_ends)).max(initial=-1)) + 1
+        return len(keys) - (len(keys) - start) % PAGE
+
+    def _usable(self, cursor: Cursor, prefix: np.ndarray, *, grows: bool = False) -> int:
         """Return how many tokens of the prefix a sequence can supply."""
         common = _common_length(cursor.keys, prefix)
-        return common if common == cursor.length or cursor.length <= self._sequences.rewind_limit else 0
+        if cursor.length <= self._sequences.rewind_limit:
+            return self._whole(prefix[:common])
+        return common if cursor.length == (self._whole(prefix[:common]) if grows else common) else 0
 
     def _covers(self, longer: Cursor, shorter: Cursor) -> bool:
         reaches = longer.length == shorter.length or longer.length <= self._sequences.rewind_limit

@@ -1,10 +1,10 @@
 """Decides what a language program runs next, for every target and mode.
 
-Requests wait in order for a slot. A step either prefills a chunk or decodes one token of every answer, and
+Calls take turns for the free slots. A step either prefills a chunk or decodes one token of every answer, and
 between steps requests join and leave.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -45,6 +45,8 @@ class Scheduler:
         """Whether prompts take turns. They go together only where a run pays for every slot anyway."""
         self._sequences = sequences
         self._waiting: deque[_Entry] = deque()
+        self._last_admitted: object = None
+        """The call that got a slot last."""
         self._prefilling: dict[int, _Entry] = {}
         self._decoding: dict[int, _Entry] = {}
         self._turn = sequences.chunk_length * (_SPLIT_CHUNKS if sequences.is_split else 1)
@@ -114,18 +116,29 @@ class Scheduler:
         """Give out free slots. A prompt that waits for its turn can reuse what the one before it computes."""
         slots = self._sequences.slots
         while self._waiting and self.running < slots and not (self._prefilling and self.prefills_singly):
-            entry = self._waiting[0]
+            entry = self._next_in_turn()
             completion, keys = entry.completion, entry.completion.prompt.keys
             decoding = completion.decoding
             # The last token is always run, for its logits.
             reusable = keys[: -1 if decoding.reuse_prefix and decoding.prompt_logprobs is None else 0]
-            slot = self.prefixes.claim(reusable, {*range(slots)} - {*self._prefilling, *self._decoding})
-            self._prefilling[slot] = self._waiting.popleft()
+            free = {*range(slots)} - {*self._prefilling, *self._decoding}
+            slot = self.prefixes.claim(reusable, free, decoding.prefix_scope)
+            self._waiting.remove(entry)
+            self._prefilling[slot], self._last_admitted = entry, entry.call
             completion.cached_tokens = self._sequences.length(slot)
             if decoding.reuse_prefix:
-                upcoming = (each.completion.prompt.keys for each in islice(self._waiting, _LOOK_AHEAD))
+                upcoming = (
+                    each.completion.prompt.keys
+                    for each in islice(self._waiting, _LOOK_AHEAD)
+                    if each.completion.decoding.prefix_scope == decoding.prefix_scope
+                )
                 reach = len(keys) + completion.max_new_tokens - 1
                 entry.branches = self.prefixes.branches(slot, keys, reach, upcoming)
+
+    def _next_in_turn(self) -> _Entry:
+        """Return the first waiting entry of the call that has the fewest slots."""
+        held = Counter(entry.call for entry in (self._prefilling | self._decoding).values())
+        return min(self._waiting, key=lambda entry: (held[entry.call], entry.call is self._last_admitted))
 
     def _prefill(self) -> None:
         sequences = self._sequences

@@ -289,7 +289,7 @@ def second_turn(server):
 
 
 def assert_only_the_new_turn_was_computed(first, second):
-    assert first.total_tokens - 1 <= second.prompt_tokens_details.cached_tokens < second.prompt_tokens
+    assert first.total_tokens - 16 <= second.prompt_tokens_details.cached_tokens < second.prompt_tokens
 
 
 def test_a_second_turn_shows_its_cached_tokens(server):

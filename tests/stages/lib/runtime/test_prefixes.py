@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from stages.lib.runtime import prefixes
 from stages.lib.runtime.prefixes import MOST_SNAPSHOTS
 from stages.lib.runtime.scheduler import Scheduler
 from stages.lib.runtime.snapshots import footprint
@@ -14,6 +15,11 @@ DENSE, WINDOWED, HYBRID = ("full",), ("full", "window"), ("full", "recurrent")
 SYSTEM, OPENING, THINKING = [*range(10, 19), TURN_END], [8], [9, 9]
 every_model = pytest.mark.parametrize("kinds", [DENSE, WINDOWED, HYBRID], ids="+".join)
 every_target = pytest.mark.parametrize("target", ["cpu", "ai100"])
+
+
+@pytest.fixture(autouse=True)
+def pages_of_one_token(monkeypatch):
+    monkeypatch.setattr(prefixes, "PAGE", 1)
 
 
 def scheduler_of(target="cpu", kinds=DENSE, **shapes):
@@ -72,6 +78,28 @@ def test_a_request_can_decline_to_take_or_to_leave_a_prefix():
         ask(scheduler, SYSTEM + OPENING, reuse_prefix=x).cached_tokens for x in (False, True, False, True)
     ]
     assert cached == [0, 0, 0, len(SYSTEM)]
+
+
+@every_model
+def test_a_prefix_is_reused_only_within_its_scope(kinds):
+    scheduler = scheduler_of(kinds=kinds, full_batch_size=2)
+    cached = [ask(scheduler, SYSTEM + OPENING, prefix_scope=scope).cached_tokens for scope in "abcabc"]
+    assert cached == [0] * 3 + [len(SYSTEM)] * 3
+
+
+@every_model
+@pytest.mark.parametrize("padding", range(8))
+def test_a_right_guess_at_a_secret_s_first_token_looks_like_a_wrong_one(monkeypatch, kinds, padding):
+    monkeypatch.setattr(prefixes, "PAGE", 8)
+    known = [*[20] * padding, TURN_END, *range(10, 20)]
+
+    def probe(guess):
+        scheduler = scheduler_of(kinds=kinds)
+        ask(scheduler, [*known, 31, 32, 33, 34, TURN_END])
+        return [ask(scheduler, [*known, guess, end, 2]).cached_tokens for end in (1, 3, 4)]
+
+    assert probe(31) == probe(30)
+    assert probe(31)[-1] == padding + 1 + 8
 
 
 def test_an_image_is_a_prefix_only_of_prompts_with_the_same_image():

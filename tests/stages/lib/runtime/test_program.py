@@ -185,7 +185,7 @@ def test_five_clients_of_a_served_pack_get_transformers_text_and_counts(cli, smo
                     answer = stream.until_done().current_completion_snapshot
             answers.append((list(messages), answer))
             messages.append({"role": "assistant", "content": answer.choices[0].message.content})
-        assert answer.usage.prompt_tokens_details.cached_tokens >= answers[-2][1].usage.prompt_tokens
+        assert answer.usage.prompt_tokens_details.cached_tokens > answers[-2][1].usage.prompt_tokens - 16
         return answers
 
     with (

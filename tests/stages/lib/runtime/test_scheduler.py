@@ -114,6 +114,15 @@ def test_a_long_prefill_lets_a_running_answer_take_a_token_after_each_chunk(targ
     assert len(running.token_ids) == 1 + 6
 
 
+@pytest.mark.parametrize("slots", [1, 3])
+def test_a_call_with_many_prompts_does_not_keep_another_call_waiting(slots):
+    scheduler = Scheduler(toy_sequences("cpu", full_batch_size=slots))
+    scheduler.add(many := [request([index], 4) for index in range(20)])
+    scheduler.step()
+    started(scheduler, request([30], 4))
+    assert sum(bool(each.token_ids) for each in many) <= slots
+
+
 def test_the_prompts_of_one_call_are_prefilled_before_they_decode_together():
     sequences = toy_sequences("cpu", batch_size=2)
     serve(Scheduler(sequences), request(range(6), 3), request(range(10, 19), 3))

@@ -104,7 +104,7 @@ def test_a_second_turn_prefills_only_what_follows_the_first_question(compiled, c
         assert 0 < program.load.snapshot_bytes <= program.snapshot_limit
         program.snapshot_limit = 0
         assert program.load.snapshot_bytes == 0
-    cached = len(tokenizer.encode(asked if kind == "hybrid" else f"{asked}\n<|im_start|>assistant\n"))
+    cached = len(tokenizer.encode(asked))
     assert [output.cached_tokens for output in (first, second, anew)] == [0, cached, 0]
     assert second == anew
     assert second.prompt_tokens == len(tokenizer.apply_chat_template(messages)["input_ids"])
