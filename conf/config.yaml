@@ -22,8 +22,8 @@ validate:
   max_boundary: 4096   # the furthest window, or other boundary in the context, that validation crosses
 
 evaluate:              # runs only if data or tasks is given
-  data: null           # a file of plain text, or JSON Lines of texts or conversations
-  field: null          # the field of each JSON record to read; null finds text or messages
+  data: null           # a file of plain text, or of texts or conversations in JSON, CSV or Parquet
+  field: null          # the field or column of each record to read; null finds text or messages
   window: null         # the tokens that a model reads at once; null is ctx_len, up to 4096
   max_tokens: null     # score only the file's first so many
   max_kl: null         # this and the next two are budgets on the data

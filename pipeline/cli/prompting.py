@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from stages.errors import InputError
+from stages.lib.corpus import parse_conversation
+from stages.lib.corpus.files import read_bytes
 from stages.lib.runtime.conversation import Conversation
+from stages.unicode import decode_lines
 
 STDIN = "-"
 _SAMPLING = {
@@ -57,35 +60,24 @@ def template_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def read_text(name: str) -> str:
     """Return the text of a file, or of stdin for a dash."""
-    try:
-        text = sys.stdin.read() if name == STDIN else Path(name).expanduser().read_text("utf-8")
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror}. Give the path of a file.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not UTF-8 text. Save it in UTF-8.") from error
-    return text.removeprefix("\N{BYTE ORDER MARK}")
+    return decode_lines(_read(name), name)
 
 
 def read_conversation(name: str) -> Conversation:
-    """Read a JSON list of messages, or an object that has `messages` and perhaps `tools`."""
-    document = _read_json(name)
-    fields = document if isinstance(document, dict) else {"messages": document}
-    try:
-        return Conversation(fields.get("messages", [fields]), fields.get("tools"))
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from error
+    """Return the conversation in a file, or in stdin for a dash."""
+    return parse_conversation(_read(name), Path("stdin" if name == STDIN else name))
+
+
+def _read(name: str) -> bytes:
+    return sys.stdin.buffer.read() if name == STDIN else read_bytes(Path(name).expanduser())
 
 
 def _read_tools(name: str) -> Any:
-    document = _read_json(name)
-    return document.get("tools", [document]) if isinstance(document, dict) else document
-
-
-def _read_json(name: str) -> Any:
     try:
-        return json.loads(read_text(name))
+        document = json.loads(read_text(name))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON ({error}). Correct it.") from error
+    return document.get("tools", [document]) if isinstance(document, dict) else document
 
 
 def _template_argument(text: str) -> tuple[str, Any]:

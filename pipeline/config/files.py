@@ -1,6 +1,5 @@
 """YAML files are read as editors save them, within limits, from the folders that Hydra searches."""
 
-import codecs
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import yaml
 
 from pipeline.config.overrides import MAX_DEPTH
 from stages.errors import InputError
+from stages.unicode import decode_lines
 
 MAX_BYTES = 2**20
 MAX_VALUES = 10_000
@@ -68,13 +68,7 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if len(data) > limit:
         raise InputError(f"{path} is over {limit // 2**20} MiB, the limit for such a file.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return decode_lines(data, path)
 
 
 def parse(text: str, where: object) -> dict[str, Any]:

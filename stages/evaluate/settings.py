@@ -6,6 +6,7 @@ from stages.errors import InputError
 
 DEFAULT_WINDOW = 4096
 """transformers holds a mask for every pair of a window's tokens, so longer windows must be asked for."""
+FIELD_KEY = "evaluate.field"
 _LEAST = {"window": 3, "max_tokens": 1, "limit": 1, "num_fewshot": 0, "max_kl": 0, "max_perplexity": 1}
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stages.errors import InputError
-from stages.evaluate.settings import DEFAULT_WINDOW, EvaluateSettings
+from stages.evaluate.settings import DEFAULT_WINDOW, FIELD_KEY, EvaluateSettings
 from stages.lib.estimates import FP32, device_bytes
 from stages.lib.request import Request
 from stages.tasks import MIB, TORCH_MEMORY, Task
@@ -75,7 +75,7 @@ def data_file(settings: EvaluateSettings) -> Path | None:
         return None
     if not (path := Path(os.path.expanduser(settings.data))).is_file():  # noqa: PTH111 (never raises)
         problem = "is not a regular file" if path.exists() else "does not exist"
-        raise InputError(f"evaluate.data is {path}, which {problem}. Give a file of text or JSON Lines.")
+        raise InputError(f"evaluate.data is {path}, which {problem}. Give the path of a file.")
     return path
 
 
@@ -123,7 +123,7 @@ def _running_the_program(request: Request, further_memory: int) -> Task:
 def _check_data(path: Path, field: str | None) -> None:
     from stages.lib.corpus import read_documents
 
-    read_documents(path, field)
+    read_documents(path, field, field_key=FIELD_KEY)
 
 
 def check_harness() -> None:

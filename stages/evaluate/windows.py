@@ -10,6 +10,7 @@ import numpy as np
 
 from stages.errors import InputError
 from stages.evaluate.options import TextOptions
+from stages.evaluate.settings import FIELD_KEY
 from stages.lib.corpus import Document, encode, read_documents
 from stages.lib.models.facts import ModelFacts
 from stages.lib.runtime.text import TextCodec
@@ -62,7 +63,7 @@ def cut_text(
     path: Path, codec: TextCodec, vocab_size: int, options: TextOptions, progress: Progress
 ) -> Windows:
     """Return windows in which every token of a document but its first is scored exactly once."""
-    documents = read_documents(path, options.field)
+    documents = read_documents(path, options.field, field_key=FIELD_KEY)
     spell = partial(codec.decode, skip_special_tokens=False)
     windows: list[Window] = []
     room = options.max_tokens

@@ -10,6 +10,12 @@ from typing import Any, Self
 from stages.errors import InputError, UnsupportedError
 
 Message = Mapping[str, Any]
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_OTHER_NAMES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"), "assistant"),
+}
+"""Data sets and other APIs call the usual roles by these names."""
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -65,6 +71,12 @@ class Conversation:
         return replace(self, messages=messages)
 
 
+def usual_role(role: str) -> str:
+    """Return the one of `ROLES` that is meant. Any other stays, since some templates have their own."""
+    name = role.strip().lower()
+    return name if name in ROLES else _OTHER_NAMES.get(name, role)
+
+
 def parts(message: Message) -> list[dict[str, Any]]:
     """Return a message's content as a list of parts."""
     content = message["content"]
@@ -80,7 +92,7 @@ def _message(message: Any) -> dict[str, Any]:
         raise InputError(f"The message {reprlib.repr(message)} has no field 'role'. Add it.")
     given = {name: value for name, value in message.items() if value is not None}
     content = given.pop("content", None)
-    fields: dict[str, Any] = _plain(given, "A message")
+    fields: dict[str, Any] = _plain(given, "A message") | {"role": usual_role(message["role"])}
     # Templates know a model's reasoning by two names.
     if reasoning := next((name for name in _REASONING_FIELDS if name in fields), None):
         fields = {"thinking": fields[reasoning], **fields, "reasoning_content": fields[reasoning]}

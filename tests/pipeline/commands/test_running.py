@@ -137,7 +137,7 @@ def test_a_prompt_comes_from_a_file_or_stdin_and_a_dash_gets_a_hint(
     cli, generate, pack, tmp_path, monkeypatch
 ):
     (tmp_path / "prompt.txt").write_text("Grüß\ndich", "utf-8-sig")
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffGrüß\ndich"))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\ufeffGrüß\ndich".encode())))
     expected = generate("--prompt", "Grüß\ndich")
     assert generate("--prompt-file", "-") == generate("--prompt-file", tmp_path / "prompt.txt") == expected
     assert "--prompt-file -" in cli("generate", "--program", pack, "--prompt", "-").stderr

@@ -1,0 +1,154 @@
+"""Turns a file of plain text, JSON, CSV or Parquet into records, each with its place in the file."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stages.errors import InputError, UnsupportedError
+from stages.lib.corpus.forms import CONTENT_FIELDS, field_name, is_bare_turn, is_turn
+from stages.unicode import decode_lines
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (".csv", ".tsv")
+OTHER_SUFFIXES = (".xlsx", ".xls", ".ods", ".arrow", ".pdf", ".docx", ".rtf", ".gz", ".zst", ".zip")
+DELIMITERS = ",;\t|"
+HEADER_ROWS = 10
+"""A table's header is looked for in so many rows, since a title may stand above it."""
+_NO_DELIMITER = "\0"
+"""In a table of one column, a comma is part of the text."""
+_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+
+Records = Iterator[tuple[str | None, Any]]
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a file.") from error
+
+
+def records_in(data: bytes, path: Path, field: str | None) -> Records:
+    """Yield the records in a file's bytes. If each of them is one message, they are one record together."""
+    records = list(_records(data, path, field))
+    if not field and records and all(is_bare_turn(record) for _, record in records):
+        yield records[0][0], [record for _, record in records]
+    else:
+        yield from records
+
+
+def _records(data: bytes, path: Path, field: str | None) -> Records:
+    suffix = path.suffix.lower()
+    if suffix in OTHER_SUFFIXES:
+        raise UnsupportedError(f"{path} is a {suffix} file. Save it as text, JSON Lines, CSV or Parquet.")
+    if suffix == ".parquet":
+        return _parquet_rows(data, path)
+    text = decode_lines(data, path)
+    if suffix in TABLE_SUFFIXES:
+        return _table_rows(text, path, field)
+    if suffix in JSON_SUFFIXES or _STARTS_AS_JSON.match(text):
+        return _json_values(text, path, field)
+    if field:
+        raise InputError(f"{path} is plain text, so it has no field {field!r}. Name no field, or give JSON.")
+    return iter([(None, text)])
+
+
+def _json_values(text: str, path: Path, field: str | None) -> Records:
+    """The items of a list count as values of their own, unless they are the turns of a conversation."""
+    decoder, line, end = json.JSONDecoder(), 1, 0
+    while start := re.compile(r"\S").search(text, end):
+        line += text.count("\n", end, start.start())
+        try:
+            value, end = decoder.raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}, line {line}: {_json_problem(error, line)}") from error
+        if isinstance(value, list) and (field or not value or not is_turn(value[0])):
+            yield from ((f"line {line}, item {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
+        line += text.count("\n", start.start(), end)
+
+
+def _json_problem(error: Exception, line: int) -> str:
+    cause = str(error)
+    if isinstance(error, json.JSONDecodeError):
+        place = f"column {error.colno}" if error.lineno == line else f"line {error.lineno}"
+        cause = f"{error.msg.removesuffix(' at')} at {place}"
+    return f"the record that starts here is not valid JSON ({cause}). Correct it, or remove it."
+
+
+def _table_rows(text: str, path: Path, field: str | None) -> Records:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    delimiter, header_line, header = _header(text, field)
+    names = [name for name in map(field_name, header) if name]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"{path}, line {header_line}: two columns are named {repeated[0]!r}. Rename one.")
+    for line, cells in _rows(text, delimiter, path):
+        if line <= header_line or cells == header:
+            continue
+        if len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
+            raise InputError(
+                f"{path}, line {line}: the row has {len(cells)} cells, and the header has {len(header)}. "
+                f"Put double quotes around a text that holds {delimiter!r} or a line end."
+            )
+        yield f"line {line}", {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+
+
+def _header(text: str, field: str | None) -> tuple[str, int, list[str]]:
+    """Return the delimiter, line and cells of the widest header that names a column which can be read.
+
+    If none does, it is the widest of all, so that the error about its records can list their columns.
+    """
+    wanted = {field_name(field)} if field else CONTENT_FIELDS
+    best, header = (False, 0), (_NO_DELIMITER, 0, list[str]())
+    for delimiter in (_NO_DELIMITER, *DELIMITERS):
+        widest = 0
+        for line, cells in itertools.islice(_rows(text, delimiter), HEADER_ROWS):
+            width = sum(bool(cell.strip()) for cell in cells)
+            rank = not wanted.isdisjoint(map(field_name, cells)), len(cells)
+            if rank > best and (width > widest or widest == 1):  # A title is narrower than the header.
+                best, header = rank, (delimiter, line, cells)
+            widest = max(widest, width)
+    return header
+
+
+def _rows(text: str, delimiter: str, path: Path | None = None) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row that is not blank, with its first line. With `path`, a stray quote is an error."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=bool(path))
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {line}: the quotes of the row that starts here do not match ({error}). "
+            'Write a quote inside a quoted text as "".'
+        ) from error
+
+
+def _parquet_rows(data: bytes, path: Path) -> Records:
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise InputError(f"{path} needs pyarrow. In a clone, run: pip install '.[parquet]'") from error
+    try:
+        rows = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)).read().to_pylist()
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise InputError(f"{path} cannot be read as Parquet ({cause}). Write or fetch it again.") from error
+    for number, row in enumerate(rows, 1):
+        yield f"row {number}", {name: _without_nulls(value) for name, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every struct of a column the fields of all the others, with null where it had none."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
