@@ -21,6 +21,7 @@ WIDE, TALL = (84, 196), (140, 56)
 PROCESSORS = {
     "qwen2_vl": "Qwen2VLProcessor",
     "qwen2_5_vl": "Qwen2_5_VLProcessor",
+    "qwen3_vl": "Qwen3VLProcessor",
     "internvl": "InternVLProcessor",
     "smolvlm": "Idefics3Processor",
 }
@@ -39,10 +40,9 @@ def processor_of(folder):
         )
 
 
-def answer(source, processor, images, question, count, **settings):
-    """Return the prompt's tokens, and transformers' greedy answer."""
+def chat_inputs(processor, images, question, **settings):
     content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": question}]
-    inputs = processor.apply_chat_template(
+    return processor.apply_chat_template(
         [{"role": "user", "content": content}],
         chat_template=processor.chat_template or processor.tokenizer.chat_template,
         add_generation_prompt=True,
@@ -51,6 +51,11 @@ def answer(source, processor, images, question, count, **settings):
         return_tensors="pt",
         processor_kwargs=settings,
     )
+
+
+def answer(source, processor, images, question, count, **settings):
+    """Return the prompt's tokens, and transformers' greedy answer."""
+    inputs = chat_inputs(processor, images, question, **settings)
     model = AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)
     ids = inputs["input_ids"][0].tolist()
     return ids, model.generate(**inputs, max_new_tokens=count, do_sample=False)[0, len(ids) :].tolist()
