@@ -29,7 +29,9 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     limit = ALL_THE_ROOM if arguments.max_new_tokens is None else arguments.max_new_tokens
     if limit < 1:
         raise InputError(f"max-new-tokens is {limit}. Give 1 or more.")
-    dialogue = Dialogue(arguments, decoding_keywords(arguments, max_new_tokens=limit), console)
+    decoding = decoding_keywords(arguments, max_new_tokens=limit)
+    decoding["checkpoint_settings"] = arguments.checkpoint_settings is not False  # A chat samples by default.
+    dialogue = Dialogue(arguments, decoding, console)
     with opened_program(arguments, console, _admit) as opened:
         program = opened.program
         _require_template(program.codec)

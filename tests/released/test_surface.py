@@ -64,7 +64,7 @@ def test_the_python_names():
 
 def test_a_program_and_what_it_generates(build):
     with pipeline.load_program(build(*MODEL).programs["lang_qpc_path"]) as program:
-        defaults = {"images": (), "max_new_tokens": None, "temperature": 0.0, "top_p": 1.0, "seed": 0}
+        defaults = {"images": (), "max_new_tokens": None, "seed": 0}
         defaults |= {"chat": True, "ignore_stop": False, "on_text": None}
         assert defaults.items() <= keywords(program.generate).items()
         assert (program.ctx_len, program.slots) == (512, 1)

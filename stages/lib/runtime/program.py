@@ -42,13 +42,6 @@ from stages.lib.runtime.worker import CLOSED, Worker
 from stages.progress import Progress
 
 
-class _Default(float):
-    """A keyword's default. It gives way to the checkpoint's setting, where the same number given does not."""
-
-
-_GREEDY, _EVERY_TOKEN = _Default(0), _Default(1)
-
-
 class Program:
     """A loaded model. Use it in a `with` block, or call `close`. Any number of threads may share it."""
 
@@ -66,7 +59,9 @@ class Program:
         self.codec = TextCodec(bundle.model)
         grids = compiled_grids(self._specs["vision"]) if "vision" in self._specs else []
         self._pictures = PictureReader(bundle.model, self._facts, grids)
-        self._settings = CheckpointSettings(read_generation_config(bundle.model), self._facts.vocab_size)
+        self._settings = CheckpointSettings(
+            read_generation_config(bundle.model), self._facts.vocab_size, self._facts.stop_token_ids
+        )
         parts = ["lang"] if "lang" in self._specs else ["prefill", "decode"]
         with ExitStack() as self._sessions:
             sessions = [self._open(part) for part in parts]
@@ -86,6 +81,8 @@ class Program:
         """How many prompts are served at once."""
         self.vocab_size = self._facts.vocab_size
         self.stop_token_ids = self._facts.stop_token_ids
+        self.says_whether_to_sample = self._settings.says_whether_to_sample
+        """Whether the checkpoint's generation_config.json chooses between sampling and greedy decoding."""
         self.runner = sessions[-1].runner
         self.notes = (*self._facts.notes, *bundle.notes)
 
@@ -122,9 +119,9 @@ class Program:
         max_new_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         ignore_stop: bool = False,
-        checkpoint_settings: bool = False,
-        temperature: float | None = _GREEDY,
-        top_p: float | None = _EVERY_TOKEN,
+        checkpoint_settings: bool | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
         top_k: int | None = None,
         min_p: float | None = None,
         repetition_penalty: float | None = None,
@@ -139,8 +136,8 @@ class Program:
     ) -> Generation:
         """Continue each prompt: a text, a conversation or token ids. Every prompt is shown all the `images`.
 
-        `on_text` gets a prompt's index and the next piece of its answer, in the caller's thread. `Decoding`
-        and `Sampling` describe the other keywords.
+        `on_text` gets a prompt's index and the next piece of its answer, in the caller's thread. `Decoding`,
+        `Sampling` and the method `sampling` describe the other keywords.
         """
         given = _given(
             temperature=temperature,
@@ -183,7 +180,7 @@ class Program:
 
         notes = {id(picture): picture.note for own in pictures for picture in own if picture.note}
         unread = {note for each in asked if isinstance(each, Conversation) for note in self.codec.notes(each)}
-        unused = self._settings.notes(applied=checkpoint_settings, given=given)
+        unused = self._settings.notes(checkpoint_settings, given)
         return Generation(outputs, speed, (*notes.values(), *sorted(unread), *unused))
 
     def logits(self, rows: Sequence[Sequence[int]]) -> np.ndarray:
@@ -195,9 +192,13 @@ class Program:
                 completion.wait()
         return np.array([completion.logits for completion in completions])
 
-    def sampling(self, *, checkpoint_settings: bool = False, **settings: Any) -> Sampling:
-        """Return the given settings, over the checkpoint's own if asked. One that is None is not given."""
-        return (self._settings.sampling if checkpoint_settings else Sampling)(**_given(**settings))
+    def sampling(self, *, checkpoint_settings: bool | None = None, **settings: Any) -> Sampling:
+        """Return the given settings over the checkpoint's own. One that is None is not given.
+
+        By default the checkpoint gives only what transformers' greedy answer depends on. With
+        `checkpoint_settings=True` it also says how to sample, and with False it gives nothing.
+        """
+        return self._settings.sampling(checkpoint_settings, **_given(**settings))
 
     def encode(self, prompt: Prompt, *, images: Sequence[Any] = (), chat: bool = True) -> Span:
         """Return one prompt as `submit` takes it: tokenized, and with the features of its images."""
@@ -251,6 +252,8 @@ class Program:
     def _fitted(self, prompt: Span, decoding: Decoding) -> Decoding:
         """Return the decoding with its number of new tokens, or refuse a request that cannot be served."""
         decoding.sampling.check_tokens(self.vocab_size)
+        if decoding.sampling.stop_strings:
+            decoding = replace(decoding, stop=(*decoding.stop, *decoding.sampling.stop_strings))
         if decoding.max_new_tokens != 0:
             budget = new_token_budget(len(prompt), self.ctx_len, decoding.max_new_tokens)
             decoding = replace(decoding, max_new_tokens=budget)
@@ -312,4 +315,4 @@ class Program:
 
 
 def _given(**settings: Any) -> dict[str, Any]:
-    return {name: x for name, x in settings.items() if x is not None and not isinstance(x, _Default)}
+    return {name: x for name, x in settings.items() if x is not None}

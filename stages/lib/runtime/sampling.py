@@ -1,7 +1,7 @@
 """Chooses the next token from logits, as transformers' `generate` would with the same settings."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -28,6 +28,9 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "repetition_penalty": (Real, lambda x: 1 / _LARGE < x < _LARGE, "a factor above 0, or 1 for none"),
     "presence_penalty": (Real, lambda x: abs(x) < _LARGE, "a number, or 0 for none"),
     "frequency_penalty": (Real, lambda x: abs(x) < _LARGE, "a number, or 0 for none"),
+    "no_repeat_ngram_size": (Integral, lambda x: x >= 0, "a whole number of tokens, or 0 for no limit"),
+    "min_length": (Integral, lambda x: x >= 0, "a whole number of tokens"),
+    "min_new_tokens": (Integral, lambda x: x >= 0, "a whole number of tokens"),
 }
 
 
@@ -53,6 +56,18 @@ class Sampling:
     suppress_tokens: Sequence[int] = ()
     begin_suppress_tokens: Sequence[int] = ()
     """The answer does not start with any of these."""
+    bad_words_ids: Sequence[Sequence[int]] = ()
+    """The answer completes none of these runs of tokens."""
+    no_repeat_ngram_size: int = 0
+    """The answer repeats no run of this many tokens, from the prompt or from itself."""
+    min_length: int = 0
+    """No stop token is chosen until the prompt and the answer have this many tokens together."""
+    min_new_tokens: int = 0
+    """No stop token is chosen until the answer has this many tokens."""
+    stop_token_ids: Sequence[int] = ()
+    """The tokens that those two lengths hold back. `Program.sampling` adds the model's own."""
+    stop_strings: Sequence[str] = ()
+    """The checkpoint's own stop strings, which `Program.submit` adds to the request's."""
 
     def __post_init__(self) -> None:
         for name, (kind, is_valid, remedy) in _RANGES.items():
@@ -64,10 +79,12 @@ class Sampling:
             isinstance(bias, Real) and -math.inf <= float(bias) < _LARGE for bias in self.logit_bias.values()
         ):
             raise InputError("logit_bias cannot be read. Give a number for each token id, like {13: -5.0}.")
+        if not all(isinstance(text, str) and text for text in self.stop_strings):
+            raise InputError(f"stop_strings is {self.stop_strings!r}. Give texts, none of them empty.")
 
     def check_tokens(self, vocab_size: int) -> None:
         """Refuse settings that name a token which the model lacks."""
-        for name in ("logit_bias", "suppress_tokens", "begin_suppress_tokens"):
+        for name in ("logit_bias", "suppress_tokens", "begin_suppress_tokens", "stop_token_ids"):
             for token in getattr(self, name):
                 if not isinstance(token, Integral) or not 0 <= int(token) < vocab_size:
                     raise InputError(f"{name} has the token id {token!r}. Give 0 to {vocab_size - 1}.")
@@ -81,6 +98,35 @@ class Constraint(Protocol):
 
     def accept(self, token_id: int, /) -> None:
         """Take note of the token that was chosen."""
+
+
+class _Bans:
+    """Tracks the tokens that cannot come next because of those that came before."""
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int] | np.ndarray) -> None:
+        self._stop_token_ids, self._ngram_size = sampling.stop_token_ids, sampling.no_repeat_ngram_size
+        self._least_length = max(sampling.min_length, len(prompt) + sampling.min_new_tokens)
+        self._banned_after: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
+        for *start, last in sampling.bad_words_ids:
+            self._banned_after[tuple(start)].add(last)
+        self._start_lengths = {*map(len, self._banned_after), max(self._ngram_size - 1, 0)}
+        self._tokens: list[int] = []
+        for token in prompt:
+            self.accept(int(token))
+
+    def accept(self, token: int) -> None:
+        if 0 < self._ngram_size <= len(self._tokens) + 1:
+            self._banned_after[self._latest(self._ngram_size - 1)].add(token)
+        self._tokens.append(token)
+
+    def banned(self) -> list[int]:
+        tokens = list(self._stop_token_ids) if len(self._tokens) < self._least_length else []
+        for length in self._start_lengths:
+            tokens += self._banned_after.get(self._latest(length), ())
+        return tokens
+
+    def _latest(self, count: int) -> tuple[int, ...]:
+        return tuple(self._tokens[-count:]) if count else ()
 
 
 class Sampler:
@@ -101,8 +147,11 @@ class Sampler:
         self._biased = np.fromiter(sampling.logit_bias, np.intp)
         self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
         self._suppressed = np.asarray(sampling.suppress_tokens, np.intp)
+        has_bans = sampling.bad_words_ids or sampling.no_repeat_ngram_size or sampling.stop_token_ids
+        self._bans = _Bans(sampling, prompt) if has_bans else None
         self._adjusts = bool(
             constraint is not None
+            or has_bans
             or sampling.repetition_penalty != 1
             or sampling.presence_penalty
             or sampling.frequency_penalty
@@ -144,12 +193,20 @@ class Sampler:
             logits[list(sampling.begin_suppress_tokens)] = -np.inf
         if self._constraint is not None:
             self._constraint.mask(logits)
+        if self._bans is not None:
+            allowed = logits.copy()
+            allowed[self._bans.banned()] = -np.inf
+            # A grammar may need a banned token, such as a second `":` or the stop token. Then it wins.
+            if self._constraint is None or allowed.max() > -np.inf:
+                return allowed
         return logits
 
     def _remember(self, token: int) -> None:
         if self._sampling.repetition_penalty != 1 and token not in self._answer:
             self._seen = np.append(self._seen, token)
         self._answer[token] += 1
+        if self._bans is not None:
+            self._bans.accept(token)
         if self._constraint is not None:
             self._constraint.accept(token)
 

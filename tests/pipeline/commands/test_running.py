@@ -125,12 +125,13 @@ def test_each_sampling_flag_reaches_the_sampler(generate, pack):
         assert generate("--prompt", "Hi", *flags)["token_ids"] == expected.token_ids != plain.token_ids
 
 
-def test_the_generation_settings_are_packed_and_applied_on_request(cli, generate, pack):
+def test_the_generation_settings_are_packed_and_applied_unless_turned_off(cli, generate, pack):
     assert json.loads((pack / "model/generation_config.json").read_text()) == SETTINGS
     words = ("--prompt", "Hi", "--max-new-tokens", 100, "--ignore-stop")
-    applied = generate(*words, "--checkpoint-settings")
-    assert applied == generate(*words, "--repetition-penalty", 1.5) != generate(*words)
-    assert "repetition_penalty" in cli("generate", "--program", pack, *words[:2]).stderr
+    applied = generate(*words)
+    assert applied == generate(*words, "--checkpoint-settings")
+    assert applied == generate(*words, "--no-checkpoint-settings", "--repetition-penalty", 1.5)
+    assert applied != generate(*words, "--no-checkpoint-settings")
 
 
 def test_a_prompt_comes_from_a_file_or_stdin_and_a_dash_gets_a_hint(
@@ -241,3 +242,15 @@ def test_a_text_prompt_imports_nothing_heavy(checkpoint, pack, is_given):
     imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
     assert "onnxruntime" in imported and not imported & HEAVY
     assert ("pipeline.workspace" in imported) != is_given
+
+
+def test_chat_samples_as_the_checkpoint_says_under_its_own_flags(cli, pack, monkeypatch):
+    def chat(*words):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
+        return cli("chat", "--program", pack, "--max-new-tokens", 6, "--json", *words).json["messages"][-1]
+
+    settings = {"do_sample": True, "temperature": 9.0, "top_k": 20}
+    monkeypatch.setattr("stages.lib.runtime.program.read_generation_config", lambda _: settings)
+    sampled, greedy = answer(pack, "Hi", temperature=9.0, top_k=20).text, answer(pack, "Hi").text
+    assert chat()["content"] == sampled != greedy
+    assert chat("--temperature", 0)["content"] == chat("--no-checkpoint-settings")["content"] == greedy

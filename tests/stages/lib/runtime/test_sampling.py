@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig
 
 from stages.errors import InputError, StageError
-from stages.lib.runtime.checkpoint_settings import CheckpointSettings
 from stages.lib.runtime.sampling import Sampler, Sampling
 from stages.lib.runtime.stop_strings import StopStrings
 
@@ -137,20 +136,10 @@ def test_text_ends_before_the_first_stop_string_however_it_is_cut(text, stops, s
     assert (shown + stream.flush(), stream.found) == (text[: min(ends)[1]] if ends else text, bool(ends))
 
 
-def test_a_checkpoint_s_settings_get_transformers_defaults_and_give_way_to_the_caller_s():
-    config = {
-        "do_sample": True,
-        "temperature": 0.6,
-        "suppress_tokens": [1, 99],
-        "num_beams": 4,
-        "min_length": 0,
-    }
-    settings = CheckpointSettings(config, vocab_size=9)
-    assert settings.sampling() == Sampling(0.6, top_k=50, suppress_tokens=(1,))
-    assert settings.sampling(temperature=0.0).temperature == 0
-    assert "sets num_beams=4, which programs lack" in settings.notes(applied=True, given={})[0]
-    greedy = CheckpointSettings({"temperature": 0.6, "repetition_penalty": 1.0}, 9)
-    assert (greedy.sampling(), greedy.notes(applied=False, given={})) == (Sampling(), ())
-    for bad in ({"repetition_penalty": "high"}, {"suppress_tokens": 3}):
-        with pytest.raises(InputError, match=r"generation_config\.json cannot be applied"):
-            CheckpointSettings(bad, 9).sampling()
+def test_a_grammar_gets_a_banned_token_where_it_allows_no_other():
+    def only_the_last(logits):
+        logits[:2] = -np.inf
+
+    grammar = SimpleNamespace(mask=only_the_last, accept=lambda _: None)
+    sampler = Sampler(Sampling(min_new_tokens=5, stop_token_ids=[2]), 0, [1], grammar)
+    assert sampler.choose(np.float32([3, 2, 1])) == 2

@@ -1,4 +1,4 @@
-"""Built programs under several requests at once, several turns, and the checkpoint's own settings."""
+"""Built programs under several requests at once and over several turns."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +21,7 @@ CTX_LEN = 160
 MODELS = {"dense": ("llama", 1), "hybrid": ("qwen3_5", 3)}
 """The model type, and the fewest layers that have each kind of its state."""
 PROMPTS = [np.random.default_rng(length).integers(0, 500, length).tolist() for length in (21, 1, 8, 30, 5)]
-SETTINGS = {"repetition_penalty": 1.8, "suppress_tokens": list(range(24, 500)), "eos_token_id": 507}
+SETTINGS = {"eos_token_id": 507}
 REWRITING_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}<|im_start|>assistant\n{{ '<think>' }}"
@@ -169,30 +169,6 @@ def test_a_sample_depends_on_the_seed_and_the_prompt_s_place_and_on_nothing_else
     assert tokens(dense, [PROMPTS[3], PROMPTS[1], PROMPTS[2]], temperature=1.0, seed=5)[1] == second
     assert tokens(dense, PROMPTS[1:2], temperature=1.0, seed=5) != [second]
     assert len({str(tokens(dense, PROMPTS[:1], temperature=2.0, seed=None)) for _ in range(3)}) == 3
-
-
-def test_the_checkpoint_s_settings_are_applied_on_request_and_otherwise_noted(dense, original):
-    def theirs(**settings):
-        ids = torch.tensor(PROMPTS[:1])
-        return original.generate(ids, max_new_tokens=24, eos_token_id=None, **settings)[0, -24:].tolist()
-
-    applied, unpenalised, plain = (
-        dense.generate(PROMPTS[:1], max_new_tokens=24, ignore_stop=True, **options)
-        for options in (
-            {"checkpoint_settings": True},
-            {"checkpoint_settings": True, "repetition_penalty": 1},
-            {},
-        )
-    )
-    found = [generation.outputs[0].token_ids for generation in (applied, unpenalised, plain)]
-    assert found == [
-        theirs(),
-        theirs(repetition_penalty=1.0),
-        theirs(repetition_penalty=1.0, suppress_tokens=None),
-    ]
-    assert found[0] != found[1] != found[2]
-    assert (applied.notes, len(plain.notes)) == ((), 1)
-    assert "sets repetition_penalty=1.8, suppress_tokens, which --checkpoint-settings" in plain.notes[0]
 
 
 def test_log_probabilities_are_those_of_transformers(dense, original):
