@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from stages.errors import InputError
 from stages.lib.runtime.completion import Completion
+from stages.lib.runtime.forks import HomeProcess
 from stages.lib.runtime.scheduler import Scheduler
 
 Result = TypeVar("Result")
@@ -15,10 +16,14 @@ CLOSED = "The program is closed. Load it again."
 
 
 class Worker:
-    """Only its thread touches the program's sessions. The thread lasts as long as there is work."""
+    """Only its thread touches the program's sessions. The thread lasts as long as there is work.
+
+    A forked child has no such thread, and may have inherited the lock as held. So it never takes the lock.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
+        self._home = HomeProcess()
         self._lock = Lock()
         self._thread: Thread | None = None
         self._arrivals: list[Sequence[Completion]] = []
@@ -29,11 +34,19 @@ class Worker:
     @property
     def waiting(self) -> int:
         """The number of completions that have been submitted and have no slot yet."""
+        self._home.check()
         with self._lock:
             return self._scheduler.waiting + sum(map(len, self._arrivals))
 
+    def check_open(self) -> None:
+        """Raise `InputError` if the worker takes no more work, or none from this process."""
+        self._home.check()
+        if self.is_closed:
+            raise InputError(CLOSED)
+
     def submit(self, completions: Sequence[Completion]) -> None:
         """Queue the completions, and return at once."""
+        self.check_open()
         for completion in completions:
             completion.on_cancel = self._cancel
         with self._lock:
@@ -42,6 +55,7 @@ class Worker:
 
     def call(self, function: Callable[[], Result]) -> Result:
         """Call the function between two steps, and return its result."""
+        self.check_open()
         future: Future[Result] = Future()
 
         def errand() -> None:
@@ -57,6 +71,8 @@ class Worker:
 
     def close(self) -> None:
         """Fail every completion that has not ended, and wait for the run that is under way."""
+        if not self._home.is_current:
+            return
         with self._lock:
             if not self.is_closed:
                 self._wake()
@@ -66,13 +82,14 @@ class Worker:
             thread.join()
 
     def _cancel(self, completion: Completion) -> None:
+        if not self._home.is_current:
+            return
         with self._lock:
             if self._thread is not None:
                 self._errands.append(partial(self._scheduler.cancel, completion))
 
     def _wake(self) -> None:
-        if self.is_closed:
-            raise InputError(CLOSED)
+        self.check_open()
         if self._thread is None:
             # A daemon would be killed at exit in the middle of a run, which aborts the process.
             self._thread = Thread(target=self._work, name="scheduler", daemon=False)

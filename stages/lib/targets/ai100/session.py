@@ -1,5 +1,6 @@
 """Runs an ai100 program: on the card where it can, and otherwise on the host."""
 
+import os
 from collections.abc import Collection
 from pathlib import Path
 from threading import RLock
@@ -11,6 +12,7 @@ from stages.errors import InputError, StageError
 from stages.lib.ir.interface import PADDING, RETAINED, WEIGHTS_FILE
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.forks import HomeProcess, never_freed_in_forks
 from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.session import Session, Tensors
 from stages.lib.targets.ai100 import sdk
@@ -22,6 +24,15 @@ _loaded: WeakSet["CardSession"] = WeakSet()
 """This process's sessions on cards, which take turns where they share a device."""
 _changing_turns = RLock()
 """This is held to change which sessions are loaded or active, since each program has a thread of its own."""
+
+
+def _forget_the_parents_sessions() -> None:
+    global _changing_turns
+    _loaded.clear()
+    _changing_turns = RLock()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_sessions)
 
 
 def open_session(part: Part, options: RunOptions) -> Session:
@@ -60,7 +71,7 @@ class CardSession:
     def __init__(self, program: LoadedProgram, spec: ProgramSpec) -> None:
         self.runner = f"Cloud AI 100 (device {', '.join(map(str, program.device_ids))})"
         self.device_ids = program.device_ids
-        self._program = program
+        self._program, self._home = never_freed_in_forks(program), HomeProcess()
         self._dtypes = {port.name: port.dtype for port in spec.interface.outputs}
         self._states = [port.name for port in spec.interface.states]
         self._inputs = {binding.name: binding for binding in program.bindings if binding.is_input}
@@ -86,12 +97,14 @@ class CardSession:
                 program.activate()
 
     def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
+        self._home.check()
         with self._in_use:
             self._state_matters = True
             return self._run(feeds, self._states if fetch_state else ())
 
     def read_state(self, names: Collection[str]) -> Tensors:
         """Return the named states. Those that are not on the host yet are fetched by a run of padding."""
+        self._home.check()
         with self._in_use:
             if any(name not in self._fetched and name not in self._unsent for name in names):
                 self._run(self._padding(), names)
@@ -109,6 +122,8 @@ class CardSession:
             self._unsent = {name: self._unsent[name] for name in self._unskippable}
 
     def close(self) -> None:
+        if not self._home.is_current:  # The devices are the parent's.
+            return
         with _changing_turns:
             _loaded.discard(self)
             self._program.deactivate()

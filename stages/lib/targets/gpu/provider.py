@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from stages.errors import LESS_MEMORY, BuildError, StageError
+from stages.errors import LESS_MEMORY, BuildError, InputError, StageError
 from stages.lib.ir.builder import OPSET, GraphBuilder
 from stages.lib.ir.lowering import serialised
+from stages.lib.runtime.forks import HomeProcess, never_freed_in_forks, skip_exit_handlers
 from stages.lib.targets.gpu.options import ALLOW_SOFTWARE
 from stages.lib.targets.shared.host import ort
 
@@ -29,10 +30,17 @@ _TURN = threading.RLock()
 
 
 @cache
+def home() -> HomeProcess:
+    """Return the process that first used the device. The provider opens it once, for all sessions."""
+    return HomeProcess()
+
+
+@cache
 def _device() -> Any:
     """Register the provider, and return the device through which ONNX Runtime offers it."""
     import onnxruntime_ep_webgpu as webgpu
 
+    os.register_at_fork(after_in_child=skip_exit_handlers)
     ort.disable_telemetry_events()
     ort.set_default_logger_severity(_FATAL_ONLY)
     # Without this it wants a GPU in /sys, which containers hide. The adapter has been judged already.
@@ -60,7 +68,7 @@ def load(graph: bytes, weights: Path | None = None, *, captures: bool = False) -
     settings.add_provider_for_devices(
         [device], {"enableInt64": "1", "enableGraphCapture": str(int(captures))}
     )
-    return ort.InferenceSession(graph, settings, enable_fallback=False)
+    return never_freed_in_forks(ort.InferenceSession(graph, settings, enable_fallback=False))
 
 
 def nodes_on_cpu(session: Any) -> list[tuple[str, str]]:
@@ -107,6 +115,11 @@ def tiny_graph(examples: Mapping[str, Any], compute: Callable[..., Sequence[ir.V
 @contextmanager
 def using_device(action: str) -> Iterator[None]:
     """Keep other threads off the device, and turn its errors into a `StageError` with cause and remedy."""
+    if not home().is_current:
+        raise InputError(
+            f"The GPU cannot {action}: it was in use before this process was forked. Fork before loading a "
+            "program, or start the process with multiprocessing's `spawn`."
+        )
     try:
         with _TURN:
             yield

@@ -15,7 +15,9 @@ from stages.lib.ir.interface import FEATURES, NUM_LOGITS, RETAINED
 from stages.lib.ir.lowering import serialised
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.quantize.precision import Precision
+from stages.lib.runtime.forks import never_freed_in_forks
 from stages.lib.runtime.options import RunOptions
+from stages.lib.runtime.program_files import ProgramFiles
 from stages.lib.runtime.session import Tensors
 from stages.lib.targets.gpu import provider
 from stages.lib.targets.gpu.adapter import Adapter, gibibytes
@@ -54,7 +56,9 @@ class GpuSession:
         self._uncaptured.add_run_config_entry("gpu_graph_id", "-1")
         self._step: _Step | None = None
         self._session: Any = None
-        with using_device(f"load {folder}"):
+        self._files = ProgramFiles.weights_of(folder)  # A node that falls back to the CPU may map them.
+        never_freed_in_forks(self)
+        with using_device(f"load {folder}"), self._files.opening(), self._files.reading():
             self._model = model = ir.from_proto(
                 onnx.load_from_string(graph or (folder / spec.graph).read_bytes())
             )
@@ -97,7 +101,7 @@ class GpuSession:
     def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
         is_step = self.captures and feeds["input_ids"].shape == (self._slots, 1) and FEATURES[0] not in feeds
         given = {name: x for name, x in {**self._no_images, **feeds}.items() if name in self._inputs}
-        with using_device(f"run {self._folder}"):
+        with using_device(f"run {self._folder}"), self._files.reading():
             if is_step:
                 self._step = self._step or self._captured(given)
                 return self._replay(self._step, given)
@@ -121,6 +125,9 @@ class GpuSession:
         """Do nothing, since the device keeps its states at no cost."""
 
     def close(self) -> None:
+        if not provider.home().is_current:
+            return
+        self._files.close()
         with using_device(f"close {self._folder}"):
             self._step, self._stage, self._state, self._session = None, None, {}, None
 

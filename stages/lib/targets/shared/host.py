@@ -12,8 +12,11 @@ from stages.errors import LESS_MEMORY, StageError
 from stages.lib.cores import usable_cores
 from stages.lib.ir.interface import RETAINED
 from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.runtime.forks import HomeProcess, never_freed_in_forks
 from stages.lib.runtime.options import RunOptions
+from stages.lib.runtime.program_files import ProgramFiles
 from stages.lib.runtime.session import Tensors
+from stages.lib.runtime.state_memory import zeroed_state
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when the library loads.
 
@@ -48,7 +51,7 @@ class HostSession:
         self._weights = dict(weights or {})  # ONNX Runtime may read them for as long as the session lasts.
         spec = ProgramSpec.read(folder)
         self.runner = f"ONNX Runtime {ort.__version__} on the CPU"
-        self._folder = folder
+        self._folder, self._home = folder, HomeProcess()
         if options.threads is None and spec.interface.weights < _FEW_WEIGHTS:
             options = replace(options, threads=1)
         try:
@@ -57,7 +60,9 @@ class HostSession:
                 from stages.lib.targets.shared.regrouping import regrouped
 
                 graph = regrouped(graph)
-            self._session = _load(graph, folder.absolute().parent, self._weights, options, operators)
+            self._files = ProgramFiles.weights_of(folder)
+            with self._files.opening(), self._files.reading():
+                self._session = _load(graph, folder.absolute().parent, self._weights, options, operators)
         except Exception as error:  # Its errors have no common base.
             raise _failure(f"cannot load {folder}", error) from error
         inputs = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
@@ -69,7 +74,7 @@ class HostSession:
         symbols = symbols | {"batch_size": symbols.get("full_batch_size", symbols["batch_size"])}
         ports = [port for port in spec.interface.states if port.name in self._inputs]
         self._state = {
-            port.name: np.zeros(port.sized(symbols), halves.get(port.name, port.dtype)) for port in ports
+            port.name: zeroed_state(port.sized(symbols), halves.get(port.name, port.dtype)) for port in ports
         }
         self._fed = {
             port.name: np.zeros(port.sized(symbols), port.dtype)
@@ -81,6 +86,7 @@ class HostSession:
         """For each range of slots, its binding and the buffers of `_fed` that it is bound to."""
 
     def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
+        self._home.check()
         for name, value in feeds.items():
             if name in self._inputs:
                 self._feed(name, value)
@@ -88,7 +94,8 @@ class HostSession:
         for name in self._results:
             binding.bind_output(name)
         try:
-            self._session.run_with_iobinding(binding)
+            with self._files.reading():
+                self._session.run_with_iobinding(binding)
         except Exception as error:
             raise _failure(f"failed to run {self._folder}", error) from error
         values = binding.get_outputs_as_ortvaluevector()
@@ -107,6 +114,7 @@ class HostSession:
 
     def close(self) -> None:
         self._bindings.clear()
+        self._files.close()
         self._state, self._fed, self._session, self._weights = {}, {}, None, {}
 
     def _feed(self, name: str, value: np.ndarray) -> None:
@@ -150,6 +158,8 @@ class HostSession:
 
 
 def _failure(what: str, error: Exception) -> StageError:
+    if isinstance(error, StageError):
+        return StageError(str(error))
     if isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY):
         return StageError(f"ONNX Runtime {what}: it ran out of memory. {LESS_MEMORY}")
     return StageError(f"ONNX Runtime {what}: {error}")
@@ -174,4 +184,5 @@ def _load(graph: bytes, weights: Path, replaced: Tensors, options: RunOptions, o
     if replaced:
         arrays = [ort.OrtValue.ortvalue_from_numpy(array) for array in replaced.values()]
         settings.add_external_initializers(list(replaced), arrays)
-    return ort.InferenceSession(graph, settings, providers=["CPUExecutionProvider"], enable_fallback=False)
+    session = ort.InferenceSession(graph, settings, providers=["CPUExecutionProvider"], enable_fallback=False)
+    return never_freed_in_forks(session)

@@ -1,0 +1,30 @@
+import numpy as np
+import psutil
+import pytest
+
+import pipeline
+from stages.lib.runtime.state_memory import zeroed_state
+
+
+def test_it_is_an_ordinary_array_of_zeros():
+    state = zeroed_state((2, 3), "float16")
+    state[1] = 4
+    np.testing.assert_array_equal(state, np.array([[0] * 3, [4] * 3], np.float16), strict=True)
+    assert zeroed_state((2, 0), "float32").shape == (2, 0)
+
+
+def test_more_than_the_machine_can_address_is_a_memory_error():
+    with pytest.raises(MemoryError):
+        zeroed_state((2**30, 2**30), "float32")
+
+
+def test_resident_memory_follows_the_tokens_and_not_the_slots(build):
+    shapes = ("full_batch_size=8", "ctx_len=16384")
+    path = build("model=llama", *shapes, "until=compile").step("compile").path
+    with pipeline.load_program(path) as program:
+        program.generate([[5]], max_new_tokens=2, reuse_prefix=False)
+        before = psutil.Process().memory_info().rss
+        program.generate([[slot] for slot in range(8)], max_new_tokens=2, ignore_stop=True)
+        grown = psutil.Process().memory_info().rss - before
+        reserved = 8 * program.sequences.snapshot_bytes(16383)
+    assert grown < reserved / 10
