@@ -61,6 +61,9 @@ class Ai100(Target[Settings, Hardware]):
     def card(self, settings: Settings, programs: Sequence[CompileOptions[Hardware]]) -> str | None:
         return options.card(settings, [program.hardware for program in programs])
 
+    def runner_version(self, options: RunOptions) -> str:
+        return sdk.driver_version(options.sdk_root or sdk.DEFAULT_ROOT) or ""
+
     def checks(self, settings: Settings, scratch: Path) -> Iterable[Check]:
         from stages.lib.targets.ai100.checks import checks
 

@@ -60,6 +60,11 @@ class Gpu(Target[Settings, None]):
             return None
         return f"{adapter.name} with {adapter.driver}, through WebGPU {version('onnxruntime-ep-webgpu')}"
 
+    def runner_version(self, options: RunOptions) -> str:
+        if not (discovery.has_provider() and (adapters := discovery.adapters())):
+            return ""
+        return f"{adapters[0].driver}, through WebGPU {version('onnxruntime-ep-webgpu')}"
+
     def checks(self, settings: Settings, scratch: Path) -> Iterable[Check]:
         from stages.lib.targets.gpu.checks import checks
 
