@@ -1,4 +1,4 @@
-"""Compiles the CPU kernels into the wheel, or beside their source for an editable install."""
+"""Records the commit in the wheel, and compiles the CPU kernels into it or beside their source."""
 
 import platform
 import runpy
@@ -6,6 +6,7 @@ import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
@@ -13,8 +14,22 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 KERNELS = "stages/lib/targets/cpu/kernels"
 
 
-class KernelsHook(BuildHookInterface):
+class WheelHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        self._scratch = TemporaryDirectory()
+        self._add_commit(build_data)
+        self._add_kernels(build_data)
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self._scratch.cleanup()
+
+    def _add_commit(self, build_data: dict[str, Any]) -> None:
+        module = runpy.run_path(str(Path(self.root, "pipeline/version.py")))
+        if commit := module["commit_of"](Path(self.root)):
+            (path := Path(self._scratch.name, module["COMMIT_FILE"])).write_text(commit)
+            build_data["extra_metadata"][str(path)] = path.name
+
+    def _add_kernels(self, build_data: dict[str, Any]) -> None:
         if platform.machine() != "x86_64":
             return
         folder = Path(self.root, KERNELS)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,16 +53,26 @@ def load_program(
     device_ids: Sequence[int] = (),
     sdk_root: str = "",
     kernels: str = "auto",
+    allow_failed: bool = False,
     progress: Progress | None = None,
 ) -> "Program":
     """Open a pack, or a program in a cache by its `qpc` or `qpc-<hash>` folder.
 
     The programs that it was built to run with are opened too, and gc leaves them alone until it is closed.
+    One that is wrong on the kernels or device at hand raises `ValidationError`, unless `allow_failed`.
     """
-    from pipeline.programs import open_program
+    from pipeline.opening import open_program
+    from pipeline.programs import find_program
 
     options = RunOptions(threads=threads, device_ids=tuple(device_ids), sdk_root=sdk_root, kernels=kernels)
-    return open_program(Path(path).expanduser().resolve(), options, progress or Progress())
+    progress = progress or Progress()
+    with ExitStack() as locks:
+        stored = find_program(Path(path).expanduser().resolve(), locks, progress)
+        program = open_program(stored, options, progress, allow_failed=allow_failed)
+        program.closing.push(locks.pop_all())
+    for warning in stored.warnings:
+        progress.note(f"Warning: {warning}")
+    return program
 
 
 def _listed(given: str | Sequence[str]) -> tuple[str, ...]:

@@ -61,6 +61,7 @@ class Lockfile:
         self._path = path
         self._contents = contents
         self._signatures = {artifact.signature for artifact in contents.artifacts}
+        self._is_format_1 = None in self._signatures
         self.pins = {artifact.key: artifact.manifest for artifact in contents.artifacts if artifact.manifest}
         """The bytes that each key must give."""
         self.commits = contents.revisions
@@ -114,14 +115,13 @@ class Lockfile:
 
     def admit(self, build: SweepBuild) -> None:
         """Raise if the build has a node that the lock does not, and say how it differs."""
-        if None in self._signatures:
-            self._refuse_format_1(build)
-            return
-        for node in build.nodes:
-            if node.signature not in self._signatures:
-                found = self._differences(node, node.stage.name)
-                cause = ", ".join(found) or "no locked build has these settings together"
-                raise InputError(f"{node.shown_label} does not match {self._path}: {cause}. {AGAIN}")
+        unlocked = [node for node in build.nodes if node.signature not in self._signatures]
+        if any(map(self._has_other_source, unlocked)):
+            self._refuse_other_source(build, unlocked)
+        elif unlocked:
+            node = unlocked[0]
+            cause = ", ".join(self._differences(node)) or "no locked build has these settings together"
+            raise InputError(f"{node.shown_label} does not match {self._path}: {cause}. {AGAIN}")
 
     def verify(self, action: Action, manifest: Manifest) -> None:
         pinned = self.pins.get(action.key)
@@ -131,28 +131,33 @@ class Lockfile:
                 f"{', '.join(names)}. `--force {action.node.stage.shown_as}` builds it again. {AGAIN}"
             )
 
-    def _differences(self, node: Node, stage: str) -> list[str]:
-        """Compare the node with the nearest of the locked recipes of that stage."""
-        found = []
-        for artifact in self._contents.artifacts:
-            old, new = artifact.recipe, node.own_recipe
-            if (old.get("stage"), old.get("part")) == (stage, node.task.part):
-                found.append(differences(*((old, new) if artifact.signature else _comparable(old, new)), {}))
+    def _locked(self, node: Node) -> list[_Artifact]:
+        """Return the locked artifacts of the node's stage and part. Format 1 had no steps within a stage."""
+        stage = node.stage.shown_as if self._is_format_1 else node.stage.name
+        own = stage, node.task.part
+        return [x for x in self._contents.artifacts if (x.recipe.get("stage"), x.recipe.get("part")) == own]
+
+    def _has_other_source(self, node: Node) -> bool:
+        sources = [artifact.recipe.get("sources") for artifact in self._locked(node)]
+        return self._is_format_1 or (bool(sources) and node.own_recipe.get("sources") not in sources)
+
+    def _differences(self, node: Node) -> list[str]:
+        """Compare the node with the nearest of the locked recipes of its stage."""
+        pairs = [(artifact.recipe, node.own_recipe) for artifact in self._locked(node)]
+        found = (differences(*(_comparable(*pair) if self._is_format_1 else pair), {}) for pair in pairs)
         return min(found, key=len, default=["it has no such stage"])
 
-    def _refuse_format_1(self, build: SweepBuild) -> None:
-        """Our source is in every key, so no stage can match. Load runs, so that all can be compared."""
+    def _refuse_other_source(self, build: SweepBuild, unlocked: list[Node]) -> None:
+        """Name every difference, since one in our source would hide the others. Load runs first for that."""
         if build.request.known_facts is None and len(build.stages) > 1:
             return
-        lines = [
-            f"  {node.shown_label}: {', '.join(self._differences(node, node.stage.shown_as))}"
-            for node in build.nodes
-            if node.stage.name not in (COMPILE, f"{COMPILE}_vendor")
-        ]
+        unknown = (COMPILE, f"{COMPILE}_vendor") if self._is_format_1 else ()
+        found = {node: self._differences(node) for node in unlocked if node.stage.name not in unknown}
+        lines = dict.fromkeys(f"  {node.shown_label}: {', '.join(own)}" for node, own in found.items() if own)
         raise InputError(
             "\n".join(
                 [
-                    f"The build does not match {self._path}, which an earlier release wrote:",
+                    f"The build does not match {self._path}, which was written with other source code:",
                     *lines,
                     f"If that is all meant, lock it again with `{self._relock_command()}`.",
                 ]

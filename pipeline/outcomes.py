@@ -8,7 +8,6 @@ from pipeline.config.stages import COMPILE
 from pipeline.engine.actions import Action, Outcome
 from pipeline.engine.declaration import shown_names
 from pipeline.engine.nodes import Node, with_inner_steps
-from pipeline.provenance_of_builds import provenance_of
 from pipeline.results import Build, Result, Step
 from pipeline.stage_reports import VALIDATION, reports_of
 from pipeline.workspace import SweepBuild, Workspace
@@ -55,7 +54,9 @@ def _result(workspace: Workspace, build: SweepBuild, seen: set[Action]) -> Build
     if any(step.path for step in compiled):
         notes += filter(None, [build.request.kernels.note])
     export = next(iter(exports), None)
-    reports, provenance = reports_of(workspace, build), provenance_of(workspace, build)
+    reports, provenance = reports_of(workspace, build), build.provenance
+    if provenance and not build.failure:
+        notes += provenance.objections
     return Build(
         overrides=build.overrides,
         model=build.checkpoint.label if build.checkpoint else None,

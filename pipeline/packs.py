@@ -1,6 +1,6 @@
 """A pack is a standalone copy of a validated build, to ship.
 
-pack.json, SHA256SUMS, validation.json, provenance.json
+pack.json, SHA256SUMS, validation.json, provenance.json, probe.json
 model/                     facts, config, generation settings and tokenizer
 language/, vision/         an export's graph and weights
     <part>/                a program
@@ -20,13 +20,13 @@ from tempfile import TemporaryDirectory
 from pipeline.engine.cache.index import Index, backdate
 from pipeline.engine.cache.manifest import MANIFEST, is_inside
 from pipeline.engine.cache.store import STATE
-from pipeline.engine.keys import FORMAT
 from pipeline.provenance import Provenance
+from pipeline.verdicts import refuse_if_failed
 from stages.errors import InputError, StageError, ValidationError
 from stages.lib.ir.interface import WEIGHTS_FILE, WEIGHTS_FILES
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
-from stages.lib.runtime.bundle import BINARY_FOLDER, GENERATION_CONFIG, Bundle, Part, Parts
+from stages.lib.runtime.bundle import BINARY_FOLDER, GENERATION_CONFIG, PROBE_FILE, Bundle, Part, Parts
 from stages.progress import Advance, Progress
 from stages.records import Record
 from stages.user_cache import cache_root
@@ -47,15 +47,22 @@ def check_destination(out: Path) -> None:
         raise InputError(f"{out} exists and is not an empty folder. Remove it, or give another --out.")
 
 
-def write_pack(bundle: Bundle, provenance: Provenance, out: Path, progress: Progress) -> None:
+def write_pack(
+    bundle: Bundle, provenance: Provenance, probe: Path | None, out: Path, progress: Progress
+) -> None:
     """Write the pack whole, or not at all."""
     if (verdict := provenance.verdict) is None or not verdict.ok:
         raise ValidationError("The program has not passed validation, so it is not packed.")
+    refuse_if_failed(
+        provenance.verdicts, verdict.runner, "So it is not packed. `--force validate` tries it again."
+    )
     check_destination(out)
     files = _contents(bundle) | {
         PurePosixPath(VALIDATION): f"{json.dumps(verdict.report, indent=1)}\n".encode(),
         PurePosixPath(Provenance.FILE): provenance.for_shipping().encode(),
     }
+    if probe:
+        files[PurePosixPath(PROBE_FILE)] = probe
     sizes = {str(name): _size(source) for name, source in sorted(files.items())}
     programs = {part: str(_folder_of(part)) for part in bundle.programs}
     try:
@@ -71,7 +78,7 @@ def write_pack(bundle: Bundle, provenance: Provenance, out: Path, progress: Prog
             lines = sorted((digests | {PurePosixPath(PackIndex.FILE): index}).items())
             (draft / CHECKSUMS).write_bytes("".join(f"{digest}  {name}\n" for name, digest in lines).encode())
             _publish(draft, out)
-        with closing(_open_index(progress)) as memory:
+        with closing(Index(pack_index_folder(), progress)) as memory:
             for name, digest in digests.items():
                 memory.remember_digest((out / name).stat(), digest)
     except OSError as error:
@@ -175,7 +182,7 @@ class PackIndex(Record):
     """Says where a pack keeps things. Paths are relative to its root."""
 
     FILE = "pack.json"
-    FORMAT = FORMAT
+    FORMAT = 3
 
     model: str
     programs: dict[str, str]
@@ -184,7 +191,7 @@ class PackIndex(Record):
 
 
 def read_pack(folder: Path, progress: Progress) -> Bundle:
-    """Open a pack of either format, and refuse one whose bytes are not those that were packed."""
+    """Open a pack of any format, and refuse one whose bytes are not those that were packed."""
     index = PackIndex.read(folder)
     programs = {part: Part.at(_inside(folder, name)) for part, name in index.programs.items()}
     bundle = Bundle(_inside(folder, index.model), programs)
@@ -193,7 +200,7 @@ def read_pack(folder: Path, progress: Progress) -> Bundle:
         if not path.is_file() or path.stat().st_size != size:
             raise InputError(f"{path} is missing, or not the {size} bytes that were packed. {COPY_AGAIN}")
     digests = read_checksums(folder)
-    with closing(_open_index(progress)) as memory:
+    with closing(Index(pack_index_folder(), progress)) as memory:
         for name in (*index.sizes, PackIndex.FILE):
             if memory.file_digest(folder / name, progress) != digests.get(name):
                 raise InputError(f"{folder / name} does not match its digest in {CHECKSUMS}. {COPY_AGAIN}")
@@ -209,9 +216,9 @@ def read_checksums(folder: Path) -> dict[str, str]:
     return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
 
 
-def _open_index(progress: Progress) -> Index:
-    """The default cache's index remembers a pack's digests, so that each file is hashed only once."""
-    return Index(cache_root() / STATE / "index", progress)
+def pack_index_folder() -> Path:
+    """The default cache's index remembers what is known of a pack, so that it is checked only once."""
+    return cache_root() / STATE / "index"
 
 
 def _inside(folder: Path, name: str) -> Path:

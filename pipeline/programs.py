@@ -1,37 +1,28 @@
-"""A program is opened from the path that a build or `pack` printed, once its bytes have been checked."""
+"""A program is found by the path that a build or `pack` printed, and its bytes are checked."""
 
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import Any, Self
 
 from pipeline.engine.cache.format1 import KeyedManifest, read_manifest, read_origin
 from pipeline.engine.cache.manifest import ENTRY_NAME, MANIFEST, Manifest
 from pipeline.engine.cache.store import STATE, Store
-from pipeline.packs import PackIndex, read_pack
+from pipeline.engine.keys import hash_of
+from pipeline.packs import PackIndex, pack_index_folder, read_checksums, read_pack
 from pipeline.provenance import Provenance
-from stages.errors import InputError, StageError
-from stages.lib.ir.interface import WEIGHTS_FILES
+from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.runtime.bundle import BINARY_FOLDER, Bundle, Part, Parts
-from stages.lib.runtime.options import RunOptions
-from stages.lib.runtime.program import Program
-from stages.lib.runtime.session import Session
-from stages.lib.targets import open_session, target_of
+from stages.lib.runtime.bundle import BINARY_FOLDER, PROBE_FILE, Bundle, Part, Parts
+from stages.lib.targets import target_of
+from stages.lib.targets.protocol import Target
 from stages.progress import Progress
 from stages.records import RecordError
 
 BUILD_AGAIN = "Run its build again."
-
-
-class _CachedProgram(Program):
-    locks: ExitStack
-
-    def close(self) -> None:
-        with self.locks:
-            super().close()
 
 
 @dataclass(frozen=True)
@@ -39,53 +30,46 @@ class StoredProgram:
     """A pack, or a program in a cache, whose bytes have been checked."""
 
     bundle: Bundle
+    digest: str
+    index: Path
+    """The folder of the index that remembers what its probe found on each runner."""
     provenance: Provenance | None = None
     """Format 1 has none."""
+    probe: Path | None = None
+    """Its short probe. A program that never passed validation has none, and nor do formats 1 and 2."""
+
+    @classmethod
+    def in_cache(cls, store: Store, bundle: Bundle, digest: str, provenance: Provenance | None) -> Self:
+        probe = Provenance.probe_path(store, digest)
+        return cls(bundle, digest, store.state / "index", provenance, probe if probe.is_file() else None)
 
     @property
     def spec(self) -> ProgramSpec:
         """The spec of a language program."""
         return ProgramSpec.read(self.bundle.programs[min(self.bundle.programs)].folder)  # Vision sorts last.
 
+    @cached_property
+    def target(self) -> Target[Any, Any]:
+        return target_of(next(iter(self.bundle.programs.values())))
 
-def open_bundle(bundle: Bundle, options: RunOptions, progress: Progress) -> Program:
-    return Program(_with_notes(bundle, options), partial(_open_session, options=options), progress)
-
-
-def open_program(path: Path, options: RunOptions, progress: Progress) -> Program:
-    with ExitStack() as locks:
-        bundle = find_program(path, locks, progress).bundle
-        program = _CachedProgram(
-            _with_notes(bundle, options), partial(_open_session, options=options), progress
-        )
-        program.locks = locks.pop_all()
-    return program
+    @property
+    def warnings(self) -> list[str]:
+        """What its builds found that whoever runs it should know."""
+        if (provenance := self.provenance) is None:
+            return []
+        if provenance.verdict is None:
+            return ["This program has not been validated."]
+        return [*provenance.objections, *provenance.verdict.report.get("warnings", ())]
 
 
 def find_program(path: Path, locks: ExitStack, progress: Progress) -> StoredProgram:
     """Check the program at the path. One in a cache is kept from gc until `locks` is closed."""
     if not (path / PackIndex.FILE).is_file():
         return _hold_bundle(path.parent if path.name == BINARY_FOLDER else path, locks, progress)
-    bundle = read_pack(path, progress)
-    return StoredProgram(bundle, Provenance.read(path) if (path / Provenance.FILE).is_file() else None)
-
-
-def _with_notes(bundle: Bundle, options: RunOptions) -> Bundle:
-    """Add the note that says why slower kernels run here, if they do."""
-    note = target_of(next(iter(bundle.programs.values()))).host_kernels(options).note
-    return replace(bundle, notes=(*bundle.notes, note)) if note else bundle
-
-
-def _open_session(part: Part, options: RunOptions) -> Session:
-    try:
-        return open_session(part, options)
-    except StageError as error:
-        if link := next(filter(Path.is_symlink, part.folder.parent.glob(WEIGHTS_FILES)), None):
-            raise InputError(
-                f"{link} is a symbolic link, and ONNX Runtime reads no weights from outside their folder. "
-                "Put the file itself there, or copy the pack with `cp -rL`."
-            ) from error
-        raise
+    bundle, files = read_pack(path, progress), read_checksums(path)
+    provenance = Provenance.read(path) if Provenance.FILE in files else None
+    probe = path / PROBE_FILE if PROBE_FILE in files else None
+    return StoredProgram(bundle, hash_of(files), pack_index_folder(), provenance, probe)
 
 
 def _hold_bundle(folder: Path, locks: ExitStack, progress: Progress) -> StoredProgram:
@@ -103,7 +87,9 @@ def _hold_bundle(folder: Path, locks: ExitStack, progress: Progress) -> StoredPr
         if (root := next((at for at in folder.parents if (at / STATE).is_dir()), None)) is None:
             raise not_a_program
         store = locks.enter_context(closing(Store(root, progress)))
-        return StoredProgram(_hold_format_1(store, folder, manifest, locks))
+        return StoredProgram.in_cache(
+            store, _hold_format_1(store, folder, manifest, locks), manifest.key, None
+        )
     if Parts.FILE not in manifest.files or not folder.as_posix().endswith(f"/{manifest.path}"):
         raise not_a_program
     root = folder.parents[manifest.path.count("/")]
@@ -115,11 +101,7 @@ def _hold_parts(store: Store, manifest: Manifest, locks: ExitStack) -> StoredPro
     folder = store.root / manifest.path
     bundle = Parts.read(folder).bundle(folder)
     provenance = Provenance.of_artifact(store, manifest.digest)
-    if provenance is None or provenance.verdict is None or provenance.verdict.ok:
-        return StoredProgram(bundle, provenance)
-    note = f"This program failed validation. {provenance.verdict.summary}"
-    store.progress.note(f"Warning: {note}")
-    return StoredProgram(replace(bundle, notes=(note,)), provenance)
+    return StoredProgram.in_cache(store, bundle, manifest.digest, provenance)
 
 
 def _hold_format_1(store: Store, folder: Path, manifest: KeyedManifest, locks: ExitStack) -> Bundle:

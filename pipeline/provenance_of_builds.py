@@ -2,41 +2,70 @@
 
 import contextlib
 import dataclasses
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from pipeline.config.stages import COMPILE
 from pipeline.engine.atomic import replace_file
 from pipeline.engine.code import tool_version
 from pipeline.engine.keys import plain
-from pipeline.provenance import DISTRIBUTION, CheckpointIdentity, Provenance, Verdict
-from pipeline.stage_reports import VALIDATION, reports_of
+from pipeline.programs import StoredProgram
+from pipeline.provenance import DISTRIBUTION, CheckpointIdentity, Provenance, runner_version
+from pipeline.stage_reports import VALIDATE, VALIDATION, reports_of
+from pipeline.verdicts import Verdict
 from pipeline.workspace import SweepBuild, Workspace
+from stages.lib.runtime.bundle import PROBE_FILE
 from stages.lib.settings import MACHINE_KEYS
 
 
-def provenance_of(workspace: Workspace, build: SweepBuild) -> Provenance | None:
-    """Return None if the build gave no program. If it gave no verdict, an earlier one still holds."""
-    if not (digests := _program_digests(workspace, build)) or (checkpoint := build.checkpoint) is None:
-        return None
-    if report := reports_of(workspace, build).get(VALIDATION):
-        summary = report.get("summary", "") if report["ok"] else str(build.failure).partition("\n")[0]
-        verdict: Verdict | None = Verdict(bool(report["ok"]), summary, report)
-    else:
-        earlier = Provenance.of_artifact(workspace.store, digests[0])
-        verdict = earlier.verdict if earlier else None
-    base, *adapter = map(CheckpointIdentity.of, checkpoint.parts)
-    return Provenance(base, _settings(build), _tools(build), verdict, *adapter)
-
-
 def record_provenance(workspace: Workspace, build: SweepBuild) -> None:
-    if (provenance := provenance_of(workspace, build)) is None:
+    """Give the build its provenance, if it has programs, and add its verdict to those on their record."""
+    if not (digests := _program_digests(workspace, build)) or build.checkpoint is None:
         return
-    data = provenance.encode()
-    for digest in _program_digests(workspace, build):
-        path = Provenance.path(workspace.store, digest)
-        with contextlib.suppress(OSError):  # On a read-only or full disk, the next build tries again.
-            if not path.exists() or path.read_bytes() != data:
-                replace_file(path, data)
+    store = workspace.store
+    base, *adapters = map(CheckpointIdentity.of, build.checkpoint.parts)
+    own = Provenance(base, _settings(build), _tools(build), None, next(iter(adapters), None))
+    validations = [workspace.outcome(node) for node in build.nodes_of(VALIDATE)]
+    with store.turn(f"{digests[0]}-record", "the record of a program"):
+        if earlier := Provenance.of_artifact(store, digests[0]):
+            own = replace(
+                own,
+                verdict=earlier.verdict,
+                other_verdicts=earlier.other_verdicts,
+                missed_budgets=earlier.missed_budgets,
+            )
+        if report := reports_of(workspace, build).get(VALIDATION):
+            summary = report.get("summary", "") if report["ok"] else str(build.failure).partition("\n")[0]
+            version = runner_version(build.request.target, build.request.run_options)
+            is_fresh = any(outcome.status in ("built", "failed") for outcome in validations)
+            own = own.with_verdict(Verdict.of(report, summary, version), is_fresh=is_fresh)
+        build.provenance, probe = own, probe_of(workspace, build)
+        for digest in digests:
+            _keep(Provenance.path(store, digest), own.encode())
+            if probe:
+                _keep(Provenance.probe_path(store, digest), probe.read_bytes())
+
+
+def probe_of(workspace: Workspace, build: SweepBuild) -> Path | None:
+    """Return the short probe that the build's validation wrote, if it did."""
+    for node in build.nodes_of(VALIDATE):
+        if (artifact := workspace.outcome(node).artifact) and PROBE_FILE in artifact.files:
+            return workspace.folder(node) / PROBE_FILE
+    return None
+
+
+def stored_program(workspace: Workspace, build: SweepBuild) -> StoredProgram:
+    """Return the programs of a build that has compiled them, as `open_program` takes them."""
+    digest = _program_digests(workspace, build)[0]
+    stored = StoredProgram.in_cache(workspace.store, workspace.bundle(build), digest, build.provenance)
+    return replace(stored, probe=probe_of(workspace, build) or stored.probe)
+
+
+def _keep(path: Path, data: bytes) -> None:
+    with contextlib.suppress(OSError):  # On a read-only or full disk, the next build tries again.
+        if not path.exists() or path.read_bytes() != data:
+            replace_file(path, data)
 
 
 def _program_digests(workspace: Workspace, build: SweepBuild) -> list[str]:
@@ -51,6 +80,8 @@ def _settings(build: SweepBuild) -> dict[str, Any]:
     for key in (*MACHINE_KEYS, "until", "evaluate"):
         del config[key]
     del config["model"]["source"], config["model"]["adapter"]
+    if calibration := config["quantize"]["calibration"]:
+        config["quantize"]["calibration"] = Path(calibration).name  # Packs carry this, so it names no folder.
     hardware = {part: request.compile_options(part).hardware for part in request.program_parts}
     config["hw"] = {"target": request.target_name, **{part: each for part, each in hardware.items() if each}}
     settled = {"precision": request.precision, "image_sizes": request.image_sizes, **vars(request.shapes)}

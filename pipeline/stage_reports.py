@@ -8,7 +8,8 @@ from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import ValidationError
 from stages.records import decode
 
-VALIDATION = "validation"
+VALIDATE, VALIDATION = "validate", "validation"
+"""The names of the stage that judges a program, and of its report."""
 
 
 def reports_of(workspace: Workspace, build: SweepBuild) -> dict[str, dict[str, Any]]:
@@ -16,7 +17,7 @@ def reports_of(workspace: Workspace, build: SweepBuild) -> dict[str, dict[str, A
     reports: dict[str, dict[str, Any]] = {}
     for node in build.nodes:
         name, outcome = build.stages[node.stage.name].report, workspace.outcome(node)
-        name = VALIDATION if node.stage.name == "validate" else name  # A user may declare that stage anew.
+        name = VALIDATION if node.stage.name == VALIDATE else name  # A user may declare that stage anew.
         if name is None or name in reports:
             continue
         if isinstance(outcome.failure, ValidationError) and outcome.failure.report:

@@ -17,6 +17,7 @@ from pipeline.engine.cache.store import Store
 from pipeline.engine.code import CodeReader
 from pipeline.engine.declaration import up_to
 from pipeline.engine.nodes import Goal, Node
+from pipeline.provenance import Provenance
 from stages.errors import BuildError, InputError
 from stages.lib.models.checkpoints.opening import Checkpoint
 from stages.lib.request import Request
@@ -45,6 +46,8 @@ class SweepBuild(Goal):
     stages: dict[str, DeclaredStage] = field(default_factory=dict)
     checkpoint: Checkpoint | None = None
     """It is None until the checkpoint has been opened."""
+    provenance: Provenance | None = None
+    """It is None until the build has ended with programs."""
 
     @property
     def overrides(self) -> list[str]:

@@ -68,7 +68,10 @@ class Record:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path = folder / cls.FILE
+        return cls.read_file(folder / cls.FILE)
+
+    @classmethod
+    def read_file(cls, path: Path) -> Self:
         try:
             return cls.parse(path.read_bytes())
         except NewerFormatError as error:

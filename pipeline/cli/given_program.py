@@ -13,7 +13,6 @@ from pipeline.results import Build
 from stages.errors import InputError
 from stages.lib.models.facts import ModelFacts
 from stages.lib.runtime.options import RunOptions
-from stages.lib.targets import target_of
 from stages.lib.targets.protocol import Target
 
 _BUILDING_FLAGS = ("multirun", "force", "check", "locked", "config_dir", "config_name")
@@ -59,7 +58,7 @@ class GivenProgram:
             overrides=self.overrides,
             model=self.name,
             validation=provenance.verdict.report if provenance and provenance.verdict else None,
-            notes=[*ModelFacts.read(bundle.model).notes, *bundle.notes],
+            notes=[*ModelFacts.read(bundle.model).notes, *self.stored.warnings],
             provenance=asdict(provenance) if provenance else None,
         )
 
@@ -73,7 +72,7 @@ def given_program(arguments: argparse.Namespace, console: Console, **schemas: ty
     path = arguments.program.expanduser().resolve()
     with ExitStack() as locks:
         stored = find_program(path, locks, console.progress)
-        target = target_of(next(iter(stored.bundle.programs.values())))
+        target = stored.target
         overrides, sections = _read_overrides(arguments.overrides, target, schemas)
         yield GivenProgram(path, stored, overrides, target, sections)
 

@@ -13,6 +13,7 @@ from pipeline.config.composition import GROUPS, Composer
 from pipeline.engine.cache.remote_files import redact
 from pipeline.engine.code import tool_version
 from pipeline.provenance import DISTRIBUTION
+from pipeline.version import installed_commit
 from stages.errors import InputError
 from stages.spelling import hint
 
@@ -79,9 +80,9 @@ def show_config(arguments: argparse.Namespace, console: Console) -> int:
 
 
 def show_version(arguments: argparse.Namespace, console: Console) -> int:
-    version = tool_version(DISTRIBUTION)
-    console.say(f"{DISTRIBUTION} {version or '(not installed)'}")
-    console.document({"ok": True, "version": version})
+    version, commit = tool_version(DISTRIBUTION), installed_commit(DISTRIBUTION)
+    console.say(f"{DISTRIBUTION} {version or '(not installed)'}" + f" (commit {commit})" * bool(commit))
+    console.document({"ok": True, "version": version, "commit": commit})
     return 0
 
 

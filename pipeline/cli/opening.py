@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.cli.arguments import add_build_arguments
 from pipeline.cli.console import Console, ReportedError
+from stages.errors import ValidationError
 
 if TYPE_CHECKING:
     from pipeline.engine.nodes import Node
+    from pipeline.programs import StoredProgram
     from pipeline.workspace import SweepBuild, Workspace
+    from stages.lib.runtime.options import RunOptions
     from stages.lib.runtime.program import Program
 
     Admit = Callable[[Workspace, SweepBuild, list[Node]], None]
@@ -30,6 +33,8 @@ def add_program_arguments(group: argparse._ActionsContainer) -> None:
     """Add the flags of every command that runs a program."""
     text = "a pack or a program's folder, to run in place of a build"
     group.add_argument("--program", type=Path, metavar="PATH", help=text)
+    text = "run a program although it is known to be wrong here"
+    group.add_argument("--allow-failed", action="store_true", help=text)
     add_build_arguments(group)
 
 
@@ -48,11 +53,10 @@ def opened_program(
 @contextmanager
 def _given(arguments: argparse.Namespace, console: Console) -> Iterator[Opened]:
     from pipeline.cli.given_program import given_program
-    from pipeline.programs import open_bundle
 
     with (
         given_program(arguments, console) as given,
-        open_bundle(given.stored.bundle, given.run_options, console.progress) as program,
+        open_stored(given.stored, given.run_options, arguments, console) as program,
     ):
         yield Opened(program, given.name, given.as_build().provenance)
 
@@ -60,18 +64,32 @@ def _given(arguments: argparse.Namespace, console: Console) -> Iterator[Opened]:
 @contextmanager
 def _built(arguments: argparse.Namespace, console: Console, admit: "Admit | None") -> Iterator[Opened]:
     from pipeline.cli.building import building, report_failures, summarise
-    from pipeline.programs import open_bundle
-    from pipeline.provenance_of_builds import provenance_of
+    from pipeline.provenance_of_builds import stored_program
 
     built = building(arguments, console, needs="compile", single=True, runs_programs=True, admit=admit)
     with built as (workspace, result):
         (build,), (done,) = workspace.builds, result.builds
-        if not result.ok:
+        if not may_run(build, arguments):
             console.document({**result.to_json(), "error": done.error})
             raise ReportedError(report_failures(workspace, console))
         if any(step.status != "cached" for step in done.stages):
             summarise(workspace, result, console.aside)
-        provenance = provenance_of(workspace, build)
-        assert provenance is not None
-        with open_bundle(workspace.bundle(build), build.request.run_options, console.progress) as program:
-            yield Opened(program, provenance.for_shipping().checkpoint.id, done.provenance)
+        assert build.provenance is not None
+        name, stored = build.provenance.for_shipping().checkpoint.id, stored_program(workspace, build)
+        with open_stored(stored, build.request.run_options, arguments, console) as program:
+            yield Opened(program, name, done.provenance)
+
+
+def may_run(build: "SweepBuild", arguments: argparse.Namespace) -> bool:
+    """Say whether a build succeeded, or failed only its validation and the user insists."""
+    has_verdict = isinstance(build.failure, ValidationError) and build.provenance is not None
+    return build.failure is None or (has_verdict and arguments.allow_failed)
+
+
+def open_stored(
+    stored: "StoredProgram", options: "RunOptions", arguments: argparse.Namespace, console: Console
+) -> "Program":
+    """Open a program as the flags say."""
+    from pipeline.opening import open_program
+
+    return open_program(stored, options, console.progress, allow_failed=arguments.allow_failed)

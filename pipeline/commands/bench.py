@@ -1,20 +1,24 @@
 """Build if need be, or open --program, then time a short prompt and one that fills the context."""
 
 import argparse
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from pipeline.cli.building import building, heading, report_failures, summarise
 from pipeline.cli.console import Console, table
-from pipeline.cli.opening import add_program_arguments
+from pipeline.cli.opening import add_program_arguments, may_run, open_stored
 from pipeline.cli.reporting import add_report_argument, write_program_reports, write_reports
 from pipeline.engine.nodes import Node
 from pipeline.outcomes import result_of
+from pipeline.provenance_of_builds import stored_program
 from pipeline.report.content import Bench
 from pipeline.report.tables import SPEED_COLUMNS, speed_row
 from pipeline.workspace import SweepBuild, Workspace
-from stages.lib.runtime.bundle import Bundle
-from stages.lib.runtime.options import BenchOptions, RunOptions
+from stages.lib.runtime.options import BenchOptions
+
+if TYPE_CHECKING:
+    from stages.lib.runtime.program import Program
 
 SWEEPS = True
 
@@ -39,15 +43,12 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     with building(arguments, console, needs="compile", runs_programs=True, admit=admit) as (workspace, built):
         summarise(workspace, built, console.aside)
         benches = {}
-        for build in workspace.alive:
+        for build in (build for build in workspace.builds if may_run(build, arguments)):
+            build.failure = None
             with workspace.failing(build):
-                benches[build] = _bench(
-                    workspace.bundle(build),
-                    build.request.run_options,
-                    heading(workspace, build),
-                    options,
-                    console,
-                )
+                stored, where = stored_program(workspace, build), build.request.run_options
+                with open_stored(stored, where, arguments, console) as program:
+                    benches[build] = _bench(program, heading(workspace, build), options, console)
         result = result_of(workspace)
         write_reports(arguments, console, workspace, result, benches)
         document = result.to_json()
@@ -61,8 +62,9 @@ def _run_given(arguments: argparse.Namespace, options: BenchOptions, console: Co
     from pipeline.cli.given_program import given_program
 
     with given_program(arguments, console) as given:
-        bench = _bench(given.stored.bundle, given.run_options, given.heading, options, console)
-        done = given.as_build()
+        with open_stored(given.stored, given.run_options, arguments, console) as program:
+            bench = _bench(program, given.heading, options, console)
+        done = replace(given.as_build(), notes=list(program.notes))
         write_program_reports(arguments, console, given, done, bench)
     for note in done.notes:
         console.aside(f"Note: {note}")
@@ -70,12 +72,10 @@ def _run_given(arguments: argparse.Namespace, options: BenchOptions, console: Co
     return 0
 
 
-def _bench(bundle: Bundle, where: RunOptions, title: str, options: BenchOptions, console: Console) -> Bench:
-    from pipeline.programs import open_bundle
+def _bench(program: "Program", title: str, options: BenchOptions, console: Console) -> Bench:
     from stages.lib.runtime.benchmark import measure
 
-    with open_bundle(bundle, where, console.progress) as program:
-        bench = Bench(program.runner, measure(program, options, console.progress))
+    bench = Bench(program.runner, measure(program, options, console.progress))
     console.say(title)
     console.say(table([SPEED_COLUMNS, *map(speed_row, bench.measurements)]))
     console.say(f"  The median of {options.repeats} runs (least to most), on {bench.runner}")

@@ -5,11 +5,14 @@ from dataclasses import replace
 
 from pipeline.cli.building import building, heading, report_failures, summarise
 from pipeline.cli.console import Console, table
-from pipeline.cli.opening import add_program_arguments
+from pipeline.cli.opening import add_program_arguments, open_stored
 from pipeline.cli.reporting import add_report_argument, write_program_reports, write_reports
 from pipeline.engine.nodes import Node
+from pipeline.outcomes import result_of
+from pipeline.provenance_of_builds import stored_program
 from pipeline.report import evaluation
 from pipeline.results import EVALUATION, Build, Result, exit_status
+from pipeline.stage_reports import VALIDATE
 from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import InputError, ValidationError
 from stages.evaluate.settings import EvaluateSettings
@@ -25,7 +28,14 @@ def add_arguments(group: argparse._ActionsContainer) -> None:
 def run(arguments: argparse.Namespace, console: Console) -> int:
     if arguments.program:
         return _run_given(arguments, console)
-    with building(arguments, console, needs="evaluate", admit=_admit) as (workspace, result):
+    with building(arguments, console, needs="evaluate", admit=_admit) as (workspace, _):
+        # With until=evaluate no validation has run, and an earlier one may have failed.
+        for build in (build for build in workspace.alive if not build.nodes_of(VALIDATE)):
+            with workspace.failing(build):
+                open_stored(
+                    stored_program(workspace, build), build.request.run_options, arguments, console
+                ).close()
+        result = result_of(workspace)
         summarise(workspace, result, console.aside)
         for build, done in zip(workspace.builds, result.builds, strict=True):
             if done.evaluation:
@@ -45,7 +55,8 @@ def _run_given(arguments: argparse.Namespace, console: Console) -> int:
 
     with given_program(arguments, console, evaluate=EvaluateSettings) as given:
         _require_work(settings := given.sections["evaluate"])
-        card, done = given.card, given.as_build()
+        with open_stored(given.stored, given.run_options, arguments, console) as program:
+            card, done = given.card, replace(given.as_build(), notes=list(program.notes))
         simulates = card is None and given.target.narrow_floats(()) is not None
         device = Device(given.stored.spec.target, card, simulates, given.run_options)
         try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from pipeline.cli.arguments import add_build_arguments
 from pipeline.cli.building import building, report_failures, summarise
 from pipeline.cli.console import Console
-from pipeline.provenance_of_builds import provenance_of
+from pipeline.provenance_of_builds import probe_of
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
@@ -23,9 +23,10 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         summarise(workspace, result, console.aside)
         if result.ok:
             (build,) = workspace.builds
-            provenance = provenance_of(workspace, build)
-            assert provenance is not None
-            write_pack(workspace.bundle(build), provenance, out, console.progress)
+            assert build.provenance is not None
+            write_pack(
+                workspace.bundle(build), build.provenance, probe_of(workspace, build), out, console.progress
+            )
             console.say(f"Packed into {out}")
         console.document({**result.to_json(), "path": out if result.ok else None})
         return report_failures(workspace, console)

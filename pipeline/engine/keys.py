@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 FORMAT = 2
-"""The format of caches, remotes and lock files. It is part of every hash."""
+"""The format in which keys, manifests and lock files last changed. It is part of every hash."""
 HASH_LENGTH = 16
 
 Recipe = dict[str, Any]

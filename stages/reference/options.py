@@ -1,7 +1,6 @@
 """What the reference stage is told about a build."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from stages.lib.quantize.precision import Precision
 
@@ -15,5 +14,5 @@ class ReferenceOptions:
     """Whether to hold one layer in memory at a time, and record what passes between layers."""
     boundaries: tuple[int, ...] = ()
     """The positions that a probe must cross, such as the end of a sliding window."""
-    passages: Literal["all", "few", "none"] = "none"
-    """How much text the cost of the precision is measured on."""
+    is_tiny: bool = False
+    """Whether the model is too small to have learnt much, so that a little text will do."""

@@ -1,7 +1,5 @@
 """What the reference stage is asked to do for a request, and roughly what that costs."""
 
-from typing import Literal
-
 from stages.lib.estimates import FP32
 from stages.lib.request import Request
 from stages.reference.options import ReferenceOptions
@@ -18,14 +16,8 @@ def tasks(request: Request) -> list[Task]:
         request.image_sizes,
         layerwise=is_layerwise(request),
         boundaries=boundaries_to_probe(request),
-        passages=_passages(request),
+        is_tiny=request.facts.sizes.parameters < _MINIATURE,
     )
     logits = 256 * request.facts.vocab_size * FP32
     mask = max(options.boundaries, default=0) ** 2 * FP32
     return [Task(options, disk=logits, memory=TORCH_MEMORY + resident_weights(request) * FP32 + mask)]
-
-
-def _passages(request: Request) -> Literal["all", "few", "none"]:
-    if not request.precision.rounds:
-        return "none"
-    return "few" if request.facts.sizes.parameters < _MINIATURE else "all"

@@ -40,13 +40,14 @@ class Correctness:
         self.experts: dict[int, tuple[int, int]] = {}
         """The number of experts that were reached, and the number of all, in each layer that routes."""
         self.logits: ByProbe = {}
+        self.features: dict[str, Features] = {}
 
     def check(self, advance: Advance) -> None:
         """Compare the tower, and then each segment up to the first that is at fault."""
-        features = self._check_tower()
+        self.features = self._check_tower()
         for segment in self.segments:
             if not self.faults:
-                self._check_segment(segment, features)
+                self._check_segment(segment)
                 advance(1)
 
     def _check_tower(self) -> dict[str, Features]:
@@ -62,7 +63,7 @@ class Correctness:
                 self._compare(f"The vision tower's {port}", probe, features[probe][port], expected)
         return features
 
-    def _check_segment(self, segment: Segment, features: dict[str, Features]) -> None:
+    def _check_segment(self, segment: Segment) -> None:
         recording = Recording()
         if segment.start is not None:
             recording.given[HIDDEN_IN] = load_arrays(self._reference, hidden_name(segment.start))
@@ -71,7 +72,7 @@ class Correctness:
             exact=True, steer_routers=True, record_peaks=self._watch_peaks, segment=segment
         )
         with self._harness.opened(inspection, recording) as sequences:
-            self.logits = self._harness.run_trials(sequences, self._harness.trials, recording, features)
+            self.logits = self._harness.run_trials(sequences, self._harness.trials, recording, self.features)
         self.peaks |= {f"layer {layer}": peak for layer, peak in sorted(recording.peaks.items())}
         recorded = recording.recorded()
         if segment.stop is None:

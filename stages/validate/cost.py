@@ -53,8 +53,11 @@ class CostRun:
         self._images = [trial for trial in self._trials if trial.probe.grids]
         self._rounded = load_arrays(reference, ROUNDED)
         self._original = self._rounded | load_arrays(reference, ORIGINAL)
-        self._features: dict[str, Features] = {}
-        self._logits: ByProbe = {}
+        self.same_weights = self._rounded or self._original
+        """The reference's logits with the weights that the program has."""
+        self.features: dict[str, Features] = {}
+        self.logits: ByProbe = {}
+        """The trials' logits as the program is shipped. `features` has the tower's outputs."""
         self._scores: list[_Scores] = []
 
     def run(self, segments: Sequence[Segment], advance: Advance) -> Cost:
@@ -63,9 +66,8 @@ class CostRun:
         `advance` counts the trials as one, and each passage, in each segment.
         """
         inspection = Inspection(simulate=True) if self._simulate else None
-        self._features = self._harness.encode_images(inspection, Recording())
-        self._logits = self._run(segments, inspection, self._harness.passages, advance)
-        return self.measure(self._logits)
+        self.features = self._harness.encode_images(inspection, Recording())
+        return self.measure(self._run(segments, inspection, self._harness.passages, advance), self.features)
 
     def steered_drift(self, segments: Sequence[Segment]) -> float:
         """Return the drift of the last run, without what follows from its choosing other experts.
@@ -77,11 +79,12 @@ class CostRun:
             self._run(segments, Inspection(steer_routers=steer), (), lambda _: None)
             for steer in (True, False)
         )
-        apart = Mean.over([divergence(self._logits[name], unsteered[name]) for name in unsteered])
+        apart = Mean.over([divergence(self.logits[name], unsteered[name]) for name in unsteered])
         return self._drift(steered) + apart.value
 
-    def measure(self, logits: ByProbe) -> Cost:
+    def measure(self, logits: ByProbe, features: dict[str, Features]) -> Cost:
         """Return the cost on the passages that have been run, or else on these logits of the trials."""
+        self.logits, self.features = logits, features
         original, text, images = self._original, self._text, self._images
         scores = self._scores or [_score_trial(trial, logits, original) for trial in text]
         kinds = dict.fromkeys(each.kind for each in self._scores)
@@ -95,7 +98,7 @@ class CostRun:
 
     def _drift(self, logits: ByProbe) -> float:
         """Two roundings may partly cancel, so the program counts as near if it is near to either."""
-        groups, references = (self._text, self._images), (self._original, self._rounded or self._original)
+        groups, references = (self._text, self._images), (self._original, self.same_weights)
         return max(min(_mean_kl(group, logits, each) for each in references) for group in groups if group)
 
     def _run(
@@ -112,7 +115,7 @@ class CostRun:
             recording, is_last = Recording(given), segment.stop is None
             edits = replace(inspection or Inspection(), segment=segment, all_logits=is_last)
             with harness.opened(edits if inspection or segment != WHOLE else None, recording) as sequences:
-                logits = harness.run_trials(sequences, self._trials, recording, self._features)
+                logits = harness.run_trials(sequences, self._trials, recording, self.features)
                 advance(1)
                 for dealt in _deal(passages, sequences.slots):
                     recording.names = {slot: passage.name for slot, passage in dealt.items()}

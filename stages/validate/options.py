@@ -21,4 +21,8 @@ class ValidateOptions:
     kernels: str = ""
     """The kernels that the host runs. A verdict on some says nothing of others."""
     narrow_floats: NarrowFloats | None = None
+    overflow_cause: str | None = None
+    """Sentences on what the program keeps in a narrow type, for when it gives NaN or infinity."""
+    random_weights: bool = False
+    """Whether the user accepts a model that predicts text no better than chance."""
     run: RunOptions = field(default=RunOptions(), compare=False)

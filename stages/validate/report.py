@@ -3,10 +3,14 @@
 import json
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from stages.records import Record
 from stages.validate.measures import TOLERANCE
+
+Failure = Literal["program", "chance", "drift", "budget"]
+"""What fails a build. The program is wrong, or the model predicts no better than chance, or the program's
+arithmetic takes it too far from its own weights, or it is right but costs more than the user's budget."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,14 @@ class ValidationReport(Record):
     experts: dict[str, int] = field(default_factory=dict)
     """`reached` and `total` over all layers, and the `near_ties` that were excused."""
     peak_activation: float | None = None
+    loss: float | None = None
+    """The original model's own loss on real text, in nats per token."""
+    loss_by_kind: dict[str, float | None] = field(default_factory=dict)
+    chance_loss: float | None = None
+    """The loss of a model that finds every token equally likely."""
+    loss_exemption: str | None = None
+    """Why the model need not do better than chance, if it need not."""
+    failure: Failure | None = None
 
     def as_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = json.loads(self.encode())

@@ -18,6 +18,7 @@ class ValidateSettings:
     max_kl: float | None = None
     layerwise: bool | None = None
     max_boundary: int = 4096
+    random_weights: bool = False
 
     def __post_init__(self) -> None:
         if self.max_kl is not None and self.max_kl < 0:

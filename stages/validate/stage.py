@@ -16,7 +16,8 @@ from stages.validate.cost import CostRun
 from stages.validate.harness import Harness
 from stages.validate.measures import tolerance_for
 from stages.validate.options import ValidateOptions
-from stages.validate.verdict import drift_budget, judge_correctness, judge_cost
+from stages.validate.short_probe import make_short_probe
+from stages.validate.verdict import drift_budget, judge_correctness, judge_cost, judge_loss
 
 
 def run(
@@ -28,7 +29,7 @@ def run(
     reference: Path,
     programs: Mapping[str, Path],
 ) -> None:
-    """Write the report into `out`, or raise a `ValidationError` that carries it."""
+    """Write the report and a short probe into `out`, or raise a `ValidationError` with the report."""
     facts, index = ModelFacts.read(model), ReferenceIndex.read(reference)
     harness = Harness({name: Part.at(folder) for name, folder in programs.items()}, reference, options)
     watch_peaks = options.narrow_floats is not None
@@ -46,12 +47,13 @@ def run(
             raise
         found = compare([WHOLE])
     report = judge_correctness(found, harness, facts, index, options)
+    report = judge_loss(report, facts, index, options)
 
     simulate = options.narrow_floats is not None and not options.card
     shipped = CostRun(harness, reference, facts.vocab_size, simulate=simulate)
     is_same_arithmetic = harness.computes_as_shipped and not (options.card or simulate or found.near_ties)
     if is_same_arithmetic and not (found.is_layerwise or harness.passages):
-        cost = shipped.measure(found.logits)
+        cost = shipped.measure(found.logits, found.features)
     else:
         segments = [WHOLE] if options.card else found.segments
         total = len(segments) * (1 + len(harness.passages))
@@ -62,3 +64,4 @@ def run(
             cost = replace(cost, drift=min(cost.drift, shipped.steered_drift(found.segments)))
     report = replace(report, runner=harness.runner, kl_is_estimate=simulate)
     judge_cost(report, cost, harness.spec.precision, options).write(out)
+    make_short_probe(harness, shipped, reference).write(out)

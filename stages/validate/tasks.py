@@ -17,7 +17,8 @@ _COPIES_OF_SCORES = 8
 
 
 def tasks(request: Request) -> list[Task]:
-    budget = request.section("validate", ValidateSettings).max_kl
+    settings = request.section("validate", ValidateSettings)
+    budget, programs = settings.max_kl, [request.compile_options(part) for part in request.program_parts]
     options = ValidateOptions(
         target=request.target_name,
         max_kl=request.precision.kl_budget if budget is None else budget,
@@ -26,9 +27,9 @@ def tasks(request: Request) -> list[Task]:
         may_run_whole=may_run_whole(request),
         card=request.card,
         kernels=request.kernels.title,
-        narrow_floats=request.target.narrow_floats(
-            [request.compile_options(part) for part in request.program_parts]
-        ),
+        narrow_floats=request.target.narrow_floats(programs),
+        overflow_cause=request.target.overflow_cause(programs),
+        random_weights=settings.random_weights,
         run=request.run_options,
     )
     # A process that has run the reference keeps torch.

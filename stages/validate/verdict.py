@@ -1,6 +1,7 @@
 """Turns what validation found into a report, and raises a `ValidationError` where that fails the build."""
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -14,7 +15,10 @@ from stages.validate.cost import Cost
 from stages.validate.coverage import coverage
 from stages.validate.harness import Harness
 from stages.validate.options import ValidateOptions
-from stages.validate.report import ValidationReport, finite
+from stages.validate.report import Failure, ValidationReport, finite
+
+_SHARE_OF_CHANCE = 0.9
+"""A model must have a loss below this share of a guess's. Constant logits have just the loss of a guess."""
 
 
 def judge_correctness(
@@ -68,6 +72,52 @@ def judge_correctness(
     return report
 
 
+def judge_loss(
+    report: ValidationReport, facts: ModelFacts, index: ReferenceIndex, options: ValidateOptions
+) -> ValidationReport:
+    """Add the model's own loss to the report, and raise if it predicts text no better than chance.
+
+    A program and the reference can agree on weights that were misread or damaged, and only this shows it.
+    One kind of text is enough, since a model may know only code, or only one language.
+    """
+    losses, chance = index.loss_by_kind, math.log(facts.vocab_size)
+    loss, exemption = statistics.fmean(losses.values()), _exemption(facts, index, options)
+    found = f"loss {loss:.3g} where chance is {chance:.3g}"
+    report = replace(
+        report,
+        summary=f"{report.summary}; {found}" + f" (not judged, since {exemption})" * bool(exemption),
+        loss=finite(loss),
+        loss_by_kind={kind: finite(each) for kind, each in losses.items()},
+        chance_loss=chance,
+        loss_exemption=exemption,
+    )
+    if min(losses.values()) < _SHARE_OF_CHANCE * chance:
+        return report
+    dead = f"The model predicts real text no better than chance: it has {found}, in nats per token."
+    if exemption is None:
+        raise _failure(
+            report,
+            f"{dead} The program agrees with transformers, so the fault is in what both were given. The "
+            "weights may be damaged or badly merged, stored in a layout or quantisation that is misread, or "
+            "not those of this config and tokenizer. If they are meant to be random, or the model is not "
+            "one of text, set validate.random_weights=true.",
+            "chance",
+        )
+    return (
+        report
+        if facts.untrained
+        else replace(report, warnings=(*report.warnings, f"{dead} It passes since {exemption}."))
+    )
+
+
+def _exemption(facts: ModelFacts, index: ReferenceIndex, options: ValidateOptions) -> str | None:
+    if facts.untrained:
+        return facts.untrained
+    if options.random_weights:
+        return "validate.random_weights is true"
+    return None if index.has_tokenizer else "the checkpoint has no tokenizer to read text with"
+
+
 def _warn_of_gaps(harness: Harness, boundaries: Sequence[tuple[str, int]]) -> tuple[str, ...]:
     if not (missed := {what: position for what, position in boundaries if position >= harness.reach}):
         return ()
@@ -111,27 +161,37 @@ def judge_cost(
     )
     worst = max(cost.kl.value, cost.kl_after_images or 0)
     if math.inf in (worst, cost.drift):
-        remedy = options.narrow_floats.remedy if options.narrow_floats else "Choose a wider precision."
-        raise _failure(report, f"The program gives NaN or infinity: it overflows {precision}. {remedy}")
+        raise _failure(report, f"The program gives NaN or infinity. {_overflow_cause(report, options)}")
     figure = on_text if worst == cost.kl.value else f"{worst:.2g} after images"
     over = f"The program is right, but {costs} {figure}, which is past the"
     remedy = "Choose a wider precision"
     if precision.bits("matrix") < 16:
         remedy = "Calibrate it with quantize.calibration=self, choose a wider precision"
-    if worst > budget and options.is_users_budget:
-        raise _failure(report, f"{over} budget of {budget:g}. {remedy}, or raise validate.max_kl.")
     if cost.drift > drift_budget(report, precision) and not report.kl_is_estimate:
         raise _failure(
             report,
             f"The program's graph is right, but running in {precision} puts it KL {cost.drift:.2g} from "
             f"transformers with the same weights, past the budget of {budget:g}. Choose a wider precision. "
             f"If that is no better, the compiler or the runtime is at fault. It ran on {report.runner}.",
+            "drift",
         )
+    if worst > budget and options.is_users_budget:
+        raise _failure(report, f"{over} budget of {budget:g}. {remedy}, or raise validate.max_kl.", "budget")
     if worst > budget:
         warning = f"{over} default budget of {budget:g}. {remedy}, or set validate.max_kl to what you accept."
         return replace(report, warnings=(*report.warnings, warning))
     return report
 
 
-def _failure(report: ValidationReport, message: str) -> ValidationError:
-    return ValidationError(message, replace(report, ok=False, summary=message).as_json())
+def _overflow_cause(report: ValidationReport, options: ValidateOptions) -> str:
+    """Explain infinities in a program that was right when all of its arithmetic was float32."""
+    if narrow := options.narrow_floats:
+        return f"It overflows {narrow.name}. {narrow.remedy}"
+    return options.overflow_cause or (
+        f"It is right with float32 activations, so a narrower type overflows on {report.runner}. "
+        "Choose a wider precision."
+    )
+
+
+def _failure(report: ValidationReport, message: str, failure: Failure = "program") -> ValidationError:
+    return ValidationError(message, replace(report, ok=False, summary=message, failure=failure).as_json())

@@ -99,21 +99,6 @@ def test_a_damaged_pack_is_refused_and_a_whole_one_is_hashed_once(cli, tmp_path,
         pipeline.load_program(pack)
 
 
-def test_a_program_that_failed_validation_runs_with_a_warning_and_a_note(cli, build):
-    overrides = "model=llama", "precision=int4", *SMALL
-    (failed,) = pipeline.build(*overrides, "validate.max_kl=1e-9").builds
-    path, notes = failed.programs["lang_qpc_path"], Notes()
-    build(*overrides, "until=compile")
-    with pipeline.load_program(path, progress=notes) as program:
-        assert program.generate("Hello", max_new_tokens=1).outputs[0].token_ids
-        assert f"Warning: {program.notes[-1]}" in notes.messages
-        assert "failed validation" in program.notes[-1]
-    assert cli("cache", "show", path, "--json").json["provenance"]["verdict"]["ok"] is False
-    build(*overrides, "validate.max_kl=100")
-    with pipeline.load_program(path) as program:
-        assert "failed" not in " ".join(program.notes)
-
-
 def test_forcing_a_program_that_this_process_has_open_is_an_error(build):
     overrides = "model=llama", "seq=short", "until=compile"
     with pipeline.load_program(build(*overrides).programs["lang_qpc_path"]):
@@ -130,8 +115,8 @@ def test_provenance_names_the_checkpoint_the_settings_the_tools_and_the_verdict(
     shutil.rmtree(toy.cache / "_state")
     for path in build["programs"].values():
         assert toy_cli("cache", "show", path, "--json").json["provenance"] == build["provenance"]
-    checkpoint, settings, tools, verdict, adapter = build["provenance"].values()
-    assert adapter is None
+    checkpoint, settings, tools, verdict, adapter, others, missed = build["provenance"].values()
+    assert (adapter, others, missed) == (None, [], [])
     assert (checkpoint["id"], checkpoint["commit"]) == ("Owner/Toy", "a" * 40)
     assert checkpoint["digests"].keys() == {"config.json", "model.safetensors"}
     assert (settings["ctx_len"], settings["precision"], settings["hw"]["decode"]["num_cores"]) == (

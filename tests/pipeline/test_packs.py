@@ -10,7 +10,8 @@ from PIL import Image
 
 import pipeline
 from pipeline import packs as pack
-from pipeline.provenance import Provenance, Verdict
+from pipeline.provenance import Provenance
+from pipeline.verdicts import Verdict
 from stages.lib.runtime.bundle import Bundle, Part
 from stages.progress import Progress
 from stages.records import decode
@@ -44,7 +45,7 @@ def write(build, tmp_path):
     bundle = Bundle(built.step("load").path, {"lang": Part.at(built.step("compile").path)})
     passed = decode(Provenance, json.loads(json.dumps(built.provenance)))
     return lambda **changes: pack.write_pack(
-        bundle, replace(passed, **changes), tmp_path / "pack", Progress()
+        bundle, replace(passed, **changes), None, tmp_path / "pack", Progress()
     )
 
 
@@ -90,7 +91,7 @@ def test_a_pack_that_was_not_copied_whole_is_refused(packed):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"model": "../model"}, "outside"), ({"format": 3}, "Upgrade")]
+    ("change", "message"), [({"model": "../model"}, "outside"), ({"format": 4}, "Upgrade")]
 )
 def test_an_index_that_cannot_be_followed_is_refused(packed, change, message):
     index = packed / "pack.json"
@@ -119,7 +120,7 @@ def test_a_program_that_failed_validation_is_not_packed(cli, write, tmp_path):
     )
     assert ran.status == 1
     with pytest.raises(pipeline.ValidationError, match="not packed"):
-        write(verdict=Verdict(False, "It is wrong.", {"ok": False}))
+        write(verdict=Verdict.of({"ok": False}, "It is wrong.", ""))
     assert not (tmp_path / "pack").exists()
 
 

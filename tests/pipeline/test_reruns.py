@@ -74,6 +74,7 @@ CHANGES = {
     "quantize.tokens": (CALIBRATED, "512", CALIBRATE),
     "validate.max_kl": ([], "0.3", VALIDATE),
     "validate.max_boundary": (["hw=ai100", "ctx_len=8192"], "0", VALIDATE | {"reference"}),
+    "validate.random_weights": ([], "true", VALIDATE),
     "validate.layerwise": ([], "true", VALIDATE | {"reference"}),
     "cache.dir": ([], "{folder}/another", STAGES),
     "cache.remote": ([], "{folder}/remote", NONE),

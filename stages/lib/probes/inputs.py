@@ -46,7 +46,7 @@ class Probe:
 
 @dataclass(frozen=True)
 class Passage:
-    """A text on which the cost of a precision is measured. All passages have one length."""
+    """A text on which a model's loss and a precision's cost are measured. All passages have one length."""
 
     name: str
     kind: str
@@ -81,9 +81,11 @@ def make_probes(
     return tuple(probe for probe in probes if probe.kept)
 
 
-def make_passages(facts: ModelFacts, encode: Encode, *, few: bool = False) -> tuple[Passage, ...]:
-    """Return the passages, or with `few` the beginning of one of each kind."""
-    length = min(_FEW_TOKENS if few else PASSAGE_TOKENS, _short_limit(facts) or PASSAGE_TOKENS)
+def make_passages(
+    facts: ModelFacts, encode: Encode, *, few: bool = False, short: bool = False
+) -> tuple[Passage, ...]:
+    """Return the passages. `few` takes only one of each kind, and `short` only their beginnings."""
+    length = min(_FEW_TOKENS if short else PASSAGE_TOKENS, _short_limit(facts) or PASSAGE_TOKENS)
     return tuple(
         Passage(f"{kind} {number}", kind, tuple(_tokens(facts, encode, source, length)))
         for kind, sources in PASSAGES.items()
@@ -138,8 +140,10 @@ def _image_probes(
 
 
 def probe_pixels(probe: Probe, vision: VisionFacts) -> list[np.ndarray]:
-    """Return seeded noise for each image. Unlike in a photo, no two of its patches are alike."""
-    return [
-        np.random.RandomState([index, *grid]).uniform(-1, 1, vision.pixel_shape(grid)).astype(np.float32)
-        for index, grid in enumerate(probe.grids)
-    ]
+    """Return the pixels of each of the probe's images."""
+    return [seeded_pixels(grid, vision, index) for index, grid in enumerate(probe.grids)]
+
+
+def seeded_pixels(grid: Grid, vision: VisionFacts, seed: int = 0) -> np.ndarray:
+    """Return an image of noise. Unlike in a photo, no two of its patches are alike."""
+    return np.random.RandomState([seed, *grid]).uniform(-1, 1, vision.pixel_shape(grid)).astype(np.float32)

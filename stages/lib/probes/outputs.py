@@ -1,7 +1,7 @@
 """What the reference stage stores. Each array file holds its arrays by probe, and never a pickle."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +37,7 @@ class ReferenceIndex(Record):
     """Says which probes the reference ran, how it ran them, and what it found in the exported weights."""
 
     FILE = "reference.json"
-    FORMAT = 2
+    FORMAT = 3
 
     probes: tuple[Probe, ...]
     layerwise: bool
@@ -51,6 +51,8 @@ class ReferenceIndex(Record):
     passages: tuple[Passage, ...] = ()
     noise: float = 0.0
     """The most that transformers' own rounding changed an output, as `relative_error` measures it."""
+    loss_by_kind: dict[str, float] = field(default_factory=dict)
+    """The original model's mean loss on each kind of passage, in nats per token."""
 
 
 def save_arrays(folder: Path, name: str, arrays: Mapping[str, np.ndarray]) -> None:

@@ -28,6 +28,13 @@ def divergence(actual: np.ndarray, original: np.ndarray) -> np.ndarray:
         return np.nan_to_num((np.exp(before) * (before - after)).sum(-1), nan=np.inf, posinf=np.inf).clip(0)
 
 
+def token_losses(logits: np.ndarray, token_ids: Sequence[int]) -> np.ndarray:
+    """Return the negative log-probability of each token but the first, in nats. NaN is infinite."""
+    with np.errstate(all="ignore"):
+        losses = [-log_softmax(row)[token] for row, token in zip(logits[:-1], token_ids[1:], strict=True)]
+    return np.nan_to_num(np.array(losses), nan=np.inf, posinf=np.inf)
+
+
 @dataclass(frozen=True)
 class Mean:
     """The mean of a figure over tokens."""

@@ -11,6 +11,7 @@ from stages.records import Record
 
 BINARY_FOLDER = "qpc"
 GENERATION_CONFIG = "generation_config.json"
+PROBE_FILE = "probe.json"
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,14 @@ class Target(Protocol[Settings, Hardware]):
         """Return the kernels that the host would run here. A verdict and an evaluation are keyed by them."""
         return Kernels()
 
+    def runner_version(self, options: RunOptions) -> str:
+        """Return the version of whatever computes here that a session's `runner` leaves out, like a driver.
+
+        A program is checked again when it changes.
+        """
+        library = self.host_kernels(options).library
+        return library.stem if library else ""
+
     def card(self, settings: Settings, programs: Sequence[CompileOptions[Hardware]]) -> str | None:
         """Describe the card and driver that would run these programs here. None means the host."""
         return None
@@ -149,4 +157,8 @@ class Target(Protocol[Settings, Hardware]):
 
     def narrow_floats(self, programs: Sequence[CompileOptions[Hardware]]) -> NarrowFloats | None:
         """Describe the type that the device computes these programs in. None means float32."""
+        return None
+
+    def overflow_cause(self, programs: Sequence[CompileOptions[Hardware]]) -> str | None:
+        """Name what these programs store in a narrow type, and the remedy, for when they give infinities."""
         return None

@@ -1,7 +1,8 @@
-"""Writes format1.tar.xz. Run it with a checkout of the release, commit 90d41ee, on PYTHONPATH.
+"""Writes format<N>.tar.xz, given N. Run it with a checkout of that format's commit on PYTHONPATH.
 
-The archive has a tiny checkpoint in a Hub cache, and what the release made of it: a cache, a remote, a lock
-file, a pack for each target, and the tokens that each program generated.
+Format 1 is commit 90d41ee, and format 2 is 2dcf48c. An archive has a tiny checkpoint in a Hub cache, and what
+the release made of it: a cache, a remote, a lock file, a pack for each target, and the tokens that each
+program generated. Format 2 also has the cache `judged`, with a program that failed and one past its budget.
 """
 
 import json
@@ -34,7 +35,22 @@ def anonymous(member):
     return member.replace(mtime=0, uid=0, gid=0, uname="", gname="", deep=False)
 
 
-def write(archive):
+def write_judged(main, folder):
+    from safetensors.torch import load_file, save_file
+
+    judged = [*BUILD, "cache.dir=judged"]
+    assert main([*judged, "precision=int4", "validate.max_kl=1e-9"], sys.stdout, sys.stderr) == 1
+    tensors = load_file(shutil.copytree(folder, Path("broken")) / "model.safetensors")
+    tensors["model.norm.weight"][3] = float("nan")
+    save_file(tensors, "broken/model.safetensors")
+    assert main([*judged, "model=./broken"], sys.stdout, sys.stderr) == 1
+    shutil.rmtree("broken")
+    shutil.rmtree("judged/_state")
+    for record in Path("judged/_records/recipes").glob("*/*.json"):
+        record.unlink()  # Those of a local folder hold its path.
+
+
+def write(archive, format):
     os.chdir(tempfile.mkdtemp())
     os.environ |= {"HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": "1"}
     repository = Path("hub/models--Owner--Tiny")
@@ -51,6 +67,8 @@ def write(archive):
         ["pack", "hw=ai100", "mode=disaggregated", "--out", "pack-ai100"],
     ):
         assert main([*command, *BUILD], sys.stdout, sys.stderr) == 0
+    if format > 1:
+        write_judged(main, repository / "snapshots" / COMMIT)
     tokens = {}
     for path in (*Path().glob("pack-*"), *Path().glob("cache/*/*/qpc-*")):
         with pipeline.load_program(path) as program:
@@ -65,4 +83,4 @@ def write(archive):
 
 
 if __name__ == "__main__":
-    write(Path(__file__).absolute().with_name("format1.tar.xz"))
+    write(Path(__file__).absolute().with_name(f"format{sys.argv[1]}.tar.xz"), int(sys.argv[1]))

@@ -1,0 +1,99 @@
+"""The one way to open a program. It refuses one that is known to be wrong here, or that proves to be."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from pipeline.engine.cache.index import Index
+from pipeline.engine.keys import hash_of
+from pipeline.programs import StoredProgram
+from pipeline.provenance import runner_version
+from pipeline.verdicts import ALLOW_FAILED, Runner, refuse_if_failed
+from stages.errors import InputError, StageError, ValidationError
+from stages.lib.ir.interface import WEIGHTS_FILES
+from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.options import RunOptions
+from stages.lib.runtime.program import Program
+from stages.lib.runtime.session import Session
+from stages.lib.targets import open_session
+from stages.progress import Progress
+
+
+class OpenProgram(Program):
+    closing: ExitStack
+    """This is closed with the program. It can hold the locks that keep gc away."""
+
+    def close(self) -> None:
+        with self.closing:
+            super().close()
+
+
+def open_program(
+    stored: StoredProgram, options: RunOptions, progress: Progress, *, allow_failed: bool = False
+) -> OpenProgram:
+    """Open a program, with the warnings of its builds among its notes."""
+    notes = (*stored.warnings, *filter(None, [stored.target.host_kernels(options).note]))
+    open_part = partial(_open_session, options=options)
+    program = OpenProgram(replace(stored.bundle, notes=notes), open_part, progress)
+    program.closing = ExitStack()
+    try:
+        runner = Runner(program.runner, runner_version(stored.target, options))
+        verdicts = stored.provenance.verdicts if stored.provenance else ()
+        if not allow_failed:
+            refuse_if_failed(verdicts, runner, ALLOW_FAILED)
+        is_judged = any(verdict.runner == runner for verdict in verdicts)
+        if not is_judged and (fault := _probe_once(stored, program, open_part, runner, progress)):
+            if not allow_failed:
+                raise ValidationError(f"{fault} {ALLOW_FAILED}")
+            program.notes = (*program.notes, fault)
+    except BaseException:
+        program.close()
+        raise
+    return program
+
+
+def _probe_once(
+    stored: StoredProgram,
+    program: Program,
+    open_part: Callable[[Part], Session],
+    runner: Runner,
+    progress: Progress,
+) -> str | None:
+    """Return what the program's probe found wrong on this runner. Only the first load runs it."""
+    if stored.probe is None:
+        return None
+    # A pack's script can add a binary, which its digest does not cover.
+    binaries = [_stamp(path) for part in stored.bundle.programs.values() for path in part.binary.glob("*")]
+    key = f"probe:{hash_of([stored.digest, runner, sorted(binaries)])}"
+    with closing(Index(stored.index, progress)) as index:
+        if not isinstance(fault := index.get(key), str):
+            from stages.lib.probes.short_probe import check_program
+
+            with progress.task(f"Checking the program on {runner.name}"):
+                fault = check_program(stored.probe, program, stored.bundle, open_part)
+            index.set(key, fault)
+    if not fault:
+        return None
+    return (
+        f"This program is wrong on {runner.name}, which its validation did not try. {fault} "
+        "Run it on other kernels or another device, or build it here to find the cause."
+    )
+
+
+def _stamp(path: Path) -> tuple[str, int, int]:
+    status = path.stat()
+    return path.name, status.st_size, status.st_mtime_ns
+
+
+def _open_session(part: Part, options: RunOptions) -> Session:
+    try:
+        return open_session(part, options)
+    except StageError as error:
+        if link := next(filter(Path.is_symlink, part.folder.parent.glob(WEIGHTS_FILES)), None):
+            raise InputError(
+                f"{link} is a symbolic link, and ONNX Runtime reads no weights from outside their folder. "
+                "Put the file itself there, or copy the pack with `cp -rL`."
+            ) from error
+        raise

@@ -1,0 +1,29 @@
+"""Finds the commit that this package was made from. The wheel's build hook runs this file alone."""
+
+import importlib.metadata
+import subprocess
+from pathlib import Path
+
+COMMIT_FILE = "commit"
+"""A wheel has this file among its extra metadata."""
+
+
+def commit_of(checkout: Path) -> str | None:
+    """Return a git checkout's commit, followed by `-dirty` if tracked files have changed since."""
+    if not (checkout / ".git").exists():
+        return None
+    command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def installed_commit(distribution: str) -> str | None:
+    """Return the commit of the clone that is running, or else of the one that its wheel was built from."""
+    if commit := commit_of(Path(__file__).parents[1]):
+        return commit
+    try:
+        return importlib.metadata.distribution(distribution).read_text(f"extra_metadata/{COMMIT_FILE}")
+    except importlib.metadata.PackageNotFoundError:
+        return None
