@@ -103,7 +103,7 @@ def _check_prompts(
             workspace.folder(build.nodes[0]),
             prompts,
             images=arguments.image,
-            image_sizes=request.image_sizes,
+            image_sizes=request.image_sizes if request.target.static_shapes else None,
             chat=not arguments.no_chat,
             ctx_len=request.shapes.ctx_len,
             max_new_tokens=arguments.max_new_tokens,

@@ -24,9 +24,9 @@ from stages.lib.runtime.prompts import (
     Prompt,
     Prompts,
     answer_stream,
-    images_of,
     listed,
     new_token_budget,
+    open_pictures,
     tokenize,
 )
 from stages.lib.runtime.results import Generation, Load
@@ -37,7 +37,7 @@ from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Features, Span, image_span, join_features
 from stages.lib.runtime.text import TextCodec
 from stages.lib.runtime.text_stream import TextStream
-from stages.lib.runtime.tower import compiled_grids, encode_image
+from stages.lib.runtime.tower import encode_image, fixed_grids
 from stages.lib.runtime.worker import CLOSED, Worker
 from stages.progress import Progress
 
@@ -57,7 +57,7 @@ class Program:
         self._facts = ModelFacts.read(bundle.model)
         self._specs = {part: ProgramSpec.read(files.folder) for part, files in bundle.programs.items()}
         self.codec = TextCodec(bundle.model)
-        grids = compiled_grids(self._specs["vision"]) if "vision" in self._specs else []
+        grids = fixed_grids(self._specs["vision"]) if "vision" in self._specs else []
         self._pictures = PictureReader(bundle.model, self._facts, grids)
         self._settings = CheckpointSettings(
             read_generation_config(bundle.model), self._facts.vocab_size, self._facts.stop_token_ids
@@ -161,7 +161,7 @@ class Program:
         if decoding.max_new_tokens == 0 and prompt_logprobs is None:
             raise InputError("max-new-tokens is 0. Give 1 or more.")
         asked = listed(prompts, system=system, tools=tools, template_arguments=template_arguments)
-        pictures = self._prepare(asked, images)
+        pictures = self._prepare(asked, images, chat=chat, max_new_tokens=max_new_tokens)
 
         started = perf_counter()
         spans = self._spans(asked, pictures, chat=chat)
@@ -186,7 +186,7 @@ class Program:
     def logits(self, rows: Sequence[Sequence[int]]) -> np.ndarray:
         """Return the next token's logits after each row of token ids, as [rows, vocabulary]."""
         prompts = listed(rows)
-        spans = self._spans(prompts, self._prepare(prompts, ()), chat=False)
+        spans = self._spans(prompts, self._prepare(prompts, (), chat=False), chat=False)
         with cancelling(completions := self.submit(spans, Decoding(0, reuse_prefix=False))):
             for completion in completions:
                 completion.wait()
@@ -203,7 +203,7 @@ class Program:
     def encode(self, prompt: Prompt, *, images: Sequence[Any] = (), chat: bool = True) -> Span:
         """Return one prompt as `submit` takes it: tokenized, and with the features of its images."""
         prompts = listed([prompt])
-        return self._spans(prompts, self._prepare(prompts, images), chat=chat)[0]
+        return self._spans(prompts, self._prepare(prompts, images, chat=chat), chat=chat)[0]
 
     def submit(
         self,
@@ -274,18 +274,32 @@ class Program:
     def _tower(self) -> Session:
         return self._open("vision")
 
-    def _prepare(self, prompts: Sequence[Prompt], images: Sequence[Any]) -> list[list[Picture]]:
+    def _prepare(
+        self,
+        prompts: Sequence[Prompt],
+        images: Sequence[Any],
+        *,
+        chat: bool,
+        max_new_tokens: int | None = None,
+    ) -> list[list[Picture]]:
         """Return each prompt's pictures. Load what the prompts need, so that it stays out of the metrics."""
         self._check_open()
         if any(isinstance(prompt, str | Conversation) for prompt in prompts):
             self.codec.load()
         self.codec.decode([])
-        shown = [images_of(prompt, images) for prompt in prompts]
-        distinct = {id(image): image for own in shown for image in own}
-        pictures = {key: self._pictures.open(image) for key, image in distinct.items()}
-        if pictures:
+        pictures = open_pictures(
+            prompts,
+            images,
+            self._pictures,
+            self.codec,
+            self._facts,
+            chat=chat,
+            ctx_len=self.ctx_len,
+            max_new_tokens=max_new_tokens,
+        )
+        if any(pictures):
             self._worker.call(lambda: self._tower)
-        return [[pictures[id(image)] for image in own] for own in shown]
+        return pictures
 
     def _spans(
         self, prompts: Sequence[Prompt], pictures: Sequence[Sequence[Picture]], *, chat: bool

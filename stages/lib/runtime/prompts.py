@@ -30,19 +30,23 @@ def check_prompts(
     prompts: Prompts,
     *,
     images: Sequence[Path],
-    image_sizes: Sequence[Sequence[int]],
+    image_sizes: tuple[tuple[int, int], ...] | None,
     chat: bool,
     ctx_len: int,
     max_new_tokens: int | None,
 ) -> None:
-    """Raise what `Program.generate` would raise for this input, with no program built yet."""
+    """Raise what `Program.generate` would raise for this input, with no program built yet.
+
+    `image_sizes` is None for a target whose tower takes any size.
+    """
     facts = ModelFacts.read(model)
-    sizes = tuple((height, width) for height, width in image_sizes)
-    reader = PictureReader(model, facts, image_grids(sizes, facts.vision) if facts.vision else [])
-    codec = TextCodec(model)
-    for prompt in listed(prompts):
-        pictures = [reader.open(image) for image in images_of(prompt, images)]
-        new_token_budget(len(tokenize(prompt, codec, facts, pictures, chat=chat)), ctx_len, max_new_tokens)
+    grids = image_grids(image_sizes, facts.vision) if facts.vision and image_sizes else None
+    reader, codec, asked = PictureReader(model, facts, grids), TextCodec(model), listed(prompts)
+    pictures = open_pictures(
+        asked, images, reader, codec, facts, chat=chat, ctx_len=ctx_len, max_new_tokens=max_new_tokens
+    )
+    for prompt, own in zip(asked, pictures, strict=True):
+        new_token_budget(len(tokenize(prompt, codec, facts, own, chat=chat)), ctx_len, max_new_tokens)
 
 
 def listed(
@@ -104,6 +108,38 @@ def images_of(prompt: Prompt, images: Sequence[Any]) -> list[Any]:
     if any(image is None for image in own):
         raise InputError('A message has an image part with no image. Give {"type": "image", "image": ...}.')
     return own
+
+
+def open_pictures(
+    prompts: Sequence[Prompt],
+    images: Sequence[Any],
+    reader: PictureReader,
+    codec: TextCodec,
+    facts: ModelFacts,
+    *,
+    chat: bool,
+    ctx_len: int,
+    max_new_tokens: int | None,
+) -> list[list[Picture]]:
+    """Return each prompt's pictures, scaled down if they would leave no room for its text and its answer."""
+    is_modest = max_new_tokens is not None and max_new_tokens <= ctx_len // 2
+    answer = max_new_tokens if max_new_tokens and is_modest else min(DEFAULT_NEW_TOKENS, ctx_len // 4)
+    opened: dict[tuple[int, int | None], Picture] = {}
+
+    def pictures_of(prompt: Prompt) -> list[Picture]:
+        sources, limit = images_of(prompt, images), None
+        if sources and (vision := facts.vision):
+            is_text = isinstance(prompt, str | Conversation)
+            ids: Any = _encode(prompt, codec, vision, len(sources), chat=chat) if is_text else prompt
+            marks = sum(token == vision.image_token_id for token in ids)
+            if marks == len(sources):  # Otherwise the prompt itself says how many tokens each image takes.
+                limit = reader.token_limit(sources, ctx_len - answer - (len(ids) - marks))
+        for source in sources:
+            if (id(source), limit) not in opened:
+                opened[id(source), limit] = reader.open(source, limit)
+        return [opened[id(source), limit] for source in sources]
+
+    return [pictures_of(prompt) for prompt in prompts]
 
 
 def tokenize(

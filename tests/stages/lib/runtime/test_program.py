@@ -102,7 +102,7 @@ def test_text_is_streamed_and_a_seed_repeats_a_sample(build):
 def test_a_photo_of_another_size_is_fitted_and_the_output_says_so(cli, tmp_path):
     Image.new("CMYK", (400, 300)).save(photo := tmp_path / "photo.jpg")
     arguments = ("--image", photo, "--prompt", "What?", "--max-new-tokens", 2)
-    ran = cli("generate", "model=qwen3_vl_moe", *SHAPES, "until=compile", *arguments)
+    ran = cli("generate", "model=qwen3_vl_moe", "hw=ai100", *SHAPES, "until=compile", *arguments)
     assert ran.status == 0
     assert "resized to the nearest compiled size, 64 x 96" in ran.stderr
 

@@ -1,0 +1,40 @@
+"""A target with free shapes takes a photo of any size, whatever `image_sizes` lists."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText
+
+import pipeline
+from tests.checkpoints import miniature
+from tests.test_towers import chat_inputs, noise, processor_of
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("hw", ["cpu", "gpu"])
+@pytest.mark.slow
+def test_photos_of_sizes_that_are_not_listed_get_transformers_logits(
+    request, build, tmp_path, model_type, hw
+):
+    if hw == "gpu":
+        request.getfixturevalue("adapter")
+    folder = miniature(model_type, tmp_path)
+    built = build(f"model={folder}", f"hw={hw}", "precision=fp32", "ctx_len=256", "until=compile")
+    processor, model = (
+        processor_of(folder),
+        AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32),
+    )
+    square = (processor.image_processor.patch_size * 2) ** 2
+    scaled_down = {"size": {"shortest_edge": square, "longest_edge": 128 * square}}
+    cases = [([(333, 97), (21, 45)], {}), ([(250, 410)], {}), ([(900, 1200), (64, 64)], scaled_down)]
+    with pipeline.load_program(built.step("compile", "lang").path, threads=1) as program:
+        for sizes, settings in cases:
+            photos = [noise(size) for size in sizes]
+            inputs = chat_inputs(processor, photos, "Which?", **settings)
+            with torch.no_grad():
+                expected = model(**inputs).logits[0, -1].log_softmax(-1)
+            generated = program.generate("Which?", images=photos, max_new_tokens=1, logprobs=20)
+            tokens, logprobs = zip(*generated.outputs[0].logprobs[0].top, strict=True)
+            assert tokens[0] == expected.argmax()
+            np.testing.assert_allclose(logprobs, expected[list(tokens)], atol=1e-4)
+            assert ["ctx_len" in note for note in generated.notes] == [True] * bool(settings)
