@@ -40,6 +40,7 @@ cache:
   dir: null            # null is $PIPELINE_CACHE, or else the user's cache folder
   remote: null         # a folder, or a URL such as s3://bucket/prefix
   push: true           # false only reads the remote
+  push_private: false  # true also pushes what holds your own text, such as evaluate.data's
   timeout_s: 30        # a remote that is silent for this long is given up
 
 executor: local        # or ray

@@ -136,7 +136,8 @@ class Planner:
     def _step(self, forecasts: Sequence[Forecast]) -> PlannedStep:
         """`forecasts` are those of a stage's inner steps, and then its own."""
         own = forecasts[-1]
-        first = min(forecasts, key=lambda each: PRECEDENCE.index(each.finding.state))
+        needed = [each for each in forecasts if each is own or not each.is_spared]
+        first = min(needed, key=lambda each: PRECEDENCE.index(each.finding.state))
         key = own.action.key if own.action else None
         step = PlannedStep(own.node.stage.name, own.node.task.part, key, first.finding.state)
         if step.status == "hit":

@@ -147,4 +147,4 @@ def _open_remote(config: CacheConfig, progress: Progress) -> Remote | None:
         return None
     if "://" not in url:
         url = str(Path(os.path.expanduser(url)).absolute())  # noqa: PTH111 (never raises)
-    return Remote(RemoteSettings(url, config.push, config.timeout_s), progress)
+    return Remote(RemoteSettings(url, config.push, config.timeout_s, config.push_private), progress)

@@ -11,4 +11,5 @@ inputs:
 checkpoint: weights
 reproducible: false
 pinned: true
+private: false  # The survey of a user's text is, but these are the weights that the program ships with.
 tools: [torch, numpy, ml-dtypes]

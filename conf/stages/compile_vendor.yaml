@@ -8,3 +8,4 @@ folder: _stages/binary
 counts_source: false  # An upgrade of ours must not repeat a call that takes hours.
 reproducible: false
 pinned: true
+private: false  # Its `files` are the compiler's own settings.

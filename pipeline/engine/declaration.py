@@ -43,6 +43,11 @@ class Stage:
     """Whether one recipe always gives the same bytes, which `--check` then tests."""
     pinned: bool | None = None
     """Whether a lock file holds the stage to the bytes that it wrote. By default, if it is reproducible."""
+    private: bool | None = None
+    """Whether its artifacts may hold a user's text, and so stay off the remote.
+
+    By default they do if the task has `files` of the user's, or reads an artifact that is private.
+    """
     step_of: str | None = None
     """The stage that this one is an inner step of. The two are reported and forced as one."""
 

@@ -47,6 +47,13 @@ class Node:
         inputs = {name: [node.signature for node in self.given([name])] for name in self.inputs}
         return hash_of([self.own_recipe, self.folder, inputs])
 
+    @cached_property
+    def is_private(self) -> bool:
+        """Whether its artifact may hold a user's text or its tokens."""
+        if self.stage.private is not None:
+            return self.stage.private
+        return bool(self.task.files) or any(node.is_private for node in self.given(self.inputs))
+
     def given(self, names: Iterable[str]) -> Iterator["Node"]:
         """Yield the nodes of these inputs."""
         for name in names:

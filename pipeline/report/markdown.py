@@ -1,4 +1,4 @@
-"""The Markdown report suits a CI job's summary."""
+"""The Markdown report suits a CI job's summary. Others read that, so it quotes none of a user's text."""
 
 import html
 import re
@@ -18,7 +18,8 @@ def render(report: SweepReport) -> str:
     for name, error in report.failures:
         blocks += [f"### {_text(name)} failed", _code(error)]
     for table in tables(report):
-        blocks += [f"### {table.title}", table.explanation, _table(table)]
+        if not table.is_private:
+            blocks += [f"### {table.title}", table.explanation, _table(table)]
     return "\n\n".join(blocks) + "\n"
 
 

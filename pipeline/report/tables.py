@@ -25,6 +25,8 @@ class Table:
     explanation: str
     columns: list[str]
     rows: list[list[str]]
+    is_private: bool = False
+    """Whether it quotes a user's text."""
 
 
 def tables(report: SweepReport) -> list[Table]:
@@ -95,6 +97,7 @@ def _passages(report: SweepReport) -> Table:
         "Where each build's predictions are furthest from those of the original weights.",
         ["Build", *evaluation.PASSAGE_COLUMNS],
         [[entry.name, *row] for entry in report.entries for row in evaluation.passage_rows(entry.build)],
+        is_private=True,
     )
 
 

@@ -54,6 +54,7 @@ class CacheConfig:
     dir: str | None = None
     remote: str | None = None
     push: bool = True
+    push_private: bool = False
     timeout_s: float = 30
 
     def __post_init__(self) -> None:

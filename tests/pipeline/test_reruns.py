@@ -79,6 +79,7 @@ CHANGES = {
     "cache.dir": ([], "{folder}/another", STAGES),
     "cache.remote": ([], "{folder}/remote", NONE),
     "cache.push": ([], "false", NONE),
+    "cache.push_private": ([], "true", NONE),
     "cache.timeout_s": ([], "5", NONE),
     "executor": (["cache.remote={folder}/remote"], "ray", NONE),
     "jobs": ([], "2", NONE),

@@ -52,8 +52,11 @@ def transform(out, options, progress, *, model):
         (out / "graph.onnx").write_text(_digest(options, model / "config.json"))
 
 
-def calibrate_survey(out, options, progress, *, graph, model, checkpoint):
-    (out / "findings.json").write_text(_digest(options))
+def calibrate_survey(out, options, progress, *, graph, model, checkpoint, files=None):
+    with _scripted("survey", options):
+        noise = os.urandom(8).hex() if _orders("survey", options).get("unsteady") else ""
+        texts = "".join(path.read_text() for path in (files or {}).values())
+        (out / "findings.json").write_text(_digest(options) + noise + texts)
 
 
 def calibrate(out, options, progress, *, survey, graphs, model, checkpoint):

@@ -18,6 +18,7 @@ from pipeline.engine.cache.recipes import RecipeRecord
 from pipeline.engine.cache.remote_files import RemoteFiles, cause_of, redact
 from pipeline.engine.cache.transfers import Transfers
 from pipeline.engine.keys import FORMAT
+from pipeline.engine.nodes import Node
 from stages.progress import Advance, Progress
 from stages.records import RecordError
 
@@ -31,6 +32,7 @@ class RemoteSettings:
     """A URL, or an absolute path."""
     push: bool
     timeout_s: float
+    push_private: bool = False
 
 
 class Remote:
@@ -43,6 +45,10 @@ class Remote:
         self._has_pushed = False
         self._damaged: set[str] = set()
         """The keys whose remote copy is bad. The next push replaces it."""
+
+    def withholds(self, node: Node) -> bool:
+        """Return whether the node's artifact and its recipe must stay on this machine."""
+        return node.is_private and not self.settings.push_private
 
     def manifest(self, key: str) -> Manifest | None:
         """Return the manifest of the artifact that the remote has for this key."""

@@ -56,6 +56,10 @@ class RayRunner:
         return self._here.has_room(action)
 
     def start(self, order: Order) -> None:
+        node = order.action.node
+        if any(map(self._remote.withholds, [node, *node.prerequisites])):
+            self._here.start(order)  # On another node, what it reads or writes would cross the remote.
+            return
         self._pusher.finish()
         if not self._remote.writable:
             if not self._has_fallen_back:
@@ -64,7 +68,7 @@ class RayRunner:
             self._here.start(order)
             return
         self._connect()
-        resource = order.action.node.task.resource
+        resource = node.task.resource
         if resource is None or resource in self._ray.cluster_resources():
             self._submit(order, attempt=1)
         else:

@@ -129,5 +129,9 @@ class Scheduler:
         elif artifact := outcome.artifact:
             self._survey.revise(action, Finding("hit", artifact))
             self._store.mark_used(artifact.digest)
-            if self._pusher and outcome.status != "fetched":
+            if (
+                self._pusher
+                and outcome.status != "fetched"
+                and not self._pusher.remote.withholds(action.node)
+            ):
                 self._pusher.push(action.record(artifact), action.label, overwrite=outcome.reason == FORCED)

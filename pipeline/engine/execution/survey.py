@@ -37,7 +37,7 @@ class Forecast:
     action: Action | None
     finding: Finding
     is_spared: bool = False
-    """Whether its artifact is absent, and would only hold others that are of use without it."""
+    """Whether its artifact is absent, and all that is wanted of it can be had without it."""
 
     @property
     def must_run(self) -> bool:
@@ -74,7 +74,7 @@ class Survey:
             forecasts.append(Forecast(node, action, finding := self._findings[action]))
             if finding.manifest:
                 known[node] = finding.manifest
-        spared = set() if goal.needs_every_artifact else _spared(forecasts)
+        spared = _spared(forecasts, goal.needs_every_artifact)
         return [replace(each, is_spared=True) if each.node in spared else each for each in forecasts]
 
     def revise(self, action: Action, finding: Finding) -> None:
@@ -99,6 +99,10 @@ class Survey:
                 return found
             if self._remote and self._remote.manifest(action.key):
                 return Finding("remote", pinned)
+            if _is_private_step(
+                action.node
+            ):  # No remote has it, but its digest leads to what was made of it.
+                return Finding("miss", pinned)
         if here.state == "hit" or here.obstacle:
             return replace(here, seconds=time.perf_counter() - started)
         offered = self._remote and self._remote.manifest(action.key)
@@ -126,16 +130,30 @@ class Survey:
         )
 
 
-def _spared(forecasts: Iterable[Forecast]) -> set[Node]:
-    """Return the nodes whose only part would be to hold artifacts that stand alone, as a real QPC does."""
-    holders, needed = set[Node](), set[Node]()
+def _is_private_step(node: Node) -> bool:
+    return node.is_private and node.stage.step_of is not None
+
+
+def _spared(forecasts: Iterable[Forecast], needs_every_artifact: bool) -> set[Node]:
+    """Return the absent nodes that a build can do without.
+
+    One kind would only hold artifacts that stand alone, as a real QPC does. The other is a private inner
+    step whose readers can all be had without running them.
+    """
+    dispensable, needed = set[Node](), set[Node]()
     for forecast in forecasts:
         node, finding = forecast.node, forecast.finding
         if finding.state == "hit" or finding.manifest is None or finding.reason:
             needed.add(node)
-        if finding.state in ("miss", "unknown"):
+        if finding.state in ("miss", "unknown") or (needs_every_artifact and node.stage.reproducible):
             needed.update(node.prerequisites)
-        if node.parent and not node.stage.step_of:
+        needed.update(node.given((*node.stage.needs, *node.stage.extends)))
+        if _is_private_step(node):
+            dispensable.add(node)
+        if node.parent:
             stands_alone = finding.manifest and node.stage.standalone_with in finding.manifest.files
-            (holders if stands_alone else needed).add(node.parent)
-    return holders - needed
+            if stands_alone and not needs_every_artifact:
+                dispensable.add(node.parent)
+            elif not node.stage.step_of or _is_private_step(node.parent):
+                needed.add(node.parent)
+    return dispensable - needed

@@ -167,8 +167,8 @@ def test_a_sweep_is_gated_and_reported(cli, checkpoint, notes, tmp_path):
     assert ran.stderr.count("The passages that suffered most") == 1
     page = (tmp_path / "r.html").read_text()
     assert ("KL divergence against size" in page, page.count("<circle")) == (True, 4)
-    for text in (page, (tmp_path / "r.md").read_text()):
-        assert "&lt;b&gt;sheep" in text and "<b>sheep" not in text
+    assert "&lt;b&gt;sheep" in page and "<b>sheep" not in page
+    assert not any("sheep" in (tmp_path / name).read_text() for name in ("r.md", "r.csv"))
     with (tmp_path / "r.csv").open() as stream:
         large, small = csv.DictReader(stream)
     assert float(small["evaluation_kl"]) == rounded["kl"]

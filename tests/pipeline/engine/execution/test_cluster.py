@@ -1,6 +1,7 @@
 """`executor=ray` on a real cluster of two nodes, each with a cache of its own."""
 
 import json
+import os
 from collections import Counter
 
 import pytest
@@ -45,6 +46,20 @@ def test_a_sweep_shares_its_work_survives_a_lost_worker_and_gives_local_bytes(to
     assert {cache for *_, cache in toy.journal()} <= {str(toy.folder / "head"), str(toy.folder / "sdk")}
     assert toy.sweep(*sweep, f"cache.dir={tmp_path / 'local'}").ok
     assert artifacts(tmp_path / "driver") == artifacts(tmp_path / "local")
+
+
+def test_what_touches_a_users_text_runs_on_the_driver_unless_they_ask(toy, on_ray, tmp_path):
+    def run(text, *overrides):
+        """Return the stages that ran on Ray's nodes, and whether the remote has the text."""
+        (tmp_path / "text.txt").write_text(text)
+        (toy.folder / "journal").unlink(missing_ok=True)
+        toy.build(*on_ray, "precision=int4", f"quantize.calibration={tmp_path / 'text.txt'}", *overrides)
+        on_nodes = {stage for _, stage, pid, _ in toy.journal() if pid != os.getpid()}
+        return on_nodes, any(text.encode() in data for data in artifacts(tmp_path / "remote").values())
+
+    assert run("Our first secret") == (STAGES, False)
+    on_nodes, is_pushed = run("Our second secret", "cache.push_private=true")
+    assert ({"survey", "calibrate"} <= on_nodes, is_pushed) == (True, True)
 
 
 def test_a_compile_for_the_card_goes_to_the_node_with_the_sdk(toy, on_ray):
