@@ -49,7 +49,7 @@ def _node(
         outside["files"] = OutsideFiles.open(task.files, store)
     name = build.request.config.model.source or checkpoint.label
     is_generated = stage.name == LOAD and checkpoint.root.parent == store.generated
-    code = _code(stage, build.request, workspace.code) | task.code
+    code = _code(stage, workspace.code) | task.code
     return Node(
         stage,
         task,
@@ -62,11 +62,16 @@ def _node(
     )
 
 
-def _code(stage: DeclaredStage, request: Request, reader: CodeReader) -> Code:
+def _code(stage: DeclaredStage, reader: CodeReader) -> Code:
     if reader.locate(module := stage.run.partition(":")[0]) is None:
         raise InputError(f"stages/{stage.name} runs {module}, which Python cannot find. Check PYTHONPATH.")
-    imports = (name.format(target=request.target_name) for name in stage.imports)
-    return Code((module, *imports) if stage.counts_source else (), stage.tools)
+    for name in stage.imports:
+        if reader.locate(name.removesuffix(".*")) is None:
+            raise InputError(
+                f"stages/{stage.name}.imports has {name}, which Python cannot find. "
+                "Give a module's full name, or `package.*`."
+            )
+    return Code((module, *stage.imports) if stage.counts_source else (), stage.tools)
 
 
 def _folder(stage: DeclaredStage, task: Task, request: Request) -> str:

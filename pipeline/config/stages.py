@@ -1,7 +1,7 @@
 """The files in conf/stages/ declare the stage graph. docs/extending.md explains their fields."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -59,7 +59,10 @@ def read_stages(folders: Sequence[Path]) -> dict[str, DeclaredStage]:
     stages, own = _built_in(), _declared(folders)
     for name, theirs in own.items():
         if name in stages and stages[name].on_request and not theirs.on_request:
-            stages = _without(stages, name)
+            raise InputError(
+                f"Your stages/{name} has the name of a built-in stage. Rename it, or add `on_request: true` "
+                "if it is meant to take that stage's place."
+            )
     return in_order(dict(sorted((stages | own).items())), first=LOAD)
 
 
@@ -82,14 +85,3 @@ def _declared(folders: Sequence[Path]) -> dict[str, DeclaredStage]:
         fields = {**files.read(path), "name": name}
         stages[name] = Converter().convert(DeclaredStage, fields, f"stages/{name}")
     return stages
-
-
-def _without(stages: dict[str, DeclaredStage], name: str) -> dict[str, DeclaredStage]:
-    """Leave out an optional stage of ours, since a user's unrelated stage had that name before it did."""
-    return {
-        stage.name: replace(
-            stage, inputs={key: each for key, each in stage.inputs.items() if each.stage != name}
-        )
-        for stage in stages.values()
-        if stage.shown_as != name
-    }

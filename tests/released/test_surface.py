@@ -108,8 +108,19 @@ def test_the_example_of_a_stage_runs_unchanged(build, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["evaluate", "calibrate"])
-def test_a_users_stage_keeps_a_name_that_we_have_since_taken(build, monkeypatch, tmp_path, name):
-    monkeypatch.syspath_prepend(HERE / "team")
+def test_a_users_stage_with_a_name_of_ours_is_refused(cli, tmp_path, name):
     (tmp_path / "stages").mkdir()
     shutil.copy(HERE / "team/stages/census.yaml", tmp_path / f"stages/{name}.yaml")
-    assert (build(*MODEL, config_dir=tmp_path).step(name).path / "census.json").exists()
+    ran = cli(*MODEL, "--config-dir", tmp_path)
+    assert (ran.status, f"stages/{name} has the name of a built-in stage. Rename it" in ran.stderr) == (
+        2,
+        True,
+    )
+
+
+def test_an_import_that_would_count_in_no_key_is_refused(cli, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(HERE / "team")
+    declared = shutil.copytree(HERE / "team/stages", tmp_path / "stages") / "census.yaml"
+    declared.write_text(declared.read_text() + 'imports: ["stages.lib.targets.{target}"]\n')
+    ran = cli(*MODEL, "--config-dir", tmp_path)
+    assert (ran.status, "imports has stages.lib.targets.{target}, which" in ran.stderr) == (2, True)
