@@ -1,7 +1,7 @@
 """Turns text and conversations into tokens and back, as transformers did when the checkpoint was loaded."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,7 +25,11 @@ class TextCodec:
     It imports transformers only for a program of format 1, and for the few tokenizers that run Python code.
     """
 
-    def __init__(self, model: Path) -> None:
+    def __init__(
+        self, model: Path, opening: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
+        """`opening` surrounds the reading of files that may come long after the program was loaded."""
+        self._opening = opening
         self._model, self._folder = model, model / TOKENIZER_FOLDER
         self._is_format_1 = not (self._folder / TextFacts.FILE).is_file()
         self._template = cache(self._compile)
@@ -142,9 +146,10 @@ class TextCodec:
     def _transformers(self) -> PythonVocabulary:
         from stages.lib.models.tokenizer import open_format_1, open_tokenizer
 
-        if self._is_format_1:
-            return PythonVocabulary(open_format_1(self._model))
-        return PythonVocabulary(open_tokenizer(self._folder, class_name=self.facts.tokenizer_class))
+        with self._opening():
+            if self._is_format_1:
+                return PythonVocabulary(open_format_1(self._model))
+            return PythonVocabulary(open_tokenizer(self._folder, class_name=self.facts.tokenizer_class))
 
     def _compile(self, source: str | None) -> "ChatTemplate":
         from stages.lib.runtime.chat_template import ChatTemplate  # A prompt of ids is spared Jinja.
