@@ -1,7 +1,8 @@
 """Prepares an image as the checkpoint's own processor does, as far as the program has room for it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -41,8 +42,19 @@ class PictureReader:
     `grids` are the only sizes that its tower takes, or None if the tower's shapes are free.
     """
 
-    def __init__(self, model: Path, facts: ModelFacts, grids: Sequence[Grid] | None) -> None:
-        self._model, self._facts, self._grids = model, facts, grids
+    def __init__(
+        self,
+        model: Path,
+        facts: ModelFacts,
+        grids: Sequence[Grid] | None,
+        opening: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        """`opening` surrounds the reading of the processor's files, which the first image sets off."""
+        self._model, self._facts, self._grids, self._opening = model, facts, grids, opening
+
+    def load(self) -> None:
+        """Read the processor now."""
+        _ = self._processor
 
     def token_limit(self, sources: Sequence["ImageSource"], room: int) -> int | None:
         """Return the most tokens that each image may take, so that together they take at most `room`.
@@ -103,10 +115,11 @@ class PictureReader:
         from stages.lib.models.architecture import read_config
         from stages.lib.models.image_processors import GridProcessor, TileProcessor
 
-        folder, config = self._model / TOKENIZER_FOLDER, read_config(self._model)
-        if self._vision.tile:
-            return TileProcessor(folder, config, split=self._facts.split_images)
-        return GridProcessor(folder, config, self._vision)
+        with self._opening():
+            folder, config = self._model / TOKENIZER_FOLDER, read_config(self._model)
+            if self._vision.tile:
+                return TileProcessor(folder, config, split=self._facts.split_images)
+            return GridProcessor(folder, config, self._vision)
 
 
 def _distance(image: "Image", grid: Grid, patch_size: int) -> float:
