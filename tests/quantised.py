@@ -89,6 +89,12 @@ def _fp8(weight, *, suffix, by_channel):
     return Matrix({"weight": values, suffix: scales, "input_scale": torch.ones(())}, values.float() * scales)
 
 
+def _fp8_with_divisors(weight):
+    divisors = 448 / weight.abs().amax(1)
+    values = (weight * divisors[:, None]).to(torch.float8_e4m3fn)
+    return Matrix({"weight": values, "weight_scale_inv": divisors}, values.float() / divisors[:, None])
+
+
 def _fp4(weight, scales):
     spread = scales.repeat_interleave(weight.shape[-1] // scales.shape[-1], -1)
     codes = ((weight / spread)[..., None] - E2M1).abs().argmin(-1)
@@ -135,6 +141,7 @@ FORMATS = {
         _compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
     ),
     "fp8": (partial(_fp8, suffix="weight_scale_inv", by_channel=False), {"quant_method": "fp8"}),
+    "fp8-inverse": (_fp8_with_divisors, {"quant_method": "fp8", "weight_scale_semantics": "inverse"}),
     "nvfp4": (_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
     "mxfp4": (_mxfp4, {"quant_method": "mxfp4"}),
 }

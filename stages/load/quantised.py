@@ -176,16 +176,18 @@ class _Gatherer:
 
     def _fp8(self, name: str, values: Stored, scales: Stored) -> Scaled:
         self._optional(f"{name}_zero_point")  # Older compressed-tensors saves zeros here.
+        divides = self._config.scales_divide and f"{name}_scale_inv" in self.taken
         if len(values.shape) in (2, 3):
             *experts, rows, columns = values.shape
             for height, width in (*self._config.fp8_blocks, (1, columns), (rows, 1), (rows, columns)):
+                if divides and (rows % height or columns % width):
+                    continue  # GPTQModel has no partial blocks, and may list several sizes.
                 down, across = math.ceil(rows / height), math.ceil(columns / width)
                 spellings: list[Shape] = [(down, across), (down, 1, across, 1)]
                 spellings += [(down,)] * (across == 1) + [()] * (down == across == 1)
                 if scales.shape in [(*experts, *spelling) for spelling in spellings]:
-                    return Scaled(
-                        values, replace(_exponents(scales), dims=(*experts, down, across)), (height, width)
-                    )
+                    grid = replace(_exponents(scales), dims=(*experts, down, across))
+                    return Scaled(values, grid, (height, width), divides)
         raise InputError(
             f"{name} has the shape {list(values.shape)} and scales of {list(scales.shape)}, which do not fit "
             f"blocks of {' or '.join(str(list(block)) for block in self._config.fp8_blocks) or 'any size'}. "

@@ -64,7 +64,7 @@ def tree(draw, disk, shape, depth):
             values, array = stored(shape, "F8_E4M3")
             scales, grid = stored((*shape[:-2], -(-shape[-2] // 2), -(-shape[-1] // 3)), "BF16")
             spread = grid.repeat(2, -2).repeat(3, -1)[..., : shape[-2], : shape[-1]]
-            return Scaled(values, scales, (2, 3)), array * spread
+            return Scaled(values, scales, (2, 3), False), array * spread
     return stored(shape, draw(st.sampled_from(["F32", "F16", "BF16"])))
 
 

@@ -24,8 +24,8 @@ class ParameterIndex(Record):
     """Says how each parameter is put together from a checkpoint's files. The load stage writes it."""
 
     FILE = "index.json"
-    FORMAT = 2
-    """No stage reads an index of format 1, since the source that writes it is in the load stage's key."""
+    FORMAT = 3
+    """No stage reads an earlier format, since the source that writes the index is in the load stage's key."""
 
     parameters: dict[str, Piece]
 

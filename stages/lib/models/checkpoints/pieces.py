@@ -34,6 +34,8 @@ class Scaled(BasePiece):
     values: Piece
     scales: Piece
     block: tuple[int, int]
+    divides: bool
+    """Whether the values are divided by the scales instead."""
 
     @property
     def shape(self) -> Shape:
@@ -57,11 +59,13 @@ class Scaled(BasePiece):
         bands = scales.read(read_into)[0] if len(scales.shape) == 3 else scales.read(read_into, first, last)
         if bands.shape[1] > 1:
             bands = np.repeat(bands, width, axis=1)[:, : rows.shape[1]]
+        apply = np.divide if self.divides else np.multiply
         if height == 1:
-            rows *= bands
+            apply(rows, bands, out=rows)
             return
         for band, factors in enumerate(bands, first):
-            rows[max(band * height - start, 0) : (band + 1) * height - start] *= factors
+            own = rows[max(band * height - start, 0) : (band + 1) * height - start]
+            apply(own, factors, out=own)
 
 
 @dataclass(frozen=True)

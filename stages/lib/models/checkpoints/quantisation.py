@@ -1,10 +1,12 @@
 """Reads what a checkpoint's config says of its quantisation, and refuses by name what cannot be read."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from stages.errors import InputError, UnsupportedError
+from stages.lib.models.checkpoints.quantisation_keys import KEYS, unknown_settings
 
 _GPTQ_BITS = (2, 3, 4, 8)
 _COMPRESSED_FORMATS = (
@@ -44,6 +46,8 @@ class Quantisation:
     """These matter only where the last group of a row is short."""
     symmetric: bool = False
     reordered: bool = False
+    scales_divide: bool = False
+    """Whether FP8 values are divided by their `weight_scale_inv`. Most writers mean it as a factor."""
 
 
 def read_quantisation(config: Settings, modelopt: Settings) -> Quantisation:
@@ -52,13 +56,34 @@ def read_quantisation(config: Settings, modelopt: Settings) -> Quantisation:
     settings = settings or _section(config, "text_config").get("quantization_config")
     if not settings and (older := _section(config, "compression_config")).get("config_groups"):
         settings = {**older, "quant_method": "compressed-tensors"}
-    if modelopt:
-        settings = {**(_section(modelopt, "quantization") or modelopt), "quant_method": "modelopt"}
-    if not settings:
-        return Quantisation()
-    if not isinstance(settings, dict):
+    if settings and not isinstance(settings, dict):
         raise refusal(str(settings))
-    match method := str(settings.get("quant_method", "an unnamed method")).lower():
+    sections = [_flattened(settings)] if settings else []
+    if modelopt:
+        # ModelOpt's file decides. Its section in config.json says the same, under several names of method.
+        sections = [own if _method(own) in KEYS else {**own, "quant_method": "modelopt"} for own in sections]
+        sections.append({**_flattened(modelopt), "quant_method": "modelopt"})
+    if not sections:
+        return Quantisation()
+    quantisation = _read(sections[-1])
+    for section in sections:
+        _check_keys(section)
+    return quantisation
+
+
+def _flattened(settings: Settings) -> Settings:
+    """Return the settings, with any that ModelOpt or transformers put one level down."""
+    nested = ("quantization", "quantization_config")
+    outer = {key: value for key, value in settings.items() if not (key in nested and isinstance(value, dict))}
+    return {**_section(settings, nested[0]), **_section(settings, nested[1]), **outer}
+
+
+def _method(settings: Settings) -> str:
+    return str(settings.get("quant_method", "an unnamed method")).lower()
+
+
+def _read(settings: Settings) -> Quantisation:
+    match method := _method(settings):
         case "gptq":
             return _gptq(settings)
         case "awq":
@@ -67,11 +92,21 @@ def read_quantisation(config: Settings, modelopt: Settings) -> Quantisation:
             return _compressed_tensors(settings)
         case "modelopt":
             return _modelopt(settings)
-        case "fp8" | "fbgemm_fp8":
-            return Quantisation(method, (_block(settings.get("weight_block_size") or (128, 128)),))
-        case "mxfp4":
+        case "fp8":
+            return _fp8(settings)
+        case "fbgemm_fp8" | "mxfp4":
             return Quantisation(method)
     raise refusal(method)
+
+
+def _check_keys(settings: Settings) -> None:
+    method = _method(settings)
+    if unknown := [f"{name}: {json.dumps(x):.60}" for name, x in unknown_settings(settings, KEYS[method])]:
+        raise UnsupportedError(
+            f"The checkpoint is quantised with {method} and {', '.join(unknown):.300}, which is not "
+            "supported and may change what its weights mean. Use the model's unquantised release. If you "
+            "know that a key only records how the weights were made, delete it from the checkpoint's config."
+        )
 
 
 def refusal(what: str) -> UnsupportedError:
@@ -82,16 +117,16 @@ def refusal(what: str) -> UnsupportedError:
 
 
 def _gptq(settings: Settings) -> Quantisation:
-    layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
-    if layout not in ("gptq", "gptq_v2") or settings.get("is_marlin_format"):
-        raise refusal(f"GPTQ in the layout {'marlin' if settings.get('is_marlin_format') else layout}")
-    # `dynamic` gives some modules settings of their own, so only a promise that all of them keep is trusted.
-    every = [{**settings, **own} for own in ({}, *_sections(settings, "dynamic"))]
+    every = _for_each_module(settings)
+    layout = "marlin" if settings.get("is_marlin_format") else _layout(every, "gptq")
+    if layout not in ("gptq", "gptq_v2"):
+        raise refusal(f"GPTQ in the layout {layout}")
     for own in every:
         if own.get("bits", 4) not in _GPTQ_BITS:
             raise refusal(f"GPTQ at {own['bits']} bits")
-        if own.get("adapter"):
-            raise refusal("GPTQ with a low-rank correction (its config names an adapter)")
+        if own.get("rotation"):
+            raise refusal(f"GPTQ and a rotation ({own['rotation']}) of activations as the model runs")
+    # Only a promise that all modules keep is trusted.
     return Quantisation(
         layout,
         group_sizes=_counts(every, "group_size"),
@@ -101,12 +136,40 @@ def _gptq(settings: Settings) -> Quantisation:
 
 
 def _awq(settings: Settings) -> Quantisation:
-    layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
-    if layout != "gemm" or settings.get("backend") == "llm-awq":
-        raise refusal(f"AWQ in the layout {'llm-awq' if layout == 'gemm' else layout}")
-    if settings.get("bits", 4) != 4:
-        raise refusal(f"AWQ at {settings['bits']} bits")
-    return Quantisation("awq", group_sizes=_counts([settings], "group_size"))
+    every = _for_each_module(settings)
+    layout = "llm-awq" if settings.get("backend") == "llm-awq" else _layout(every, "gemm", "version")
+    if layout != "gemm":
+        raise refusal(f"AWQ in the layout {layout}")
+    for own in every:
+        if own.get("bits", 4) != 4:
+            raise refusal(f"AWQ at {own['bits']} bits")
+    return Quantisation("awq", group_sizes=_counts(every, "group_size"))
+
+
+def _fp8(settings: Settings) -> Quantisation:
+    every = _for_each_module(settings)
+    blocks = tuple(_block(own.get("weight_block_size") or (128, 128)) for own in every)
+    # Only GPTQModel writes these keys. It takes the semantics to be "inverse" even where they are not given.
+    divides = any(settings.get(key) for key in ("weight_scale_semantics", "weight_scale_method"))
+    if not divides and any(own.get("weight_scale_semantics") for own in every):
+        raise refusal("FP8 whose weight_scale_semantics differ between modules")
+    return Quantisation("fp8", tuple(dict.fromkeys(blocks)), scales_divide=divides)
+
+
+def _for_each_module(settings: Settings) -> list[Settings]:
+    """Return the settings as they are, and as each rule that overrides them for some modules has them."""
+    overrides = ({}, *_sections(settings, "dynamic"), *_sections(settings, "extra_config"))
+    every: list[Settings] = [{**settings, **own} for own in overrides]
+    if any(own.get("adapter") for own in every):
+        raise refusal("a low-rank correction (its config names an adapter)")
+    return every
+
+
+def _layout(every: list[Settings], default: str, *synonyms: str) -> str:
+    """Return the name of the tensors' layout. Keys that contradict each other give a name that none has."""
+    keys = ("checkpoint_format", "format", *synonyms)
+    names = {str(own[key]).lower() for own in every for key in keys if own.get(key)}
+    return " and also ".join(sorted(names)) or default
 
 
 def _compressed_tensors(settings: Settings) -> Quantisation:

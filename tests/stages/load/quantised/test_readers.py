@@ -105,6 +105,33 @@ def test_what_gptqmodel_autoawq_and_modelopt_wrote(name, read, monkeypatch):
     assert_reads_as(piece, read_into, dense)
 
 
+@pytest.mark.parametrize(
+    ("settings", "block"),
+    [
+        ({"weight_scale_semantics": "inverse", "weight_scale_method": "tensor"}, (96, 64)),
+        ({"weight_scale_semantics": "inverse", "weight_scale_method": "row"}, (1, 64)),
+        ({"weight_scale_method": "block", "weight_block_size": [16, 32]}, (16, 32)),
+        (
+            {
+                "weight_scale_semantics": "inverse",
+                "weight_scale_method": "block",
+                "weight_block_size": [64, 32],
+            }
+            | {"dynamic": {"+:m": {"weight_block_size": [48, 32]}}},
+            (48, 32),
+        ),
+    ],
+    ids=["by tensor", "by row", "in blocks, with the semantics implied", "in blocks of its own"],
+)
+def test_gptqmodels_fp8_is_divided_by_its_scales(settings, block, read):
+    weight = torch.randn(96, 64, generator=torch.Generator().manual_seed(0))
+    divisors = 448 / torch.nn.functional.max_pool2d(weight.abs()[None], block)[0]
+    spread = torch.kron(divisors, torch.ones(block))
+    values = (weight * spread).to(torch.float8_e4m3fn)
+    stored = {"weight": values, "weight_scale_inv": divisors.squeeze()}
+    assert_reads_as(*read({"quant_method": "fp8", **settings}, stored), values.float() / spread)
+
+
 @pytest.mark.parametrize("name", COMPRESSED)
 def test_what_compressed_tensors_writes(name, read):
     from compressed_tensors.compressors import BaseCompressor
