@@ -94,7 +94,7 @@ class _OpenFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._status = os.fstat(self._descriptor)
         self._sample = self._read_sample()
         self._can_lease = hasattr(fcntl, "F_SETLEASE")
