@@ -1,0 +1,66 @@
+"""A request that meets an infinity fails alone. It leaves nothing in its slot that a later one would read."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+import pipeline
+from stages.errors import InputError
+from stages.lib.targets.cpu.kernels.library import choose_kernels
+from tests.checkpoints import edit_config, miniature, read_config, read_tensors, write_tensors
+
+INFINITE = 77
+"""The token whose embedding is NaN, as an infinity is after a norm. An export in fp16 would clip one."""
+POISON = [5, INFINITE, *range(100, 160)]
+SOUND = [list(range(200, 203)), list(range(210, 231))]
+"""Both end before the poisoned places do, and one is padded beside the other."""
+LAYERS = {"qwen3_5_text": 4, "falcon_h1": 2, "gpt_oss": 2, "lfm2": 3, "qwen4_text": 4}
+"""Between them: delta nets, Mamba, convolutions, n-grams, an indexer, and full and window caches."""
+RUNNERS = [("cpu", "avx512"), ("cpu", "avx2"), ("cpu", "stock"), ("ai100", "auto"), ("gpu", "auto")]
+FURTHER = pytest.mark.exhaustive
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    @cache
+    def write(family):
+        folder = edit_config(miniature(family, tmp_path_factory.mktemp(family)), tie_word_embeddings=False)
+        tensors = read_tensors(folder)
+        [embedding] = (x for name, x in tensors.items() if name.endswith("model.embed_tokens.weight"))
+        tensors.setdefault("lm_head.weight", embedding.clone())
+        embedding[INFINITE] = np.nan
+        write_tensors(folder, tensors)
+        return (
+            f"model={folder}",
+            f"model.layers={min(LAYERS[family], read_config(folder)['num_hidden_layers'])}",
+        )
+
+    return write
+
+
+@pytest.mark.parametrize(("target", "kernels"), RUNNERS)
+@pytest.mark.parametrize("slots", ["full_batch_size=2", pytest.param("batch_size=2", marks=FURTHER)])
+@pytest.mark.parametrize(
+    "family", [name if at < 2 else pytest.param(name, marks=FURTHER) for at, name in enumerate(LAYERS)]
+)
+def test_the_next_request_is_right(build, checkpoint, request, family, slots, target, kernels):
+    if target == "gpu":
+        request.getfixturevalue("adapter")
+    try:
+        choose_kernels(kernels)
+    except InputError as error:
+        pytest.skip(str(error))
+    shapes = (slots, "prefill_seq_len=16", "ctx_len=256", "until=compile")
+    path = build(*checkpoint(family), f"hw={target}", *shapes).step("compile").path
+    with pipeline.load_program(path, kernels=kernels) as program:
+
+        def answers(prompts):
+            options = {"max_new_tokens": 3, "ignore_stop": True, "logprobs": 0, "reuse_prefix": False}
+            return [output.logprobs for output in program.generate(prompts, **options).outputs]
+
+        both, alone, beside = answers(SOUND), answers(SOUND[:1]), program.logits([SOUND[1], POISON])[0]
+        assert np.isfinite(beside).all()
+        assert np.isnan(program.logits([POISON, POISON])).all()
+        assert answers(SOUND[:1]) == alone
+        assert answers(SOUND) == both
