@@ -47,6 +47,9 @@ def write_vllm_settings(out: Path, export: Path, spec: ProgramSpec, hardware: Ha
         arguments["quantization"] = "mxfp6"
     if hardware.mxint8_kv_cache:
         arguments["kv_cache_dtype"] = "mxint8"
+    if spec.interface.vision is not None:
+        # vLLM sends image_idx 0 with every chunk of a step, so a second chunk would get the first's features.
+        arguments["long_prefill_token_threshold"] = shapes.prefill_seq_len
     if spec.specializations[0].get("vision_size", shapes.prefill_seq_len) < shapes.prefill_seq_len:
         # Two images could meet in a chunk, and vLLM would cut off the features that do not fit.
         arguments["limit_mm_per_prompt"] = {"image": 1}

@@ -62,6 +62,11 @@ def test_a_pack_lists_the_settings_that_agree_with_it(cli, tmp_path):
     }
 
 
+def test_with_a_tower_vllm_is_told_to_prefill_one_chunk_in_a_step(build):
+    path = build("model=qwen3_5_moe", "model.layers=3", *SHAPES).step("compile", "lang").path
+    assert settings(path)["engine_args"]["long_prefill_token_threshold"] == 16
+
+
 @pytest.mark.parametrize(
     ("overrides", "remedy"),
     [
