@@ -23,11 +23,13 @@ from stages.lib.models.checkpoints.pieces import Packed, Stored
 from stages.lib.quantize.blocks import Blocks, Parts
 from stages.lib.quantize.choice import SchemeChooser
 from stages.lib.targets import find_target
+from stages.lib.thread_pools import considerate_threads
 from stages.progress import Advance, Progress
 
 _BATCH_ELEMENTS = 1 << 23
 
 
+@considerate_threads()
 def run(
     out: Path,
     options: CalibrateOptions,

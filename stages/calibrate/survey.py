@@ -24,6 +24,7 @@ from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.lib.quantize.precision import QUANTISED_ROLES
 from stages.lib.runtime.text import TextCodec
+from stages.lib.thread_pools import considerate_threads
 from stages.progress import Progress
 
 FEWEST_TOKENS = 32
@@ -31,6 +32,7 @@ FEWEST_TOKENS = 32
 _BATCH_TOKENS, _BATCH_LOGITS = 1024, 1 << 26
 
 
+@considerate_threads()
 def run(
     out: Path,
     options: SurveyOptions,

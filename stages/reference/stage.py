@@ -17,6 +17,7 @@ from stages.lib.probes.predictions import Predictions
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.lib.probes.statistics import Mean, token_losses
 from stages.lib.runtime.text import TextCodec
+from stages.lib.thread_pools import considerate_threads
 from stages.progress import Progress
 from stages.reference.options import ReferenceOptions
 from stages.reference.passes import Pass
@@ -25,6 +26,7 @@ from stages.reference.rounding import ShippedWeights
 _LOGITS_AT_ONCE = 1 << 25
 
 
+@considerate_threads()
 def run(
     out: Path,
     options: ReferenceOptions,

@@ -10,6 +10,7 @@ from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.outputs import ReferenceIndex
 from stages.lib.runtime.bundle import Part
 from stages.lib.targets.inspection import WHOLE, Segment, by_layer
+from stages.lib.thread_pools import considerate_threads
 from stages.progress import Progress
 from stages.validate.correctness import Correctness
 from stages.validate.cost import CostRun
@@ -20,6 +21,7 @@ from stages.validate.short_probe import make_short_probe
 from stages.validate.verdict import drift_budget, judge_correctness, judge_cost, judge_loss
 
 
+@considerate_threads()
 def run(
     out: Path,
     options: ValidateOptions,
