@@ -1,49 +1,70 @@
-"""Refuses a request before it costs anything: for its key, for its size, or because the queue is full."""
+"""Refuses a request before it costs anything: for its body's type or size, or because the server is full."""
 
 import asyncio
-import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
-from starlette.datastructures import Headers
 from starlette.requests import Request
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipeline.server.errors import ApiError
+from pipeline.server.limits import Limits
 
-BODY_TIMEOUT_S = 60
-
-
-class KeyCheck:
-    """This middleware demands the API key on every path but /health."""
-
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        has_key = scheme.lower() == "bearer" and secrets.compare_digest(given.strip().encode(), self._key)
-        if has_key or scope["path"] == "/health":
-            await self._app(scope, receive, send)
-        else:
-            message = "The API key is missing or wrong. Send the header `Authorization: Bearer KEY`."
-            await ApiError(message, status=401, code="invalid_api_key").response()(scope, receive, send)
+SMALL_BODY = 2**16
+"""A body of up to this many bytes never waits for larger ones, and is never refused because of them."""
+LARGEST_BODIES = 8
+"""All the bodies in memory may together be as large as this many of the largest."""
 
 
-async def read_body(request: Request, max_mb: int) -> bytes:
-    """Return a request's body. One that is too large is refused by its header, or as soon as it shows."""
-    message = f"The body is larger than {max_mb} MB (--max-body-mb)."
-    declared, body = int(request.headers.get("content-length", 0)), bytearray()
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
-            chunks = request.stream()
-            while max(declared, len(body)) <= max_mb * 10**6:
-                if not (chunk := await anext(chunks, b"")):
-                    return bytes(body)
+class BodyReader:
+    """Reads bodies, and bounds the memory that they take together. Only the event loop uses it.
+
+    It counts the bytes that have arrived, so a client that announces a body and sends none holds nothing.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._largest, self._timeout_s = limits.max_body_mb * 10**6, 2 * limits.client_timeout_s
+        self.held = 0
+        """The bytes of the bodies whose requests have not ended."""
+
+    @asynccontextmanager
+    async def holding(self, request: Request) -> AsyncIterator[bytearray]:
+        """Give a request's body, which counts until the block ends."""
+        kind = request.headers.get("content-type", "application/json")
+        if kind.partition(";")[0].strip().lower() != "application/json":
+            message = "The body must be JSON. Send the header `Content-Type: application/json`."
+            raise ApiError(message, status=415, code="unsupported_media_type")
+        self._check_size(int(request.headers.get("content-length", 0)))
+        body, size = bytearray(), 0
+        try:
+            async for chunk in self._chunks(request):
                 body += chunk
-    except TimeoutError:
-        raise ApiError(f"The body did not arrive within {BODY_TIMEOUT_S} seconds.", status=408) from None
-    raise ApiError(message, status=413, code="request_too_large")
+                size, self.held = size + len(chunk), self.held + len(chunk)
+                self._check_size(size)
+                if size > SMALL_BODY and self.held > LARGEST_BODIES * self._largest:
+                    message = "The server holds too many large requests (--max-body-mb). Try again soon."
+                    raise ApiError(message, status=429, code="queue_full")
+            yield body
+        finally:
+            self.held -= size
+            body.clear()  # An error's traceback may refer to it until the next garbage collection.
+
+    async def _chunks(self, request: Request) -> AsyncIterator[bytes]:
+        chunks, deadline = request.stream(), asyncio.get_running_loop().time() + self._timeout_s
+        while True:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    chunk = await anext(chunks, b"")
+            except TimeoutError:
+                message = f"The body did not arrive within {self._timeout_s} seconds (--client-timeout-s)."
+                raise ApiError(message, status=408) from None
+            if not chunk:
+                return
+            yield chunk
+
+    def _check_size(self, size: int) -> None:
+        if size > self._largest:
+            message = f"The body is larger than {self._largest // 10**6} MB (--max-body-mb)."
+            raise ApiError(message, status=413, code="request_too_large")
 
 
 class Queue:
@@ -55,17 +76,21 @@ class Queue:
 
     @contextmanager
     def holding(self, answers: int) -> Iterator[None]:
-        """Count so many more answers within the block, or refuse them if there is no room."""
+        """Count so many more answers within the block, or refuse them if there is no room.
+
+        A request counts for at most half of the queue, so that it never shuts the others out.
+        """
         if answers > self._capacity:
             raise ApiError(
                 f"The request asks for {answers} answers, and this server holds {self._capacity} at once "
                 "(its slots and --max-queue). Lower `n`, or send fewer prompts.",
                 param="n",
             )
-        if self.answers + answers > self._capacity:
+        counted = min(answers, max(self._capacity // 2, 1))
+        if self.answers + counted > self._capacity:
             raise ApiError("The queue is full (--max-queue). Try again soon.", status=429, code="queue_full")
-        self.answers += answers
+        self.answers += counted
         try:
             yield
         finally:
-            self.answers -= answers
+            self.answers -= counted

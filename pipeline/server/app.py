@@ -1,8 +1,8 @@
 """The ASGI application: its routes, and the life of a request that generates."""
 
-import asyncio
+import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass
 from time import monotonic
 from typing import Generic, TypeVar
@@ -16,7 +16,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from pipeline.server.admission import KeyCheck, Queue, read_body
+from pipeline.server.access import Access, Gate
+from pipeline.server.admission import SMALL_BODY, BodyReader, Queue
 from pipeline.server.bodies import Body, ChatBody, CompletionBody
 from pipeline.server.chat import prepare_chat
 from pipeline.server.completions import prepare_completion
@@ -24,19 +25,18 @@ from pipeline.server.errors import ApiError, as_api_error
 from pipeline.server.exchange import Exchange, Names, event
 from pipeline.server.metrics import Metrics
 from pipeline.server.served import ServedModel, Work
+from pipeline.server.threads import Threads
 
 CHAT = Names("chatcmpl", "chat.completion", "chat.completion.chunk")
 COMPLETION = Names("cmpl", "text_completion", "text_completion")
 CLIENT_LEFT = 499
-PREPARING_THREADS = 4
-"""So many requests are tokenized at once, which also bounds the memory of their decoded images."""
 B = TypeVar("B", bound=Body)
 
 
-def create_app(model: ServedModel, api_key: str | None = None) -> Starlette:
-    queue = Queue(model.program.slots + model.limits.max_queue)
-    metrics = Metrics(model.program, queue)
-    shared = model, queue, metrics, ThreadPoolExecutor(PREPARING_THREADS, "prepare")
+def create_app(model: ServedModel, access: Access) -> Starlette:
+    bodies, queue = BodyReader(model.limits), Queue(model.capacity)
+    metrics = Metrics(model.program, queue, bodies)
+    shared = model, bodies, queue, metrics, Threads()
 
     async def models(request: Request) -> Response:
         return JSONResponse({"object": "list", "data": [model.description()]})
@@ -68,7 +68,7 @@ def create_app(model: ServedModel, api_key: str | None = None) -> Starlette:
     ]
     return Starlette(
         routes=routes,
-        middleware=[] if api_key is None else [Middleware(KeyCheck, api_key)],
+        middleware=[Middleware(Gate, access)],
         exception_handlers={ApiError: refuse, HTTPException: refuse},
     )
 
@@ -78,9 +78,10 @@ class Endpoint(Generic[B]):
     """Generates. It is an ASGI application, so that one scope holds a request until its last byte."""
 
     model: ServedModel
+    bodies: BodyReader
     queue: Queue
     metrics: Metrics
-    threads: ThreadPoolExecutor
+    threads: Threads
     names: Names
     body_type: type[B]
     prepare: Callable[[B, ServedModel], Work]
@@ -88,20 +89,18 @@ class Endpoint(Generic[B]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         arrived, status, exchange = monotonic(), 200, None
         try:
-            with self.queue.holding(1):  # So the queue also bounds the bodies that are in memory.
-                data = await read_body(Request(scope, receive), self.model.limits.max_body_mb)
-            body = self.body_type.parse(data)
-            self.model.check_name(body.model)
-            with self.queue.holding(body.answers):
-                work = await asyncio.wrap_future(self.threads.submit(self.prepare, body, self.model))
-                exchange = Exchange(self.model, self.names, body, work)
-                await exchange.respond(scope, receive, send)
+            async with AsyncExitStack() as held:
+                exchange = await self._start(Request(scope, receive), held)
+                await exchange.respond(receive, send)
             self.metrics.duration.observe(monotonic() - arrived)
         except ClientDisconnect:
             status = CLIENT_LEFT
         except Exception as failure:
             error = as_api_error(failure)
             status = error.status
+            traceback.clear_frames(
+                failure.__traceback__
+            )  # They hold the request, until a garbage collection.
             if exchange and exchange.has_begun:
                 await send({"type": "http.response.body", "body": event(error.document())})
             else:
@@ -113,3 +112,17 @@ class Endpoint(Generic[B]):
                 self.metrics.count_tokens(exchange.usage())
                 if exchange.updates.first_at:
                     self.metrics.first_token.observe(exchange.updates.first_at - arrived)
+
+    async def _start(self, request: Request, held: AsyncExitStack) -> Exchange:
+        """Read, check and submit a request. Its share of the server's limits is added to `held`."""
+        data = await held.enter_async_context(self.bodies.holding(request))
+        is_large, prepare = len(data) > SMALL_BODY, self.threads.prepare
+        async with self.threads.large_turn if is_large else nullcontext():
+            body = await prepare(lambda: self.body_type.parse(data), is_large=is_large)
+            self.model.check_name(body.model)
+            held.enter_context(self.queue.holding(body.answers))
+            is_large = is_large or body.images > 0  # An image is large once decoded, however small its file.
+            work = await prepare(lambda: self.prepare(body, self.model), is_large=is_large)
+            exchange = Exchange(self.model, self.names, body, work, self.threads)
+            await prepare(lambda: exchange.start(body.prefix_scope(request.auth)), is_large=is_large)
+        return exchange

@@ -1,15 +1,20 @@
 """Declares the bodies of OpenAI's requests. A field that is not declared here is refused."""
 
+import hashlib
 from codecs import BOM_UTF8
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from pipeline.server.errors import ApiError, unsupported
+from pipeline.server.json_limits import check_json
 
 MAX_TOP_LOGPROBS = 20
 JsonObject = dict[str, Any]
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+"""A list whose check ends at the first wrong item. An error takes a thousand times an item's memory."""
 
 
 class Fields(BaseModel):
@@ -80,11 +85,11 @@ class Message(Fields):
     IGNORED = {"annotations", "parsed"}  # Clients send an answer back with all that it came with.
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        list[Annotated[TextPart | ImagePart, Field(discriminator="type")]], BeforeValidator(_as_parts)
+        Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]], BeforeValidator(_as_parts)
     ] = []
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastToolCall] = []
+    tool_calls: Items[PastToolCall] = []
     tool_call_id: str | None = None
 
 
@@ -106,7 +111,7 @@ class ToolMode(Fields):
 
 class ToolSubset(Fields):
     mode: Literal["auto", "required"]
-    tools: list[Tool] = Field(min_length=1)
+    tools: Items[Tool] = Field(min_length=1)
 
 
 class AllowedTools(Fields):
@@ -137,16 +142,20 @@ class Body(Fields):
     """The fields that both endpoints take."""
 
     IGNORED = {
-        *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        *("metadata", "store", "service_tier", "prediction"),
+        *("prompt_cache_options", "prompt_cache_retention"),
     }
+    MAX_TOKEN_IDS: ClassVar[int] = 0
     model: str | None = None
-    n: int = Field(1, ge=1)
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    n: int = Field(1, ge=1, lt=2**63)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], BeforeValidator(_as_list)] = (
-        Field([], max_length=32)
-    )
+    stop: Annotated[
+        Items[Annotated[str, Field(min_length=1, max_length=1000)]], BeforeValidator(_as_list)
+    ] = Field([], max_length=32)
     seed: int | None = None
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -158,15 +167,31 @@ class Body(Fields):
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     ignore_eos: bool = False
+    cache_salt: str | None = None
 
     @property
     def answers(self) -> int:
         """How many answers the request asks for in all."""
         return self.n
 
+    @property
+    def images(self) -> int:
+        return 0
+
+    @property
+    def has_plain_answers(self) -> bool:
+        """Whether answers are only text, with no log-probabilities to spell and no tool calls to parse."""
+        raise NotImplementedError
+
+    def prefix_scope(self, api_key: str | None) -> str:
+        """Return a name that is equal for the requests which may reuse each other's prefixes."""
+        parts = [api_key, self.cache_salt, self.prompt_cache_key, self.user, self.safety_identifier]
+        return hashlib.sha256(to_json(parts)).hexdigest()
+
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: bytes | bytearray) -> Self:
         """Return the fields of a request, or raise an `ApiError` for the first that is wrong."""
+        check_json([body], "The body", cls.MAX_TOKEN_IDS)
         try:
             fields = from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False, cache_strings="keys")
         except ValueError as error:
@@ -184,21 +209,29 @@ class Body(Fields):
 
 
 class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tools: list[Tool] = Field([], max_length=128)
+    tools: Items[Tool] = Field([], max_length=128)
     tool_choice: Annotated[
         ToolMode | Tool | AllowedTools, Field(discriminator="type"), BeforeValidator(_as_tagged)
     ] = ToolMode(type="auto")
     parallel_tool_calls: bool = True
     response_format: PlainFormat | SchemaFormat = Field(PlainFormat(type="text"), discriminator="type")
     reasoning_effort: str | None = None
-    modalities: list[Literal["text"]] = []
+    modalities: Items[Literal["text"]] = []
     verbosity: Literal["medium"] = "medium"
     chat_template_kwargs: JsonObject = {}
+
+    @property
+    def images(self) -> int:
+        return sum(isinstance(part, ImagePart) for message in self.messages for part in message.content)
+
+    @property
+    def has_plain_answers(self) -> bool:
+        return not (self.logprobs or self.tools)
 
     @property
     def answer_schema(self) -> JsonObject | None:
@@ -209,7 +242,8 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
-    prompt: Annotated[list[str | list[int]], BeforeValidator(_as_prompts)]
+    MAX_TOKEN_IDS = 1_000_000
+    prompt: Annotated[Items[str | Items[int]], BeforeValidator(_as_prompts)]
     max_tokens: int | None = Field(None, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
@@ -219,3 +253,7 @@ class CompletionBody(Body):
     @property
     def answers(self) -> int:
         return self.n * len(self.prompt)
+
+    @property
+    def has_plain_answers(self) -> bool:
+        return self.logprobs is None

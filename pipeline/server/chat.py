@@ -9,6 +9,7 @@ from pipeline.server.errors import ApiError, unsupported
 from pipeline.server.grammars import ToolUse, reply_grammar
 from pipeline.server.messages import template_messages
 from pipeline.server.replies import THINK_END, Piece, Reasoning, ReplyParser, Thinking
+from pipeline.server.schemas import check_grammar
 from pipeline.server.served import LEAST_LOGPROB, ServedModel, Work, spelling
 from stages.lib.runtime.completion import Completion, Update
 from stages.lib.runtime.conversation import Conversation
@@ -19,6 +20,11 @@ def prepare_chat(body: ChatBody, model: ServedModel) -> Work:
     program = model.program
     if body.top_logprobs and not body.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
+    model.room_after(len(body.messages), 1, "messages")  # Each takes a token at least.
+    # A template repeats these in every turn, so a long one would make a prompt of any size.
+    if markers := sorted(body.chat_template_kwargs.keys() & program.codec.facts.special_tokens.keys()):
+        message = f"`{markers[0]}` is the tokenizer's. Leave it out of `chat_template_kwargs`."
+        raise unsupported("chat_template_kwargs", message)
     shown = (
         []
         if body.tool_choice.type == "none"
@@ -32,9 +38,11 @@ def prepare_chat(body: ChatBody, model: ServedModel) -> Work:
     _check_effort(body.reasoning_effort, template)
     tools = ToolUse.of(body, template)
     text = program.codec.render(conversation)
-    model.check_characters(len(text), "messages")
+    model.check_length(text, "messages")
     thinking = Thinking.after(text, template)
     grammar = reply_grammar(body.answer_schema, tools, thinking, model.special_token)
+    if grammar:
+        check_grammar(len(grammar) * body.n)
     constraints = model.grammars.constraints(grammar, body.n) if grammar else None
 
     prompt = program.encode(conversation)

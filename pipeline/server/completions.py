@@ -7,6 +7,7 @@ from pipeline.server.bodies import CompletionBody, JsonObject
 from pipeline.server.served import LEAST_LOGPROB, ServedModel, Work, spelling
 from stages.lib.runtime.completion import Completion, Update
 from stages.lib.runtime.results import TokenLogprobs
+from stages.lib.runtime.spans import Span
 from stages.lib.runtime.text import TextCodec
 
 DEFAULT_MAX_TOKENS = 16
@@ -14,22 +15,31 @@ DEFAULT_MAX_TOKENS = 16
 
 def prepare_completion(body: CompletionBody, model: ServedModel) -> Work:
     program = model.program
-    for given in body.prompt:
-        if isinstance(given, str):
-            model.check_characters(len(given), "prompt")
-        else:
-            model.room_after(len(given), body.max_tokens or 1, "prompt")
-    prompts = [program.encode(prompt, chat=False) for prompt in body.prompt]
-    room = model.room_after(max(map(len, prompts)), body.max_tokens or 1, "prompt")
+    prompts = [_encoded(given, model, body.max_tokens or 1) for given in body.prompt]
+    room = program.ctx_len - max(map(len, prompts))
     new_tokens = min(DEFAULT_MAX_TOKENS, room) if body.max_tokens is None else body.max_tokens
+    echoed = sum(map(len, prompts)) if body.echo else 0
+    decoding = model.decoding(body, new_tokens, body.logprobs, echoed_tokens=echoed)
     choices, streams = [], []
     for given, prompt in zip(body.prompt, prompts, strict=True):
         ids = list(map(int, prompt.token_ids))
+        if not isinstance(given, str):
+            is_shown = body.echo or body.logprobs is not None
+            given = program.codec.decode(ids, skip_special_tokens=False) if is_shown else ""
         choices += [TextChoice(program.codec, body, given, ids) for _ in range(body.n)]
         streams += [program.codec.stream(after=ids) for _ in range(body.n)]
-    return Work(
-        prompts, model.decoding(body, new_tokens, body.logprobs, echo=body.echo), choices, streams=streams
-    )
+    return Work(prompts, decoding, choices, streams=streams)
+
+
+def _encoded(given: str | list[int], model: ServedModel, new_tokens: int) -> Span:
+    """Return a prompt that fits the context. One that does not is refused before the next is tokenized."""
+    if isinstance(given, str):
+        model.check_length(given, "prompt")
+    else:
+        model.room_after(len(given), new_tokens, "prompt")
+    prompt = model.program.encode(given, chat=False)
+    model.room_after(len(prompt), new_tokens, "prompt")
+    return prompt
 
 
 class TextChoice:
@@ -37,13 +47,9 @@ class TextChoice:
 
     reasoning_tokens = 0
 
-    def __init__(
-        self, codec: TextCodec, body: CompletionBody, prompt: str | list[int], ids: list[int]
-    ) -> None:
+    def __init__(self, codec: TextCodec, body: CompletionBody, prompt: str, ids: list[int]) -> None:
         self._codec, self._prompt_ids = codec, ids
         self._echo, self._has_logprobs = body.echo, body.logprobs is not None
-        if not isinstance(prompt, str):
-            prompt = codec.decode(ids, skip_special_tokens=False) if body.echo or self._has_logprobs else ""
         self._prompt = prompt
         self._offset = len(prompt)
         """Where the next token starts, in characters from the start of the prompt."""

@@ -10,15 +10,17 @@ from starlette.responses import JSONResponse
 from stages.errors import BuildError, InputError
 
 logger = logging.getLogger(__name__)
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
+_MAX_QUOTED = 1000
+"""A message or a field's name may quote the request, and is cut to this many characters."""
 
 
 class ApiError(Exception):
     """A request that gets no answer. `param` names the field at fault, and `code` is for programs."""
 
     def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None):
-        super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        super().__init__(message[:_MAX_QUOTED])
+        self.status, self.param, self.code = status, param and param[:_MAX_QUOTED], code
 
     def document(self) -> dict[str, Any]:
         kind = {429: "rate_limit_error", 500: "server_error"}.get(self.status, "invalid_request_error")

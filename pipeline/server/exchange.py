@@ -3,18 +3,19 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from pydantic_core import to_json
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Send
 
 from pipeline.server.bodies import Body, JsonObject
 from pipeline.server.errors import ApiError
 from pipeline.server.served import ServedModel, Work
+from pipeline.server.threads import WRITE_BYTES, Threads
 from pipeline.server.updates import Updates
-from stages.lib.runtime.completion import Update
+from stages.lib.runtime.completion import Completion, Update
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -33,10 +34,13 @@ class Names:
 
 
 class Exchange:
-    """A request whose answers are being generated. They start when it is made, and `close` cancels them."""
+    """A request from `start`, which gives its answers to the scheduler, to `close`, which cancels them."""
 
-    def __init__(self, model: ServedModel, names: Names, body: Body, work: Work) -> None:
-        self._body, self._work = body, work
+    def __init__(self, model: ServedModel, names: Names, body: Body, work: Work, threads: Threads) -> None:
+        self._program, self._work, self._threads = model.program, work, threads
+        # The body itself is not kept, since it may be large.
+        self._n, self._is_plain = body.n, body.has_plain_answers
+        self._is_streamed, self._with_usage = body.stream, body.stream_options.include_usage
         self._heading = {
             "id": f"{names.id_prefix}-{secrets.token_hex(12)}",
             "object": names.chunk if body.stream else names.whole,
@@ -46,21 +50,27 @@ class Exchange:
         self.updates = Updates(len(work.choices), streamed=body.stream)
         self.has_begun = False
         """Whether the response's status has been sent, after which an error can only be an event."""
-        prompts = [prompt for prompt in work.prompts for _ in range(body.n)]
-        self._completions = model.program.submit(
-            prompts, work.decoding, self.updates.put, work.constraints, work.streams
+        self._completions: list[Completion] = []
+
+    def start(self, prefix_scope: str) -> None:
+        """Submit the answers. That takes time for each, so it is no work for the event loop."""
+        work = self._work
+        keyed = [
+            prompt.with_keys() for prompt in work.prompts
+        ]  # Images are hashed once, not for each answer.
+        prompts = [prompt for prompt in keyed for _ in range(self._n)]
+        decoding = replace(work.decoding, prefix_scope=prefix_scope)
+        self._completions = self._program.submit(
+            prompts, decoding, self.updates.put, work.constraints, work.streams
         )
 
-    async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def respond(self, receive: Receive, send: Send) -> None:
         """Send the answers. Raise `ClientDisconnect` as soon as the client leaves."""
         # The body has been read, so the next message says that the connection has closed.
         listener = asyncio.ensure_future(receive())
         listener.add_done_callback(lambda _: self.updates.disconnect())
         try:
-            if self._body.stream:
-                await self._stream(send)
-            else:
-                await Response(await self._whole(), media_type="application/json")(scope, receive, send)
+            await (self._stream(send) if self._is_streamed else self._whole(send))
         finally:
             listener.cancel()
 
@@ -72,7 +82,7 @@ class Exchange:
         """Return the counts of tokens so far. A prompt counts once, however many answers it has."""
         prompt = sum(map(len, self._work.prompts))
         new = sum(len(completion.token_ids) for completion in self._completions)
-        cached = sum(completion.cached_tokens for completion in self._completions[:: self._body.n])
+        cached = sum(completion.cached_tokens for completion in self._completions[:: self._n])
         reasoning = sum(choice.reasoning_tokens for choice in self._work.choices)
         return {
             "prompt_tokens": prompt,
@@ -89,30 +99,50 @@ class Exchange:
                     raise self._completions[update.index].error or ApiError("The program closed.", status=500)
             yield batch
 
-    async def _whole(self) -> bytes:
+    async def _whole(self, send: Send) -> None:
         updates: list[list[Update]] = [[] for _ in self._completions]
         async for batch in self._batches():
             for update in batch:
                 updates[update.index].append(update)
-        answers = zip(self._work.choices, updates, self._completions, strict=True)
-        choices = [choice.whole(own, completion) for choice, own, completion in answers]
-        return to_json(self._heading | {"choices": choices, "usage": self.usage()})
+        pieces = [piece async for piece in self._threads.write(self._document(updates))]
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, pieces)))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for piece in pieces:
+            await self._send(send, piece)
+        await send({"type": "http.response.body"})
+
+    def _document(self, updates: Sequence[Sequence[Update]]) -> Iterator[bytes]:
+        """Yield the whole response's JSON an answer at a time, since answers are far larger as objects."""
+        yield to_json(self._heading).removesuffix(b"}") + b',"choices":['
+        for choice, own, completion in zip(self._work.choices, updates, self._completions, strict=True):
+            yield (b"," if completion.index else b"") + to_json(choice.whole(own, completion))
+        yield b'],"usage":%b}' % to_json(self.usage())
 
     async def _stream(self, send: Send) -> None:
-        with_usage = self._body.stream_options.include_usage
-        heading = self._heading | ({"usage": None} if with_usage else {})
+        heading = self._heading | ({"usage": None} if self._with_usage else {})
         async for batch in self._batches():
-            events = [
+            events = (
                 event(heading | {"choices": [chunk]})
                 for update in batch
                 for chunk in self._work.choices[update.index].chunks(update, self._completions[update.index])
-            ]
-            if not self.has_begun:
-                self.has_begun = True
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            await send({"type": "http.response.body", "body": b"".join(events), "more_body": True})
-        usage = event(heading | {"choices": [], "usage": self.usage()}) if with_usage else b""
+            )
+            async for piece in self._threads.write(events, is_cheap=self._is_plain):
+                if not self.has_begun:
+                    self.has_begun = True
+                    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                await self._send(send, piece)
+        usage = event(heading | {"choices": [], "usage": self.usage()}) if self._with_usage else b""
         await send({"type": "http.response.body", "body": usage + b"data: [DONE]\n\n"})
+
+    async def _send(self, send: Send, piece: bytes) -> None:
+        # The client has a time limit to read each write, so a long answer goes in several.
+        for start in range(0, len(piece), WRITE_BYTES):
+            if self.updates.is_disconnected:
+                raise ClientDisconnect
+            body = piece[start : start + WRITE_BYTES]
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            if len(body) == WRITE_BYTES:
+                await asyncio.sleep(0)  # `send` gives other requests a turn only if the client is slow.
 
 
 def event(document: JsonObject) -> bytes:

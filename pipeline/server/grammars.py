@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pipeline.server.bodies import AllowedTools, ChatBody, Function, JsonObject, Tool, ToolMode
 from pipeline.server.errors import ApiError, unsupported
 from pipeline.server.replies import THINK_END, THINK_START, Thinking
-from pipeline.server.schemas import json_rule
+from pipeline.server.schemas import check_schemas, joined, json_rule
 from pipeline.server.tool_formats import CALL_END, CALL_START, ToolCall, ToolFormat, tool_format
 
 
@@ -64,6 +64,8 @@ def reply_grammar(
     """
     if schema is None and not (tools and tools.constrained):
         return None
+    functions = list(tools.functions.values()) if tools else []
+    check_schemas([schema or {}, *(function.parameters for function in functions)])
 
     def marker(text: str) -> str:
         return json.dumps(text) if (token := token_of(text)) is None else f"<[{token}]>"
@@ -84,7 +86,7 @@ def reply_grammar(
     content = "PROSE" if schema is None else json_rule(schema)
     if tools is None:
         return "\n".join([*rules, f"answer: {content}"])
-    calls = " | ".join(tools.format.grammar(function) for function in tools.functions.values())
+    calls = joined(" | ", map(tools.format.grammar, functions))
     opening = "through_prose" if schema is None and not tools.required else marker(CALL_START)
     more = rf'("\n" {marker(CALL_START)} call)*' if tools.parallel else ""
     rules += [

@@ -14,8 +14,10 @@ class Limits:
     max_image_megapixels: int = 25
     max_queue: int = 128
     """How many answers may wait for a slot. A request asks for `n` answers to each of its prompts."""
+    client_timeout_s: int = 30
+    """How long a client may take over its headers, or leave a response unread. A body gets twice as long."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value < (least := 1 if name == "max_body_mb" else 0):
+            if value < (least := 1 if name in ("max_body_mb", "client_timeout_s") else 0):
                 raise InputError(f"--{name.replace('_', '-')} is {value}. Give {least} or more.")

@@ -2,12 +2,20 @@
 
 import asyncio
 import ipaddress
+import signal
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from threading import current_thread, main_thread
 from types import FrameType
 
 import uvicorn
-from starlette.types import ASGIApp
 
+from pipeline.server.access import Access
+from pipeline.server.app import create_app
+from pipeline.server.connections import Connection
+from pipeline.server.served import ServedModel
 from stages.errors import InputError
 
 
@@ -39,11 +47,12 @@ def is_loopback(listener: socket.socket) -> bool:
 
 
 class Server(uvicorn.Server):
-    """At SIGTERM or Ctrl-C it stops listening, and lets its requests finish. A second signal drops them."""
+    """At SIGTERM, SIGHUP or Ctrl-C it stops listening, and lets its requests finish. A second drops them."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, model: ServedModel, access: Access) -> None:
         config = uvicorn.Config(
-            app,
+            create_app(model, access),
+            http=partial(Connection, timeout_s=model.limits.client_timeout_s, requests=model.capacity),  # type: ignore[arg-type]
             lifespan="off",
             ws="none",
             log_config=None,
@@ -52,9 +61,22 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
 
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        with super().capture_signals():
+            # nohup has SIGHUP ignored.
+            if current_thread() is not main_thread() or signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+                yield
+                return
+            before = signal.signal(signal.SIGHUP, self.handle_exit)
+            try:
+                yield
+            finally:
+                signal.signal(signal.SIGHUP, before)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn's own handler would raise the signal again at the end, though nothing has gone wrong.
-        if self.should_exit:
+        if self.should_exit and sig != signal.SIGHUP:  # A terminal that closes may send that twice.
             asyncio.get_running_loop().call_soon_threadsafe(self._drop_connections)
         self.should_exit = True
 

@@ -6,8 +6,9 @@ import re
 
 from PIL import Image
 
-from pipeline.server.bodies import ChatBody, ImagePart, JsonObject, Message, TextPart
+from pipeline.server.bodies import ChatBody, JsonObject, Message, TextPart
 from pipeline.server.errors import ApiError
+from pipeline.server.json_limits import check_json
 from pipeline.server.limits import Limits
 from stages.lib.runtime.images import FORMATS
 
@@ -16,13 +17,15 @@ _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
 def template_messages(body: ChatBody, limits: Limits) -> list[JsonObject]:
     """Return the messages as a chat template takes them."""
-    images = sum(isinstance(part, ImagePart) for message in body.messages for part in message.content)
-    if images > limits.max_images:
+    if body.images > limits.max_images:
         raise ApiError(
-            f"The request has {images} images, and this server takes {limits.max_images} (--max-images).",
+            f"The request has {body.images} images, and the limit is {limits.max_images} (--max-images).",
             param="messages",
             code="too_many_images",
         )
+    # The arguments of earlier calls are parsed for the template, so they have limits like the body's.
+    arguments = (call.function.arguments for message in body.messages for call in message.tool_calls)
+    check_json([text.encode() for text in arguments], "The text of the tool calls' arguments")
     return [_message(message, f"messages.{index}", limits) for index, message in enumerate(body.messages)]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from pipeline.server.admission import Queue
+from pipeline.server.admission import BodyReader, Queue
 from pipeline.server.bodies import JsonObject
 from stages.lib.runtime.program import Program
 
@@ -12,7 +12,7 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150
 
 
 class Metrics:
-    def __init__(self, program: Program, queue: Queue) -> None:
+    def __init__(self, program: Program, queue: Queue, bodies: BodyReader) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -37,6 +37,7 @@ class Metrics:
         gauge("answers_running", "Answers that have a slot.", lambda: program.load.running)
         gauge("answers_waiting", "Answers that wait for a slot.", lambda: program.load.waiting)
         gauge("answers_admitted", "Answers that count against the queue's limit.", lambda: queue.answers)
+        gauge("body_bytes", "The bodies of requests that have not ended.", lambda: bodies.held)
         gauge(
             "snapshot_bytes", "State that is kept for shared prefixes.", lambda: program.load.snapshot_bytes
         )

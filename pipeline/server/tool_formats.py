@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 from pipeline.server.bodies import Function, JsonObject
 from pipeline.server.errors import unsupported
-from pipeline.server.schemas import alternatives, json_rule, member, type_of
+from pipeline.server.schemas import alternatives, joined, json_rule, member, type_of
 
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 
@@ -87,22 +87,22 @@ class XmlFormat:
         return ToolCall(call[1], arguments)
 
     def grammar(self, function: Function) -> str:
-        return " ".join(
-            [json.dumps(f"<function={function.name}>\n"), *self._parameters(function), '"</function>"']
-        )
+        opening = json.dumps(f"<function={function.name}>\n")
+        return f'{opening} {joined(" ", self._parameters(function))} "</function>"'
 
     def _parameters(self, function: Function) -> Iterator[str]:
         schema = function.parameters
         required = schema["required"] if isinstance(schema.get("required"), list) else []
         for name in member(schema, "properties"):
             choices = alternatives(member(schema, "properties", name), schema)
-            values = " | ".join(dict.fromkeys(self._value(choice, function) for choice in choices))
+            values = joined(" | ", (self._value(choice, function) for choice in choices))
             opening = json.dumps(f"<parameter={name}>\n")
             yield rf'({opening} ({values}) "\n")' + ("" if name in required else "?")
 
     def _value(self, schema: JsonObject, function: Function) -> str:
         if schema.get("type") != "string":
-            definitions = {key: member(function.parameters, key) for key in ("$defs", "definitions")}
+            keys = ("$defs", "definitions") if '"$ref"' in json.dumps(schema) else ()
+            definitions = {key: member(function.parameters, key) for key in keys}
             return rf'{json_rule(schema | definitions, strict=function.strict)} "\n</parameter>"'
         if "const" in schema:
             return json.dumps(f"{schema['const']}\n</parameter>", ensure_ascii=False)

@@ -23,7 +23,7 @@ class Updates:
         self._waiting: deque[Update] = deque()
         self._unfinished, self._streamed = answers, streamed
         self._tick = -1.0
-        self._disconnected = False
+        self.is_disconnected = False
         self.first_at: float | None = None
         """The `monotonic` time of the first token."""
 
@@ -38,7 +38,7 @@ class Updates:
 
     def disconnect(self) -> None:
         """Make `batches` raise `ClientDisconnect`."""
-        self._disconnected = True
+        self.is_disconnected = True
         self._ready.set()
 
     async def batches(self) -> AsyncIterator[list[Update]]:
@@ -46,7 +46,7 @@ class Updates:
         while self._unfinished:
             await self._ready.wait()
             self._ready.clear()
-            if self._disconnected:
+            if self.is_disconnected:
                 raise ClientDisconnect
             batch = [self._waiting.popleft() for _ in range(len(self._waiting))]
             self._unfinished -= sum(update.finish_reason is not None for update in batch)

@@ -7,6 +7,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from stages.errors import InputError
 
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+"""llguidance would otherwise spell out, at every token, all the text that must follow. A schema of a few
+kilobytes can make that gigabytes, with a long constant and `minItems`."""
+
 
 class GrammarConstraint:
     """Follows one answer through a grammar, and rules out the tokens that would leave it."""
@@ -47,7 +51,8 @@ class GrammarCompiler:
 
     def constraints(self, lark: str, count: int) -> list[GrammarConstraint]:
         """Return a constraint for each of so many answers."""
-        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, _OPTIONS + lark, log_level=0, limits=limits)
         _check(matcher)
         return [GrammarConstraint(matcher.deep_copy()) for _ in range(count)]
 

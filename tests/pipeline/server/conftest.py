@@ -1,34 +1,17 @@
-import json
 from contextlib import ExitStack
 from functools import cache
 
 import pytest
-from tokenizers import Tokenizer
 
 import pipeline
-from tests.checkpoints import resized
-from tests.pipeline.server.qwen import MARKERS, TEMPLATES
+from tests.pipeline.server.qwen import write_checkpoint
 from tests.pipeline.server.running import in_thread
 
 
 @pytest.fixture(scope="package")
 def checkpoint(tmp_path_factory):
     """`checkpoint("xml")` is a miniature with Qwen's markers as tokens, and a template of that format."""
-
-    @cache
-    def write(format):
-        sizes = {"vocab_size": 520, "num_hidden_layers": 1}
-        folder = resized("llama", tmp_path_factory.mktemp(format), **sizes)
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.add_tokens(MARKERS)
-        tokenizer.save(str(folder / "tokenizer.json"))
-        settings = folder / "tokenizer_config.json"
-        settings.write_text(
-            json.dumps(json.loads(settings.read_text()) | {"chat_template": TEMPLATES[format]})
-        )
-        return folder
-
-    return write
+    return cache(lambda format: write_checkpoint(format, tmp_path_factory.mktemp(format)))
 
 
 @pytest.fixture(scope="package")

@@ -1,4 +1,10 @@
-"""Chat templates that teach each of Qwen's two formats of tool call, and tools to call."""
+"""Chat templates that teach each of Qwen's two formats of tool call, a checkpoint with each, and tools."""
+
+import json
+
+from tokenizers import Tokenizer
+
+from tests.checkpoints import resized
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 _TEMPLATE = """\
@@ -23,6 +29,17 @@ TEMPLATES = {
     "json": _TEMPLATE.replace("CALL", _JSON).replace("OPENING", ""),
     "xml": _TEMPLATE.replace("CALL", _XML).replace("OPENING", "<think>\n"),
 }
+
+
+def write_checkpoint(format, parent, **sizes):
+    """Return a miniature with Qwen's markers as tokens, and a template of that format."""
+    folder = resized("llama", parent, vocab_size=520, num_hidden_layers=1, **sizes)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(MARKERS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"chat_template": TEMPLATES[format]}))
+    return folder
 
 
 def tool(**fields):

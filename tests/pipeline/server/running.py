@@ -2,11 +2,12 @@
 
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from http.client import HTTPConnection
@@ -15,7 +16,7 @@ from json import dumps, loads
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from pipeline.server.app import create_app
+from pipeline.server.access import Access
 from pipeline.server.listening import Server, bind
 from pipeline.server.served import ServedModel
 
@@ -42,7 +43,7 @@ class Running:
         """Start a request, and return its connection. A dict is sent as JSON."""
         connection = HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)
         data = dumps(body) if isinstance(body, dict) else body
-        headers = {"Authorization": f"Bearer {self.key}", **headers}
+        headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json", **headers}
         connection.request("GET" if body is None else "POST", path, data, headers)
         return connection
 
@@ -58,7 +59,32 @@ class Running:
         return sum(each.value for each in samples if labels.items() <= each.labels.items())
 
     def is_idle(self):
-        return not any(self.metric(f"answers_{state}") for state in ("admitted", "running", "waiting"))
+        gauges = ("answers_admitted", "answers_running", "answers_waiting", "body_bytes")
+        return not any(map(self.metric, gauges))
+
+    def connect(self, data=b""):
+        """Return a socket that has sent these bytes. It takes little of a response that is not read."""
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(PATIENCE_S)
+        connection.connect(("127.0.0.1", self.port))
+        connection.sendall(data)
+        return connection
+
+
+def raw_request(path, body, length=None):
+    """Return the bytes of a POST. With `length`, it announces that many bytes instead of the body's."""
+    data = dumps(body).encode() if isinstance(body, dict) else body
+    return f"POST {path} HTTP/1.1\r\nContent-Length: {length or len(data)}\r\n\r\n".encode() + data
+
+
+def read_to_end(connection):
+    """Return what a socket receives until the server closes it."""
+    received = b""
+    with connection, suppress(ConnectionResetError):
+        while data := connection.recv(2**16):
+            received += data
+    return received
 
 
 def wait_until(condition):
@@ -69,14 +95,16 @@ def wait_until(condition):
 
 
 @contextmanager
-def in_thread(program, key=None, **options):
-    server = Server(create_app(ServedModel(program, "tiny", **options), key))
+def in_thread(program, access=None, **options):
+    access = access or Access()
+    server = Server(ServedModel(program, "tiny", **options), access)
     with bind("127.0.0.1", 0) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**15)  # A short reply can fill it.
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
-            yield Running(listener.getsockname()[1], key or "none")
+            yield Running(listener.getsockname()[1], *access.keys[:1])
         finally:
             server.should_exit = True
             thread.join(PATIENCE_S)

@@ -1,6 +1,7 @@
 """Send a server many requests, of which a fifth are dropped midway and a tenth are malformed.
 
-It must lose no slot, give no status 500, and keep its memory flat.
+It must lose no slot, give no status 500, and keep its memory flat. Then a server whose memory is capped gets
+the requests of hostile.py, each at its size and at ten times that.
 """
 
 import argparse
@@ -14,15 +15,19 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 
+from tests.pipeline.server import hostile
+from tests.pipeline.server.qwen import write_checkpoint
 from tests.pipeline.server.running import as_command, wait_until
 
 CLIENTS, ROUNDS = 8, 10
 WARM_UP_ROUNDS = 3
 """These fill the store of prefixes and the allocators' pools."""
 MAX_GROWTH_MB = 5
+MAX_WAIT_S = 10
 WORDS = "the sky is blue and rain falls on é 雨 🌧".split()  # noqa: SIM905
 JUNK = [-1.5, "x", [[]], {"a": {}}]
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "array", "maxItems": 2}}}
@@ -103,6 +108,41 @@ def soak(server, requests, seed):
     return outcomes
 
 
+def build(overrides):
+    """A server that had built its program would hold freed memory, in which a leak could hide."""
+    subprocess.run([sys.executable, "-m", "pipeline", *overrides], check=True)
+
+
+def ordinary_traffic(overrides, options):
+    build(overrides)
+    outcomes, memory = Counter(), []
+    with as_command("serve", *overrides) as server:
+        for number in range(ROUNDS):
+            outcomes += soak(server, options.requests // ROUNDS, f"{options.seed} {number}")
+            memory.append(psutil.Process(server.process.pid).memory_info().rss / 1e6)
+            print(f"{outcomes.total()} requests: {dict(outcomes)}, {memory[-1]:.1f} MB", flush=True)
+        print(f"{server.metric('requests_total', status='499'):.0f} clients left before their answer's end.")
+    growth = max(memory[WARM_UP_ROUNDS:]) - memory[WARM_UP_ROUNDS - 1]
+    assert growth < MAX_GROWTH_MB, f"Memory grew by {growth:.1f} MB after the warm-up."
+    print(f"No slot was lost and no request failed. Memory grew by {growth:.1f} MB after the warm-up.")
+
+
+def hostile_traffic(overrides, options):
+    build(overrides)
+    with as_command("serve", *overrides, "--client-timeout-s=10") as server:
+        hostile.cap(server)
+        for name, attack in hostile.ATTACKS.items():
+            for scale in (1, 10):
+                with hostile.bystander(server) as waits:
+                    attack(server, scale)
+                health, answer = map(max, zip(*waits, strict=True))
+                print(f"{name} x{scale}: /health {health:.2f} s, another's answer {answer:.2f} s", flush=True)
+                assert max(health, answer) < MAX_WAIT_S, "The server kept a bystander waiting."
+        soak(server, options.requests // 50, options.seed)
+        assert not server.metric("requests_total", status="500")
+        print(f"Every hostile request was answered, in at most {hostile.peak_mib(server)} MiB.")
+
+
 def run():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", default=["model=qwen3_5", "model.vision=false"])
@@ -110,23 +150,11 @@ def run():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     os.environ.pop("PIPELINE_API_KEY", None)
-    outcomes, memory = Counter(), []
-    with tempfile.TemporaryDirectory() as cache:
-        shapes = ["ctx_len=256", "prefill_seq_len=32", "full_batch_size=4", "until=compile", "hw.threads=1"]
-        overrides = [*shapes, f"cache.dir={cache}", *options.overrides]
-        # A server that had built its program would hold freed memory, in which a leak could hide.
-        subprocess.run([sys.executable, "-m", "pipeline", *overrides], check=True)
-        with as_command("serve", *overrides) as server:
-            for number in range(ROUNDS):
-                outcomes += soak(server, options.requests // ROUNDS, f"{options.seed} {number}")
-                memory.append(psutil.Process(server.process.pid).memory_info().rss / 1e6)
-                print(f"{outcomes.total()} requests: {dict(outcomes)}, {memory[-1]:.1f} MB", flush=True)
-            print(
-                f"{server.metric('requests_total', status='499'):.0f} clients left before their answer's end."
-            )
-    growth = max(memory[WARM_UP_ROUNDS:]) - memory[WARM_UP_ROUNDS - 1]
-    assert growth < MAX_GROWTH_MB, f"Memory grew by {growth:.1f} MB after the warm-up."
-    print(f"No slot was lost and no request failed. Memory grew by {growth:.1f} MB after the warm-up.")
+    with tempfile.TemporaryDirectory() as folder:
+        shared = ["prefill_seq_len=32", "until=compile", "hw.threads=1", f"cache.dir={folder}/cache"]
+        ordinary_traffic(["ctx_len=256", "full_batch_size=4", *shared, *options.overrides], options)
+        checkpoint = write_checkpoint("xml", Path(folder), max_position_embeddings=hostile.CTX_LEN)
+        hostile_traffic([f"model={checkpoint}", *hostile.SHAPES, *shared], options)
 
 
 if __name__ == "__main__":

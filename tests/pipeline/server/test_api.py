@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
 from pipeline.server.bodies import ChatBody, CompletionBody
-from tests.pipeline.server.qwen import TOOLS, tool
+from tests.pipeline.server.qwen import TOOLS, tool, write_checkpoint
 from tests.pipeline.server.running import in_thread
 
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -143,6 +143,32 @@ def test_penalties_and_biases_are_those_of_the_python_api(server, program, penal
         complete(server, max_tokens=3, logit_bias={str(program.codec.encode("x")[0]): 100}).choices[0].text
         == "xxx"
     )
+
+
+def test_the_checkpoint_says_how_to_sample_under_the_fields_of_a_request(build, original, tmp_path):
+    model, tokenizer = original
+    ids = torch.tensor([tokenizer.encode("Hello there")])
+
+    def greedy(**settings):
+        return model.generate(ids, max_new_tokens=60, do_sample=False, **settings)[0, ids.shape[1] :].tolist()
+
+    def answer(server, **fields):
+        return complete(server, max_tokens=60, extra_body=fields).choices[0].text
+
+    rules = {"repetition_penalty": 1.8, "suppress_tokens": greedy()[:1]}
+    plain, ruled, suppressed = (
+        tokenizer.decode(greedy(**each), True) for each in ({}, rules, rules | {"repetition_penalty": 1.0})
+    )
+    assert len({plain, ruled, suppressed}) == 3
+    file = (folder := write_checkpoint("json", tmp_path)) / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | rules | {"do_sample": True, "top_k": 1}))
+    built = build(f"model={folder}", "ctx_len=256", "until=compile")
+    with pipeline.load_program(built.step("compile", "lang").path, threads=1) as program:
+        with in_thread(program) as server:
+            assert answer(server) == answer(server, temperature=0) == ruled != answer(server, top_k=0, seed=0)
+            assert answer(server, repetition_penalty=1) == suppressed
+        with in_thread(program, checkpoint_settings=False) as server:
+            assert answer(server, temperature=0) == plain != answer(server, seed=0)
 
 
 def test_an_answer_ends_at_a_stop_string_a_stop_token_or_the_end_of_the_context(server, program, steer):

@@ -11,6 +11,7 @@ import pytest
 from openai.types import ErrorObject
 from PIL import Image
 
+from pipeline.server.access import Access
 from pipeline.server.limits import Limits
 from stages.errors import StageError
 from tests.pipeline.server.qwen import TOOLS
@@ -50,7 +51,7 @@ BAD = {
     "not JSON": (CHAT, b"{", 400, "not JSON"),
     "not UTF-8": (CHAT, b'{"model": "\xff"}', 400, "not JSON"),
     "half a character": (COMPLETIONS, b'{"prompt": "\\ud800"}', 400, "not JSON"),
-    "too deep": (CHAT, b"[" * 5000, 400, "not JSON"),
+    "too deep": (CHAT, b"[" * 5000, 400, "nested more than 100 deep"),
     "NaN": (COMPLETIONS, b'{"prompt": "a", "temperature": NaN}', 400, "not JSON"),
     "a list": (CHAT, b"[]", 400, "must be a JSON object"),
     "no messages": (CHAT, {"messages": []}, 400, "messages"),
@@ -74,6 +75,12 @@ BAD = {
     "a keyword": (CHAT, under({"type": "array", "uniqueItems": True}), 400, "uniqueItems"),
     "a long chain of references": (CHAT, under({"$ref": "#/$defs/0", "$defs": CHAIN}), 400, "500 objects"),
     "many properties": (CHAT, under({"required": list(map(str, range(5000)))}), 400, "4000 values"),
+    "many patterns": (CHAT, under({"allOf": [{"pattern": "a"}] * 65}), 400, "64 patterns"),
+    "a grammar for each answer": (CHAT, under({"const": "a" * 20_000}) | {"n": 101}, 400, "lower `n`"),
+    "many values": (CHAT, HELLO | {"metadata": [0] * 100_000}, 400, "100000 JSON values"),
+    "many objects": (COMPLETIONS, {"prompt": [[]] * 100_000}, 400, "100000 JSON values"),
+    "many messages": (CHAT, {"messages": HELLO["messages"] * 256}, 400, "context length is 256"),
+    "a template's token": (CHAT, HELLO | {"chat_template_kwargs": {"eos_token": "a"}}, 400, "`eos_token`"),
     "a broken schema": (CHAT, under({"type": 5}), 400, "cannot be enforced"),
     "a template argument": (CHAT, HELLO | {"chat_template_kwargs": {"messages": []}}, 400, "messages"),
     "no image": (CHAT, with_images("data:image/png;base64,AAAA"), 400, "not the base64 of an image"),
@@ -95,6 +102,10 @@ def test_fields_that_change_nothing_are_accepted(server):
     harmless = {"user": "u", "store": False, "audio": None, "tools": TOOLS, "tool_choice": "none", "seed": 0}
     plain, other = (server.fetch(CHAT, HELLO | fields)[1] for fields in ({"seed": 0}, harmless))
     assert plain["choices"] == other["choices"]
+
+
+def test_punctuation_in_strings_is_not_counted_as_values(server):
+    assert server.fetch(CHAT, HELLO | {"metadata": {"a": "\\", "b": '[{",\\"' * 100_000}})[0] == 200
 
 
 def test_a_body_may_start_with_a_byte_order_mark(server):
@@ -120,7 +131,9 @@ def test_no_url_is_fetched_and_no_file_is_opened(server, tmp_path):
 
 @pytest.fixture(scope="module")
 def guarded(served):
-    with in_thread(served("json")[0], "sesame", limits=Limits(max_body_mb=1, max_queue=1)) as server:
+    with in_thread(
+        served("json")[0], Access(["sesame", "barley"]), limits=Limits(max_body_mb=1, max_queue=1)
+    ) as server:
         yield server
 
 
@@ -129,7 +142,8 @@ def test_every_path_but_health_demands_the_key(guarded):
         for header in ("", "Bearer sesam", "Bearer sésame", "Basic sesame"):
             status, error = refusal(guarded, path, body, Authorization=header)
             assert (status, error.code) == (401, "invalid_api_key")
-        assert guarded.fetch(path, body)[0] == 200
+        for key in ("sesame", "barley"):
+            assert guarded.fetch(path, body, Authorization=f"Bearer {key}")[0] == 200
     assert guarded.fetch("/health", Authorization="")[0] == 200
 
 
@@ -155,13 +169,13 @@ def gate(program, steer):
 
 
 def test_a_full_queue_refuses_and_then_recovers(guarded, gate):
-    running = guarded.send(CHAT, HELLO | {"n": 3})
+    running = [guarded.send(CHAT, HELLO | {"n": n}) for n in (3, 1, 1)]  # None counts for more than half.
     wait_until(lambda: guarded.metric("answers_admitted") == 3)
     with pytest.raises(openai.RateLimitError, match="queue is full") as refused:
         guarded.client.completions.create(model="tiny", prompt="a")
     assert refused.value.response.headers["retry-after"] == "1"
     gate.set()
-    assert len(json.load(running.getresponse())["choices"]) == 3
+    assert [len(json.load(each.getresponse())["choices"]) for each in running] == [3, 1, 1]
     assert guarded.fetch(CHAT, HELLO)[0] == 200
 
 
