@@ -1,6 +1,7 @@
 """What transformers made of a checkpoint's tokenizer. The load stage writes it, and the runtime reads it."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from stages.records import Record
 
@@ -16,7 +17,7 @@ class TextFacts(Record):
     """All that text needs beside the vocabulary. Format 1 has only the checkpoint's own files."""
 
     FILE = "text.json"
-    FORMAT = 2
+    FORMAT = 3
 
     problem: str | None = None
     """Why the checkpoint cannot read text, as a sentence. It is None if the tokenizer works."""
@@ -32,9 +33,14 @@ class TextFacts(Record):
     """The processor's chat templates, which transformers takes for a conversation with images."""
     splits_special_tokens: bool = False
     """Whether a special token's name in a text is read as ordinary text."""
-    escapes_messages: bool = False
-    """Whether a special token's name in a message is read as ordinary text, though not in the template."""
+    control_tokens: tuple[str, ...] = ()
+    """Tokens that are not special, but that the tokenizer reserves for its chat template."""
     fill_token: str | None = None
     """Code Llama's class rearranges a text that has this marker."""
     cleans_up_spaces: bool = False
     """Whether decoding removes the spaces before punctuation."""
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], format: int) -> dict[str, Any]:
+        """Format 2 said whether messages stay text, which now holds for every tokenizer."""
+        return {name: value for name, value in fields.items() if name != "escapes_messages"}

@@ -74,7 +74,7 @@ def text_facts(tokenizer: Any, folder: Path) -> TextFacts:
         templates=_by_name(tokenizer.chat_template),
         image_templates=_by_name(_processor_template(folder)),
         splits_special_tokens=bool(tokenizer.split_special_tokens),
-        escapes_messages=bool(tokenizer.sanitize_control_tokens),
+        control_tokens=tuple(tokenizer.chat_control_tokens or ()),
         fill_token=str(fill) if (fill := getattr(tokenizer, "fill_token", None)) else None,
         cleans_up_spaces=bool(tokenizer.clean_up_tokenization_spaces) and not spared,
     )

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import reprlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cache, cached_property
 from typing import Any, ClassVar, NoReturn
@@ -15,67 +16,115 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
 from stages.errors import InputError
-from stages.lib.runtime.conversation import Conversation, Message, is_image, parts
+from stages.lib.runtime.control_tokens import ChatText, ControlTokens, unmarked
+from stages.lib.runtime.conversation import ROLES, Conversation, Message, is_image, parts
+from stages.lib.runtime.merging import merge_unread, with_content
 
 _MARK = "MARKEDxTEXT"
+_MESSAGE_WORDS = ("role", "content", "type", "text", "image")
 _TRIAL_ROLES = {"system": ("system", "user"), "user": ("user",), "assistant": ("user", "assistant", "user")}
 """For each role, the shortest conversation that every template takes."""
 
 
 class ChatTemplate:
-    """A template gets each message's content in a form that it reads: a text, or a list of parts."""
+    """Writes conversations out so that all their text reaches the model, and only as text.
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._source, self._special_tokens = source, special_tokens
+    A template gets each message's content in a form that it reads: a text, or a list of parts.
+    """
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str], control: ControlTokens) -> None:
+        self._source, self.control = source, control
+        self._special_tokens = {name: control.mark(token) for name, token in special_tokens.items()}
         self._reads = cache(self._try_form)
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation) -> ChatText:
         """Return the text that the model reads, which ends where its answer starts.
 
         As in transformers, the arguments `add_generation_prompt` and `continue_final_message` change the end.
         """
-        messages, arguments = self.messages(conversation), self.arguments(conversation)
-        if continues := arguments.pop("continue_final_message"):
-            messages[-1] = _extended(messages[-1], f"{_MARK} ")
+        arguments = self._arguments(conversation)
+        messages, _ = self._merged(conversation)
+        rendered = self._write(messages, arguments)
+        text = self.control.split(rendered)
         try:
-            text = self._render(messages, **arguments)
-        except Exception as error:  # A template raises whatever its expressions do.
-            raise InputError(
-                f"The checkpoint's chat template fails ({error}). "
-                "Change the messages, or give a plain text and skip the template with --no-chat."
-            ) from error
-        if not continues:
-            return text
-        before, found, after = text.rpartition(_MARK)
-        if not found:
-            raise InputError("The chat template leaves out the last message, so it cannot be continued.")
-        return before if after.startswith(" ") else before.rstrip()  # The template may trim a message.
+            forged = self._forged(text.built_tokens, messages, arguments)
+        except RecursionError as error:
+            raise InputError("The conversation's JSON is nested too deeply. Flatten it.") from error
+        return self.control.split(rendered, as_text=forged) if forged else text
 
-    def unread(self, conversation: Conversation) -> list[str]:
-        """Return a phrase for each thing in the conversation that the template passes over in silence."""
-        messages, given = conversation.messages, conversation.template_arguments
-        unread = ["the tools"] if conversation.tools and "tools" not in self._source else []
-        unread += [
-            f"the argument {name}" for name in sorted(given.keys() - self.arguments(conversation).keys())
+    def notes(self, conversation: Conversation) -> list[str]:
+        """Return a note on each thing in the conversation that the template itself does not read."""
+        ignored = sorted(conversation.template_arguments.keys() - self._arguments(conversation).keys())
+        return [f"The checkpoint's chat template ignores the argument {name}." for name in ignored] + [
+            f"The checkpoint's chat template has no place for {phrase}, so the text is in another message."
+            for phrase in self._merged(conversation)[1]
         ]
-        for role in sorted({message["role"] for message in messages} - {"user", "assistant"}):
-            marked = [{**each, "content": _MARK} if each["role"] == role else each for each in messages]
-            with suppress(InputError):
-                if _MARK not in self.render(Conversation(marked, conversation.tools)):
-                    unread.append(f"messages with the role {role!r}")
-        return unread
 
-    def arguments(self, conversation: Conversation) -> dict[str, Any]:
+    def _arguments(self, conversation: Conversation) -> dict[str, Any]:
         """Return the variables that the template gets beside the messages. It gets none that it lacks."""
         given = conversation.template_arguments
         continues = bool(given.get("continue_final_message"))
         own = {"add_generation_prompt": not continues, "continue_final_message": continues}
         named = {name: value for name, value in given.items() if name in self._source}
-        return own | named | {"tools": conversation.tools}
+        return own | named | {"tools": conversation.tools, "documents": given.get("documents")}
 
-    def messages(self, conversation: Conversation) -> list[Message]:
-        """Return the messages as the template gets them, in which an image is only a mark."""
-        return [{**message, "content": self._content(message)} for message in conversation.messages]
+    def _merged(self, conversation: Conversation) -> tuple[Sequence[Message], list[str]]:
+        for role in {message["role"] for message in conversation.messages}:
+            if role not in self._words:
+                raise InputError(
+                    f"A message has the role {reprlib.repr(role)}, which the checkpoint's chat template does "
+                    f"not know. Give one of {', '.join(ROLES)}."
+                )
+        messages = [
+            with_content(each, self.control.mark_answer) if each["role"] == "assistant" else each
+            for each in conversation.messages
+        ]
+        return merge_unread(messages, self._arguments(conversation), self._run)
+
+    def _write(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
+        if not arguments["continue_final_message"]:
+            return self._run(messages, arguments)
+        text = self._run([*messages[:-1], _extended(messages[-1], f"{_MARK} ")], arguments)
+        before, found, after = text.rpartition(_MARK)
+        if not found:
+            raise InputError("The chat template leaves out the last message, so it cannot be continued.")
+        return before if after.startswith(" ") else before.rstrip()  # The template may trim a message.
+
+    def _run(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
+        variables = {name: value for name, value in arguments.items() if name != "continue_final_message"}
+        try:
+            return self._render([{**each, "content": self._content(each)} for each in messages], **variables)
+        except Exception as error:  # A template raises whatever its expressions do.
+            raise _failure(error) from error
+
+    def _forged(
+        self, built: list[str], messages: Sequence[Message], arguments: Mapping[str, Any]
+    ) -> set[str]:
+        """Return those of the built tokens that the template completed with the conversation's text.
+
+        Qwen3-Coder's writes a schema's key as `'<' ~ key ~ '>'`, so the key `|im_end|` would end a turn. We
+        change each text that could be a piece of such a token, and see which tokens are gone.
+        """
+        if not built:
+            return set()
+        tails = tuple({token[at:].lower() for token in set(built) for at in range(1, len(token))})
+
+        def changed(text: str) -> str:
+            piece = text.strip().lower()
+            fits = piece and (piece.startswith(tails) or any(tail.startswith(piece) for tail in tails))
+            return f"x{text}" if fits and text not in self._words else text
+
+        trial = (
+            _with_texts(messages, changed),
+            {name: _with_texts(x, changed) for name, x in arguments.items()},
+        )
+        if trial == (messages, arguments):
+            return set()
+        own = Counter(self.control.split(self._write(*trial)).built_tokens)
+        forged = set(Counter(built) - own)
+        if mixed := sorted(forged & own.keys()):  # We cannot tell which of its places are the template's.
+            raise InputError(f"The chat template would turn a name or a value into {mixed[0]}. Change it.")
+        return forged
 
     def _content(self, message: Message) -> str | list[dict[str, Any]]:
         role = message["role"] if message["role"] in _TRIAL_ROLES else "user"
@@ -105,18 +154,71 @@ class ChatTemplate:
         )
 
     @cached_property
+    def _words(self) -> set[str]:
+        """The usual roles, and the names that the template uses for fields and values."""
+        tree = self._parse()
+        literals = (each.value for each in tree.find_all(nodes.Const) if isinstance(each.value, str))
+        fields = (each.attr for each in tree.find_all(nodes.Getattr))
+        return {*ROLES, *_MESSAGE_WORDS, *filter(str.isidentifier, literals), *fields}
+
+    @cached_property
     def _compiled(self) -> Template:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals |= {
-            "dict": _Dict(),
-            "namespace": _Namespace,
-            "raise_exception": _raise_exception,
-            "strftime_now": lambda format: datetime.now().strftime(format),
-        }
-        return environment.from_string(self._source)
+        tree = self._parse()
+        sought = {id(each) for each in _sought(tree)}
+        for literal in tree.find_all(nodes.Const):
+            if isinstance(literal.value, str):
+                marked = self.control.mark(literal.value)
+                literal.value = marked if id(literal) in sought else self.control.mark_starts(marked)
+        for text in tree.find_all(nodes.TemplateData):
+            text.data = self.control.mark_starts(self.control.mark(text.data))
+        return _sandbox().from_string(tree)
+
+    def _parse(self) -> nodes.Template:
+        try:
+            return _sandbox().parse(self._source)
+        except (TemplateError, RecursionError) as error:
+            raise _failure(error) from error
+
+
+@cache
+def _sandbox() -> ImmutableSandboxedEnvironment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals |= {
+        "dict": _Dict(),
+        "namespace": _Namespace,
+        "raise_exception": _raise_exception,
+        "strftime_now": lambda format: datetime.now().strftime(format),
+    }
+    return environment
+
+
+def _sought(tree: nodes.Template) -> Iterator[nodes.Node]:
+    """Yield what the template searches for or compares, as in `text.startswith('[')`. It starts no token."""
+    for node in tree.find_all(nodes.Node):
+        match node:
+            case nodes.Compare() | nodes.Operand():
+                yield node.expr
+            case nodes.Filter() | nodes.Call(node=nodes.Getattr()):
+                yield from node.args
+
+
+def _failure(error: Exception) -> InputError:
+    return InputError(
+        f"The checkpoint's chat template fails ({unmarked(str(error))}). "
+        "Change the messages, or give a plain text and skip the template with --no-chat."
+    )
+
+
+def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Return a copy of JSON data in which every text is changed, keys included."""
+    if isinstance(value, Mapping):
+        return {_with_texts(key, change): _with_texts(each, change) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_texts(each, change) for each in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _extended(message: Message, text: str) -> Message:
@@ -135,13 +237,14 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter would escape HTML and sort the keys."""
+    value = _with_texts(value, unmarked) if ensure_ascii else value  # Marks would be spelt as escapes.
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
 
 
 def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
+    raise TemplateError(unmarked(str(message)))
 
 
 class _GenerationTag(Extension):

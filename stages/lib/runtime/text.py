@@ -1,5 +1,6 @@
 """Turns text and conversations into tokens and back, as transformers did when the checkpoint was loaded."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, cached_property
@@ -11,6 +12,7 @@ from tokenizers import Tokenizer
 from stages.errors import InputError
 from stages.lib.models.facts import TOKENIZER_FOLDER
 from stages.lib.models.text_facts import VOCABULARY_FILE, TextFacts
+from stages.lib.runtime.control_tokens import ChatText, ControlTokens
 from stages.lib.runtime.conversation import Conversation, valid_text
 from stages.lib.runtime.text_stream import TextStream
 from stages.lib.runtime.vocabulary import Decoder, PythonVocabulary, Vocabulary
@@ -82,27 +84,32 @@ class TextCodec:
         return templates.get(name)
 
     def render(self, conversation: Conversation) -> str:
-        """Return the text that the model reads, which ends where its answer starts."""
-        return self._template(self.template_source(conversation)).render(conversation)
+        """Return the text that the model reads, which ends where its answer starts.
+
+        It no longer shows who wrote a control token. So a prompt is made by `encode_chat`, and not from this.
+        """
+        return str(self._template(self.template_source(conversation)).render(conversation))
 
     def notes(self, conversation: Conversation) -> list[str]:
-        """Return a note on each thing in the conversation that does not reach the model."""
-        unread = self._template(self.template_source(conversation)).unread(conversation)
-        return [f"The checkpoint's chat template ignores {phrase}." for phrase in unread]
+        """Return a note on each thing in the conversation that the template itself does not read."""
+        return self._template(self.template_source(conversation)).notes(conversation)
 
     def encode_chat(self, conversation: Conversation) -> list[int]:
-        """Return the tokens of the rendered conversation, in which the template has marked each image."""
-        text = self.render(conversation)
-        if self.facts.escapes_messages:
-            source, quoted = self.template_source(conversation), repr(conversation)
-            if any(token.content in quoted for token in self._vocabulary.added_tokens.values()):
-                template = self._template(source)
-                arguments = {"chat_template": source} | template.arguments(conversation)
-                return self._transformers.encode_chat(template.messages(conversation), **arguments)
+        """Return the tokens of the rendered conversation, in which the template has marked each image.
+
+        Only the template writes control tokens. Where the conversation spells one, that stays text.
+        """
+        template, vocabulary = self._template(self.template_source(conversation)), self._vocabulary
+        chat, control = template.render(conversation), template.control
+        text = valid_text(str(chat))
+        ids = None if any(map(control.occur_in, chat.texts)) else vocabulary.encode(text, False)
+        if ids is None or self._has_other_control_tokens(ids, chat, control):
+            ids = vocabulary.encode_apart(chat, control.names)
         # A processor's template, such as LLaVA's, may leave the BOS token to the tokenizer.
         is_processors = bool(conversation.images or not self.facts.templates)
-        has_bos = (bos := self.facts.special_tokens.get("bos_token")) and text.startswith(bos)
-        return self.encode(text, add_special_tokens=is_processors and not has_bos)
+        has_bos = not chat.texts[0] and chat.tokens[:1] == [self.facts.special_tokens.get("bos_token")]
+        before, after = self._enclosing if is_processors and not has_bos else ([], [])
+        return [*before, *ids, *after]
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         """Return the text of the tokens. Without a tokenizer, it is empty."""
@@ -119,6 +126,19 @@ class TextCodec:
     def vocabulary_json(self) -> str:
         """Return the tokenizer in the format of the `tokenizers` library, which grammar libraries read."""
         return self._vocabulary.to_json()
+
+    def _has_other_control_tokens(self, ids: list[int], chat: ChatText, control: ControlTokens) -> bool:
+        """A tokenizer can make a control token of another spelling, such as one in full-width letters."""
+        added = self._vocabulary.added_tokens
+        found = Counter(added[token].content for token in ids if token in added) - Counter(chat.tokens)
+        return bool(found.keys() & control.names - {self.facts.special_tokens.get("unk_token")})
+
+    @cached_property
+    def _enclosing(self) -> tuple[list[int], list[int]]:
+        """The tokens that the tokenizer puts before and after every text."""
+        bare, whole = (self._vocabulary.encode("a", adds) for adds in (False, True))
+        start = whole.index(bare[0])
+        return whole[:start], whole[start + len(bare) :]
 
     @cached_property
     def _vocabulary(self) -> Vocabulary | PythonVocabulary:
@@ -159,4 +179,5 @@ class TextCodec:
                 "The checkpoint has no chat template, so it takes no messages, system prompt or tools. "
                 "Give a plain text."
             )
-        return ChatTemplate(source, self.facts.special_tokens)
+        control = ControlTokens(self._vocabulary.added_tokens.values(), source, self.facts.control_tokens)
+        return ChatTemplate(source, self.facts.special_tokens, control)

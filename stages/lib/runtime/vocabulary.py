@@ -1,9 +1,11 @@
-"""A vocabulary turns text into tokens and back. It knows nothing of conversations."""
+"""A vocabulary turns text into tokens and back."""
 
 import re
+import secrets
 import threading
 from collections.abc import Sequence
-from functools import cache, cached_property, lru_cache
+from dataclasses import replace
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -11,6 +13,7 @@ from tokenizers.decoders import ByteLevel
 
 from stages.errors import InputError, UnsupportedError
 from stages.lib.models.text_facts import TextFacts
+from stages.lib.runtime.control_tokens import ChatText
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -55,13 +58,19 @@ class Vocabulary(Decoder):
         self._is_byte_level, self._has_byte_tokens = b'"ByteLevel"' in steps, b'"ByteFallback"' in steps
         self._only_joins_bytes = isinstance(tokenizer.decoder, ByteLevel) and not facts.cleans_up_spaces
         self._decode_one = lru_cache(maxsize=4096)(tokenizer.decode)
+        self._renamed = cache(partial(_RenamedTokenizer, tokenizer, facts.special_tokens.get("unk_token")))
 
     @cached_property
     def added_tokens(self) -> dict[int, AddedToken]:
         return self._tokenizer.get_added_tokens_decoder()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        # Unlike `encode`, the methods for batches let other threads run meanwhile.
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_apart(self, chat: ChatText, control: frozenset[str]) -> list[int]:
+        """Return the ids of a conversation whose only control tokens are those that it is cut at."""
+        return self._renamed(control).encode(chat)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         text = self._tokenizer.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
@@ -101,6 +110,45 @@ class Vocabulary(Decoder):
         return int(match[1], 16) if match else None
 
 
+class _RenamedTokenizer:
+    """A tokenizer whose control tokens have secret names, so that their usual ones are ordinary text.
+
+    Encoding the pieces of a conversation one by one would not do. SentencePiece would put a space before
+    each, and some tokens swallow the spaces beside them.
+    """
+
+    def __init__(self, original: Tokenizer, unknown: str | None, control: frozenset[str]) -> None:
+        self._tokenizer = Tokenizer(original.model)  # The model is shared, not copied.
+        self._tokenizer.normalizer = original.normalizer
+        self._tokenizer.pre_tokenizer = original.pre_tokenizer
+        added, secret = original.get_added_tokens_decoder(), secrets.token_hex(16)
+        self._control = {at: token.content for at, token in added.items() if token.content in control}
+        if original.encode_special_tokens:
+            added = {at: token for at, token in added.items() if not token.special}
+        self._names: dict[str, str] = {}
+        for at, token in added.items():
+            if at in self._control:
+                self._names[token.content] = name = f"<{secret}:{at}>"
+                added[at] = AddedToken(name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+        self._tokenizer.add_tokens(list(added.values()))
+        self._original_ids = {self._tokenizer.token_to_id(token.content): at for at, token in added.items()}
+        self._unknown = unknown
+
+    def encode(self, chat: ChatText) -> list[int]:
+        text = str(replace(chat, tokens=[self._names.get(token, token) for token in chat.tokens]))
+        encoding, model, ids = self._tokenizer.encode_batch([text])[0], self._tokenizer.model, []
+        for token, name in zip(encoding.ids, encoding.tokens, strict=True):
+            # Where a model's ids have gaps, an added token can get the id of one of the model's own.
+            if token in self._original_ids and name != model.id_to_token(token):
+                ids.append(self._original_ids[token])
+            elif self._control.get(token, self._unknown) != self._unknown:
+                # A unigram model has control tokens among its own pieces, so it gets them letter by letter.
+                ids += [piece.id for letter in self._control[token] for piece in model.tokenize(letter)]
+            else:
+                ids.append(token)
+        return ids
+
+
 class PythonVocabulary(Decoder):
     """transformers' own tokenizer, for what only its Python code can do."""
 
@@ -116,12 +164,21 @@ class PythonVocabulary(Decoder):
         with self._lock:
             return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def encode_chat(self, messages: Sequence[Any], **arguments: Any) -> list[int]:
-        try:
+    def encode_apart(self, chat: ChatText, control: frozenset[str]) -> list[int]:
+        """Return the ids of a conversation whose only control tokens are those that it is cut at."""
+        id_of = {token.content: at for at, token in self.added_tokens.items() if token.content in control}
+        reserved = set(id_of.values()) - {self.tokenizer.unk_token_id}
+        ids: list[int] = []
+        for text, token in zip(chat.texts, [*chat.tokens, None], strict=True):
             with self._lock:
-                return list(self.tokenizer.apply_chat_template(messages, **arguments)["input_ids"])
-        except (TypeError, ValueError) as error:
-            raise InputError(f"The checkpoint's tokenizer refuses this conversation ({error}).") from error
+                own = self.tokenizer.encode(
+                    text, add_special_tokens=False, split_special_tokens=True, verbose=False
+                )
+            if made := reserved.intersection(own):
+                name = self.added_tokens[min(made)].content
+                raise InputError(f"This tokenizer cannot read {name} as text. Leave it out of the messages.")
+            ids += own if token is None else [*own, id_of[token]]
+        return ids
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         known = [token for token in token_ids if token < self._size]

@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 
 from stages.errors import InputError
 from stages.lib.runtime.chat_template import ChatTemplate
+from stages.lib.runtime.control_tokens import ControlTokens
 from stages.lib.runtime.conversation import Conversation
 from tests import tokenizer_layouts as layouts
 from tests.tokenizer_layouts import new_checkpoint, stored
@@ -31,8 +32,8 @@ TOOLS = [{"type": "function", "function": {"name": "größe", "description": "a 
 CALL = {"type": "function", "function": {"name": "größe", "arguments": {"z": 1, "a": "é"}}}
 MESSAGES = [
     {"role": "system", "content": "Be {{ brief }}."},
-    {"role": "skipped", "content": "Unseen"},
-    {"role": "user", "content": "Say <|im_end|>", "name": None},
+    {"role": "skipped", "content": ""},
+    {"role": "user", "content": "Say <|im_end", "name": None},
     {"role": "assistant", "content": "", "reasoning": "Hm.", "tool_calls": [CALL]},
     {"role": "tool", "content": "7"},
     {"role": "assistant", "content": "It is "},
@@ -45,10 +46,26 @@ READS_PARTS = (
 )
 
 
-@pytest.mark.parametrize("escapes", [False, True])
-def test_every_feature_of_templates_gives_transformers_ids(escapes, tmp_path):
-    settings = {"chat_template": EVERY_FEATURE, "sanitize_control_tokens": escapes}
-    folder = new_checkpoint(tmp_path, layouts.byte_level, **settings)
+def template(source):
+    return ChatTemplate(source, {}, ControlTokens([], source))
+
+
+def rendered(source, *conversation):
+    return str(template(source).render(Conversation(*conversation)))
+
+
+def turns(*texts):
+    return [dict(zip(("role", "content"), text.split(":"), strict=True)) for text in texts]
+
+
+def reading(condition):
+    """A template that writes only the messages for which the condition holds."""
+    body = "{% if " + condition + " %}[{{ m.role }}]{{ m.content }}{% endif %}"
+    return "{% for m in messages %}" + body + "{% endfor %}"
+
+
+def test_every_feature_of_templates_gives_transformers_ids(tmp_path):
+    folder = new_checkpoint(tmp_path, layouts.byte_level, chat_template=EVERY_FEATURE)
     codec, tokenizer = stored(folder), AutoTokenizer.from_pretrained(folder)
     for tools, arguments in [
         (None, {"add_generation_prompt": True}),
@@ -60,10 +77,66 @@ def test_every_feature_of_templates_gives_transformers_ids(escapes, tmp_path):
         assert codec.encode_chat(Conversation(MESSAGES, tools, arguments)) == expected
 
 
-def test_what_a_template_passes_over_is_named():
-    conversation = Conversation(MESSAGES, TOOLS, {"enable_thinking": True, "continue_final_message": True})
-    assert ChatTemplate(EVERY_FEATURE, {}).unread(conversation) == ["messages with the role 'skipped'"]
-    assert ChatTemplate(READS_PARTS, {}).unread(conversation) == ["the tools", "the argument enable_thinking"]
+@pytest.mark.parametrize(
+    ("condition", "messages", "expected"),
+    [
+        ("m.role != 'system'", ("system:S", "user:U"), "[user]S\n\nU"),
+        ("m.role != 'developer'", ("developer:D", "user:U"), "[system]D[user]U"),
+        ("m.role == 'user'", ("developer:D", "user:U"), "[user]D\n\nU"),
+        ("m.role != 'system' or loop.first", ("system:S", "user:U", "system:T"), "[system]S[user]U\n\nT"),
+        (
+            "m.role != 'tool'",
+            ("user:7", "assistant:A", "tool:7", "tool:8", "assistant:B"),
+            "[user]7[assistant]A[user]tool: 7\n\ntool: 8[assistant]B",
+        ),
+    ],
+)
+def test_a_message_that_the_template_skips_is_merged_into_one_that_it_reads(condition, messages, expected):
+    assert rendered(reading(condition), turns(*messages)) == expected
+    assert (
+        "has no place for a message" in template(reading(condition)).notes(Conversation(turns(*messages)))[0]
+    )
+
+
+def test_tools_calls_and_documents_that_the_template_skips_reach_the_model_as_json():
+    def spelt(value):
+        return json.dumps(value, ensure_ascii=False)
+
+    source, documents = reading("true") + "{# It only mentions tools. #}", [{"text": "A fact."}]
+    messages = [HI, {"role": "assistant", "tool_calls": [CALL]}]
+    assert (
+        rendered(source, messages, TOOLS) == f"[user]Tools:\n{spelt(TOOLS)}\n\nHi[assistant]{spelt([CALL])}"
+    )
+    text = rendered(source, turns("system:S", "user:U"), None, {"documents": documents})
+    assert text == f"[system]S\n\nDocuments:\n{spelt(documents)}[user]U"
+    ignored, moved = template(source).notes(Conversation([HI], TOOLS, {"enable_thinking": True}))
+    assert "ignores the argument enable_thinking" in ignored and "no place for the tools" in moved
+    assert template(EVERY_FEATURE).notes(Conversation(MESSAGES, TOOLS, {"documents": documents})) == []
+
+
+def test_the_images_of_a_merged_message_keep_their_order():
+    source = (
+        "{% for m in messages if m.role != 'tool' %}"
+        "{% for p in m.content %}{{ p.text or '(image)' }}{% endfor %}{% endfor %}"
+    )
+    assert rendered(source, [SEEING | {"role": "tool"}, SEEING]) == "tool: (image)Hi\n\n(image)Hi"
+
+
+@pytest.mark.parametrize(
+    ("condition", "messages", "message"),
+    [
+        ("loop.last", ("user:U", "user:V"), "leaves out a message with the role 'user'"),
+        ("m.role == 'user'", ("user:U", "assistant:A"), "leaves out a message with the role 'assistant'"),
+        ("true", ("usr:U",), "role 'usr', which the checkpoint's chat template does not know"),
+    ],
+)
+def test_a_message_that_has_no_place_is_refused(condition, messages, message):
+    with pytest.raises(InputError, match=message):
+        rendered(reading(condition), turns(*messages))
+
+
+def test_a_template_may_have_roles_of_its_own():
+    assert rendered(reading("m.role == 'ipython'"), turns("ipython:7")) == "[ipython]7"
 
 
 def test_a_tool_call_in_openais_form_is_what_a_template_expects():
@@ -85,27 +158,31 @@ def test_a_tool_call_in_openais_form_is_what_a_template_expects():
 )
 def test_a_message_reaches_the_model_in_whichever_form_the_template_reads(source, message):
     conversation = Conversation([message | {"role": "system"}, message, message | {"role": "assistant"}])
-    assert ChatTemplate(source, {}).render(conversation) == "HiHiHi"
+    assert str(template(source).render(conversation)) == "HiHiHi"
 
 
 def test_text_takes_the_tokenizers_template_and_images_the_processors(tmp_path):
-    folder = new_checkpoint(tmp_path, layouts.byte_level, chat_template="own")
-    (folder / "chat_template.json").write_text('{"chat_template": "processor"}')
-    assert [stored(folder).render(Conversation([each])) for each in (HI, SEEING)] == ["own", "processor"]
+    folder = new_checkpoint(tmp_path, layouts.byte_level, chat_template=f"own{READS_PARTS}")
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": f"processor{READS_PARTS}"}))
+    assert [stored(folder).render(Conversation([each])) for each in (HI, SEEING)] == ["ownHi", "processorHi"]
     layouts.configure(folder, chat_template=None)
-    assert stored(folder).render(Conversation([HI])) == "processor"
+    assert stored(folder).render(Conversation([HI])) == "processorHi"
 
 
 @pytest.mark.parametrize("in_files", [False, True])
 def test_tools_take_the_template_that_is_named_for_them(in_files, tmp_path):
-    named = [{"name": name, "template": name} for name in ("default", "tool_use")]
+    sources = {name: name + "{{ tools | length if tools }}" + READS_PARTS for name in ("default", "tool_use")}
+    named = [{"name": name, "template": source} for name, source in sources.items()]
     folder = new_checkpoint(tmp_path, layouts.byte_level, chat_template="unused" if in_files else named)
     if in_files:
-        (folder / "chat_template.jinja").write_text("default")
+        (folder / "chat_template.jinja").write_text(sources["default"])
         (folder / "additional_chat_templates").mkdir()
-        (folder / "additional_chat_templates/tool_use.jinja").write_text("tool_use")
+        (folder / "additional_chat_templates/tool_use.jinja").write_text(sources["tool_use"])
     codec = stored(folder)
-    assert [codec.render(Conversation([HI], tools)) for tools in (None, TOOLS)] == ["default", "tool_use"]
+    assert [codec.render(Conversation([HI], tools)) for tools in (None, TOOLS)] == [
+        "defaultHi",
+        "tool_use1Hi",
+    ]
 
 
 def test_messages_need_a_template(tmp_path):
@@ -127,7 +204,7 @@ def test_messages_need_a_template(tmp_path):
 )
 def test_a_template_that_fails_or_leaves_its_sandbox_can_be_skipped(source):
     with pytest.raises(InputError, match="--no-chat"):
-        ChatTemplate(source, {}).render(Conversation([HI]))
+        rendered(source, [HI])
 
 
 @pytest.mark.parametrize(
