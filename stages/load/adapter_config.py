@@ -25,11 +25,14 @@ _OTHER_KINDS = {
 }
 # These mattered only in training, or say what the tensors themselves show.
 _IRRELEVANT = re.compile(
-    r"peft_(type|version)|task_type|auto_mapping|base_model_name_or_path|revision|inference_mode"
+    r"peft_type|task_type|auto_mapping|base_model_name_or_path|revision|inference_mode"
     r"|init_lora_weights|(loftq|eva|corda|astra|lora_ga|runtime)_config|lora_dropout|bias|lora_bias"
     r"|fan_in_fan_out|megatron_core|qalora_group_size|layers_pattern|ensure_weight_tying|merge_weights"
     r"|(target_)?modules_to_tie"
 )
+_NEWEST_PEFT = (0, 22)
+"""The keys above and those of `LoraConfig` are all that peft has, up to this release."""
+_OF_A_TRAINER = "unsloth_"
 _LEAVE_THE_BASE_ALONE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 """These are the initialisations after which an adapter still adds to the published weights."""
 
@@ -50,6 +53,8 @@ class LoraConfig:
     layers_to_transform: tuple[int, ...] | int = ()
     modules_to_save: tuple[str, ...] = ()
     trainable_token_indices: tuple[int, ...] | dict[str, tuple[int, ...]] = ()
+    peft_version: str = "0.17.0"
+    """peft has recorded its version since 0.18."""
 
     @classmethod
     def parse(cls, document: Mapping[str, Any]) -> Self:
@@ -63,6 +68,7 @@ class LoraConfig:
             except RecordError as error:
                 raise InputError(f"Correct {key} in {ADAPTER_CONFIG}: {error}.") from error
         config = decode(cls, given)
+        config._refuse_newer_settings(document)
         ranks, alphas = (
             (config.r, *config.rank_pattern.values()),
             (config.lora_alpha, *config.alpha_pattern.values()),
@@ -101,6 +107,45 @@ class LoraConfig:
         if isinstance(self.target_modules, str) or self.exclude_modules or self.layers_to_transform != ():
             return False
         return any(f".{module}".endswith(f".{target}") for target in self.target_modules)
+
+    def transposes_experts(self, are_transposed: bool) -> bool | None:
+        """Return whether the adapter's peft took fused experts to be [in, out], or None if that is unknown.
+
+        `are_transposed` says whether they really are. Up to 0.18, peft took all of them to be so, and 0.19.0
+        took each kind for the other. Both changes came in the middle of a development version.
+        """
+        match self._version:
+            case None | (0, 19, 1, True):
+                return None
+            case (0, 18, 2, True):
+                return None if are_transposed else True
+            case (0, 19, 0, _):
+                return not are_transposed
+            case version:
+                return are_transposed or version < (0, 19)
+
+    @cached_property
+    def _version(self) -> tuple[int, int, int, bool] | None:
+        """peft's three numbers, and whether this was a development version that led up to them."""
+        found = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", self.peft_version)
+        return (int(found[1]), int(found[2]), int(found[3]), "dev" in self.peft_version) if found else None
+
+    def _refuse_newer_settings(self, document: Mapping[str, Any]) -> None:
+        """Refuse a key that a newer peft may have applied.
+
+        In any other adapter, an unknown key is a trainer's own. peft ignored it, so it changed nothing.
+        """
+        # A development version has the number of a patch, but may hold the next release's features.
+        if self._version and (*self._version[:2], self._version[3]) <= (*_NEWEST_PEFT, False):
+            return
+        known = {*_OTHER_KINDS, *(each.name for each in fields(self))}
+        for key, value in document.items():
+            if value and not (key in known or _IRRELEVANT.fullmatch(key) or key.startswith(_OF_A_TRAINER)):
+                raise UnsupportedError(
+                    f"{ADAPTER_CONFIG} sets {key!r:.100}, which may be a new setting of peft "
+                    f"{self.peft_version:.40}. If it does not change what the adapter computes, remove it. "
+                    f"{_MERGE_YOURSELF}"
+                )
 
     @cached_property
     def _ranks(self) -> list[tuple[re.Pattern[str], int]]:
@@ -142,14 +187,8 @@ def _refuse_other_kinds(document: Mapping[str, Any]) -> None:
             "Save it as plain LoRA, with path_initial_model_for_weight_conversion in peft's save_pretrained. "
             "If the base already holds the changed weights, set init_lora_weights to true."
         )
-    known = {each.name for each in fields(LoraConfig)}
     for key, value in document.items():
         if value and key in _OTHER_KINDS:
             raise UnsupportedError(
                 f"The adapter uses {_OTHER_KINDS[key]} ({key}), which is not supported. {_MERGE_YOURSELF}"
-            )
-        if value and key not in known and not _IRRELEVANT.fullmatch(key):
-            raise UnsupportedError(
-                f"{ADAPTER_CONFIG} sets {key!r:.100}, which this version does not know. If that does not "
-                f"change what the adapter computes, remove it. {_MERGE_YOURSELF}"
             )

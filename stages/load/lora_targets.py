@@ -2,13 +2,14 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from transformers import PreTrainedModel
 from transformers import core_model_loading as rules
 from transformers.pytorch_utils import Conv1D
 
 from stages.errors import InputError, UnsupportedError
+from stages.lib.models.checkpoints.files import ADAPTER_CONFIG
 from stages.lib.models.checkpoints.pieces import Shape
 from stages.lib.models.checkpoints.updates import AddedBias, LowRank, Update
 from stages.load.adapter_config import LoraConfig, misfit
@@ -43,10 +44,36 @@ class LoraTargets:
         self._model, self._shapes, self._config = model, shapes, config
         self._renamer = Renamer(model, shapes)
 
-    def updates(self, module: LoraModule) -> dict[str, Update]:
-        """Return the module's update of each parameter, or nothing if the model has no such module."""
-        if not (target := self._target(module)):
-            return {}
+    def updates(self, modules: list[LoraModule]) -> list[dict[str, Update]]:
+        """Return each module's update of each parameter, or nothing if the model has no such module."""
+        found = [(module, self._target(module)) for module in modules]
+        if stacks := [(module, target) for module, target in found if target and target.experts]:
+            transposed = self._transposes_experts(stacks)
+            found = [(m, replace(t, transposed=transposed) if t and t.experts else t) for m, t in found]
+        return [self._updates(module, target) if target else {} for module, target in found]
+
+    def _transposes_experts(self, stacks: list[tuple[LoraModule, _Target]]) -> bool:
+        """Return whether the factors of fused experts multiply to the transposes of their matrices.
+
+        That depends on the releases of peft and transformers that trained them. Any matrix that is not
+        square shows it for all. Only if there is none does the version of peft decide.
+        """
+        for module, target in stacks:
+            a, b = module.tensors.get("A"), module.tensors.get("B")
+            if a and b and len(set(target.shape)) == 2:
+                product = (*b.shape[:1], *a.shape[-1:])
+                if product in (target.shape, target.shape[::-1]):
+                    return product != target.shape
+        transposed = self._config.transposes_experts(self._is_transposed(stacks[0][1].parameter))
+        if transposed is None:
+            raise UnsupportedError(
+                f"The factors of {stacks[0][1].key} could lie either way round, since peft "
+                f"{self._config.peft_version:.40} wrote both. Set peft_version in {ADAPTER_CONFIG} to the "
+                "release that gives the adapter's right answers, or merge it with the peft that trained it."
+            )
+        return transposed
+
+    def _updates(self, module: LoraModule, target: _Target) -> dict[str, Update]:
         updates: dict[str, Update] = {target.parameter: _low_rank(module, target, self._config)}
         if bias := module.tensors.get("B.bias"):
             name = f"{target.parameter.removesuffix('.weight')}.bias"
@@ -78,7 +105,7 @@ class LoraTargets:
             if found := self._renamer.find(key := f"{module}.{leaf}"):
                 name, shape = found[0], self._shapes[found[0]]
                 if len(shape) == 3:
-                    targets.append(_Target(name, shape[1:], key, self._is_transposed(name), experts=shape[0]))
+                    targets.append(_Target(name, shape[1:], key, experts=shape[0]))
                 else:
                     targets.append(_Target(name, shape, key))
         return sorted(targets, key=lambda target: list(self._shapes).index(target.parameter))

@@ -143,8 +143,8 @@ class _Merger:
     def _lora_updates(self, modules: list[LoraModule]) -> dict[str, list[Update]]:
         targets = LoraTargets(self._model, self._shapes, self._config)
         updates = defaultdict(list)
-        for module in modules:
-            if not (found := targets.updates(module)):
+        for module, found in zip(modules, targets.updates(modules), strict=True):
+            if not found:
                 self._refuse_unless_cut(module.name)
             for name, update in found.items():
                 updates[name].append(update)

@@ -15,6 +15,7 @@ from stages.errors import InputError
 from stages.lib.models.checkpoints import updates
 from stages.lib.models.checkpoints.parameters import ParameterIndex, Parameters
 from stages.lib.probes.reference_model import ReferenceModel
+from stages.load import adapter_config
 from stages.progress import Progress
 from tests import checkpoints
 from tests.adapters import ATTENTION, PROMPTS, edit_adapter_config, logits, write_adapter
@@ -180,6 +181,82 @@ def test_experts_that_were_modules_of_their_own_when_trained(kind, modules, base
     )
 
 
+def turn_factors(folder, experts):
+    """Store each expert's update as the product of the transposed factors, which is the other way round."""
+    tensors = load_file(folder / WEIGHTS)
+    for name in [name for name in tensors if ".lora_A." in name]:
+        a, b = tensors[name], tensors[other := name.replace("lora_A", "lora_B")]
+        tensors[name] = b.unflatten(1, (-1, experts)).permute(2, 1, 0).flatten(0, 1).contiguous()
+        tensors[other] = a.unflatten(0, (experts, -1)).permute(2, 1, 0).flatten(1).contiguous()
+    checkpoints.remove_weights(folder)
+    save_file(tensors, folder / WEIGHTS)
+
+
+@pytest.fixture(scope="module")
+def square_bases(bases, tmp_path_factory):
+    """For each kind of fused experts, a base in which the matrices of `down_proj` are square."""
+    parent = tmp_path_factory.mktemp("square")
+    widths = {kind: checkpoints.read_config(bases(kind))["hidden_size"] for kind in (MOE, "gpt_oss")}
+    fields = {
+        MOE: {"num_hidden_layers": 1, "moe_intermediate_size": widths[MOE]},
+        "gpt_oss": {"intermediate_size": widths["gpt_oss"]},
+    }
+    return {kind: checkpoints.resized(kind, parent, **own) for kind, own in fields.items()}
+
+
+@pytest.mark.parametrize(
+    ("kind", "version", "stacks", "is_turned"),
+    [
+        (MOE, None, EXPERTS[1:], True),
+        (MOE, "0.18.1", EXPERTS[1:], True),
+        (MOE, "0.18.1", EXPERTS, True),
+        (MOE, "0.18.2.dev0@abc", EXPERTS[1:], True),
+        (MOE, "0.19.0", EXPERTS[1:], True),
+        (MOE, "0.19.1", EXPERTS[1:], False),
+        (MOE, "0.19.1.dev0", EXPERTS, True),
+        (MOE, "0.18.1", EXPERTS, False),  # As when transformers 4 held a model's experts transposed.
+        ("gpt_oss", "0.18.1", EXPERTS[1:], False),
+        ("gpt_oss", "0.19.0", EXPERTS[1:], True),
+    ],
+)
+def test_factors_of_fused_experts_lie_as_their_peft_wrote_them(
+    kind, version, stacks, is_turned, square_bases, load, tmp_path
+):
+    """The matrices of `down_proj` are square, so their factors fit either way round."""
+    folder = tmp_path / "adapter"
+    model = write_adapter(square_bases[kind], folder, target_modules=[], target_parameters=stacks)
+    if is_turned:
+        turn_factors(folder, model.config.num_local_experts)
+    assert_computes(load(edit_adapter_config(folder, peft_version=version)), model)
+
+
+def test_square_factors_that_could_lie_either_way_are_refused(square_bases, load, tmp_path):
+    write_adapter(square_bases[MOE], tmp_path / "adapter", target_modules=[], target_parameters=EXPERTS[1:])
+    with pytest.raises(InputError, match=r"down_proj could lie either way round.*peft_version"):
+        load(edit_adapter_config(tmp_path / "adapter", peft_version="0.19.1.dev0"))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"unsloth_training_method": "lora", "trainer": {"epochs": 3}, "peft_version": "0.22.0"},
+        {"unsloth_fixed": True, "trainer": "mine", "peft_version": None},
+        {"unsloth_training_method": "qlora", "use_novelty": False, "peft_version": "1.4.0"},
+    ],
+)
+def test_a_trainer_s_own_keys_change_nothing(fields, plain, load):
+    expected = load(plain).parameters()
+    checkpoints.assert_same_tensors(load(edit_adapter_config(plain, **fields)).parameters(), expected)
+
+
+def test_every_setting_of_the_installed_peft_is_known():
+    """If this fails after an upgrade of peft, find out what the new setting does, and list it."""
+    document = LoraConfig().to_dict()
+    newer = adapter_config.LoraConfig(peft_version="9.0.0")
+    with pytest.raises(InputError, match="sets 'use_novelty'"):  # The first unknown key is the one named.
+        newer._refuse_newer_settings(dict.fromkeys([*document, "use_novelty"], True))
+
+
 def test_merged_bytes_depend_on_neither_the_rows_read_nor_the_order_of_sums(bases, load, tmp_path):
     write_adapter(bases(DENSE), tmp_path / "adapter", **FEATURES["DoRA"])
     loaded = load(tmp_path / "adapter")
@@ -278,7 +355,8 @@ def test_a_cut_model_takes_its_layers_of_the_adapter(plain, load):
         ({"init_lora_weights": "pissa_niter_4"}, "init_lora_weights=pissa_niter_4.*changed base weights"),
         ({"alora_invocation_tokens": [5]}, r"activated LoRA \(alora_invocation_tokens\)"),
         ({"layer_replication": [[0, 1]]}, "replicated layers"),
-        ({"use_novelty": True}, "sets 'use_novelty', which this version does not know"),
+        ({"use_novelty": True, "peft_version": "1.4.0"}, "'use_novelty', which may be a new setting of peft"),
+        ({"use_novelty": True, "peft_version": "0.22.1.dev0@abc"}, "may be a new setting"),
         ({"r": "4"}, "Correct r in .*'4' where a value of type int belongs"),
         ({"r": 0}, "a rank below 1"),
         ({"alpha_pattern": {"(": 2}}, "no regular expression"),
