@@ -37,6 +37,8 @@ _TRAINING_ONLY = re.compile(
 _UNSIGNED = ("rope_theta", "partial_rotary_factor", "rms_norm_eps")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _OTHER_HEADS = re.compile(r"\w*(Classification|QuestionAnswering|MultipleChoice|DoubleHeads)")
+_OF_FIXED_LENGTH = re.compile(r"architectures|time_step_limit|(mlp|ssm)_multipliers|\w+_token_ids?|\w+_range")
+"""These lists say nothing of layers, even where they happen to have as many entries."""
 _SHARED_MODEL_CODE = ("modeling_rope_utils.py", "masking_utils.py")
 
 
@@ -96,7 +98,7 @@ def cut_layers(config: PreTrainedConfig, layers: int) -> PreTrainedConfig:
     if not 1 <= layers <= total:
         raise InputError(f"model.layers={layers}, but the model has {total} layers. Give 1 to {total}.")
     section = next((fields[key] for key in config.sub_configs if getattr(config, key) is text), fields)
-    section |= {key: value[:layers] for key, value in section.items() if _per_layer(value, total)}
+    section |= {key: value[:layers] for key, value in section.items() if _per_layer(key, value, total)}
     section[text.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = layers
     if numbers := section.get("ple_layer_ids"):  # These count from 1.
         section["ple_layer_ids"] = [number for number in numbers if number <= layers]
@@ -118,8 +120,8 @@ def one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:400] or type(error).__name__
 
 
-def _per_layer(value: Any, total: int) -> bool:
-    return isinstance(value, list) and len(value) == total
+def _per_layer(key: str, value: Any, total: int) -> bool:
+    return isinstance(value, list) and len(value) == total and not _OF_FIXED_LENGTH.fullmatch(key)
 
 
 def _model_type(fields: Mapping[str, Any]) -> str:

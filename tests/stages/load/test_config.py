@@ -12,7 +12,7 @@ from stages.lib.models.miniatures.tokenizer import SPECIAL_IDS
 from stages.load.options import LoadOptions
 from stages.load.stage import describe
 from stages.progress import Progress
-from tests.checkpoints import CONFIGS, Memo, edit_config, miniature, needs_configs, read_config, write_config
+from tests.checkpoints import CONFIGS, Memo, edit_config, needs_configs, read_config, write_config
 from tests.layouts import interval_for_layer_types, older_rope_keys
 
 LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
@@ -199,10 +199,17 @@ def test_an_n_gram_hash_that_the_config_does_not_give_is_refused(miniature, load
         load(edit_config(folder, seed=1))
 
 
-def test_a_miniature_or_a_cut_model_is_known_to_be_untrained(load, tmp_path):
-    folder = miniature("llama", tmp_path)
+def test_a_miniature_or_a_cut_model_is_known_to_be_untrained(load, miniature):
+    folder = miniature("llama")
     assert load(folder).facts.untrained == "it is a miniature with random weights"
     (folder / files.MINIATURE).unlink()
     layers = read_config(folder)["num_hidden_layers"]
     assert load(folder, layers=layers).facts.untrained is None
     assert load(folder, layers=1).facts.untrained == f"it is cut to its first 1 of {layers} layers"
+
+
+def test_a_cut_leaves_lists_that_only_happen_to_be_as_long_as_the_model(load, miniature):
+    folder = edit_config(miniature("falcon_h1"), mlp_multipliers=[0.5, 2.0])
+    assert read_config(folder)["num_hidden_layers"] == 2
+    config = load(folder, layers=1).config
+    assert (config["mlp_multipliers"], len(config["time_step_limit"])) == ([0.5, 2.0], 2)
