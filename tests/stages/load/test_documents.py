@@ -27,7 +27,7 @@ def test_any_bytes_give_an_object_or_a_message_that_names_the_file(data):
     try:
         assert isinstance(parse_document(data, "config.json"), dict)
     except InputError as error:
-        assert str(error).startswith("config.json ")
+        assert str(error).startswith(("config.json ", "config.json, line"))
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_any_bytes_give_an_object_or_a_message_that_names_the_file(data):
     [
         (b'{"a": 1,\n}', "line 2"),
         (b'{"a": 1, "a": 2}', "'a' is given twice"),
-        (b'{"a": "caf\xe9"}', "Save it as UTF-8"),
+        (b'{"a": "caf\xe9"}', "Save the file as UTF-8"),
         (b"[]", "must hold a JSON object"),
         (b'{"a":' * 40 + b"1" + b"}" * 40, "limit of 32 levels"),
         (b"[" * 10**6, "limit of 32 levels"),

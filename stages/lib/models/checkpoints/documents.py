@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.errors import InputError
+from stages.unicode import decode_text
 
 MAX_CONFIG_BYTES = 16 << 20
 MAX_TABLE_BYTES = 100 << 20
@@ -18,14 +19,14 @@ def read_document(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
 
 
 def read_text(path: Path) -> str:
-    return _decode(_read_bytes(path, MAX_TABLE_BYTES), str(path))
+    return decode_text(_read_bytes(path, MAX_TABLE_BYTES), path)
 
 
 def parse_document(data: bytes, where: str) -> dict[str, Any]:
     """Return the JSON object in `data`. Errors say that it came from `where`."""
     too_deep = InputError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels. Check the file.")
     try:
-        document = json.loads(_decode(data, where), object_pairs_hook=_unambiguous)
+        document = json.loads(decode_text(data, where), object_pairs_hook=_unambiguous)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -46,13 +47,6 @@ def _read_bytes(path: Path, limit: int) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def _decode(data: bytes, where: str) -> str:
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{where} is not Unicode text (at byte {error.start}). Save it as UTF-8.") from error
 
 
 def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

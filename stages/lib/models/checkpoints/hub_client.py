@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
-from traceback import walk_tb
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -56,7 +56,7 @@ class Repository:
 
     @classmethod
     def named(cls, name: str) -> Self:
-        constants = _library().constants
+        constants = hub_library().constants
         return cls(name, Path(constants.HF_HUB_CACHE).absolute(), constants.ENDPOINT)
 
     @property
@@ -96,12 +96,7 @@ class Repository:
     def identify(self, commit: str, name: str) -> FileIdentity | None:
         """Ask for a file's identity without fetching it. The ETag of a large file is its SHA-256."""
         with self._client(name) as hub:
-            file = hub.get_hf_file_metadata(
-                hub.hf_hub_url(self.name, name, revision=commit, endpoint=self.endpoint),
-                timeout=hub.constants.HF_HUB_ETAG_TIMEOUT,
-                endpoint=self.endpoint,
-                retry_on_errors=True,
-            )
+            file = self._metadata(hub, commit, name)
         return listed_identity(file.etag, file.size)
 
     def read_range(self, commit: str, name: str, offset: int, size: int) -> bytes:
@@ -124,7 +119,7 @@ class Repository:
         return bytes(data[start : start + size])
 
     def download(self, commit: str, name: str, progress: Progress) -> None:
-        """Fetch a file into the Hub cache. The client checks only its size."""
+        """Fetch a file into the Hub cache. The caller checks its digest, since the client does not."""
         with self._client(name) as hub:
             # The client retries a server error while it asks about a file, but not while it fetches it.
             for wait in _WAITS_AFTER_SERVER_ERROR:
@@ -149,16 +144,33 @@ class Repository:
                     tqdm_class=bar,
                 )
             except Exception as error:
-                if not _comes_from_xet(error):
+                # Xet's client raises only built-in classes. Those of the disk have an error number.
+                own = hub.errors.HTTPError, hub.errors.LocalEntryNotFoundError, hub.errors.FileMetadataError
+                is_explained = isinstance(error, own) or getattr(error, "errno", None)
+                if is_explained or not self._comes_from_xet(hub, commit, name):
                     raise
                 raise StageError(
                     f"Cannot fetch {name} of {self.name} from Xet, the Hub's storage: {_quoted(error)}. Let "
                     "your firewall reach Xet's hosts, or set HF_HUB_DISABLE_XET=1 to use plain HTTP."
                 ) from error
 
+    def _comes_from_xet(self, hub: Any, commit: str, name: str) -> bool:
+        """Return whether the client fetches this file from Xet, and not over plain HTTP."""
+        if hub.constants.HF_HUB_DISABLE_XET or not find_spec("hf_xet"):
+            return False
+        return self._metadata(hub, commit, name).xet_file_data is not None
+
+    def _metadata(self, hub: Any, commit: str, name: str) -> Any:
+        return hub.get_hf_file_metadata(
+            hub.hf_hub_url(self.name, name, revision=commit, endpoint=self.endpoint),
+            timeout=hub.constants.HF_HUB_ETAG_TIMEOUT,
+            endpoint=self.endpoint,
+            retry_on_errors=True,
+        )
+
     @contextmanager
     def _client(self, wanted: str) -> Iterator[Any]:
-        hub = _library()
+        hub = hub_library()
         if hub.constants.is_offline_mode():
             raise self._unavailable(wanted, "the Hub is set to offline", "Unset HF_HUB_OFFLINE to fetch it.")
         from huggingface_hub import errors
@@ -191,7 +203,7 @@ class Repository:
         return UnavailableError(f"{absent}: {cause}. {remedy}", cause)
 
 
-def _library() -> Any:
+def hub_library() -> Any:
     """Return huggingface_hub with its telemetry off. It imports its parts lazily, so this costs little."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
@@ -217,11 +229,6 @@ def _diagnosis(error: BaseException, errors: Any) -> tuple[str, str]:
     if "Timeout" in (kind := type(error).__name__):
         remedy = "Check the network, or raise HF_HUB_ETAG_TIMEOUT and HF_HUB_DOWNLOAD_TIMEOUT."
     return f"the Hub cannot be reached ({kind})", remedy
-
-
-def _comes_from_xet(error: Exception) -> bool:
-    """Return whether a download from Xet raised the error. Its client raises only built-in classes."""
-    return any(frame.f_code.co_name == "xet_get" for frame, _ in walk_tb(error.__traceback__))
 
 
 def _quoted(error: Exception) -> str:
