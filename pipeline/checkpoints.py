@@ -17,11 +17,9 @@ from pipeline.engine.execution.calls import import_stage
 from pipeline.engine.keys import hash_of
 from pipeline.workspace import Workspace
 from stages.errors import BuildError, StageError
+from stages.lib.models.checkpoints.folder import Checkpoint, Location, Memo
 from stages.lib.models.checkpoints.opening import (
     MINIATURE_GENERATOR,
-    Checkpoint,
-    Location,
-    Memo,
     Pins,
     open_checkpoint,
     open_miniature,

@@ -12,7 +12,7 @@ from pipeline.engine.nodes import Node
 from pipeline.units import format_size
 from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import InputError, StageError
-from stages.lib.models.checkpoints.opening import Checkpoint
+from stages.lib.models.checkpoints.folder import Checkpoint
 
 
 def require_weights(checkpoint: Checkpoint, build: SweepBuild) -> None:

@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from stages.lib.models.architecture import model_class
-from stages.lib.models.checkpoints.opening import Checkpoint, open_checkpoint
+from stages.lib.models.checkpoints.folder import Checkpoint
+from stages.lib.models.checkpoints.opening import open_checkpoint
 from stages.lib.models.checkpoints.parameters import Parameters
 from stages.lib.models.facts import ModelFacts
 from stages.lib.models.miniatures import write_miniature

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from stages.errors import InputError, UnsupportedError
-from stages.lib.models.checkpoints.pieces import Piece, Stored
+from stages.lib.models.checkpoints.pieces import Piece
+from stages.lib.models.checkpoints.stored import Stored
 from stages.load.adapter_config import LoraConfig
 
 _PREFIX = "base_model.model."

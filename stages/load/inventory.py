@@ -8,7 +8,8 @@ from transformers import PreTrainedModel
 
 from stages.errors import InputError
 from stages.lib.models.architecture import computed_tables, tied_groups
-from stages.lib.models.checkpoints.pieces import Piece, ReadInto
+from stages.lib.models.checkpoints.pieces import Piece
+from stages.lib.models.checkpoints.stored import ReadInto
 from stages.load.names import bare
 
 _DRAFT_HEAD = "mtp."

@@ -5,7 +5,8 @@ from itertools import accumulate
 from typing import Any
 
 from stages.errors import InputError
-from stages.lib.models.checkpoints.pieces import Joined, Piece, Rows, Shape, Stacked, Transposed
+from stages.lib.models.checkpoints.pieces import Joined, Piece, Rows, Stacked, Transposed
+from stages.lib.quantize.blocks import Shape
 
 _FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 # These give the fields that each spelling of a delta-net input projection holds.

@@ -10,8 +10,8 @@ from transformers.pytorch_utils import Conv1D
 
 from stages.errors import InputError, UnsupportedError
 from stages.lib.models.checkpoints.files import ADAPTER_CONFIG
-from stages.lib.models.checkpoints.pieces import Shape
 from stages.lib.models.checkpoints.updates import AddedBias, LowRank, Update
+from stages.lib.quantize.blocks import Shape
 from stages.load.adapter_config import LoraConfig, misfit
 from stages.load.adapter_tensors import LoraModule
 from stages.load.names import Renamer, bare

@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 
 from stages.errors import InputError
 from stages.lib.models.architecture import decoder_layers, tied_groups
-from stages.lib.models.checkpoints.pieces import Adapted, Joined, Piece, Rows, Stored
+from stages.lib.models.checkpoints.pieces import Adapted, Joined, Piece, Rows
+from stages.lib.models.checkpoints.stored import Stored
 from stages.lib.models.checkpoints.updates import ReplacedRows, Update
 from stages.load.adapter_config import LoraConfig, misfit
 from stages.load.adapter_tensors import AdapterTensors, LoraModule, sort_tensors

@@ -17,7 +17,8 @@ from transformers.pytorch_utils import Conv1D
 
 from stages.errors import InputError, UnsupportedError
 from stages.lib.models.checkpoints.packings import Integers
-from stages.lib.models.checkpoints.pieces import Piece, Rows, Shape, Transposed
+from stages.lib.models.checkpoints.pieces import Piece, Rows, Transposed
+from stages.lib.quantize.blocks import Shape
 from stages.load.layouts import from_other_layout, joined, orient_experts, stack_experts
 
 # Training wrappers and re-saves put these before a name.

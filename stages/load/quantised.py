@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from stages.errors import InputError
 from stages.lib.models.checkpoints.packings import Fp4, Integers, Packing
-from stages.lib.models.checkpoints.pieces import Piece, ReadInto, Scaled, Shape, Stored, Transposed
+from stages.lib.models.checkpoints.pieces import Piece, Scaled, Transposed
 from stages.lib.models.checkpoints.quantisation import Quantisation, refusal
-from stages.lib.quantize.blocks import LARGEST_BLOCK
+from stages.lib.models.checkpoints.stored import ReadInto, Stored
+from stages.lib.quantize.blocks import LARGEST_BLOCK, Shape
 
 _FLOATS = ("F32", "F16", "BF16")
 _UNREADABLE = {

@@ -7,7 +7,8 @@ import numpy as np
 from stages.lib.ir.weight_source import OVERRIDES_DATA, WeightOverrides, WeightSource
 from stages.lib.ir.weight_spec import WeightSpecs
 from stages.lib.models.checkpoints.parameters import Parameters
-from stages.lib.models.checkpoints.pieces import Packed, Stored
+from stages.lib.models.checkpoints.pieces import Packed
+from stages.lib.models.checkpoints.stored import Stored
 from stages.lib.quantize.blocks import Blocks
 from stages.tasks import Task
 

@@ -7,16 +7,8 @@ from hypothesis import strategies as st
 
 from stages.lib.models.checkpoints import pieces, stored
 from stages.lib.models.checkpoints.parameters import ParameterIndex
-from stages.lib.models.checkpoints.pieces import (
-    DTYPES,
-    Joined,
-    Packed,
-    Rows,
-    Scaled,
-    Stacked,
-    Stored,
-    Transposed,
-)
+from stages.lib.models.checkpoints.pieces import Joined, Packed, Rows, Scaled, Stacked, Transposed
+from stages.lib.models.checkpoints.stored import DTYPES, Stored
 from stages.lib.quantize.blocks import Blocks
 
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from stages.errors import InputError, UnsupportedError
 from stages.lib.models.checkpoints.documents import MAX_TABLE_BYTES, parse_document, read_document
 from stages.lib.models.checkpoints.folder import Checkpoint
-from stages.lib.models.checkpoints.pieces import DTYPES, Piece, Stored
+from stages.lib.models.checkpoints.pieces import Piece
+from stages.lib.models.checkpoints.stored import DTYPES, Stored
 from stages.lib.models.checkpoints.torch_archive import read_archive
 from stages.progress import Progress
 

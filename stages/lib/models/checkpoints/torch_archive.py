@@ -14,7 +14,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 from stages.errors import InputError, UnsupportedError
 from stages.lib.models.checkpoints.documents import MAX_TABLE_BYTES
-from stages.lib.models.checkpoints.pieces import DTYPES, Piece, Stored, Transposed
+from stages.lib.models.checkpoints.pieces import Piece, Transposed
+from stages.lib.models.checkpoints.stored import DTYPES, Stored
 
 _DTYPE_NAMES = {
     "torch DoubleStorage": "F64",

@@ -9,9 +9,10 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from stages.lib.models.architecture import computed_tables, decoder_layers, tied_groups
-from stages.lib.models.checkpoints.pieces import DTYPES, Shape
+from stages.lib.models.checkpoints.stored import DTYPES
 from stages.lib.models.families.family import Layout
 from stages.lib.models.miniatures.values import Distribution, Normal, distributions, matrix
+from stages.lib.quantize.blocks import Shape
 
 _INTEGERS = {torch.int64: "I64", torch.int32: "I32", torch.bool: "BOOL"}
 

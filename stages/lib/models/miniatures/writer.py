@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from stages.lib.models.checkpoints.files import CONFIG
-from stages.lib.models.checkpoints.pieces import DTYPES
+from stages.lib.models.checkpoints.stored import DTYPES
 from stages.lib.models.config import instantiate, parse_config
 from stages.lib.models.families import family_of
 from stages.lib.models.miniatures.published import Tensor, published_tensors
