@@ -18,6 +18,9 @@ from typing import Self
 
 from stages.errors import StageError
 from stages.lib.ir.interface import WEIGHTS_FILES
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.models.facts import TOKENIZER_FOLDER
+from stages.lib.runtime.bundle import Bundle
 
 _REMEDY = "Load the program again. To update one that is in use, put it in a new folder and rename that."
 _SAMPLES, _SAMPLE_BYTES = 128, 512
@@ -40,6 +43,15 @@ class ProgramFiles:
     def weights_of(cls, folder: Path) -> Self:
         """Hold the weights of the program in this folder."""
         return cls(folder.absolute().parent.glob(WEIGHTS_FILES))
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> Self:
+        """Hold all that a program may read after it has been loaded."""
+        paths = [bundle.model / "config.json", *(bundle.model / TOKENIZER_FOLDER).rglob("*")]
+        for part in bundle.programs.values():
+            graph = part.folder / ProgramSpec.read(part.folder).graph
+            paths += [graph, *part.binary.rglob("*"), *part.folder.absolute().parent.glob(WEIGHTS_FILES)]
+        return cls(filter(Path.is_file, paths))
 
     def fault(self) -> str | None:
         """Say why the program must be loaded again, if it must. Any thread may ask."""
