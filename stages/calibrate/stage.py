@@ -19,7 +19,8 @@ from stages.lib.ir.weight_source import OVERRIDES_DATA, WeightOverrides, WeightS
 from stages.lib.ir.weight_spec import WeightSpec, WeightSpecs
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.parameters import Parameters
-from stages.lib.models.checkpoints.pieces import Packed, Stored
+from stages.lib.models.checkpoints.pieces import Packed
+from stages.lib.models.checkpoints.stored import Stored
 from stages.lib.quantize.blocks import Blocks, Parts
 from stages.lib.quantize.choice import SchemeChooser
 from stages.lib.targets import find_target
