@@ -17,6 +17,7 @@ from pipeline.engine.execution.calls import import_stage
 from pipeline.engine.keys import hash_of
 from pipeline.workspace import Workspace
 from stages.errors import BuildError, StageError
+from stages.lib.models.checkpoints.files import NO_ADAPTER
 from stages.lib.models.checkpoints.folder import Checkpoint, Location, Memo
 from stages.lib.models.checkpoints.opening import (
     MINIATURE_GENERATOR,
@@ -24,6 +25,7 @@ from stages.lib.models.checkpoints.opening import (
     open_checkpoint,
     open_miniature,
     with_adapter,
+    without_adapter,
 )
 from stages.lib.settings import ModelConfig
 from stages.progress import Progress
@@ -114,6 +116,8 @@ def open_model(
             )
         if not model.adapter:
             return base
+        if model.adapter == NO_ADAPTER:
+            return without_adapter(base)
         adapter = Location(model.adapter, model.adapter_revision, model.adapter_subfolder)
         return with_adapter(base, adapter, memo, store.progress, pins=pins)
     finally:

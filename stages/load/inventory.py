@@ -15,6 +15,7 @@ from stages.load.names import bare
 _DRAFT_HEAD = "mtp."
 # These are masks and tables that older releases of transformers saved, and that models now compute.
 _COMPUTED = r"(rotary_emb\.inv_freq|position_ids|\.(attn|attention)\.(masked_bias|bias|causal_mask))$"
+_ADDED_TERM = re.compile(r"(.+?)\.(bias|lora_.+)")
 _COMPARED_ELEMENTS = 1 << 22
 
 
@@ -55,6 +56,26 @@ def check_computed_tables(model: PreTrainedModel, pieces: Mapping[str, Piece], r
                 f"The stored {name} is not the one that the config implies. "
                 "Check that config.json belongs to these weights."
             )
+
+
+def refuse_lost_terms(model: PreTrainedModel, unused: Mapping[str, Piece], read_into: ReadInto) -> None:
+    """Refuse a bias or a LoRA factor that no parameter took, if it belongs to one of the model's modules.
+
+    The model that was saved added these terms, so without them this would be another model. Zeros add
+    nothing, and AutoGPTQ stores them as the bias of every layer.
+    """
+    modules = {bare(name).removesuffix(".weight") for name in model.state_dict()}
+    lost = [
+        name
+        for name, piece in unused.items()
+        if (term := _ADDED_TERM.fullmatch(bare(name))) and term[1] in modules and piece.read(read_into).any()
+    ]
+    if lost:
+        raise InputError(
+            f"The checkpoint has {summary(lost)} that {type(model).__name__} would leave out, which changes "
+            "its answers. For a bias, turn on its setting in config.json, such as attention_bias. "
+            "For LoRA's factors, merge them first, or save them as an adapter."
+        )
 
 
 def leftover_notes(model: PreTrainedModel, unused: Iterable[str], layers: int | None) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from stages.errors import UnsupportedError
+from stages.errors import InputError, UnsupportedError
 from stages.lib.models.architecture import CONFIG_FILE
 from stages.lib.models.checkpoints import files
 from stages.lib.models.checkpoints.documents import read_document
@@ -75,13 +75,14 @@ def describe(checkpoint: Checkpoint, options: LoadOptions) -> ModelFacts:
 
 
 def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -> _Model:
+    _refuse_idle_adapter(checkpoint)
     published = read_document(checkpoint.path(files.CONFIG, progress))
     quantisation = _quantisation(checkpoint, published, progress)
     config = parse_config(published)
     text = config.get_text_config()
     notes = _miniature_notes(checkpoint, progress)
     untrained = "it is a miniature with random weights" if notes else None
-    notes += _rope_notes(published, text) + _idle_adapter_notes(checkpoint)
+    notes += _rope_notes(published, text)
     if options.layers is not None and options.layers != (total := text.num_hidden_layers):
         config = cut_layers(config, options.layers)
         notes.append(f"Cut to the first {options.layers} of {total} layers: for trials, not for real output.")
@@ -109,8 +110,10 @@ def _with_weights(
 ) -> tuple[_Model, dict[str, Piece]]:
     stored = stored_tensors(checkpoint.parts[0], progress)
     read_into = WeightFiles(checkpoint, progress).read_into
-    assignment = assign_tensors(model.empty, gather_quantised(stored.pieces, model.quantisation, read_into))
+    tensors = gather_quantised(stored.pieces, model.quantisation, read_into)
+    assignment = assign_tensors(model.empty, tensors)
     unused, notes = set_activation_scales_aside(assignment.unused)
+    inventory.refuse_lost_terms(model.empty, {name: tensors[name] for name in unused}, read_into)
     notes += inventory.leftover_notes(model.empty, unused, options.layers)
     notes += inventory.duplicate_notes(stored.duplicates)
     if inventory.breaks_ties(model.empty, assignment.pieces, read_into):
@@ -191,13 +194,16 @@ def _miniature_notes(checkpoint: Checkpoint, progress: Progress) -> list[str]:
     return [f"This is a miniature with random weights, so its text means nothing. The real model is {real}."]
 
 
-def _idle_adapter_notes(checkpoint: Checkpoint) -> list[str]:
-    if files.ADAPTER_CONFIG not in checkpoint.files or len(checkpoint.parts) > 1:
-        return []
-    return [
-        "Warning: a PEFT adapter lies beside the weights. It is not applied, as they may hold it already. "
-        "To apply it as transformers does, name the same checkpoint as model.adapter too."
-    ]
+def _refuse_idle_adapter(checkpoint: Checkpoint) -> None:
+    if files.ADAPTER_CONFIG in checkpoint.files and len(checkpoint.parts) == 1:
+        own = checkpoint.location
+        places = {"": own.source, "_revision": own.revision, "_subfolder": own.subfolder}
+        keys = " ".join(f"model.adapter{suffix}={place}" for suffix, place in places.items() if place)
+        raise InputError(
+            f"{own} holds both a model and a PEFT adapter, and nothing says whether the adapter is merged "
+            f"into the weights already. If it is, add model.adapter={files.NO_ADAPTER}. To merge it now, as "
+            f"transformers does, add {keys}."
+        )
 
 
 def _rope_notes(published: dict[str, Any], text: PreTrainedConfig) -> list[str]:

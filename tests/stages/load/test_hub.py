@@ -159,6 +159,17 @@ def test_a_download_is_used_when_the_hub_refuses(refusal, cause, by_us, hub, tmp
     assert cause in note
 
 
+def test_a_failure_of_a_plain_download_is_not_blamed_on_xet(hub, monkeypatch):
+    def fail(*_, **__):
+        raise OSError("Consistency check failed")
+
+    checkpoint = opened()
+    configure(monkeypatch, HF_HUB_DISABLE_XET=False)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    with pytest.raises(BuildError, match=f"Cannot fetch {WEIGHTS} of {NAME} into .*Consistency"):
+        checkpoint.path(WEIGHTS, Progress())
+
+
 def test_a_refusal_by_xet_names_the_remedy(hub, monkeypatch):
     checkpoint = opened()
     hub.uses_xet = True

@@ -125,3 +125,15 @@ def test_a_tied_config_with_an_output_matrix_of_its_own_keeps_both(miniature, lo
     assert not loaded.facts.sizes.tied
     assert "both are kept" in loaded.notes
     assert_same_tensors(loaded.parameters(), as_transformers_loads(folder))
+
+
+@pytest.mark.parametrize("term", ["bias", "lora_A.default.weight"])
+def test_a_term_that_the_config_leaves_out_is_refused_unless_it_is_zero(term, miniature, load):
+    folder, name = miniature("llama"), f"model.layers.1.self_attn.q_proj.{term}"
+    tensors, expected = read_tensors(folder), load(folder).parameters()
+    write_tensors(folder, tensors | {name: torch.ones(4)})
+    with pytest.raises(InputError, match=f"{name}.*would leave out"):
+        load(folder)
+    assert load(folder, layers=1).facts.layers == 1
+    write_tensors(folder, tensors | {name: torch.zeros(4), "v_head.summary.bias": torch.ones(1)})
+    assert_same_tensors(load(folder).parameters(), expected)

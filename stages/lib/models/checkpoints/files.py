@@ -15,6 +15,8 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 MINIATURE = "miniature.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+NO_ADAPTER = "none"
+"""As `model.adapter`, this leaves out an adapter that lies beside the weights."""
 TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",

@@ -5,7 +5,7 @@ import json
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -70,6 +70,12 @@ def with_adapter(
             "Give their base as model=, and one of them as model.adapter=."
         )
     return adapted(base, _open(adapter, pins, memo, progress, as_adapter=True))
+
+
+def without_adapter(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the model alone, without an adapter that lies beside its weights."""
+    base = checkpoint.parts[0]
+    return replace(base, files={name: sha for name, sha in base.files.items() if name != ADAPTER_CONFIG})
 
 
 def _open(
