@@ -20,6 +20,7 @@ validate:
   max_kl: null         # the budget in nats per token; null is the precision's own, which only warns
   layerwise: null      # null goes layer by layer if the model is large
   max_boundary: 4096   # the furthest window, or other boundary in the context, that validation crosses
+  random_weights: false  # true accepts a model that predicts text no better than chance
 
 evaluate:              # runs only if data or tasks is given
   data: null           # a file of plain text, or of texts or conversations in JSON, CSV or Parquet

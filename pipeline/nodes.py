@@ -8,7 +8,7 @@ from pipeline.config.stages import LOAD, DeclaredStage
 from pipeline.engine.cache.recipes import Subject
 from pipeline.engine.code import CodeReader
 from pipeline.engine.nodes import Node, connect
-from pipeline.engine.outside import OutsideFiles, OutsideInput
+from pipeline.engine.outside import OutsideFiles, OutsideInput, OutsideRevisions
 from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import InputError
 from stages.lib.models.checkpoints.opening import Checkpoint
@@ -47,6 +47,8 @@ def _node(
         )
     if task.files is not None:
         outside["files"] = OutsideFiles.open(task.files, store)
+    if task.revisions is not None:
+        outside["revisions"] = OutsideRevisions(workspace.revisions(task.revisions))
     name = build.request.config.model.source or checkpoint.label
     is_generated = stage.name == LOAD and checkpoint.root.parent == store.generated
     code = _code(stage, workspace.code) | task.code

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -73,6 +74,8 @@ class Workspace:
         self.store = Store(self.machine.cache.root, progress)
         self.remote = _open_remote(self.machine.cache, progress)
         self.code = CodeReader(self.store.index)
+        self.revisions = cache(lambda look_up: look_up(self.store.index, progress))
+        """Calls a task's `revisions`, so that a branch means one commit for the whole sweep."""
         self.actions: dict[Node, Action] = {}
         self.outcomes: dict[Action, Outcome] = {}
 

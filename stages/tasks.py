@@ -3,7 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stages.lib.models.checkpoints.folder import Memo
+    from stages.progress import Progress
+
+    LookUp = Callable[[Memo, Progress], Mapping[str, str]]
 
 MIB = 2**20
 TORCH_MEMORY = 700 * MIB
@@ -45,6 +51,9 @@ class Task:
     """Raises if the task cannot succeed. It is called before any long work, unless the artifact exists."""
     files: Mapping[str, Path] | None = None
     """The user's own files and folders, by name. They count by content, and `run` gets them as `files`."""
+    revisions: "LookUp | None" = None
+    """Finds the revision of each thing that the run fetches for itself. They count in the key, and `run`
+    gets them as `revisions`. A sweep calls equal ones once."""
     reads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For an input's name, the only files of it that count in the key, in place of the stage's `files`."""
     unread: tuple[str, ...] = ()

@@ -39,12 +39,13 @@ class Handler(BaseHTTPRequestHandler):
         elif "/xet-read-token/" in path:
             self.send_xet_token()
         elif "/tree/" in path:
-            files = [
-                {"type": "file", "path": f["rfilename"], "oid": "0" * 40, "size": 1} for f in hub.listing()
-            ]
+            sizes = {f["rfilename"]: (hub.folder / f["rfilename"]).stat().st_size for f in hub.listing()}
+            files = [{"type": "file", "path": f, "oid": "0" * 40, "size": size} for f, size in sizes.items()]
             self.answer(200, json.dumps(files).encode())
         elif path.startswith("/api/"):
             self.answer(200, json.dumps({"id": NAME, "sha": hub.commit, "siblings": hub.listing()}).encode())
+        elif not (hub.folder / name).is_file():
+            self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound"})
         else:
             self.send_file((hub.folder / name).read_bytes())
 

@@ -19,7 +19,7 @@ class OutsideInput(Protocol):
 
     @property
     def digests(self) -> Mapping[str, Mapping[str, str]]:
-        """Sections of the recipe, each of which maps files' names to their SHA-256."""
+        """Sections of the recipe, each of which maps names to their SHA-256 or their revision."""
 
     def check_unchanged(self) -> None:
         """Raise if a file has changed since it was hashed."""
@@ -64,6 +64,23 @@ class OutsideFiles:
                 "Give a path that is the same on every node."
             )
         return own
+
+
+@dataclass(frozen=True)
+class OutsideRevisions:
+    """The revisions of what a stage fetches for itself. The stage must read just these, or fail."""
+
+    value: Mapping[str, str]
+
+    @property
+    def digests(self) -> Mapping[str, Mapping[str, str]]:
+        return {"revisions": self.value}
+
+    def check_unchanged(self) -> None:
+        """A revision never changes."""
+
+    def open_again(self, store: Store) -> Self:
+        return self
 
 
 def _files_in(top: Path) -> list[Path]:

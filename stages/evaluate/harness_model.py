@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -161,6 +162,9 @@ class ProgramLM(TemplateLM):
                     f"A task generates with {name}={settings[name]}, which programs lack. Remove it."
                 )
         temperature = float(settings.get("temperature", 1.0)) if settings["do_sample"] else 0.0
-        given: dict[str, Any] = {name: settings[name] for name in _SAMPLING if settings.get(name)}
-        given |= {"temperature": temperature, "seed": self._seed}
-        return Sampling(**given)
+        given: dict[str, Any] = {name: settings[name] for name in _SAMPLING if name in settings}
+        # As with `hf`, the checkpoint's own settings hold wherever the task gives none.
+        sampling = self._program.sampling(
+            checkpoint_settings=settings["do_sample"] or None, **given | {"temperature": temperature}
+        )
+        return replace(sampling, seed=self._seed)

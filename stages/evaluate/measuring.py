@@ -44,12 +44,13 @@ def run_on_tasks(
     model: Path,
     programs: Mapping[str, Path],
     files: Mapping[str, Path],
+    revisions: Mapping[str, str],
 ) -> None:
     """The harness finds `files` by itself. They are an input so that their content is in the key."""
     with progress.task("Loading lm-evaluation-harness"):
         from stages.evaluate.harness import measure_tasks
     with open_program(_bundle(model, programs), options.device, progress) as program:
-        measure_tasks(program, options.suite, progress).write(out)
+        measure_tasks(program, options.suite, progress, revisions).write(out)
 
 
 def _bundle(model: Path, programs: Mapping[str, Path]) -> Bundle:

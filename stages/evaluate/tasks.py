@@ -53,12 +53,15 @@ def harness_tasks(request: Request) -> list[Task]:
     if not (settings := _settings(request)).tasks:
         return []
     from stages.evaluate.options import HarnessOptions
+    from stages.evaluate.revisions import DataRevisions
     from stages.evaluate.task_files import files_of
 
+    check_harness()
     suite = suite_of(settings)
     task = _running_the_program(request, TORCH_MEMORY)
     files = {str(path): path for path in files_of(suite)}
-    return [replace(task, options=HarnessOptions(task.options, suite), check=check_harness, files=files)]
+    revisions = DataRevisions(suite, tuple(files.values()))
+    return [replace(task, options=HarnessOptions(task.options, suite), files=files, revisions=revisions)]
 
 
 def tasks(request: Request) -> list[Task]:

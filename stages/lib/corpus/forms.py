@@ -93,8 +93,8 @@ def _usual_content(fields: Fields) -> Any:
             return [*_listed(prompt, "The prompt"), *_listed(completion, "The completion")]
         case str(prompt), str(completion) if _first(fields, _SYSTEM_FIELDS):
             return _exchange(prompt, completion)
-        case (str(prompt), str(completion)) | (list(prompt), list(completion)):
-            return prompt + completion
+        case (str(), str()) | (list(), list()):
+            return fields["prompt"] + fields["completion"]
     return _instruction_turns(fields) if "instruction" in fields else None
 
 

@@ -10,7 +10,7 @@ import yaml
 import pipeline
 from stages.evaluate.options import Suite
 from stages.evaluate.task_files import files_of
-from tests.checkpoints import short_hybrid
+from tests.checkpoints import miniature, short_hybrid
 
 pytest.importorskip("lm_eval", reason="the eval extra is not installed")
 
@@ -149,6 +149,28 @@ def test_a_task_counts_by_all_its_files_and_a_budget_gates_it(cli, checkpoint):
     assert "Did you mean choose.acc?" in run("evaluate.min_scores.chose.acc=0.1").stderr
     Path("quiz.jsonl").write_text(json.dumps(ROWS[0]))
     assert run("--json").json["builds"][0]["evaluation"]["tasks"][0]["samples"] == 1
+
+
+def test_generation_applies_the_checkpoints_own_penalty(build, tmp_path):
+    folder = miniature("llama", tmp_path)
+    prompts = requests(("One and two", {"until": ["\0\0"], "max_gen_toks": 40}))
+    plain = hf_model(folder).generate_until(prompts)
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 0.5}')
+    with pipeline.load_program(
+        build(f"model={folder}", *SHAPES, "until=compile").step("compile").path
+    ) as program:
+        assert ProgramLM(program).generate_until(prompts) == hf_model(folder).generate_until(prompts) != plain
+
+
+def test_what_a_tasks_functions_import_counts_too(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("marks").mkdir()
+    Path("tasks/scoring.py").write_text("import json, numpy\nfrom marks.rules import MOST\n")
+    Path("marks/rules.py").write_text("from . import limits\n")
+    for name in ("limits", "unused"):
+        Path(f"marks/{name}.py").write_text("from marks import rules\n")
+    modules = [str(path) for path in files_of(Suite(("tasks/write.yaml",))) if path.suffix == ".py"]
+    assert modules == ["marks/limits.py", "marks/rules.py", "tasks/scoring.py"]
 
 
 @pytest.mark.parametrize(
