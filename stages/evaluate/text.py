@@ -37,13 +37,24 @@ def measure_text(
 
     passages = [passage for window in text.windows for passage in window.passages]
     cuts = np.cumsum([passage.tokens for passage in passages[:-1]], dtype=np.int64)
-    found = _perplexity("perplexity", np.split(loss, cuts))
+    samples = _samples(passages, np.split(np.arange(text.tokens), cuts))
+    found = _perplexity("perplexity", [loss[each] for each in samples])
     if original:
-        found |= _perplexity("original_perplexity", np.split(original_loss, cuts))
-        found |= _mean("kl", np.split(kl, cuts)) | _mean("top1", np.split(agrees, cuts))
+        found |= _perplexity("original_perplexity", [original_loss[each] for each in samples])
+        found |= _mean("kl", [kl[each] for each in samples]) | _mean(
+            "top1", [agrees[each] for each in samples]
+        )
         found["worst_passages"] = _worst(passages, np.split(kl, cuts))
     longest = max(len(context) + len(scored) for context, scored in pairs)
     return TextFigures(program.runner, text.tokens, len(pairs), longest, **found)
+
+
+def _samples(passages: list[Passage], positions: list[np.ndarray]) -> list[np.ndarray]:
+    """Join the positions of passages with the same text, since a repeat makes no figure more certain."""
+    joined: dict[str, list[np.ndarray]] = {}
+    for passage, own in zip(passages, positions, strict=True):
+        joined.setdefault(passage.text, []).append(own)
+    return [np.concatenate(each) for each in joined.values()]
 
 
 def _mean(name: str, passages: list[np.ndarray]) -> dict[str, Any]:

@@ -157,6 +157,18 @@ def test_only_what_changed_is_measured_again(checkpoint, tmp_path, journal):
     assert runs("a.txt") == (1, 1, "built")
 
 
+def test_repeated_records_do_not_shrink_the_standard_error(build, checkpoint, tmp_path):
+    def error(repeats):
+        (path := tmp_path / f"{repeats}.jsonl").write_text(
+            "\n".join(map(json.dumps, TEXT.splitlines() * repeats))
+        )
+        return build(f"model={checkpoint('llama')}", f"evaluate.data={path}", *ONLY).evaluation[
+            "perplexity_error"
+        ]
+
+    assert error(4) == pytest.approx(error(1), rel=1e-4)
+
+
 def test_a_sweep_is_gated_and_reported(cli, checkpoint, notes, tmp_path):
     reports = [word for suffix in ("html", "md", "csv") for word in ("--report", tmp_path / f"r.{suffix}")]
     given = (f"model={checkpoint('llama')}", f"evaluate.data={notes}", "evaluate.max_kl=1e-6", *ONLY)
