@@ -12,6 +12,7 @@ from stages.evaluate.predictions import STATE_TYPE, STATES_FILE, Head
 from stages.evaluate.windows import Window, Windows
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.probes.reference_model import ReferenceModel
+from stages.lib.thread_pools import considerate_threads
 from stages.progress import Progress
 
 BATCH_TOKENS = 16384
@@ -20,6 +21,7 @@ _SMALL, _HUGE = 2.0**-20, 2.0**60
 """What a model makes of these two products tells how it scales its logits, and where it caps them."""
 
 
+@considerate_threads()
 def run(
     out: Path, options: None, progress: Progress, *, model: Path, text: Path, checkpoint: Checkpoint
 ) -> None:
