@@ -8,8 +8,7 @@ from typing import Any
 
 from stages.evaluate.options import Suite
 from stages.lib.models.checkpoints.folder import Memo
-from stages.lib.models.checkpoints.hub_client import COMMIT
-from stages.lib.models.checkpoints.hub_client import _library as hub_library
+from stages.lib.models.checkpoints.hub_client import COMMIT, hub_library
 from stages.progress import Progress
 
 SAMPLES = "the tasks' samples"
