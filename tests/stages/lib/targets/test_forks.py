@@ -1,11 +1,14 @@
 """A fork of a process that has loaded a program is refused the program, and never hangs."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
+import pipeline
+from tests.stages.lib.runtime.forking import outcome, tokens
 from tests.test_docs import ROOT
 
 
@@ -25,3 +28,18 @@ def test_a_child_is_refused_and_exits_and_the_parent_goes_on(build, request, mon
     assert parent == {"statuses": [0, 0, 0], "tokens": [tokens] * 3}
     assert idle == {"generate": "refused", "close": None, "load": tokens if target == "cpu" else "refused"}
     assert busy == idle | {"cancel": None}
+
+
+def test_a_child_that_closes_a_program_leaves_the_card_to_its_parent(build, sdk):
+    path = build("model=llama", "hw=ai100", f"hw.sdk_root={sdk.root}", "until=compile").step("compile").path
+    sdk.plug_in()
+    with pipeline.load_program(path, sdk_root=str(sdk.root)) as program:
+        if not (child := os.fork()):
+            status = 1
+            try:
+                is_refused = outcome(lambda: tokens(program)) == "refused"
+                program.close()
+                status = 0 if is_refused and sys.modules["qaicrt"].active else 1
+            finally:
+                os._exit(status)
+        assert os.waitpid(child, 0)[1] == 0
