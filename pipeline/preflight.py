@@ -9,10 +9,10 @@ from pipeline.checkpoints import CheckpointInput
 from pipeline.engine.cache.index import nearest_existing
 from pipeline.engine.execution.survey import Forecast
 from pipeline.engine.nodes import Node
-from pipeline.units import format_size
 from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import InputError, StageError
 from stages.lib.models.checkpoints.folder import Checkpoint
+from stages.lib.sizes import format_size
 
 
 def require_weights(checkpoint: Checkpoint, build: SweepBuild) -> None:

@@ -1,4 +1,4 @@
-"""Sizes and durations are written as people read and type them."""
+"""Figures and durations are written as people read and type them."""
 
 import math
 import re
@@ -7,14 +7,6 @@ from stages.errors import InputError
 from stages.lib.sizes import NUMBER
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-
-
-def format_size(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1024
-    return f"{size:.1f} TiB"
 
 
 def figure(value: float) -> str:

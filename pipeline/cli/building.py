@@ -10,9 +10,9 @@ from pipeline.executor import Executor, Policy
 from pipeline.lockfile import Lockfile
 from pipeline.outcomes import result_of
 from pipeline.results import Build, Result, Step, exit_status
-from pipeline.units import format_size
 from pipeline.workspace import Invocation, SweepBuild, Workspace
 from stages.errors import InputError
+from stages.lib.sizes import format_size
 
 
 def invocation(arguments: argparse.Namespace) -> Invocation:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TextIO
 
-from pipeline.units import format_size
+from stages.lib.sizes import format_size
 from stages.progress import Advance, Progress, Unit
 
 LINE_EVERY_S = 15

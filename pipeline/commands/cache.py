@@ -23,9 +23,9 @@ from pipeline.engine.cache.catalogue import Catalogue, Entry, read_catalogue
 from pipeline.engine.cache.collection import collect
 from pipeline.engine.cache.store import Store
 from pipeline.provenance import Provenance
-from pipeline.units import format_age, format_size, parse_duration
+from pipeline.units import format_age, parse_duration
 from stages.errors import InputError
-from stages.lib.sizes import parse_size
+from stages.lib.sizes import format_size, parse_size
 from stages.spelling import hint
 
 

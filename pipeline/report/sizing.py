@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from pipeline.units import figure, format_size
+from pipeline.units import figure
+from stages.lib.sizes import format_size
 from stages.lib.targets.sizing import Sizing
 
 MEMORY_COLUMNS = ["Program", "Devices", "Weights", "State", "Activations", "Together", "Room"]

@@ -7,8 +7,9 @@ from pipeline.report import evaluation
 from pipeline.report.content import ReportedBuild, SweepReport
 from pipeline.report.sizing import MEMORY_COLUMNS, WORK_COLUMNS, memory_row, work_rows
 from pipeline.results import EVALUATION, Step
-from pipeline.units import figure, format_size
+from pipeline.units import figure
 from stages.lib.runtime.results import Measurement, Spread
+from stages.lib.sizes import format_size
 
 METRICS = {
     "ttft_s": "TTFT, s",

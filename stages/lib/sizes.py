@@ -1,4 +1,4 @@
-"""Sizes in bytes are read as people type them."""
+"""Sizes in bytes are read and written as people type them."""
 
 import re
 
@@ -13,3 +13,11 @@ def parse_size(text: str) -> int:
         raise InputError(f"Cannot read the size {text!r}. Write it like 50G, 500MB or 1.5TiB.")
     number, prefix, suffix = match.groups()
     return round(float(number) * (1000 if suffix == "b" else 1024) ** " kmgt".index(prefix or " "))
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"

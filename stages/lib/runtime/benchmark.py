@@ -23,7 +23,11 @@ def measure(program: Program, options: BenchOptions, progress: Progress) -> list
         ) as advance:
             for _ in range(options.warmup + options.repeats):
                 generation = program.generate(
-                    prompts, max_new_tokens=new_tokens, ignore_stop=True, reuse_prefix=False
+                    prompts,
+                    max_new_tokens=new_tokens,
+                    ignore_stop=True,
+                    reuse_prefix=False,
+                    checkpoint_settings=False,
                 )
                 runs.append(generation.metrics)
                 advance(1)

@@ -1,7 +1,7 @@
 """A completion is one answer in the making. It turns the logits that it is given into tokens and text."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import Event
 from typing import Protocol
 
@@ -95,10 +95,17 @@ class Completion:
         if self.finish_reason is None and self.on_cancel is not None:
             self.on_cancel(self)
 
-    def score_prompt(self, logits: np.ndarray) -> None:
-        """Take the logits after each of the prompt's next tokens."""
-        following = self.prompt.token_ids[len(self.prompt_logprobs) + 1 :][: len(logits)]
-        for row, token in zip(logits, following, strict=False):
+    def span(self, start: int, stop: int) -> Span:
+        """Return tokens of the prompt, or of the answer so far. Both are counted from the prompt's start."""
+        following, asked = len(self.prompt) + len(self.token_ids) - stop, len(self.prompt)
+        if start < asked:
+            return replace(self.prompt[start:stop], following=following)
+        return Span(self.token_ids[start - asked : stop - asked], following=following)
+
+    def score_prompt(self, start: int, logits: np.ndarray) -> None:
+        """Take the logits after each of the prompt's tokens from `start` on. Some may have come before."""
+        scored = len(self.prompt_logprobs)
+        for row, token in zip(logits[scored - start :], self.prompt.token_ids[scored + 1 :], strict=False):
             self.prompt_logprobs.append(token_logprobs(row, int(token), self.decoding.prompt_logprobs or 0))
 
     def advance(self, logits: np.ndarray) -> Update:

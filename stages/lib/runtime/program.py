@@ -31,14 +31,14 @@ from stages.lib.runtime.prompts import (
 )
 from stages.lib.runtime.results import Generation, Load
 from stages.lib.runtime.sampling import Constraint, Sampling
-from stages.lib.runtime.scheduler import Scheduler
+from stages.lib.runtime.scheduling.batcher import Batcher
+from stages.lib.runtime.scheduling.worker import CLOSED, Worker
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Features, Span, image_span, join_features
 from stages.lib.runtime.text import TextCodec
 from stages.lib.runtime.text_stream import TextStream
 from stages.lib.runtime.tower import encode_image, fixed_grids
-from stages.lib.runtime.worker import CLOSED, Worker
 from stages.progress import Progress
 
 
@@ -73,8 +73,9 @@ class Program:
             self._sessions = self._sessions.pop_all()
         spec = as_opened(self._specs[parts[0]])
         self._sequences = Sequences(spec, sessions[0], sessions[-1])
-        self._scheduler = Scheduler(self._sequences, self._facts.stop_token_ids)
-        self._worker = Worker(self._scheduler)
+        batcher = Batcher(self._sequences, self._facts.stop_token_ids)
+        self._scheduler, self._worker = batcher.scheduler, Worker(batcher)
+        self._sessions.callback(self._sequences.runner.close)
         assert spec.shapes is not None
         self.ctx_len = spec.shapes.ctx_len
         self.slots = self._sequences.slots
@@ -95,8 +96,8 @@ class Program:
     @property
     def load(self) -> Load:
         """What the program has to do at this moment."""
-        scheduler = self._scheduler
-        return Load(scheduler.running, self._worker.waiting, self.slots, scheduler.prefixes.nbytes)
+        running, allocator = len(self._scheduler.running), self._sequences.allocator
+        return Load(running, self._worker.waiting, self.slots, allocator.kept_bytes)
 
     @property
     def snapshot_limit(self) -> int:
@@ -175,8 +176,7 @@ class Program:
             if on_text:
                 relay(updates, len(completions), on_text)
             outputs = [completion.wait() for completion in completions]
-        at_once = 1 if self._scheduler.prefills_singly else self.slots
-        speed = metrics(completions, perf_counter() - started, at_once)
+        speed = metrics(completions, perf_counter() - started, self._sequences.runner.limits.prompts_at_once)
 
         notes = {id(picture): picture.note for own in pictures for picture in own if picture.note}
         unread = {note for each in asked if isinstance(each, Conversation) for note in self.codec.notes(each)}

@@ -35,7 +35,7 @@ class SpanImages:
     """What `Span.keys` returns, once the images have been hashed."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # A frozen one is three times as slow to make, and every decoded token makes one.
 class Span:
     """Tokens that continue a sequence. `span[start:stop]` is a span too, wherever it cuts an image."""
 
@@ -43,6 +43,8 @@ class Span:
     images: SpanImages | None = None
     following: int = 0
     """How many tokens are known to come next, since they did in the span that this one was cut from."""
+    tentative: int = 0
+    """How many of the last tokens may be dropped again before the next span, as guesses would be."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -50,14 +52,15 @@ class Span:
     def __getitem__(self, part: slice) -> "Span":
         start, stop, _ = part.indices(len(self))
         following = self.following + len(self) - stop
+        tentative = min(self.tentative, stop - start) if stop == len(self) else 0
         if (images := self.images) is None:
-            return Span(self.token_ids[part], None, following)
+            return Span(self.token_ids[part], None, following, tentative)
         is_image, first = images.is_image[part], images.is_image[:start].sum()
         rope = images.rope[:, part] - (images.rope[:, :start].max(initial=-1) + 1)
         rows = slice(first, first + is_image.sum())
         features = {name: value[..., rows, :] for name, value in images.features.items()}
         own = SpanImages(is_image, rope, features, None if images.keys is None else images.keys[part])
-        return Span(self.token_ids[part], own if is_image.any() else None, following)
+        return Span(self.token_ids[part], own if is_image.any() else None, following, tentative)
 
     @property
     def keys(self) -> np.ndarray:

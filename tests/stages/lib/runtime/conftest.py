@@ -4,7 +4,10 @@ import pytest
 
 from stages.lib.models.facts import ModelFacts, Sizes, VisionFacts
 from stages.lib.models.miniatures.tokenizer import SPECIAL_IDS, VOCAB_SIZE
+from stages.lib.runtime.scheduling import prefixes
+from stages.lib.runtime.state import kinds, pages
 from tests.checkpoints import load, miniature
+from tests.stages.lib.runtime.toy import PAGE
 
 
 @pytest.fixture(scope="session")
@@ -26,3 +29,12 @@ def model_copy(model, tmp_path):
 @pytest.fixture(scope="session")
 def facts(model):
     return ModelFacts.read(model)
+
+
+@pytest.fixture
+def small_pages(monkeypatch):
+    """Pages and steps of reuse that suit the toy's short sequences."""
+    for module in (kinds, pages):
+        monkeypatch.setattr(module, "PAGE_TOKENS", PAGE)
+    monkeypatch.setattr(pages, "_MOST_SPARE_BYTES", 8192)
+    monkeypatch.setattr(prefixes, "REUSE_STEP", 1)

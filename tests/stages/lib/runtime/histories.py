@@ -1,8 +1,10 @@
 """Random histories of what a scheduler does to slots, with each result checked against one whole pass."""
 
+from dataclasses import replace
+
 from hypothesis import strategies as st
 
-ACTIONS = ["extend"] * 4 + ["snapshot"] * 2 + ["restore"] * 2 + ["rewind", "release", "swap"]
+ACTIONS = ["extend"] * 4 + ["snapshot"] * 2 + ["restore"] * 2 + ["rewind", "release", "drop"]
 
 
 def play(data, sequences, draw_span, check, steps=14):
@@ -15,6 +17,8 @@ def play(data, sequences, draw_span, check, steps=14):
         spans = {
             slot: draw_span(held[slot], sequences.max_length - sequences.length(slot)) for slot in chosen
         }
+        for slot, span in spans.items():
+            spans[slot] = replace(span, tentative=data.draw(st.integers(0, min(len(span), 3)), "tentative"))
         wanted = data.draw(st.sampled_from(["last", "all"]), "logits")
         logits = sequences.extend(spans, wanted)
         assert logits.keys() == spans.keys()
@@ -36,13 +40,14 @@ def play(data, sequences, draw_span, check, steps=14):
         elif action == "restore" and snapshots:
             snapshot, held[slot] = snapshots[data.draw(st.integers(0, len(snapshots) - 1), "snapshot")]
             sequences.restore(slot, snapshot)
-        elif action == "rewind" and sequences.length(slot) <= sequences.rewind_limit:
-            length = data.draw(st.integers(0, sequences.length(slot)), "length")
-            sequences.rewind(slot, length)
-            held[slot] = first_tokens(held[slot], length)
-        elif action == "swap":
-            sequences.swap(slot, other := data.draw(slots, "other"))
-            held[slot], held[other] = held[other], held[slot]
+        elif action in ("rewind", "drop"):
+            cursor = sequences.allocator.cursors[slot]
+            length = data.draw(
+                st.integers(max(cursor.length - 3, 0) * (action == "drop"), cursor.length), "length"
+            )
+            if sequences.allocator.can_rewind(cursor, length):
+                sequences.rewind(slot, length)
+                held[slot] = first_tokens(held[slot], length)
         elif action == "release":
             sequences.release(slot)
             held[slot] = ()

@@ -1,7 +1,10 @@
-"""Requests for a scheduler that a test steps itself, and seeded traffic in which they come and go."""
+"""Requests for a batcher that a test steps itself, and seeded traffic in which they come and go."""
+
+from bisect import bisect_left
 
 import numpy as np
 
+from stages.errors import InputError
 from stages.lib.runtime.completion import Completion
 from stages.lib.runtime.decoding import Decoding
 from stages.lib.runtime.sampling import Sampling
@@ -25,19 +28,22 @@ def request(prompt, count, index=0, stops=(), on_update=None, constraint=None, *
     return Completion(span, Decoding(count, **decoding), Digits(), stops, index, on_update, constraint)
 
 
-def drain(scheduler):
-    while scheduler.running or scheduler.waiting:
-        scheduler.step()
+def drain(batcher):
+    while batcher.scheduler.running or batcher.scheduler.waiting:
+        batcher.step()
 
 
-def serve(scheduler, *completions):
-    scheduler.add(completions)
-    drain(scheduler)
+def serve(batcher, *completions):
+    batcher.scheduler.add(completions)
+    drain(batcher)
     return [completion.wait() for completion in completions]
 
 
-def traffic(scheduler, seed, requests, ctx_len, sampled=True, after_step=lambda: None):
-    """Return completions that joined at random steps, often sharing a prefix. Some were cancelled."""
+def traffic(batcher, sequences, seed, requests, sampled=True, after_step=lambda: None, **decoding):
+    """Return completions that joined at random steps, often sharing a prefix. Some were cancelled.
+
+    Now and then a running request takes a few wrong tokens, as a guess would be, and drops them again.
+    """
     random, completions = np.random.default_rng(seed), []
 
     def prompt():
@@ -50,19 +56,47 @@ def traffic(scheduler, seed, requests, ctx_len, sampled=True, after_step=lambda:
         new = [*random.integers(10, 40, random.integers(1, 12)), TURN_END, 8, 9]
         if known and random.random() < 0.2:
             new = []
-        return known + new if len(known + new) <= ctx_len - 8 else [*new, 9]
+        return known + new if len(known + new) <= sequences.max_length - 7 else [*new, 9]
 
-    while len(completions) < requests or scheduler.running or scheduler.waiting:
-        if len(completions) < requests and scheduler.waiting < 2 and random.random() < 0.3:
+    while len(completions) < requests or batcher.scheduler.running or batcher.scheduler.waiting:
+        if len(completions) < requests and len(batcher.scheduler.waiting) < 2 and random.random() < 0.3:
             sampling = Sampling(float(random.integers(2)) * sampled, seed=len(completions))
             joining = [
-                request(prompt(), int(random.integers(1, 9)), index, sampling=sampling)
+                request(prompt(), int(random.integers(1, 9)), index, sampling=sampling, **decoding)
                 for index in range(random.integers(1, 3))
             ]
-            scheduler.add(joining)
+            batcher.scheduler.add(joining)
             completions += joining
         if completions and random.random() < 0.1:
-            scheduler.cancel(completions[-random.integers(1, min(len(completions), 4) + 1)])
-        scheduler.step()
+            batcher.cancel(completions[-random.integers(1, min(len(completions), 4) + 1)])
+        if (running := batcher.scheduler.running) and random.random() < 0.2:
+            guess_wrongly(batcher.scheduler, sequences, running[random.integers(len(running))], random)
+        batcher.step()
         after_step()
     return completions
+
+
+def guess_wrongly(scheduler, sequences, request, random):
+    """Give a request's slot some wrong tokens, and then drop them."""
+    length, wrong = sequences.length(request.slot), random.integers(10, 40, random.integers(1, 5))
+    stop = length + len(wrong)
+    if (
+        request.completion.token_ids
+        and stop <= sequences.max_length
+        and sequences.allocator.reserve(request.slot, stop)
+    ):
+        sequences.extend({request.slot: Span(wrong, tentative=len(wrong))})
+        scheduler.rewind(request, length)
+
+
+def least_budget(opened):
+    """Return the fewest bytes with which a program is not refused."""
+
+    def is_accepted(budget):
+        try:
+            opened(budget)
+        except InputError:
+            return False
+        return True
+
+    return bisect_left(range(1 << 24), True, lo=1, key=is_accepted)

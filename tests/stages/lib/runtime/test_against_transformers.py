@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import pipeline
 from stages.lib.probes.statistics import relative_error
 from stages.lib.runtime.spans import Span
+from stages.lib.runtime.state.kinds import Window
 from stages.validate.measures import TOLERANCE
 from tests.checkpoints import miniature, one_pass, pretrained, resized, short_hybrid
 from tests.stages.lib.runtime.histories import play
@@ -92,7 +93,7 @@ def test_any_history_gives_them_with_every_form_of_a_long_context(build, checkpo
     forms = ("comp_ctx_lengths=[20,40]", "hw.attention_block_size=16", "hw.num_devices=4")
     path = compiled(build, folder, "hw=ai100", SLOTS, *forms, chunk=28)
     with pipeline.load_program(path, threads=1) as program:
-        assert program._sequences.rewind_limit == model.config.sliding_window
+        assert Window(model.config.sliding_window) in program.sequences.allocator.kinds
         assert_histories_match(program, model, TOLERANCE, examples=4)
 
 

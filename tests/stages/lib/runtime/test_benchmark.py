@@ -13,7 +13,7 @@ from stages.progress import Progress
 def test_warm_up_is_left_out_of_the_median_and_the_spread():
     times, calls = iter([99, 3, 1, 8, 99, 30, 20, 10]), []
 
-    def generate(prompts, *, max_new_tokens, ignore_stop, reuse_prefix):
+    def generate(prompts, *, max_new_tokens, ignore_stop, reuse_prefix, checkpoint_settings):
         assert not reuse_prefix
         calls.append((np.shape(prompts), max_new_tokens, ignore_stop))
         return Generation([], Metrics(next(times), 5, 6, 7))

@@ -1,245 +1,167 @@
-"""The scheduler over a toy program, whose logits are a checksum of all that a slot has been fed."""
+"""The scheduler's decisions. There is no model and no session here: a step only moves the cursors on."""
 
-import numpy as np
+from dataclasses import replace
+
 import pytest
 
-from stages.errors import StageError
-from stages.lib.runtime import scheduler as scheduling
-from stages.lib.runtime.generation import metrics
-from stages.lib.runtime.results import Metrics
-from stages.lib.runtime.sampling import Sampler, Sampling
-from stages.lib.runtime.scheduler import Scheduler
-from tests.stages.lib.runtime.serving import TURN_END, drain, request, serve, traffic
-from tests.stages.lib.runtime.toy import CHUNK, CTX_LEN, LAYOUTS, describe, logits_alone, toy_sequences
+from stages.errors import InputError
+from stages.lib.ir.paging import PAGE_TOKENS, Pool
+from stages.lib.runtime.runners.runner import StepLimits
+from stages.lib.runtime.scheduling.scheduler import RequestScheduler
+from stages.lib.runtime.state.pages import PageAllocator
+from stages.lib.runtime.state.slots import SlotAllocator
+from tests.stages.lib.runtime.serving import request
+from tests.stages.lib.runtime.toy import CTX_LEN, toy_spec
 
-PROMPTS = [list(range(start, start + length)) for start, length in enumerate((9, 1, 14, 4, 6))]
-BUDGETS = (7, 2, 1, 12, 5)
-STOPS = range(5)
-KINDS = [("full",), ("full", "window"), ("full", "recurrent"), ("recurrent",)]
+ENTRY, CHUNK, BESIDE = 4096, 128, 48
+DENSE, WINDOWED, HYBRID = ["pages.0"], ["pages.64"], ["pages.0", "states"]
 
 
-def completions(stops=(), **options):
-    return [
-        request(prompt, budget, index, stops, **options)
-        for index, (prompt, budget) in enumerate(zip(PROMPTS, BUDGETS, strict=True))
-    ]
+class Plan:
+    """Steps a scheduler over paged state. Every answer is the token 1, over and over."""
+
+    def __init__(self, pools=DENSE, slots=4, entries=10_000, ctx_len=4096, original_context=None):
+        spec = toy_spec("cpu", full_batch_size=slots, chunk=CHUNK, ctx_len=ctx_len)
+        spec = replace(spec, interface=replace(spec.interface, original_context=original_context))
+        pools = [Pool(name, "float32", ENTRY // 4) for name in pools]
+        self.allocator = PageAllocator(spec, pools, entries * ENTRY)
+        self.scheduler = RequestScheduler(self.allocator, StepLimits(CHUNK, CHUNK, BESIDE))
+        self.names, self.computed, self.most_entries = {}, 0, 0
+
+    def add(self, **completions):
+        self.names |= {completion: name for name, completion in completions.items()}
+        self.scheduler.add(list(completions.values()))
+
+    def step(self):
+        step, cursors = self.scheduler.schedule(), self.allocator.cursors
+        self.most_entries = max(self.most_entries, self.allocator.used_bytes // ENTRY)
+        for each, count in step.items():
+            completion, start = each.completion, cursors[each.slot].length
+            cursors[each.slot] = cursors[each.slot].after(completion.span(start, start + count))
+            self.computed += count
+            if start + count == each.length:
+                completion.token_ids.append(1)
+                if len(completion.token_ids) == completion.max_new_tokens:
+                    self.scheduler.remove(each)
+        return {self.names[each.completion]: count for each, count in step.items()}
+
+    def finish(self):
+        steps = []
+        while self.scheduler.running or self.scheduler.waiting:
+            steps.append(self.step())
+            assert steps[-1]
+        return steps
 
 
-def alone(completion, stops=()):
-    sampler, new = Sampler(completion.decoding.sampling, completion.index), []
-    while len(new) < completion.max_new_tokens and not (new and new[-1] in stops):
-        new.append(sampler.choose(logits_alone([*completion.prompt.token_ids, *new])))
-    return new
+def text(length, first=100_000):
+    return list(range(first, first + length))
 
 
-def started(scheduler, completion):
-    scheduler.add([completion])
-    while not completion.token_ids:
-        scheduler.step()
-    return completion
+def test_a_prompt_goes_in_chunks_and_then_a_token_at_a_time():
+    (plan := Plan()).add(a=request(text(300), 3))
+    assert plan.finish() == [{"a": count} for count in (128, 128, 44, 1, 1)]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=describe)
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.9, 0.8, seed=3)], ids=["greedy", "sampled"])
-def test_more_prompts_than_slots_each_give_their_own_tokens(layout, sampling):
-    served = completions(STOPS, sampling=sampling)
-    outputs = serve(Scheduler(toy_sequences(**layout)), *served)
-    assert [output.token_ids for output in outputs] == [alone(each, STOPS) for each in served]
+def test_a_step_takes_a_smaller_chunk_together_with_the_tokens_of_other_calls():
+    (plan := Plan()).add(a=request(text(5), 9))
+    plan.step()
+    plan.add(b=request(text(100, 7), 2))
+    assert [plan.step() for _ in range(4)] == [{"a": 1, "b": count} for count in (48, 48, 4, 1)]
 
 
-@pytest.mark.parametrize("layout", [*LAYOUTS, {"target": "cpu", "full_batch_size": 5}], ids=describe)
-@pytest.mark.parametrize("kinds", KINDS, ids="+".join)
-def test_requests_that_join_leave_and_share_prefixes_each_get_their_own_tokens(layout, kinds):
-    sequences = toy_sequences(**layout, kinds=kinds)
-    scheduler = Scheduler(sequences, [TURN_END])
-    scheduler.prefixes.limit = limit = 3 * sequences.snapshot_bytes(CTX_LEN)
-
-    def check_memory():
-        assert len(sequences._snapshots._taken) == len(scheduler.prefixes._saved)
-        assert scheduler.prefixes.nbytes <= limit
-
-    served = traffic(scheduler, len(describe(layout)) + len(kinds), 24, CTX_LEN, after_step=check_memory)
-    for completion in served:
-        tokens, expected = completion.wait().token_ids, alone(completion)
-        assert tokens == (expected[: len(tokens)] if completion.finish_reason == "cancelled" else expected)
-    assert {completion.finish_reason for completion in served} == {"length", "cancelled"}
-    assert any(completion.cached_tokens for completion in served)
+def test_short_prompts_share_a_step_and_one_call_s_answers_are_decoded_together():
+    (plan := Plan()).add(a=request(text(100, 0), 2), b=request(text(20, 200), 2), c=request(text(50), 2))
+    assert plan.finish() == [{"a": 100, "b": 20, "c": 8}, {"c": 42}, {"a": 1, "b": 1, "c": 1}]
 
 
-def test_a_stop_token_ends_an_answer_and_is_part_of_it():
-    (whole,) = serve(Scheduler(toy_sequences()), completions()[0])
-    stops = [whole.token_ids[2]]
-    stopped, ignored, added = serve(
-        Scheduler(toy_sequences()),
-        completions(stops)[0],
-        completions(stops, ignore_stop=True)[0],
-        completions(stop_token_ids=stops)[0],
-    )
-    assert (len(whole.token_ids), whole.finish_reason) == (BUDGETS[0], "length")
-    assert (stopped.token_ids, stopped.finish_reason) == (whole.token_ids[:3], "stop")
-    assert (ignored, added) == (whole, stopped)
+def test_memory_follows_the_tokens():
+    plan = Plan(slots=64, ctx_len=8192)
+    plan.add(**{f"r{n}": request(text(40, 100 * n), 11) for n in range(64)})
+    plan.finish()
+    assert plan.most_entries * PAGE_TOKENS == 64 * 64
 
 
-def test_a_stop_string_ends_an_answer_and_is_never_streamed():
-    scheduler, updates = Scheduler(toy_sequences()), []
-    (whole,) = serve(scheduler, completions()[0])
-    first, second, third = whole.token_ids[:3]
-    stop = [f" {second} {third}", f"{first} x"]
-    (stopped,) = serve(scheduler, completions(stop=stop, on_update=updates.append)[0])
-    assert (stopped.token_ids, stopped.text) == ([first, second, third], f"{first}")
-    assert [(each.text, each.finish_reason) for each in updates] == [
-        ("", None),
-        (f"{first}", None),
-        ("", "stop"),
-    ]
-    # The limit releases what was held back as the possible start of a stop string.
-    assert serve(scheduler, request(PROMPTS[0], 2, stop=stop))[0].text == f"{first} {second} "
+def test_a_window_gives_back_the_pages_that_it_has_left_behind():
+    (plan := Plan(WINDOWED)).add(a=request(text(3000), 500, reuse_prefix=False))
+    plan.finish()
+    assert plan.most_entries == (64 + CHUNK) // PAGE_TOKENS
 
 
-def test_tokens_are_passed_on_before_the_next_step(monkeypatch):
-    sequences, events = toy_sequences(), []
-    extend, step = sequences.extend, sequences.step
-    monkeypatch.setattr(sequences, "extend", lambda *given: events.append("prefill") or extend(*given))
-    monkeypatch.setattr(sequences, "step", lambda spans: events.append("step") or step(spans))
-    completion = completions(on_update=lambda update: events.append(update.token_id))[1]
-    serve(Scheduler(sequences), completion)
-    assert events == ["prefill", completion.token_ids[0], "step", completion.token_ids[1]]
+@pytest.mark.parametrize("pools", [DENSE, HYBRID], ids="+".join)
+@pytest.mark.parametrize("own", [10, 100])
+def test_a_shared_prefix_is_computed_once_and_held_once(pools, own):
+    plan = Plan(pools, slots=32)
+    for number in range(32):
+        plan.add(**{f"r{number}": request(text(2000) + text(own, 1000 * number), 40)})
+    plan.finish()
+    assert plan.computed == 2000 + 32 * (own + 39)
+    each = -(-(2000 % PAGE_TOKENS + own + 39) // PAGE_TOKENS) + 2 * (pools == HYBRID)
+    assert plan.most_entries <= 2000 // PAGE_TOKENS + 32 * each + 2
 
 
-@pytest.mark.parametrize("target", ["cpu", "ai100"])
-def test_a_long_prefill_lets_a_running_answer_take_a_token_after_each_chunk(target):
-    scheduler = Scheduler(toy_sequences(target, full_batch_size=2))
-    running = started(scheduler, request([1, 2, 3, 4], 30))
-    started(scheduler, request(range(10, 10 + 6 * CHUNK), 1))
-    assert len(running.token_ids) == 1 + 6
+def test_a_request_waits_until_its_state_fits():
+    plan = Plan(entries=8, ctx_len=256)
+    plan.add(a=request(text(100), 3))
+    plan.add(b=request(text(150, 0), 1))
+    assert plan.finish() == [{"a": 100}, {"a": 1}, {"a": 1}, {"b": 128}, {"b": 22}]
 
 
-@pytest.mark.parametrize("slots", [1, 3])
-def test_a_call_with_many_prompts_does_not_keep_another_call_waiting(slots):
-    scheduler = Scheduler(toy_sequences("cpu", full_batch_size=slots))
-    scheduler.add(many := [request([index], 4) for index in range(20)])
-    scheduler.step()
-    started(scheduler, request([30], 4))
-    assert sum(bool(each.token_ids) for each in many) <= slots
+def test_kept_prefixes_go_first_and_the_oldest_of_them_first():
+    plan = Plan(entries=8, ctx_len=256)
+    for first in (0, 1000, 2000):
+        plan.add(old=request(text(64, first), 1))
+        plan.finish()
+    plan.add(new=request(text(100), 1))
+    plan.finish()
+    assert [each.cursor.keys[0] for each in plan.allocator.snapshots] == [1000, 2000, 100_000]
 
 
-def test_the_prompts_of_one_call_are_prefilled_before_they_decode_together():
-    sequences = toy_sequences("cpu", batch_size=2)
-    serve(Scheduler(sequences), request(range(6), 3), request(range(10, 19), 3))
-    assert sequences._decode.shapes == [(1, 4), (1, 2), (1, 4), (1, 4), (1, 1), (2, 1), (2, 1)]
+def test_the_latest_request_is_set_aside_when_memory_runs_out_and_then_resumed():
+    plan, first, second = Plan(entries=4, ctx_len=128), request(text(60), 40), request(text(60, 0), 40)
+    plan.add(a=first, b=second)
+    steps = plan.finish()
+    assert steps[4:6] == [{"a": 1, "b": 1}, {"a": 1}]
+    assert steps[40:43] == [{"b": 60}, {"b": 5}, {"b": 1}]
+    assert (len(first.token_ids), len(second.token_ids), second.cached_tokens) == (40, 40, 0)
+    assert plan.most_entries == 4
 
 
-def test_a_cancelled_request_frees_its_slot_or_its_place_before_the_next_run():
-    scheduler = Scheduler(sequences := toy_sequences())
-    running, queued, last = started(scheduler, request([1, 2], 30)), request([3], 30), request([4], 1)
-    scheduler.add([queued, last])
-    for completion in (queued, running, running):
-        scheduler.cancel(completion)
-    assert (scheduler.running, scheduler.waiting) == (0, 1)
-    scheduler.step()
-    assert [each.finish_reason for each in (running, queued, last)] == ["cancelled", "cancelled", "length"]
-    assert sequences._decode.runs == 2
+@pytest.mark.parametrize("short_of", [{"slots": 3}, {"slots": 8, "entries": 3, "ctx_len": 64}], ids=str)
+def test_one_call_cannot_hold_everything_while_another_waits(short_of):
+    (plan := Plan(**short_of)).add(**{f"r{n}": request(text(2, 10 * n), 20) for n in range(9)})
+    assert plan.step().keys() == {"r0", "r1", "r2"}
+    plan.add(other=request(text(2), 5))
+    assert plan.step().keys() == {"r0", "r1", "other"}
+    plan.finish()
+    assert sorted(len(completion.token_ids) for completion in plan.names) == [5, *[20] * 9]
 
 
-def test_on_the_cpu_idle_slots_between_two_answers_are_not_run_for_long():
-    sequences = toy_sequences("cpu", full_batch_size=8)
-    served = [request([index], 30 if index in (1, 6) else 2) for index in range(8)]
-    outputs = serve(Scheduler(sequences), *served)
-    assert [output.token_ids for output in outputs] == [alone(each) for each in served]
-    assert [rows for rows, _ in sequences._decode.shapes] == [1] * 8 + [8, 6] + [2] * 27
+def test_calls_take_turns_for_a_single_slot():
+    (plan := Plan(slots=1)).add(a=request([1], 1), b=request([2], 1))
+    plan.add(other=request([3], 1))
+    assert plan.finish() == [{"a": 1}, {"other": 1}, {"b": 1}]
 
 
-@pytest.mark.parametrize("layout", [{"target": "cpu"}, {"batch_size": 3}], ids=describe)
-def test_log_probabilities_cover_the_answer_and_the_prompt_even_if_it_is_cached(layout):
-    scheduler, prompt = Scheduler(toy_sequences(**layout)), PROMPTS[2]
-    serve(scheduler, request(prompt, 3))
-    sampling = Sampling(2.0, repetition_penalty=3)
-    scored, read, other = serve(
-        scheduler,
-        request(prompt, 3, sampling=sampling, logprobs=2, prompt_logprobs=2),
-        request(prompt, 0, prompt_logprobs=2),
-        request(prompt, 3),
-    )
-    tokens = prompt + scored.token_ids
-    for length, found in enumerate(scored.prompt_logprobs + scored.logprobs, 1):
-        logits = logits_alone(tokens[:length])
-        expected = logits - np.log(np.exp(logits).sum())
-        assert (found.token_id, found.logprob) == (tokens[length], pytest.approx(expected[tokens[length]]))
-        assert found.top == tuple(
-            (token, pytest.approx(expected[token])) for token in np.argsort(-logits)[:2]
-        )
-    assert (length, read.token_ids, read.prompt_logprobs) == (len(tokens) - 1, [], scored.prompt_logprobs)
-    assert (other.logprobs, other.prompt_logprobs) == (None, None)
+def test_longrope_s_two_rotations_never_share_state():
+    (plan := Plan(original_context=64)).add(a=request(text(63), 4))
+    assert [step["a"] for step in plan.finish()] == [63, 1, 63, 2, 1]
+    plan.add(short=(short := request(text(60), 1)), long=(long := request(text(70), 1)))
+    plan.finish()
+    assert (short.cached_tokens, long.cached_tokens) == (48, 48)
+    assert {each.key.is_long for each in plan.allocator.snapshots} == {False, True}
 
 
-class Counting:
-    """A constraint that allows only the number after the last."""
-
-    def __init__(self, first):
-        self.allowed = first
-
-    def mask(self, logits):
-        logits[np.arange(len(logits)) != self.allowed] = -np.inf
-
-    def accept(self, token):
-        self.allowed = token + 1
+def test_a_program_that_cannot_hold_one_request_is_refused():
+    with pytest.raises(InputError, match=r"one request of 256 tokens takes 32\.0 KiB.*allows 28\.0 KiB"):
+        Plan(entries=7, ctx_len=256)
+    assert Plan(entries=20, ctx_len=256).allocator.capacity == 20 * PAGE_TOKENS
 
 
-def test_a_constraint_decides_its_own_tokens_and_a_failure_ends_only_its_own_request():
-    def listener(update):
-        raise BrokenPipeError
-
-    scheduler = Scheduler(toy_sequences("cpu", full_batch_size=3))
-    counting, stuck = (request([1], 4, constraint=Counting(n), sampling=Sampling(1.0)) for n in (20, 48))
-    unheard, plain = request([2], 4, on_update=listener), request([3], 9)
-    scheduler.add([counting, stuck, unheard, plain])
-    drain(scheduler)
-    assert (counting.wait().token_ids, plain.wait().token_ids) == ([20, 21, 22, 23], alone(plain))
-    with pytest.raises(Exception, match="rule out every token"):
-        stuck.wait()
-    with pytest.raises(BrokenPipeError):
-        unheard.wait()
-
-
-def test_a_run_that_fails_ends_the_running_requests_and_the_queue_goes_on(monkeypatch):
-    def fail(feeds, fetch_state):
-        sequences._decode.forget_state()
-        raise StageError("The card is gone.")
-
-    scheduler = Scheduler(sequences := toy_sequences())
-    running, queued = started(scheduler, request(PROMPTS[0], 5)), request(PROMPTS[0], 5)
-    scheduler.add([queued])
-    with monkeypatch.context() as patch:
-        patch.setattr(sequences._decode, "run", fail)
-        scheduler.step()
-    drain(scheduler)
-    with pytest.raises(StageError, match="gone"):
-        running.wait()
-    assert queued.wait().token_ids == alone(queued)
-
-
-def timed(monkeypatch, sequences, served):
-    """On a clock where tokenizing takes 1 s, a row's prefill 10 s and a decode step 2 s."""
-    spent, extend, step = [1], sequences.extend, sequences.step
-    monkeypatch.setattr(scheduling, "perf_counter", lambda: sum(spent))
-    monkeypatch.setattr(
-        sequences, "extend", lambda *given: spent.append(10 * len(given[0])) or extend(*given)
-    )
-    monkeypatch.setattr(sequences, "step", lambda spans: spent.append(2) or step(spans))
-    serve(scheduler := Scheduler(sequences), *served)
-    return metrics(served, sum(spent), 1 if scheduler.prefills_singly else sequences.slots)
-
-
-@pytest.mark.parametrize(
-    ("shapes", "chosen", "expected"),
-    [
-        ({}, [0], Metrics(11, 6 / 12, 6 / 23, 23)),
-        ({}, [2], Metrics(11, 0, 0, 11)),
-        ({"batch_size": 2}, [0, 4], Metrics(21, 10 / 12, 10 / 33, 33)),
-        ({"full_batch_size": 2}, [0, 1, 4], Metrics(31 / 3, 11 / 12, 11 / 43, 43)),
-    ],
-    ids=["one prompt", "no decode step", "a batch", "continuous batching"],
-)
-def test_metrics_follow_their_definitions(monkeypatch, shapes, chosen, expected):
-    served = [completions()[index] for index in chosen]
-    assert timed(monkeypatch, toy_sequences(**shapes, chunk=16), served) == expected
+def test_slots_on_the_host_count_in_full_and_those_on_a_device_not_at_all():
+    slot = CTX_LEN * 6 * 8
+    free, fixed = (toy_spec(target, full_batch_size=4) for target in ("cpu", "ai100"))
+    assert SlotAllocator(free, 3 * slot - 1, on_host=True).capacity == 2 * CTX_LEN
+    assert SlotAllocator(fixed, 1, on_host=False).capacity == 4 * CTX_LEN
+    for spec, budget in ((free, slot - 1), (fixed, 4 * slot - 1)):
+        with pytest.raises(InputError, match="Lower ctx_len"):
+            SlotAllocator(spec, budget, on_host=True)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from stages.errors import InputError
@@ -18,6 +18,7 @@ from tests.stages.lib.runtime.toy import (
     toy_sequences,
 )
 
+pytestmark = pytest.mark.usefixtures("small_pages")
 IMAGE = VISION.image_token_id
 every_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=describe)
 
@@ -46,7 +47,7 @@ def logits_of(span, length):
 @pytest.mark.parametrize(
     "kinds", [("full",), ("full", "window"), ("full", "window", "recurrent")], ids="+".join
 )
-@settings(max_examples=5)
+@settings(max_examples=5, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_any_history_gives_the_logits_that_a_sequence_gets_alone(layout, kinds, data):
     def draw_span(pieces, room):
@@ -62,7 +63,7 @@ def test_any_history_gives_the_logits_that_a_sequence_gets_alone(layout, kinds, 
 
 
 @every_layout
-@settings(max_examples=5)
+@settings(max_examples=5, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_image_features_and_positions_stay_with_their_tokens_wherever_a_span_is_cut(layout, data):
     prompts = [with_images(seed) for seed in range(3)]
@@ -90,7 +91,7 @@ def test_a_chunk_ends_before_it_has_more_image_tokens_than_the_program_has_rows_
     span = image_span([1, *[IMAGE] * 4, 2, *[IMAGE] * 4, 3], [(4, 4)] * 2, features(8, 0), VISION)
     sequences = toy_sequences(vision=True, chunk=12)
     np.testing.assert_array_equal(sequences.extend({0: span})[0], [logits_of(span, 11)])
-    assert sequences._prefill.runs == 2
+    assert sequences.session.runs == 2
 
 
 def test_a_window_is_rewound_only_until_it_wraps():
@@ -126,17 +127,29 @@ def test_keys_and_values_are_copied_only_when_their_slot_overwrites_them():
     sequences.release(0)
     sequences.restore(0, snapshot)
     sequences.extend({0: Span([1])})
-    assert snapshot.nbytes == 0
+    assert sequences.allocator.kept_bytes == 0
     sequences.rewind(0, 8)
     sequences.extend({0: Span([1])})
-    assert snapshot.nbytes == np.zeros((9, 6)).nbytes
+    assert sequences.allocator.kept_bytes == np.zeros((9, 6)).nbytes
 
 
-@pytest.mark.parametrize(("target", "runs"), [("cpu", 3), ("ai100", 3 * CHUNK)])
+@pytest.mark.parametrize("kinds", [("full", "window"), ("recurrent",)], ids="+".join)
+def test_paged_state_drops_tentative_tokens_with_no_second_pass(kinds):
+    sequences, ids = toy_sequences("paged", kinds=kinds), tokens(12)
+    sequences.extend({0: Span(ids[:8])})
+    sequences.extend({0: Span([*ids[8:10], 41, 42], tentative=3)})
+    with pytest.raises(InputError, match="Restore a snapshot"):
+        sequences.rewind(0, 8)
+    sequences.rewind(0, 10)
+    np.testing.assert_array_equal(sequences.extend({0: Span(ids[10:])})[0], [logits_alone(ids)])
+    assert sequences.session.shapes == [(4,), (4,), (4,), (2,)]
+
+
+@pytest.mark.parametrize(("target", "runs"), [("paged", 3), ("cpu", 3), ("ai100", 3 * CHUNK)])
 def test_every_position_s_logits_take_one_run_a_chunk_where_the_graph_can_give_them(target, runs):
     sequences = toy_sequences(target)
     sequences.extend({0: Span(tokens(3 * CHUNK))}, logits="all")
-    assert sequences._prefill.runs == runs
+    assert sequences.session.runs == runs
 
 
 def test_a_sequence_may_fill_the_context_but_for_the_position_that_padding_writes():

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
 from stages.lib.runtime.decoding import Decoding
-from stages.lib.runtime.scheduler import Scheduler
+from stages.lib.runtime.scheduling.batcher import Batcher
 from stages.lib.runtime.spans import Span
 from tests.checkpoints import miniature
 from tests.stages.lib.runtime.serving import TURN_END, traffic
@@ -74,7 +74,9 @@ def test_requests_that_join_are_cancelled_and_reuse_a_prefix_get_the_tokens_they
     sdk.plug_in()
     with pipeline.load_program(path, threads=1, sdk_root=str(sdk.root)) as program:
         assert program.runner.startswith("Cloud AI 100") == (hw == "ai100")
-        served = traffic(Scheduler(program.sequences, [TURN_END]), 0, 24, 64, sampled=hw == "cpu")
+        served = traffic(
+            Batcher(program.sequences, [TURN_END]), program.sequences, 0, 24, sampled=hw == "cpu"
+        )
         for each in served:
             # An empty first request gives the second the random stream that it had.
             nothing = [Decoding(0, reuse_prefix=False)] * each.index

@@ -5,13 +5,14 @@ import zlib
 import numpy as np
 
 from stages.lib.ir.interface import Interface, Port
+from stages.lib.ir.paging import LOGIT_TOKENS, PENDING, SPANS, Pool, SpanRow
 from stages.lib.ir.program_spec import ProgramSpec, Shapes
 from stages.lib.models.facts import VisionFacts
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.specializations import specializations
 
-VOCABULARY, HIDDEN, CTX_LEN, CHUNK, WINDOW = 50, 3, 48, 4, 5
+VOCABULARY, HIDDEN, CTX_LEN, CHUNK, WINDOW, PAGE = 50, 3, 48, 4, 5, 4
 STATES = {"past_key.0": "full", "past_key.1": "window", "recurrent_state.2": "recurrent"}
 VISION = VisionFacts(16, 2, 2, deepstack_layers=2, image_token_id=49, start_token_id=47, end_token_id=48)
 LAYOUTS = [
@@ -19,7 +20,7 @@ LAYOUTS = [
     for target in ("cpu", "ai100")
     for split in (False, True)
     for shapes in ({}, {"batch_size": 3}, {"full_batch_size": 2})
-]
+] + [{"target": "paged"}, {"target": "paged", "full_batch_size": 3}]
 
 
 def describe(layout):
@@ -47,6 +48,22 @@ def logits_alone(token_ids, rope=None, features=None):
     return checksum(records)
 
 
+def _records(feeds):
+    """Return all that is fed for each token."""
+    ids = feeds["input_ids"]
+    positions = feeds["position_ids"].reshape(-1, *ids.shape)
+    records = np.zeros((*ids.shape, 6))
+    records[..., 0] = ids
+    if len(positions) == 4:
+        records[..., 1:4] = np.moveaxis(positions[1:], 0, -1)
+        if (first := feeds["image_idx"].item()) >= 0:
+            is_image = ids == VISION.image_token_id
+            rows = slice(first, first + is_image.sum())
+            records[is_image, 4] = feeds["vision_embeds"].reshape(-1, HIDDEN)[rows].sum(-1)
+            records[is_image, 5] = feeds["deepstack_features"][-1].reshape(-1, HIDDEN)[rows].sum(-1)
+    return records
+
+
 class ToySession:
     """It has one state of each kind that its spec lists, and starts with rubbish in them."""
 
@@ -68,15 +85,7 @@ class ToySession:
         ids = feeds["input_ids"]
         self.shapes.append(ids.shape)
         positions = feeds["position_ids"].reshape(-1, *ids.shape)
-        records = np.zeros((*ids.shape, 6))
-        records[..., 0] = ids
-        if len(positions) == 4:
-            records[..., 1:4] = np.moveaxis(positions[1:], 0, -1)
-            if (first := feeds["image_idx"].item()) >= 0:
-                is_image = ids == VISION.image_token_id
-                rows = slice(first, first + is_image.sum())
-                records[is_image, 4] = feeds["vision_embeds"].reshape(-1, HIDDEN)[rows].sum(-1)
-                records[is_image, 5] = feeds["deepstack_features"][-1].reshape(-1, HIDDEN)[rows].sum(-1)
+        records = _records(feeds)
         slots = feeds["batch_index"][:, 0] if "batch_index" in feeds else range(self.spec.shapes.slots)
         logits = np.full((len(ids), feeds.get("num_logits", 1), VOCABULARY), np.nan)
         for slot, own, row, kept in zip(slots, positions[0], records, logits, strict=True):
@@ -136,14 +145,60 @@ class ToySession:
             )
 
 
-def toy_sequences(
-    target="ai100",
-    split=False,
+class PagedToySession:
+    """It keeps the same records in pools that the runtime owns, which must all agree on a sequence."""
+
+    runner = "a paged toy"
+
+    def __init__(self, kinds):
+        names = {"full": ["pages.0"], "window": [f"pages.{WINDOW}"], "recurrent": ["states", PENDING]}
+        self.pools = tuple(Pool(name, "float32", 1024) for kind in kinds for name in names[kind])
+        self.runs, self.shapes = 0, []
+        """The number of tokens in each span of each run."""
+
+    def run(self, feeds):
+        self.runs += 1
+        self.shapes.append(tuple(feeds[SPANS][:, 1].tolist()))
+        records, positions = _records(feeds)[0], feeds["position_ids"].reshape(-1, feeds["input_ids"].size)[0]
+        logits = []
+        for index, span in enumerate(SpanRow(*row) for row in feeds[SPANS]):
+            own = slice(span.first, span.first + span.count)
+            assert positions[own].tolist() == list(range(span.position, span.position + span.count))
+            found = [self._remember(feeds, pool, index, span, records[own]) for pool in self.pools]
+            sequence = max(found, key=len)
+            assert all(np.array_equal(each, sequence[len(sequence) - len(each) :]) for each in found)
+            logits += [checksum(sequence[: position + 1]) for position in positions[own]]
+        return {"logits": np.array(logits)[None, feeds[LOGIT_TOKENS]]}
+
+    def _remember(self, feeds, pool, index, span, records):
+        """Add a span to a pool, and return all the tokens that the pool lets it read."""
+        if pool.name == PENDING:
+            return records
+        memory, stop = feeds[pool.name][:, :1020].reshape(-1, 170, 6), span.position + span.count
+        if pool.kind == "recurrent":
+            # Newest first, so that each token moves all the others.
+            state, pending = memory[span.state], feeds[PENDING][span.state, :48].reshape(8, 6)
+            earlier = state[: span.position - span.replayed][::-1]
+            sequence = np.concatenate([earlier, pending[: span.replayed], records])
+            final = stop - span.tentative
+            state[:final], pending[: span.tentative] = sequence[:final][::-1], sequence[final:]
+            return sequence
+        at = np.arange(max(span.position + 1 - pool.window, 0) if pool.window else 0, stop)
+        pages = feeds[pool.table][index, at // PAGE]
+        assert (pages >= 0).all()
+        memory[pages[-span.count :], at[-span.count :] % PAGE] = records
+        return memory[pages, at % PAGE]
+
+
+def toy_spec(
+    target,
+    part="lang",
     batch_size=1,
     full_batch_size=None,
     vision=False,
     kinds=("full",),
     chunk=CHUNK,
+    ctx_len=CTX_LEN,
 ):
     rows = ("batch_size", "seq_len")
     features = ("vision_batch_size", "vision_size", HIDDEN)
@@ -165,13 +220,18 @@ def toy_sequences(
             Port("image_idx", "int64", (1, 1)),
         ]
     interface = Interface(tuple(inputs), (), VISION if vision else None, 0, 0)
-    shapes = Shapes(batch_size, chunk, CTX_LEN, full_batch_size)
+    shapes = Shapes(batch_size, chunk, ctx_len, full_batch_size)
+    options = CompileOptions(target, part, "fp32", None, shapes, ((64, 96),))
+    return ProgramSpec(target, part, "fp32", shapes, specializations(options, interface), interface, "")
 
-    def session(part):
-        options = CompileOptions(target, part, "fp32", None, shapes, ((64, 96),))
-        return ToySession(
-            ProgramSpec(target, part, "fp32", shapes, specializations(options, interface), interface, "")
-        )
 
-    sessions = [session(part) for part in (("prefill", "decode") if split else ("lang",))]
-    return Sequences(sessions[0].spec, sessions[0], sessions[-1])
+def toy_sequences(target="ai100", split=False, budget=None, **spec):
+    """The target `paged` needs the fixture `small_pages`. The result's `session` is the one that prefills."""
+    if target == "paged":
+        specs, sessions = [toy_spec("cpu", **spec)], [PagedToySession(spec.get("kinds", ("full",)))]
+    else:
+        specs = [toy_spec(target, part, **spec) for part in (("prefill", "decode") if split else ("lang",))]
+        sessions = list(map(ToySession, specs))
+    sequences = Sequences(specs[0], sessions[0], sessions[-1], budget or 1 << 24)
+    sequences.session = sessions[0]
+    return sequences

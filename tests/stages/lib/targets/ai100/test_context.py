@@ -35,8 +35,8 @@ def reference(folder, length):
 def assert_continues_like(sequences, ids, expected, prompt):
     """Prefill a prompt over a slot full of NaN, and decode all the tokens after it."""
     sequences.release_all()
-    session = sequences._holder
-    states = session.read_state([port.name for port in sequences._spec.interface.states])
+    session = sequences.runner._holder
+    states = session.read_state([port.name for port in sequences.runner._spec.interface.states])
     session.write_state({name: np.full_like(state, np.nan) for name, state in states.items()})
     spans = [ids[:prompt], *ids[prompt:, None]]
     logits = np.concatenate([sequences.extend({0: Span(span)})[0] for span in spans])
@@ -51,7 +51,7 @@ def test_the_hybrid_generates_across_every_length_and_block(build, tmp_path, mon
     entries = [(each["seq_len"], each["comp_ctx_lengths"]) for each in ProgramSpec.read(path).specializations]
     assert entries == [(32, 32), (32, 96), (32, 255), (1, 64), (1, 128), (1, 256)]
     with pipeline.load_program(path, threads=1) as program:
-        session, read = program._sequences._holder, []
+        session, read = program._sequences.runner._holder, []
 
         def run(feeds, run=session.run, **options):
             read.append(len(feeds["comp_ctx_lengths"]))

@@ -1,16 +1,17 @@
-"""Builds the inputs of one run of a language program, in which each slot takes at most one chunk."""
+"""Builds the inputs of one run of a language program, in which each sequence takes at most one chunk."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 import numpy as np
 
 from stages.lib.ir.interface import COMP_CTX_LENGTHS, FEATURES, NUM_LOGITS, PADDING, SEQUENCE_LENGTHS
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.runtime.cursor import Cursor
 from stages.lib.runtime.spans import TOKEN_AXIS, Span, join_features
+from stages.lib.runtime.state.cursor import Cursor
 
 _IMAGES_FROM_START, _NO_IMAGES = np.array([[0]], np.int64), np.array([[-1]], np.int64)
+_IDLE = Cursor(), Span(())
 
 
 class FeedBuilder:
@@ -23,60 +24,55 @@ class FeedBuilder:
         """Whether a run can give the logits of more than each row's last token."""
         self._names_slots = spec.shapes.full_batch_size is not None
         self._slots = spec.shapes.slots
-        self._has_mrope = len(inputs["position_ids"].shape) == 3
+        self.has_mrope = len(inputs["position_ids"].shape) == 3
+        """Whether positions come with three more planes, for the time, height and width of image tokens."""
         self._feature_ports = [inputs[name] for name in FEATURES if name in inputs]
         self._symbols, self._static = spec.specializations[0], spec.static_shapes
         self.image_capacity = self._symbols["vision_size"] if self._static and self._feature_ports else None
         """The most image tokens that a row's chunk can have. None means any number."""
         self._read_lengths = partial(spec.context.read_lengths, spec.part)
         self._has_read_length = COMP_CTX_LENGTHS in inputs
-        self._has_lengths = SEQUENCE_LENGTHS in inputs
+        self.has_lengths = SEQUENCE_LENGTHS in inputs
         # Padding must not look like an image token, or it would take a row of features.
         self._filler = int(spec.interface.vision is not None and spec.interface.vision.image_token_id == 0)
 
-    def tokens(
-        self,
-        batch: Sequence[int],
-        chunks: Mapping[int, Span],
-        cursors: Sequence[Cursor],
-        seq_len: int,
-        num_logits: int,
+    def padded(
+        self, batch: range, chunks: Mapping[int, tuple[Cursor, Span]], seq_len: int, num_logits: int
     ) -> dict[str, np.ndarray]:
-        """Return the ids and positions. `batch` has the slot of each row; one without a chunk is padding."""
+        """Return the ids and positions of a batch of rows. A row without a chunk is padding."""
         # Lists are quicker than NumPy for the few numbers of a decode step.
         ids, positions = [], []
-        for slot in batch:
-            own = chunks[slot].token_ids if slot in chunks else ()
-            start, padding = cursors[slot].length, seq_len - len(own)
+        for row in batch:
+            cursor, chunk = chunks.get(row, _IDLE)
+            start, own = cursor.length, chunk.token_ids
+            padding = seq_len - len(own)
             ids.append([*own, *[self._filler] * padding])
             positions.append([*range(start, start + len(own)), *[PADDING] * padding])
         feeds = {"input_ids": np.array(ids, np.int64), "position_ids": np.array(positions, np.int64)}
-        if self._has_mrope:
+        if self.has_mrope:
             feeds["position_ids"] = planes = np.stack([feeds["position_ids"]] * 4)
-            for slot, chunk in chunks.items():
-                planes[1:, batch.index(slot), : len(chunk)] = cursors[slot].rope(chunk)
+            for row, (cursor, chunk) in chunks.items():
+                planes[1:, batch.index(row), : len(chunk)] = cursor.rope(chunk)
         if self._names_slots or len(batch) < self._slots:
-            feeds["batch_index"] = np.array([[slot] for slot in batch], np.int64)
+            feeds["batch_index"] = np.array([[row] for row in batch], np.int64)
         if self._has_read_length:
             reach = max(map(max, positions))
             length = next(length for length in self._read_lengths(seq_len) if length > reach)
             feeds[COMP_CTX_LENGTHS] = np.zeros(length, np.int64)
-        if self._has_lengths:
-            lengths = [cursors[slot].final_length(chunks[slot]) if slot in chunks else 0 for slot in batch]
+        if self.has_lengths:
+            lengths = [Cursor.final_length(*chunks.get(row, _IDLE)) for row in batch]
             feeds[SEQUENCE_LENGTHS] = np.array(lengths, np.int64)[:, None]
         if self.has_num_logits:
             feeds[NUM_LOGITS] = np.array(num_logits, np.int64)
         return feeds
 
-    def images(self, chunks: Mapping[int, Span], *, first_run: bool) -> dict[str, np.ndarray]:
+    def images(self, chunks: Iterable[Span], *, first_run: bool) -> dict[str, np.ndarray]:
         """Return the features of just these chunks' image tokens, so that no offset is kept between runs.
 
         A session retains the features that it was fed. A run without images reads none of them, so they are
         left out unless this is the session's first run.
         """
-        if not self._feature_ports:
-            return {}
-        pieces = [images.features for slot in sorted(chunks) if (images := chunks[slot].images)]
+        pieces = [chunk.images.features for chunk in chunks if chunk.images]
         feeds = {"image_idx": _IMAGES_FROM_START if pieces else _NO_IMAGES}
         if not pieces and not first_run:
             return feeds

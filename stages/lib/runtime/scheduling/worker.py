@@ -1,4 +1,4 @@
-"""Runs a scheduler on a thread of its own, so that any number of threads can share a program."""
+"""Steps a batcher on a thread of its own, so that any number of threads can share a program."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -9,7 +9,7 @@ from typing import TypeVar
 from stages.errors import InputError
 from stages.lib.runtime.completion import Completion
 from stages.lib.runtime.forks import HomeProcess
-from stages.lib.runtime.scheduler import Scheduler
+from stages.lib.runtime.scheduling.batcher import Batcher
 
 Result = TypeVar("Result")
 CLOSED = "The program is closed. Load it again."
@@ -21,8 +21,8 @@ class Worker:
     A forked child has no such thread, and may have inherited the lock as held. So it never takes the lock.
     """
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, batcher: Batcher) -> None:
+        self._batcher, self._scheduler = batcher, batcher.scheduler
         self._home = HomeProcess()
         self._lock = Lock()
         self._thread: Thread | None = None
@@ -36,7 +36,7 @@ class Worker:
         """The number of completions that have been submitted and have no slot yet."""
         self._home.check()
         with self._lock:
-            return self._scheduler.waiting + sum(map(len, self._arrivals))
+            return len(self._scheduler.waiting) + sum(map(len, self._arrivals))
 
     def check_open(self) -> None:
         """Raise `InputError` if the worker takes no more work, or none from this process."""
@@ -76,7 +76,7 @@ class Worker:
         with self._lock:
             if not self.is_closed:
                 self._wake()
-                self._errands.append(partial(self._scheduler.abort, InputError(CLOSED), waiting_too=True))
+                self._errands.append(partial(self._batcher.abort, InputError(CLOSED), waiting_too=True))
             self.is_closed, thread = True, self._thread
         if thread is not None:
             thread.join()
@@ -86,7 +86,7 @@ class Worker:
             return
         with self._lock:
             if self._thread is not None:
-                self._errands.append(partial(self._scheduler.cancel, completion))
+                self._errands.append(partial(self._batcher.cancel, completion))
 
     def _wake(self) -> None:
         self.check_open()
@@ -111,4 +111,4 @@ class Worker:
                     return
             for errand in errands:
                 errand()
-            scheduler.step()
+            self._batcher.step()

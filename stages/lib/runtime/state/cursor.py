@@ -1,23 +1,24 @@
 """A cursor says where a sequence ends, and so which positions its next tokens get."""
 
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from stages.lib.runtime.spans import Span
 
 
-@dataclass(frozen=True)
-class Cursor:
+class Cursor(NamedTuple):
     """The end of a sequence. An image takes fewer rotary positions than tokens, so the two counts differ."""
 
     length: int = 0
     lags: tuple[int, ...] = ()
     """How far the rotary position is behind the length after each token, up to the end of the last image."""
-    history: bytes = field(default=b"", repr=False)
+    history: bytes = b""
     """The bytes of `keys`, which are cheap to add to and to compare."""
     run_for: int = 0
     """The `final_length` with which the latest tokens were run."""
+    tentative: int = 0
+    """How many of the latest tokens were run as tentative."""
 
     @property
     def keys(self) -> np.ndarray:
@@ -38,14 +39,15 @@ class Cursor:
 
     def after(self, span: Span) -> "Cursor":
         """Return the end of the sequence once the span has been added."""
-        length, history = self.length + len(span), self.history + span.keys.tobytes()
-        if span.images is None:
-            return Cursor(length, self.lags, history, length + span.following)
-        used = np.maximum.accumulate(span.images.rope.max(axis=0, initial=-1)) + 1
-        over_text = (self.lag,) * (self.length - len(self.lags))
-        over_span = (self.lag + np.arange(1, len(span) + 1) - used).tolist()
-        return Cursor(length, (*self.lags, *over_text, *over_span), history, length + span.following)
+        length, lags = self.length + len(span.token_ids), self.lags
+        if span.images is not None:
+            used = np.maximum.accumulate(span.images.rope.max(axis=0, initial=-1)) + 1
+            over_text = (self.lag,) * (self.length - len(lags))
+            lags = (*lags, *over_text, *(self.lag + np.arange(1, len(span) + 1) - used).tolist())
+        history = self.history + span.keys.tobytes()
+        return Cursor(length, lags, history, length + span.following, span.tentative)
 
     def rewound(self, length: int) -> "Cursor":
         """Return the end of the sequence's first `length` tokens."""
-        return Cursor(length, self.lags[:length], self.keys[:length].tobytes(), self.run_for)
+        tentative = max(self.tentative - (self.length - length), 0)
+        return Cursor(length, self.lags[:length], self.keys[:length].tobytes(), self.run_for, tentative)

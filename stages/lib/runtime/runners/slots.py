@@ -1,0 +1,183 @@
+"""Runs a session that holds its own state, with a row for each slot. Rows of one run are padded alike."""
+
+from collections.abc import Collection, Container, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.ir.states import POSITION_AXIS
+from stages.lib.runtime.runners.feeds import FeedBuilder
+from stages.lib.runtime.runners.runner import Runner, StepLimits, cut, joined, separate_images
+from stages.lib.runtime.session import Session, Tensors
+from stages.lib.runtime.spans import Span
+from stages.lib.runtime.state.slots import SlotAllocator
+
+_SPLIT_CHUNKS = 8
+"""Where prefill and decode are two programs, they take turns only after this many chunks."""
+_PADDING_PER_SWAP = 8
+"""Swapping two rows costs about as much as running this many rows of padding."""
+
+
+class _Run(NamedTuple):
+    session: Session
+    batch: range
+    """The rows of the state that the run takes."""
+    chunks: Mapping[int, Span]
+    seq_len: int
+
+
+class SlotRunner(Runner):
+    """`prefill` and `decode` are one session, or two between which the state travels through the host."""
+
+    def __init__(
+        self, spec: ProgramSpec, allocator: SlotAllocator, prefill: Session, decode: Session
+    ) -> None:
+        assert spec.shapes is not None
+        self._spec, self._allocator, self._prefill, self._decode = spec, allocator, prefill, decode
+        self._feeds = FeedBuilder(spec)
+        self._all_rows = range(spec.shapes.slots)
+        self._skips_idle_rows = prefill.state_on_host and not spec.static_shapes
+        """Whether a run takes only the rows from the first that it needs to the last."""
+        self._prefills_singly = spec.shapes.full_batch_size is not None
+        """Whether a prefill run has one row, and not all of them."""
+        self._rows = list(range(allocator.slots))
+        """The row of each slot. It changes where answers are moved next to each other."""
+        self._padded = 0
+        """The idle rows that decode runs have taken since the answers' rows were last consecutive."""
+        self._growing = [port.name for port in spec.interface.states if port.state == "full"]
+        self._fixed = [port.name for port in spec.interface.states if port.state != "full"]
+        self._holder = prefill
+        """The session that has the present state."""
+        self._has_run = False
+        """Whether the holder has run since it got the state."""
+        turn = allocator.chunk_length * (1 if prefill is decode else _SPLIT_CHUNKS)
+        # Prompts go together only where a run pays for every row anyway.
+        in_all = turn if self._prefills_singly or self._skips_idle_rows else turn * allocator.slots
+        self.limits = StepLimits(in_all, turn, in_all, allocator.chunk_length if spec.static_shapes else 1)
+
+    def run(self, spans: Mapping[int, Span], wanted: Mapping[int, int]) -> dict[int, np.ndarray]:
+        if self._allocator.moves:
+            self._make_moves()
+        if not wanted:
+            return self._execute(self._decode_run(spans), 1, hand_over=False)
+        is_all, cursors = max(wanted.values()) > 1, self._allocator.cursors
+        if not is_all or self._feeds.has_num_logits:
+            runs = list(self._plan(spans, decodable=[slot for slot in spans if cursors[slot].length]))
+        else:
+            # The graph gives only each row's last logits, so every token needs a run.
+            runs = [run for tokens in cut(spans, 1) for run in self._plan(tokens, decodable=spans)]
+        pieces: dict[int, list[np.ndarray]] = {slot: [] for slot in spans}
+        # More of a prompt follows a span whose logits are not wanted.
+        last = self._decode if any(wanted.get(slot, 1) for slot in spans) else self._prefill
+        for run, following in zip(runs, [*(run.session for run in runs[1:]), last], strict=True):
+            num_logits = max(map(len, run.chunks.values())) if is_all else 1
+            for slot, rows in self._execute(run, num_logits, hand_over=following is not run.session).items():
+                pieces[slot] = [*pieces[slot], rows] if is_all else [rows]
+        return joined(pieces, wanted)
+
+    def settle(self) -> None:
+        self._make_moves()
+        if not self._needs_state():
+            self._holder.forget_state()
+
+    def _plan(self, spans: Mapping[int, Span], decodable: Container[int]) -> Iterator[_Run]:
+        """Yield the prefill runs, then one decode run for those `decodable` slots that get one text token."""
+        steps = {
+            s: span for s, span in spans.items() if s in decodable and len(span) == 1 and not span.images
+        }
+        # Rows may be swapped here, which has to come before any run is planned on them.
+        decode = [self._decode_run(steps)] if steps else []
+        prompts = {slot: span for slot, span in spans.items() if slot not in steps}
+        chunk_length, singly = self._allocator.chunk_length, self._prefills_singly or self._skips_idle_rows
+        for group in [{slot: prompts[slot]} for slot in prompts] if singly else [prompts]:
+            for together in cut(group, chunk_length, self._feeds.image_capacity):
+                for chunks in separate_images(together, self._spec.interface.vision):
+                    seq_len = chunk_length if self._spec.static_shapes else max(map(len, chunks.values()))
+                    yield _Run(
+                        self._prefill, self._around(chunks) if singly else self._all_rows, chunks, seq_len
+                    )
+        yield from decode
+
+    def _decode_run(self, tokens: Mapping[int, Span]) -> _Run:
+        if not self._skips_idle_rows:
+            return _Run(self._decode, self._all_rows, tokens, 1)
+        batch = self._around(tokens)
+        self._padded = self._padded + len(batch) - len(tokens) if len(batch) > len(tokens) else 0
+        if self._padded >= _PADDING_PER_SWAP:
+            self._padded = 0
+            gap = next(row for row in batch if self._rows.index(row) not in tokens)
+            self._swap(self._rows.index(gap), self._rows.index(batch[-1]))
+            batch = self._around(tokens)
+        return _Run(self._decode, batch, tokens, 1)
+
+    def _around(self, slots: Collection[int]) -> range:
+        rows = [self._rows[slot] for slot in slots]
+        return range(min(rows), max(rows) + 1)
+
+    def _execute(self, run: _Run, num_logits: int, *, hand_over: bool) -> dict[int, np.ndarray]:
+        if run.session is not self._holder:
+            self._hand_over(run.session)
+        cursors, rows = self._allocator.cursors, self._rows
+        by_row = {rows[slot]: (cursors[slot], chunk) for slot, chunk in run.chunks.items()}
+        feeds = self._feeds.padded(run.batch, by_row, run.seq_len, num_logits)
+        if self._spec.interface.vision:
+            feeds |= self._feeds.images([by_row[r][1] for r in sorted(by_row)], first_run=not self._has_run)
+        logits = run.session.run(feeds, fetch_state=hand_over)["logits"]
+        self._has_run = True
+        results = {}
+        for slot, chunk in run.chunks.items():
+            cursors[slot] = cursors[slot].after(chunk)
+            results[slot] = logits[rows[slot] - run.batch.start, -len(chunk.token_ids) :]
+        return results
+
+    def _needs_state(self) -> bool:
+        return any(map(self._allocator.extent, range(self._allocator.slots)))
+
+    def _hand_over(self, session: Session) -> None:
+        if self._needs_state():
+            session.write_state(self._holder.read_state([*self._growing, *self._fixed]))
+        self._holder.forget_state()
+        self._holder, self._has_run = session, False
+
+    def _make_moves(self) -> None:
+        for saves, slot, copy, length in self._allocator.take_moves():
+            row, names = self._rows[slot], self._fixed if length is None else self._growing
+            if saves:
+                states = self._holder.read_state(names)
+                copy.states = _copied({name: _first(s[row : row + 1], length) for name, s in states.items()})
+            elif names:
+                states = self._writable(names)
+                for name, state in states.items():
+                    _first(state[row : row + 1], length)[...] = _first(copy.states[name], length)
+                self._holder.write_state(states)
+
+    def _swap(self, first: int, second: int) -> None:
+        """Exchange the rows of two slots."""
+        one, other = self._rows[first], self._rows[second]
+        length = max(self._allocator.extent(first), self._allocator.extent(second))
+        states = self._writable([*self._growing, *self._fixed])
+        for name, state in states.items():
+            used = _first(state, length if name in self._growing else None)
+            used[one], used[other] = used[other], used[one].copy()
+        self._holder.write_state(states)
+        self._rows[first], self._rows[second] = other, one
+
+    def _writable(self, names: Collection[str]) -> Tensors:
+        """Return states to change. A device's arrive in read-only buffers, and the host's change in place."""
+        return {name: np.require(s, requirements="W") for name, s in self._holder.read_state(names).items()}
+
+
+def _first(state: np.ndarray, length: int | None) -> np.ndarray:
+    """Return a view of the first `length` positions of keys or values. With None, it is any state whole."""
+    return state if length is None else state[(slice(None),) * POSITION_AXIS + (slice(length),)]
+
+
+def _copied(states: Tensors) -> Tensors:
+    # NumPy asks for huge pages for one large block, which halves the time of the copy.
+    block, copies = np.empty(sum(state.nbytes for state in states.values()), np.uint8), {}
+    for name, state in states.items():
+        own, block = block[: state.nbytes], block[state.nbytes :]
+        copies[name] = own.view(state.dtype).reshape(state.shape)
+        copies[name][...] = state
+    return copies

@@ -1,0 +1,1 @@
+"""Keeps account of the memory in which sequences have their state. Nothing here touches a tensor."""
