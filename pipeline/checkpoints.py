@@ -116,7 +116,7 @@ def open_model(
             )
         if not model.adapter:
             return base
-        if model.adapter == NO_ADAPTER:
+        if model.adapter.lower() == NO_ADAPTER:
             return without_adapter(base)
         adapter = Location(model.adapter, model.adapter_revision, model.adapter_subfolder)
         return with_adapter(base, adapter, memo, store.progress, pins=pins)

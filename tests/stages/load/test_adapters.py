@@ -297,10 +297,10 @@ def test_a_sweep_traces_once_and_counts_adapters_by_content(bases, plain, _plain
 
 def test_an_adapter_in_its_base_s_folder_needs_the_user_to_say(bases, plain, _plain, build, tmp_path):
     folder = shutil.copytree(bases(DENSE), plain, dirs_exist_ok=True)
-    with pytest.raises(InputError, match=f"add model.adapter=none.*add model.adapter={folder}"):
+    with pytest.raises(InputError, match=f"add model.adapter=false.*add model.adapter={folder}"):
         build(f"model={folder}", "ctx_len=32")
     # The reference must not apply it either.
-    idle = build(f"model={folder}", "model.adapter=none", "ctx_len=32")
+    idle = build(f"model={folder}", "model.adapter=false", "ctx_len=32")
     assert_close(program_logits(idle), logits(pretrained(bases(DENSE))))
     applied = build(f"model={folder}", f"model.adapter={folder}", "ctx_len=32", "until=compile")
     assert_close(program_logits(applied), _plain[1])

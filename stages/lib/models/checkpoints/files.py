@@ -15,7 +15,7 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 MINIATURE = "miniature.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-NO_ADAPTER = "none"
+NO_ADAPTER = "false"
 """As `model.adapter`, this leaves out an adapter that lies beside the weights."""
 TOKENIZER_FILES = (
     "added_tokens.json",
