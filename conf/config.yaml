@@ -8,7 +8,7 @@ precision: null        # null is the target's own: fp32 on cpu, fp16 on ai100
 mode: combined         # disaggregated builds one program for prefill and one for decode
 full_batch_size: null  # state slots, for continuous batching
 comp_ctx_lengths: null # the lengths of cache that a step on a card can read; null chooses, [] reads all
-image_sizes: [[354, 536]]  # the heights and widths that a tower of any image size is compiled for
+image_sizes: [[354, 536]]  # the heights and widths of image that are validated, and compiled where shapes are static
 until: null            # the last stage to run
 
 quantize:

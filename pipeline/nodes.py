@@ -11,7 +11,7 @@ from pipeline.engine.nodes import Node, connect
 from pipeline.engine.outside import OutsideFiles, OutsideInput, OutsideRevisions
 from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import InputError
-from stages.lib.models.checkpoints.opening import Checkpoint
+from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.facts import ModelFacts
 from stages.lib.request import Request
 from stages.tasks import Code, Task

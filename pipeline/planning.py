@@ -20,7 +20,7 @@ from pipeline.engine.reasons import why_missing
 from pipeline.nodes import add_later, add_load
 from pipeline.workspace import SweepBuild, Workspace
 from stages.lib.estimates import device_bytes
-from stages.lib.models.checkpoints.opening import Checkpoint
+from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.facts import ModelFacts
 from stages.lib.targets.sizing import Sizing
 

@@ -20,7 +20,7 @@ from pipeline.engine.declaration import up_to
 from pipeline.engine.nodes import Goal, Node
 from pipeline.provenance import Provenance
 from stages.errors import BuildError, InputError
-from stages.lib.models.checkpoints.opening import Checkpoint
+from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.request import Request
 from stages.lib.runtime.bundle import Bundle, Part
 from stages.lib.settings import CacheConfig

@@ -18,17 +18,6 @@ from stages.lib.models.checkpoints.hub import REPOSITORY_ID, open_hub
 from stages.progress import Progress
 from stages.records import Record
 
-__all__ = [
-    "MINIATURE_GENERATOR",
-    "Checkpoint",
-    "Location",
-    "Memo",
-    "Pins",
-    "open_checkpoint",
-    "open_miniature",
-    "with_adapter",
-]
-
 Pins = Mapping[str, str]
 """The commit to open for each reference to the Hub, in place of the one that it means now."""
 

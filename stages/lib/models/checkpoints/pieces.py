@@ -15,7 +15,6 @@ import numpy as np
 from stages.lib.models.checkpoints.packings import Fp4, Integers
 from stages.lib.models.checkpoints.stored import (
     BLOCK_ELEMENTS,
-    DTYPES,
     BasePiece,
     BlockPiece,
     ReadInto,
@@ -23,8 +22,6 @@ from stages.lib.models.checkpoints.stored import (
 )
 from stages.lib.models.checkpoints.updates import Update
 from stages.lib.quantize.blocks import Blocks, Parts, Shape
-
-__all__ = ["DTYPES", "Piece", "ReadInto", "Shape", "Stored"]
 
 
 @dataclass(frozen=True)
