@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUNS := .venv/.installed
 TESTS := .venv/.installed-for-tests
-KERNELS := $(wildcard stages/lib/targets/cpu/kernels/c/*.[ch])
+KERNELS := $(wildcard stages/lib/targets/cpu/c/*.[ch])
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: run test lint stress models bench

@@ -11,7 +11,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-KERNELS = "stages/lib/targets/cpu/kernels"
+KERNELS = "stages/lib/targets/cpu"
 
 
 class WheelHook(BuildHookInterface):

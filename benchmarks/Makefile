@@ -15,7 +15,7 @@ all: $(READY) $(LLAMA_CPP)/.built $(OPENVINO)/.installed
 	cd .. && for suite in $(SUITES); do $(BIN)/python -m benchmarks.$$suite || exit; done
 	cd .. && $(BIN)/python -m benchmarks.page
 
-$(READY): requirements.txt ../pyproject.toml ../constraints.txt $(wildcard ../stages/lib/targets/cpu/kernels/c/*)
+$(READY): requirements.txt ../pyproject.toml ../constraints.txt $(wildcard ../stages/lib/targets/cpu/c/*)
 	$(PYTHON) -m venv $(VENV)
 	cd .. && $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[serve]' -r benchmarks/requirements.txt
 	touch $@

@@ -25,6 +25,9 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import pipeline
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.runtime.bundle import Part
+from stages.lib.targets.cpu.inspecting import uncovered_operators
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 MARKER = "<!-- `make models` writes everything below this line. -->\n"
@@ -59,17 +62,26 @@ def try_type(model_type: str, targets: Sequence[str] = TARGETS) -> Row:
             f"cache.dir='{cache}'",
         )
         builds = pipeline.build(overrides, multirun=True).builds
-    return {target: _outcome(model_type, build) for target, build in zip(targets, builds, strict=True)}
+        return {target: _outcome(model_type, build) for target, build in zip(targets, builds, strict=True)}
 
 
 def _outcome(model_type: str, build: pipeline.Build) -> Outcome:
     if build.ok and build.validation:
-        return Outcome("validated", f"{build.validation['max_error']:.0e}")
+        return Outcome("validated", f"{build.validation['max_error']:.0e}{_left_to_stock(build)}")
     cause = re.sub(r"^Model type \S+ cannot be built: | \(in \S+, \S+\)| See docs/.*", "", str(build.error))
     cause = re.sub(r"(?s)(?<=does not shrink) \(.*\)| Choose a wider precision.*|\sSee /.*", "", cause)
     cause = re.sub(rf"^{re.escape(model_type)} ", "it ", " ".join(cause.split()))
     verdict = "refused" if isinstance(build.failure, pipeline.InputError) else "failed"
     return Outcome(verdict, cause[0].upper() + cause[1:])
+
+
+def _left_to_stock(build: pipeline.Build) -> str:
+    """Name the costly operators of a `cpu` build that our kernels do not cover, in any of its programs."""
+    parts = [Part.at(path.parent) for path in build.programs.values()]
+    if ProgramSpec.read(parts[0].folder).target != "cpu":
+        return ""
+    names = sorted({name for part in parts for name in uncovered_operators(part)})
+    return f"; stock {', '.join(names)}" if names else ""
 
 
 def render(rows: Mapping[str, Row]) -> str:
@@ -90,6 +102,7 @@ def render(rows: Mapping[str, Row]) -> str:
         f"The graphs ran on ONNX Runtime {version('onnxruntime')}, with `{' '.join(SHAPES)} {_IMAGES}`.",
         "A figure is the `max_error` of the validation report. A real checkpoint may still be refused if its",
         "config turns on more than its miniature's does, such as ALiBi in `falcon` or experts in `gemma4`.",
+        "After `stock` come the costly operators that [our CPU kernels](cpu.md) leave to ONNX Runtime.",
         "",
         *_table(["Model type", *targets], built),
         "",

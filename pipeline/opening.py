@@ -34,7 +34,8 @@ def open_program(
     stored: StoredProgram, options: RunOptions, progress: Progress, *, allow_failed: bool = False
 ) -> OpenProgram:
     """Open a program, with the warnings of its builds among its notes."""
-    notes = (*stored.warnings, *filter(None, [stored.target.host_kernels(options).note]))
+    kernels = stored.target.host_kernels(options, next(iter(stored.bundle.programs.values())))
+    notes = (*stored.warnings, *filter(None, [kernels.note]))
     open_part = partial(_open_session, options=options)
     program = OpenProgram(replace(stored.bundle, notes=notes), open_part, progress)
     program.closing = ExitStack()

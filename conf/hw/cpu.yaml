@@ -2,4 +2,4 @@
 target: cpu
 threads: null  # at run time; null uses every core that the process may run on
 kernels: auto  # at run time: the fastest of avx512, avx2 and ONNX Runtime's stock operators
-fp16_kv_cache: false  # halves what attention reads; the stock operators ignore it
+fp16_kv_cache: false  # halves what attention reads

@@ -9,6 +9,7 @@ from typing import Any
 
 from stages.lib.ir.forms import Forms
 from stages.lib.ir.interface import GRAPH_FILE, Interface
+from stages.lib.ir.lowering import serialised
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.relowering import lower_again
 from stages.lib.targets import find_target
@@ -25,7 +26,9 @@ def run(
     if options.forms is not None:
         if (lowered := lower_again(export, target.dialect(), options.forms)) is None:
             progress.note(f"A stage has edited {export / GRAPH_FILE}, so it is compiled as it is.")
-        graph, interface = lowered or ((export / GRAPH_FILE).read_bytes(), interface)
+            graph = (export / GRAPH_FILE).read_bytes()
+        else:
+            graph, interface = serialised(lowered[0]), lowered[1]
         (out / target.graph).parent.mkdir(exist_ok=True)
         (out / target.graph).write_bytes(graph)
         known_forms_only = options.forms.known_only and lowered is not None

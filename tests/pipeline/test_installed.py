@@ -12,7 +12,7 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 import pipeline
-from stages.lib.targets.cpu.kernels.compilation import INSTRUCTION_SETS, library_name
+from stages.lib.targets.cpu.compilation import INSTRUCTION_SETS, library_name
 from tests.pipeline.toy import REPOSITORY, artifacts
 
 SWEEP = ["model=qwen3_5_moe", "model.layers=3", "hw=cpu,ai100", "seq=short", "until=compile"]
@@ -50,7 +50,7 @@ def test_a_wheel_elsewhere_builds_the_same_bytes_and_leaves_nothing_behind(tmp_p
 
 
 def test_a_wheel_builds_without_a_c_compiler(tmp_path, monkeypatch):
-    kernels = "stages/lib/targets/cpu/kernels"
+    kernels = "stages/lib/targets/cpu"
     shutil.copytree(REPOSITORY / kernels, tmp_path / kernels, ignore=shutil.ignore_patterns("*.so"))
     for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE"):
         shutil.copy(REPOSITORY / name, tmp_path)

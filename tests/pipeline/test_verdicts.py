@@ -87,7 +87,7 @@ def test_an_overflowing_cache_is_named_and_cannot_be_packed_on_any_kernels(cli, 
     tensors["model.layers.0.self_attn.v_proj.weight"] *= 1e6
     write_tensors(folder, tensors)
     model = f"model={folder}", *SMALL
-    for kernels in ("auto",):
+    for kernels in ("auto", "stock"):
         ran = cli(
             "pack", *model, "hw.fp16_kv_cache=true", f"hw.kernels={kernels}", "--out", tmp_path / "pack"
         )

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from stages.lib.ir.interface import FEATURES, NUM_LOGITS, RETAINED, Port
+from stages.lib.ir.paging import LOGIT_TOKENS
 from stages.lib.ir.scope import MainScope, state_kind
 
 
@@ -15,14 +16,15 @@ def contract_ports(
     outputs = [_like(value, source, str(source.name)) for source, value in results]
     if "pixel_values" in main.inputs:
         _name_tower_dims(main.inputs, outputs)
-    if NUM_LOGITS in main.inputs:
+    if NUM_LOGITS in main.inputs or LOGIT_TOKENS in main.inputs:
         _name_logits_dim(outputs[0])
     features = [main.inputs[name] for name in FEATURES if name in main.inputs]
     outputs[1:1] = [_like(main.Identity(value), value, f"{value.name}{RETAINED}") for value in features]
     tag = main.options.forms.context.tag
     for name, state in main.states.items():
         state.name = f"{name}_{tag}" if tag else name
-        outputs.append(_like(retained[name], state, state.name + RETAINED))
+        if name in retained:  # Otherwise an operator updates it in place.
+            outputs.append(_like(retained[name], state, state.name + RETAINED))
     slots = [main.batch_index] if main.options.slots else []
     return [*main.inputs.values(), *main.states.values(), *slots], outputs
 

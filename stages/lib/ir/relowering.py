@@ -25,7 +25,7 @@ def keep_kernel_graph(export: Path, source: ir.Model) -> None:
     (export / KERNELS_FILE).write_bytes(serialised(source))
 
 
-def lower_again(export: Path, dialect: Dialect, forms: Forms) -> tuple[bytes, Interface] | None:
+def lower_again(export: Path, dialect: Dialect, forms: Forms) -> tuple[ir.Model, Interface] | None:
     """Return the program's graph and its ports.
 
     Return None if a user's stage wrote or edited the export's graph, since lowering would undo that work.
@@ -44,7 +44,7 @@ def lower_again(export: Path, dialect: Dialect, forms: Forms) -> tuple[bytes, In
             "ask for the same weights, stored alike, in every form."
         )
     inputs, outputs = (tuple(map(describe, ports)) for ports in (model.graph.inputs, model.graph.outputs))
-    return serialised(model), replace(interface, inputs=inputs, outputs=outputs)
+    return model, replace(interface, inputs=inputs, outputs=outputs)
 
 
 def _graph_digest(export: Path) -> str:

@@ -27,8 +27,8 @@ from stages.lib.quantize.schemes import FP32, Floats, Scheme
 
 _STATE_KIND = "state_kind"
 
-Kernel = Callable[..., Any]
-"""Takes a scope, a kernel op's inputs and its attributes, and gives its outputs."""
+Lowering = Callable[..., Any]
+"""Writes one kernel op as ONNX, from a scope and the op's inputs and attributes. It returns the outputs."""
 ChooseScheme = Callable[[Sequence[WeightSpec]], Scheme]
 """See `stages.lib.quantize.choice.SchemeChooser.choose`."""
 
@@ -37,13 +37,13 @@ ChooseScheme = Callable[[Sequence[WeightSpec]], Scheme]
 class Dialect:
     """What a target makes of kernel ops."""
 
-    kernels: Mapping[str, Kernel]
+    kernels: Mapping[str, Lowering]
     opset: int = OPSET
     functions: Sequence[Callable[[], ir.Function]] = ()
     """Custom operators. Those that the graph calls are stored in the model."""
     fusions: Sequence[Callable[[ir.Graph], None]] = ()
     """Passes over each kind of layer, before it is lowered."""
-    rewrites: Mapping[str, Kernel] = field(default_factory=dict)
+    rewrites: Mapping[str, Lowering] = field(default_factory=dict)
     """Replacements for standard operators that a model's own code uses. Each is also given `outputs`."""
     holds: Holds = lambda role, blocks: False
     """Says which quantised weights the kernels take. The portable kernels take only floats."""
@@ -103,6 +103,10 @@ class Scope(GraphBuilder):
         return self.supplied(
             (weight, shapes), lambda main, layer: main.operands(_within(weight, layer), shapes)
         )
+
+    def stored_parts(self, weight: Weight) -> Sequence[ir.Value]:
+        """Do as `parts` does, but leave the scales in the type in which they are stored."""
+        return self.supplied((weight, "stored"), lambda main, layer: main.tensors(_within(weight, layer)))
 
     def in_column_order(self, x: ir.Value, weight: Weight) -> ir.Value:
         """Return the input of a product with the weight, with its last axis in the weight's stored order."""

@@ -82,8 +82,11 @@ class Target(Protocol[Settings, Hardware]):
         """Check and return the settings that say where a program runs. A subclass may carry further ones."""
         return RunOptions()
 
-    def host_kernels(self, options: RunOptions) -> Kernels:
-        """Return the kernels that the host would run here. A verdict and an evaluation are keyed by them."""
+    def host_kernels(self, options: RunOptions, part: Part | None = None) -> Kernels:
+        """Return the kernels that the host would run here, for this program or for a newly built one.
+
+        A verdict and an evaluation are keyed by them.
+        """
         return Kernels()
 
     def runner_version(self, options: RunOptions) -> str:

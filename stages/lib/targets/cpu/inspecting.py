@@ -1,34 +1,60 @@
-"""Opens a CPU program for validation. Its quantised products round their activations, unless edited."""
+"""Opens a CPU program for validation. It also lists what our kernels leave to the stock operators."""
 
-from functools import partial
+from collections import Counter
 from typing import Any
 
 import onnx_ir as ir
+from onnx import ModelProto
 
 from stages.lib.ir.builder import GraphBuilder, attributes
+from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
-from stages.lib.targets.cpu.kernels.library import choose_kernels
-from stages.lib.targets.cpu.native import FP16_CACHE
-from stages.lib.targets.cpu.session import open_on_cpu
+from stages.lib.targets.cpu.caches import widen_caches
+from stages.lib.targets.cpu.library import LAYERED_GRAPH, OWN_GRAPH, kernels_for
+from stages.lib.targets.cpu.own.operators import flattened
+from stages.lib.targets.cpu.session import CpuSession
 from stages.lib.targets.inspection import InspectedProgram, Inspection
 from stages.lib.targets.shared.inspecting import inspect_graph
 
+_COSTLY = {
+    *("MatMul", "FusedMatMul", "MatMulNBits", "Gemm", "Einsum", "MoE", "QMoE", "Conv", "RMSNormalization"),
+    *("GroupQueryAttention", "MultiHeadAttention", "GatedDeltaNet", "LinearAttention"),
+}
+_EXACT_TERMS = 3
+"""An activation that is the sum of so many int8 terms has the accuracy of float32."""
+
 
 def open_inspected(part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
-    make_exact = partial(_widen, is_stock=not choose_kernels(options.kernels).library)
-    return inspect_graph(part, inspection, partial(open_on_cpu, part, options), make_exact=make_exact)
+    """Inspect the graph of the dialect that runs here."""
+    is_ours = kernels_for(part, options.kernels).library is not None
+    return inspect_graph(
+        part,
+        inspection,
+        lambda graph: CpuSession(part, options, flattened(graph) if is_ours else graph),
+        make_exact=_widen,
+        graph=LAYERED_GRAPH if is_ours else None,
+    )
 
 
-def _widen(model: ir.Model, *, is_stock: bool) -> bool:
+def uncovered_operators(part: Part) -> dict[str, int]:
+    """Count, by type, the costly operators that stay ONNX Runtime's when our kernels run this program."""
+    name = OWN_GRAPH if (part.folder / OWN_GRAPH).is_file() else ProgramSpec.read(part.folder).graph
+    model = ir.from_proto(ModelProto.FromString(flattened((part.folder / name).read_bytes())))
+    return dict(Counter(node.op_type for node in model.graph.all_nodes() if node.op_type in _COSTLY))
+
+
+def _widen(model: ir.Model) -> bool:
     """Give activations, keys and values the accuracy of float32, and say whether any had less."""
-    found = model.metadata_props.pop(FP16_CACHE, None) is not None
+    found = widen_caches(model)
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in list(graph):
-            if "accuracy_level" in node.attributes:
+            if "terms" in node.attributes:
                 found = True
-                del node.attributes["accuracy_level"]
-                if is_stock and node.op_type == "QMoE" and attributes(node)["expert_weight_bits"] == 8:
+                node.attributes.add(ir.AttrInt64("terms", _EXACT_TERMS))
+            elif node.attributes.pop("accuracy_level", None):
+                found = True
+                if node.op_type == "QMoE" and attributes(node)["expert_weight_bits"] == 8:
                     _dequantise_experts(graph, node)
     return found
 

@@ -1,38 +1,61 @@
-"""Prepares a CPU program by fixing the context's length. Batch and chunk stay free, so none is padded.
+"""Prepares a CPU program, which is a graph in each dialect over one copy of the weights.
 
-ONNX Runtime optimises the graph when it loads it. Its saved form would hold a second copy of the weights,
-and suit only the processor that made it.
+No length is fixed in either, so nothing is padded and whoever opens the program may choose its sizes. ONNX
+Runtime optimises a graph when it loads it. Its saved form would hold a second copy of the weights, and suit
+only the processor that made it.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
-import onnx
+import onnx_ir as ir
 
-from stages.lib.ir.interface import GRAPH_FILE
+from stages.lib.ir.forms import Forms
+from stages.lib.ir.interface import GRAPH_FILE, RETAINED
+from stages.lib.ir.lowering import serialised
+from stages.lib.ir.paging import SPANS
+from stages.lib.ir.patterns import prune
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.targets.cpu.native import CLEAR_PADDING, FP16_CACHE
+from stages.lib.ir.relowering import lower_again
+from stages.lib.targets.cpu import own
+from stages.lib.targets.cpu.caches import narrow_caches
+from stages.lib.targets.cpu.library import LAYERED_GRAPH, OWN_GRAPH
+from stages.lib.targets.cpu.own.operators import flattened
+from stages.lib.targets.cpu.own.states import Pools, Rows
 
-_FIXED = ("ctx_len", "grid_width", "num_feature_layers")
+PAGED = False
+_FIXED = ("grid_width", "num_feature_layers")
 
 
 def prepare(out: Path, export: Path, spec: ProgramSpec, *, fp16_cache: bool) -> None:
-    """Write a copy of the export's graph with its context's length fixed."""
-    model = onnx.load(export / GRAPH_FILE, load_external_data=False)
-    for port in (*model.graph.input, *model.graph.output):
-        for dim in port.type.tensor_type.shape.dim:
-            if dim.dim_param in _FIXED:
-                dim.dim_value = spec.specializations[0][dim.dim_param]
-    if spec.shapes and spec.shapes.slots == 1:
-        _assume_no_padding(model)
-    if fp16_cache:
-        model.metadata_props.add(key=FP16_CACHE, value="true")
+    """Write the plain graph, and ours unless a user's stage has edited the export's."""
+
+    def finished(model: ir.Model) -> bytes:
+        sizes = {name: size for name, size in spec.specializations[0].items() if name in _FIXED}
+        for port in (*model.graph.inputs, *model.graph.outputs):
+            if port.shape is not None:
+                port.shape = ir.Shape([sizes.get(str(dim), dim) for dim in port.shape])
+        if fp16_cache:
+            narrow_caches(model)
+        return serialised(model)
+
     (out / spec.graph).parent.mkdir()
-    (out / spec.graph).write_bytes(model.SerializeToString(deterministic=True))
+    (out / spec.graph).write_bytes(finished(ir.load(export / GRAPH_FILE)))
+    if ours := _lower(export, paged=PAGED and spec.shapes is not None):
+        (out / LAYERED_GRAPH).write_bytes(layered := finished(ours))
+        (out / OWN_GRAPH).write_bytes(flattened(layered))
+    replace(spec, resizable=True).write(out)
 
 
-def _assume_no_padding(model: onnx.ModelProto) -> None:
-    """Stop clearing padding. A row is padded only beside a longer one, so a single slot never is."""
-    for function in model.functions:
-        for node in function.node:
-            if node.name == CLEAR_PADDING:
-                node.CopyFrom(onnx.helper.make_node("Identity", [node.input[1]], node.output, node.name))
+def _lower(export: Path, *, paged: bool) -> ir.Model | None:
+    """Lower with our own dialect. If any state is left to other operators, then all of it lies in rows."""
+    if (lowered := lower_again(export, own.dialect(Pools() if paged else Rows()), Forms())) is None:
+        return None
+    model, interface = lowered
+    if paged and (interface.states or SPANS not in interface.names):
+        return _lower(export, paged=False)
+    # The session retains an image's features itself, so no run needs to copy them.
+    copies = {port.name + RETAINED for port in interface.inputs if not port.state}
+    model.graph.outputs[:] = [port for port in model.graph.outputs if port.name not in copies]
+    prune(model.graph)
+    return model

@@ -1,21 +1,37 @@
-"""Opens a CPU program, with our kernels swapped in where they can run."""
+"""Opens a CPU program, on our kernels where they can run. It reads no graph, so it needs no onnx."""
+
+import ctypes
+
+import numpy as np
 
 from stages.lib.cores import usable_cores
-from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.ir.paging import Pool, is_pool
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
-from stages.lib.targets.cpu.kernels.library import choose_kernels
+from stages.lib.targets.cpu.library import OWN_GRAPH, kernels_for
 from stages.lib.targets.shared.host import HostSession
 
+_DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16"}
 
-def open_on_cpu(part: Part, options: RunOptions, graph: bytes | None = None) -> HostSession:
-    """Open the program, or in place of its graph an edited copy."""
-    kernels = choose_kernels(options.kernels)
-    if kernels.library:
-        from stages.lib.targets.cpu.kernels.swap import swap_kernels
 
-        graph = graph or (part.folder / ProgramSpec.read(part.folder).graph).read_bytes()
-        graph = swap_kernels(graph, options.threads or usable_cores())
-    session = HostSession(part.folder, options, graph, operators=kernels.library)
-    session.runner += f", with {kernels.title}"
-    return session
+class CpuSession(HostSession):
+    """A session that has `pools` if its graph is paged. Its caller then owns the state, and feeds it."""
+
+    def __init__(self, part: Part, options: RunOptions, graph: bytes | None = None) -> None:
+        """Open the program, or in place of its graph an edited copy."""
+        kernels = kernels_for(part, options.kernels)
+        if kernels.library:
+            graph = graph or (part.folder / OWN_GRAPH).read_bytes()
+            ctypes.CDLL(str(kernels.library)).use_threads(options.threads or usable_cores())
+        super().__init__(part.folder, options, graph, operators=kernels.library)
+        self.runner += f", with {kernels.title}"
+        ports = (port for port in self._session.get_inputs() if is_pool(port.name))
+        self.pools = tuple(Pool(port.name, _DTYPES[port.type], port.shape[1]) for port in ports)
+        self._pool_names = {pool.name for pool in self.pools}
+
+    def _feed(self, name: str, value: np.ndarray) -> None:
+        if name in self._pool_names:
+            assert value.flags.carray, "A pool is updated where it lies."
+            self._fed[name] = value
+        else:
+            super()._feed(name, value)

@@ -13,7 +13,7 @@ from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.bundle import BINARY_FOLDER, Part
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.compile_options import CompileOptions
-from stages.lib.targets.cpu.kernels.library import choose_kernels
+from stages.lib.targets.cpu.library import choose_kernels, kernels_for
 from stages.lib.targets.inspection import InspectedProgram, Inspection
 from stages.lib.targets.protocol import Kernels, Target
 from stages.progress import Progress
@@ -52,8 +52,8 @@ class Cpu(Target[Settings, Hardware]):
     graph = f"{BINARY_FOLDER}/{GRAPH_FILE}"
     code = MappingProxyType(
         {
-            "export": Code((f"{__package__}.dialect",)),
-            "prepare": Code((f"{__package__}.prepare",), ("onnx",)),
+            "export": Code((f"{__package__}.stock",)),
+            "prepare": Code((f"{__package__}.prepare",), ("onnx", "onnx-ir")),
             "validate": Code((f"{__package__}.inspecting",), ("onnxruntime", "onnx", "onnx-ir")),
         }
     )
@@ -68,8 +68,8 @@ class Cpu(Target[Settings, Hardware]):
             )
         return RunOptions(threads=settings.threads, kernels=settings.kernels)
 
-    def host_kernels(self, options: RunOptions) -> Kernels:
-        return choose_kernels(options.kernels)
+    def host_kernels(self, options: RunOptions, part: Part | None = None) -> Kernels:
+        return kernels_for(part, options.kernels) if part else choose_kernels(options.kernels)
 
     def overflow_cause(self, programs: Sequence[CompileOptions[Hardware]]) -> str | None:
         if any(program.hardware.fp16_kv_cache for program in programs):
@@ -77,7 +77,7 @@ class Cpu(Target[Settings, Hardware]):
         return None
 
     def dialect(self) -> "Dialect":
-        from stages.lib.targets.cpu.dialect import DIALECT
+        from stages.lib.targets.cpu.stock import DIALECT
 
         return DIALECT
 
@@ -89,9 +89,9 @@ class Cpu(Target[Settings, Hardware]):
         prepare(out, export, spec, fp16_cache=hardware.fp16_kv_cache)
 
     def open_session(self, part: Part, options: RunOptions) -> "Session":
-        from stages.lib.targets.cpu.session import open_on_cpu
+        from stages.lib.targets.cpu.session import CpuSession
 
-        return open_on_cpu(part, options)
+        return CpuSession(part, options)
 
     def open_inspected(self, part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
         from stages.lib.targets.cpu.inspecting import open_inspected

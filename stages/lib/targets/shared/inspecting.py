@@ -19,6 +19,7 @@ def inspect_graph(
     make_exact: Callable[[ir.Model], bool] | None = None,
     simulate: Callable[[ir.Model], None] | None = None,
     norms: Collection[str] = (),
+    graph: str | None = None,
 ) -> InspectedProgram:
     """Open a copy of the program's graph, edited as the inspection asks, over the program's own weights.
 
@@ -26,8 +27,9 @@ def inspect_graph(
     `make_exact` edits a graph whose activations are not all float32, and says whether it changed anything.
     `simulate` edits a graph, or the segment that is left of it, to round as the device does.
     `norms` are the target's own operators whose input counts towards a layer's largest activation.
+    `graph` is the file in the program's folder to start from, if that is not the spec's.
     """
-    model = ir.load(part.folder / ProgramSpec.read(part.folder).graph)
+    model = ir.load(part.folder / (graph or ProgramSpec.read(part.folder).graph))
     changed = inspection.exact and make_exact is not None and make_exact(model)
     if inspection.steer_routers:
         instruments.steer_routers(model)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.interface import NUM_LOGITS, Port
 from stages.lib.ir.layers import LAYERS, layer_calls
+from stages.lib.ir.paging import LOGIT_TOKENS
 from stages.lib.targets.inspection import CHOSEN, FORCED, PEAK
 
 _PRODUCTS = {"MatMul", "Einsum", "Conv"}
@@ -48,7 +49,7 @@ def give_all_logits(model: ir.Model) -> tuple[Port, ...]:
     *_, last_layer = layer_calls(graph).values()
     after = list(graph)[list(graph).index(last_layer) :]
     gathers = [node for node in after if node.op_type == "GatherND"]
-    if len(gathers) != 1 or any(value.name == NUM_LOGITS for value in graph.inputs):
+    if len(gathers) != 1 or any(value.name in (NUM_LOGITS, LOGIT_TOKENS) for value in graph.inputs):
         return ()
     op, (gather,) = GraphBuilder(f"{NUM_LOGITS}/"), gathers
     graph.inputs.append(count := ir.val(NUM_LOGITS, ir.DataType.INT64, []))

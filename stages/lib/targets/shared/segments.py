@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from stages.errors import UnsupportedError
 from stages.lib.ir.layers import layer_calls
+from stages.lib.ir.paging import is_pool
 from stages.lib.ir.patterns import prune
 from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, WHOLE, Segment
 
@@ -32,6 +33,7 @@ def cut(model: ir.Model, segment: Segment) -> None:
             "This model's layers share more than their hidden state, so it cannot be validated one layer "
             "at a time. Set validate.layerwise=false on a machine that holds it, or until=compile."
         )
-    graph.inputs[:] = [value for value in graph.inputs if value.uses()]
+    # The pools stay, since the runtime knows a paged graph by them.
+    graph.inputs[:] = [value for value in graph.inputs if value.uses() or is_pool(str(value.name))]
     for name in [name for name, value in graph.initializers.items() if not value.uses()]:
         del graph.initializers[name]

@@ -8,12 +8,12 @@ from stages.lib.quantize.blocks import Blocks
 from stages.lib.quantize.choice import SchemeChooser
 from stages.lib.quantize.precision import Precision
 from stages.lib.quantize.schemes import FP16, FP32
-from stages.lib.targets.cpu.native import linear
+from stages.lib.targets.cpu.stock import products
 
 PACKED = Blocks(4, 16, zero_points=True)
 
 
-def choose(precision, role, *widths, packed=(), demanded=(), holds=linear.holds):
+def choose(precision, role, *widths, packed=(), demanded=(), holds=products.holds):
     """Choose for matrices of these widths. `packed` and `demanded` give the first few a scheme each."""
     specs = [WeightSpec((f"w{index}",), (8, width), role) for index, width in enumerate(widths)]
     packed, demanded = (dict(zip(specs, each, strict=False)) for each in (packed, demanded))

@@ -3,7 +3,7 @@
 A target may replace any of them. `stages/lib/ir/kernel_ops.py` says what each must compute.
 """
 
-from stages.lib.ir.scope import Kernel
+from stages.lib.ir.scope import Lowering
 from stages.lib.targets.shared.kernels import (
     arithmetic,
     attention,
@@ -20,7 +20,7 @@ from stages.lib.targets.shared.kernels import (
     tokens,
 )
 
-PORTABLE: dict[str, Kernel] = {
+PORTABLE: dict[str, Lowering] = {
     "Angles": rotary.angles,
     "Attention": attention.attention,
     "ByLength": rotary.by_length,

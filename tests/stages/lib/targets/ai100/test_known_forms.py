@@ -11,6 +11,7 @@ import pytest
 import pipeline
 from stages.lib.ir import data_file
 from stages.lib.ir.forms import Forms
+from stages.lib.ir.lowering import serialised
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.relowering import lower_again
 from stages.lib.targets.ai100 import operators
@@ -101,7 +102,7 @@ def test_an_export_that_a_stage_has_edited_is_not_lowered_again(build, tmp_path)
     export = build(*fewest_layers("llama"), "until=export").onnx_path.parent
     for path in filter(lambda path: path.is_file(), export.iterdir()):
         (tmp_path / path.name).write_bytes(path.read_bytes())
-    assert lower_again(tmp_path, DIALECT, Forms())[0] == (export / "model.onnx").read_bytes()
+    assert serialised(lower_again(tmp_path, DIALECT, Forms())[0]) == (export / "model.onnx").read_bytes()
     model = onnx.load(tmp_path / "model.onnx", load_external_data=False)
     model.doc_string = "edited"
     onnx.save(model, tmp_path / "model.onnx")

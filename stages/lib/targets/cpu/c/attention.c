@@ -1,0 +1,231 @@
+// Causal attention with grouped queries. It rotates a run's queries and keys, and adds its keys and values to
+// their sequences' pages. A page is [key heads, positions, width]. Without a table of pages, each sequence
+// has one page as long as its context.
+#include "softmax.h"
+
+// A share either has all the blocks of keys that its queries see, or collects the parts that follow it.
+typedef enum { WHOLE, COLLECTOR, PART } Role;
+
+// The queries of one span and key head that are worked on together, and the blocks of keys that they take.
+typedef struct {
+    const Span *span;
+    int64_t head, first, count, first_block, end_block;
+    Role role;
+    int64_t place;  // The index of its first Gathered.
+} Share;
+
+typedef struct {
+    const Attributes *attributes;
+    const Tensor *query, *key, *value, *cos, *sin, *table;
+    const float *sinks;
+    Spans spans;
+    Region keys, values;
+    int64_t page_tokens, width, group;
+    bool is_half;
+    float *queries;  // Rotated and scaled, as [key heads, tokens, group, width].
+    Share *shares;
+    void *gathered;
+    float *result;
+} Attention;
+
+static Cache cache_of(const Attention *self, const Span *span, int64_t head) {
+    const int64_t *table = self->table->data, row_bytes = self->width * (self->is_half ? 2 : 4);
+    int64_t head_bytes = self->page_tokens * row_bytes;
+    return (Cache){
+        self->keys.first + head * head_bytes,
+        self->values.first + head * head_bytes,
+        table ? table + (span - self->spans.each) * self->table->width : &span->state,
+        self->page_tokens,
+        self->keys.stride,
+        head_bytes,
+        row_bytes,
+        self->is_half,
+    };
+}
+
+static float *query_at(const Attention *self, int64_t head, int64_t token) {
+    return self->queries + (head * self->spans.tokens + token) * self->group * self->width;
+}
+
+static void rotate(const Attention *self, int64_t token, const float *x, float scale, float *to) {
+    int64_t half = self->attributes->turned / 2;
+    for (int64_t i = 0; i < half; i += LANES) {
+        Floats cos = load_some(row_of(self->cos, token) + i, half - i),
+               sin = load_some(row_of(self->sin, token) + i, half - i);
+        Floats a = load_some(x + i, half - i), b = load_some(x + half + i, half - i);
+        store_some(to + i, (a * cos - b * sin) * scale, half - i);
+        store_some(to + half + i, (b * cos + a * sin) * scale, half - i);
+    }
+    for (int64_t i = 2 * half; i < self->width; i += LANES)
+        store_some(to + i, load_some(x + i, self->width - i) * scale, self->width - i);
+}
+
+static void put_in_cache(const Attention *self, const float *x, uint8_t *to) {
+    if (!self->is_half) memcpy(to, x, 4 * self->width);
+    else
+        for (int64_t i = 0; i < self->width; i += LANES)
+            store_halves((uint16_t *)to + i, load_some(x + i, self->width - i), self->width - i);
+}
+
+static void take_token(const Attention *self, const Span *span, int64_t token) {
+    const Attributes *attributes = self->attributes;
+    int64_t width = self->width, group = self->group;
+    for (int64_t head = 0; head < attributes->kv_heads; head++) {
+        Cache cache = cache_of(self, span, head);
+        int64_t offset = offset_in(&cache, span->position + token - span->first);
+        float *queries = query_at(self, head, token);
+        // The key borrows the place of the queries on its way to the cache.
+        rotate(self, token, row_of(self->key, token) + attributes->key_offset + head * width, 1, queries);
+        put_in_cache(self, queries, cache.keys + offset);
+        put_in_cache(self, row_of(self->value, token) + attributes->value_offset + head * width,
+                     cache.values + offset);
+        const float *given = row_of(self->query, token) + attributes->query_offset + head * group * width;
+        for (int64_t q = 0; q < group; q++)
+            rotate(self, token, given + q * width, attributes->scale, queries + q * width);
+    }
+}
+
+static void take_tokens(const void *work, int64_t first, int64_t end) {
+    const Attention *self = work;
+    for (const Span *span = self->spans.each; span < self->spans.each + self->spans.count; span++)
+        for (int64_t token = larger_of(first, span->first);
+             token < smaller_of(end, span->first + span->count); token++)
+            take_token(self, span, token);
+}
+
+static Gathered *gathered_by(const Attention *self, const Share *share, int64_t q) {
+    return gathered_at(self->gathered, share->place + q, self->width);
+}
+
+static void write_share(const Attention *self, const Share *share) {
+    int64_t width = self->width, group = self->group;
+    for (int64_t q = 0; q < share->count; q++) {
+        const Gathered *gathered = gathered_by(self, share, q);
+        int64_t token = share->span->first + (share->first + q) / group,
+                head = share->head * group + (share->first + q) % group;
+        float *to = self->result + (token * self->attributes->heads + head) * width;
+        for (int64_t i = 0; i < width; i += LANES)
+            store_some(to + i, load(gathered->sums + i) / gathered->total, width - i);
+    }
+}
+
+static void gather_shares(const void *work, int64_t first, int64_t end) {
+    const Attention *self = work;
+    int64_t width = self->width, group = self->group;
+    for (const Share *share = self->shares + first; share < self->shares + end; share++) {
+        Queries queries = {
+            self->attributes,
+            cache_of(self, share->span, share->head),
+            width,
+            group,
+            query_at(self, share->head, share->span->first) + share->first * width,
+            share->span->position * group + share->first,
+            share->count,
+        };
+        const float *sinks = self->sinks && share->role != PART ? self->sinks + share->head * group : NULL;
+        for (int64_t q = 0; q < share->count; q++)
+            begin_gathering(gathered_by(self, share, q), width,
+                            sinks ? sinks + (share->first + q) % group : NULL);
+        for (int64_t block = share->first_block; block < share->end_block; block++)
+            gather_block(&queries, block, gathered_by(self, share, 0));
+        if (share->role == WHOLE) write_share(self, share);
+    }
+}
+
+// The numbers of shares and of the results that they gather, and an estimate of their work.
+typedef struct {
+    int64_t shares, gathered, cost;
+} Totals;
+
+static void add_share(Share *shares, Totals *totals, Share share, Role role, int64_t first_block,
+                      int64_t end_block) {
+    share.role = role, share.first_block = first_block, share.end_block = end_block;
+    share.place = totals->gathered;
+    if (shares) shares[totals->shares] = share;
+    totals->shares++, totals->gathered += share.count;
+}
+
+// Counts the shares, and lists them if `shares` is not NULL.
+static Totals list_shares(const Attention *self, Share *shares) {
+    Totals totals = {0};
+    for (const Span *span = self->spans.each; span < self->spans.each + self->spans.count; span++) {
+        int64_t queries = span->count * self->group;
+        for (int64_t head = 0; head < self->attributes->kv_heads; head++) {
+            for (int64_t first = 0; first < queries; first += QUERY_BLOCK) {
+                Share share = {span, head, first, smaller_of(queries - first, QUERY_BLOCK)};
+                int64_t lowest = horizon(self->attributes, span->position + first / self->group),
+                        highest = span->position + (first + share.count - 1) / self->group;
+                int64_t block = lowest / KEY_BLOCK, end = highest / KEY_BLOCK + 1;
+                totals.cost += (highest + 1 - lowest) * self->width * (share.count + 16) / 40;
+                // A decoded token has too few queries to keep the threads busy, so they share its blocks.
+                bool is_whole = span->count > 1 || block + 1 == end;
+                add_share(shares, &totals, share, is_whole ? WHOLE : COLLECTOR, block,
+                          is_whole ? end : block);
+                for (; !is_whole && block < end; block++)
+                    add_share(shares, &totals, share, PART, block, block + 1);
+            }
+        }
+    }
+    return totals;
+}
+
+static void attend(Call *call, Attention *self) {
+    Totals totals = list_shares(self, NULL);
+    list_shares(self, self->shares = scratch(call, totals.shares * sizeof(Share)));
+    self->gathered = scratch(call, totals.gathered * gathered_bytes(self->width));
+    in_parallel(&self->attributes->team, gather_shares, self, totals.shares, totals.cost);
+    for (const Share *share = self->shares, *end = share + totals.shares; share < end; share++) {
+        if (share->role != COLLECTOR) continue;
+        for (const Share *part = share + 1; part < end && part->role == PART; part++)
+            for (int64_t q = 0; q < share->count; q++)
+                merge(gathered_by(self, share, q), gathered_by(self, part, q), self->width);
+        write_share(self, share);
+    }
+}
+
+// Checks every page that the run will write or read.
+static void check_pages(Call *call, const Attention *self) {
+    int64_t length = self->page_tokens, listed = self->table->data ? self->table->width : 1;
+    for (const Span *span = self->spans.each; span < self->spans.each + self->spans.count; span++) {
+        const int64_t *pages = cache_of(self, span, 0).pages, end = span->position + span->count;
+        require(call, end <= listed * length, "A token's position lies outside the context.");
+        for (int64_t page = horizon(self->attributes, span->position) / length; page * length < end; page++)
+            require(call, pages[page] >= 0 && pages[page] < self->keys.entries,
+                    "A page lies outside its pool.");
+    }
+}
+
+void attention(Call *call, const Attributes *attributes, const Tensor *inputs) {
+    const Tensor *sinks = &inputs[3], *table = &inputs[7], *keys = &inputs[8], *values = &inputs[10];
+    Attention self = {attributes, &inputs[0],  &inputs[1],
+                      &inputs[2], &inputs[4],  &inputs[5],
+                      table,      sinks->data, spans_of(call, &inputs[6], inputs)};
+    const char *misfit = "The attention's inputs do not fit each other.";
+    int64_t heads = attributes->heads, kv_heads = attributes->kv_heads, half = attributes->turned / 2,
+            width = attributes->key_width, tokens = self.spans.tokens;
+    require(call, kv_heads > 0 && heads >= kv_heads && heads % kv_heads == 0 && width > 0 && width % 8 == 0,
+            misfit);
+    require(call, table->data ? table->count == self.spans.count * table->width : keys->rank == 4, misfit);
+    require(call, holds(self.query, tokens, attributes->query_offset, heads * width), misfit);
+    require(call, holds(self.key, tokens, attributes->key_offset, kv_heads * width), misfit);
+    require(call, holds(self.value, tokens, attributes->value_offset, kv_heads * width), misfit);
+    require(call,
+            !half || (half > 0 && 2 * half <= width && holds(self.cos, tokens, 0, half) &&
+                      holds(self.sin, tokens, 0, half)),
+            misfit);
+    require(call, !sinks->data || sinks->count == heads, misfit);
+    self.page_tokens = table->data ? PAGE_TOKENS : keys->shape[2];
+    self.width = width, self.group = heads / kv_heads, self.is_half = keys->type == FLOAT16;
+    self.keys = region_of(call, keys, kv_heads * self.page_tokens * width);
+    self.values = region_of(call, values, kv_heads * self.page_tokens * width);
+    require(call,
+            keys->count && values->count == keys->count && values->type == keys->type &&
+                self.values.stride == self.keys.stride,
+            misfit);
+    check_pages(call, &self);
+    self.result = output_like(call, self.query, heads * width);
+    clear_padding(&self.spans, self.result, heads * width);
+    self.queries = scratch(call, tokens * heads * width * sizeof(float));
+    in_parallel(&attributes->team, take_tokens, &self, tokens, tokens * heads * width / 3);
+    attend(call, &self);
+}

@@ -1,0 +1,185 @@
+// Vectors of LANES floats or integers. The library is compiled once for each instruction set, whose header
+// gives:
+//
+//   fused                       a * b + c, rounded once.
+//   at_most, at_least           x, bounded. A NaN in x stays.
+//   larger, nearest             The larger integers, and floats rounded to integers.
+//   sum_of, maximum_of, ...     Reductions over the lanes.
+//   load_some, store_some       The first `count` lanes, which may be none. No other memory is touched.
+//   load_halves, store_halves   The same in float16, for a count that is a multiple of 8.
+//   widen_low_halves            The float16 in the low half of each lane.
+//   to_bytes                    A byte for each lane.
+//   every_other                 The even or the odd lanes of two vectors.
+//   join_quads                  A vector of its quads, which are runs of four lanes.
+//   sum_quads                   Lane r of each quad becomes the sum of that quad of row r.
+//   sum_small_quads             The same, more cheaply, if the sum of any two lanes fits in 16 bits.
+//   transpose_quads             Transposes the quads of QUADS rows.
+//   transpose_within_quads      Transposes the lanes within each quad of four rows.
+//   dot_begin, _step, _end      The exact sum of (weight - middle) * activation over one group, at four
+//                               bytes a lane and step. `start` is -middle * the sum of the activations.
+//   TOKEN_TILE, STRIP_VECTORS   The sizes of the tiles whose sums fit in the registers.
+#pragma once
+
+#include <immintrin.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED_FOR _Pragma("GCC unroll 16") for
+
+#ifdef __AVX512VNNI__
+#include "avx512.h"
+#else
+#include "avx2.h"
+#endif
+
+enum { VECTOR_BYTES = 4 * LANES, CACHE_LINE = 64 };
+
+INLINE int64_t smaller_of(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t larger_of(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+INLINE Floats splat(float x) { return x - (Floats){0}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats choose(Ints mask, Floats a, Floats b) { return (Floats)((mask & (Ints)a) | (~mask & (Ints)b)); }
+
+INLINE Ints load_words(const void *from) {
+    Ints words;
+    memcpy(&words, from, sizeof words);
+    return words;
+}
+
+INLINE Floats load(const float *from) { return (Floats)load_words(from); }
+INLINE void store(float *to, Floats x) { memcpy(to, &x, sizeof x); }
+
+INLINE Ints lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load_words(numbers);
+}
+
+INLINE void transpose(Ints rows[LANES]) {
+    UNROLLED_FOR (int row = 0; row < LANES; row += 4) transpose_within_quads(rows + row);
+    UNROLLED_FOR (int lane = 0; lane < 4; lane++) {
+        Ints quads[QUADS];
+        UNROLLED_FOR (int quad = 0; quad < QUADS; quad++) quads[quad] = rows[4 * quad + lane];
+        transpose_quads(quads);
+        UNROLLED_FOR (int quad = 0; quad < QUADS; quad++) rows[4 * quad + lane] = quads[quad];
+    }
+}
+
+// Reads a vector's worth of bytes from each of LANES rows, one after another.
+typedef struct {
+    const uint8_t *next;
+    int64_t stride;
+} Rows;
+
+// Bytes from `size` on are read as zeros, since a mapped file may end with the tensor. `spare` then holds a
+// copy. `bytes` of each row will be read.
+INLINE Rows open_rows(const void *tensor, int64_t size, int64_t offset, int64_t stride, int64_t bytes,
+                      Ints spare[LANES]) {
+    const uint8_t *from = (const uint8_t *)tensor + offset;
+    if (__builtin_expect(offset + (LANES - 1) * stride + bytes <= size, 1)) return (Rows){from, stride};
+    for (int64_t row = 0, left = size - offset; row < LANES; row++, left -= stride) {
+        spare[row] = left >= VECTOR_BYTES ? load_words(from + row * stride) : (Ints){0};
+        if (left > 0 && left < VECTOR_BYTES) memcpy(&spare[row], from + row * stride, left);
+    }
+    return (Rows){(const uint8_t *)spare, VECTOR_BYTES};
+}
+
+INLINE Ints next_row(Rows *rows) {
+    Ints words = load_words(rows->next);
+    rows->next += rows->stride;
+    __asm__("" : "+r"(rows->next));  // Otherwise the compiler keeps an address for each row, on the stack.
+    return words;
+}
+
+// Asks for a distant line, and brings the next row's following line nearer. Both are tied to the reading of
+// that row, or the compiler would gather such requests into bursts, during which nothing is multiplied.
+INLINE void prefetch_with_row(Rows *rows, const uint8_t *distant) {
+    __asm__ volatile("prefetcht1 %a1\n\tprefetcht0 64(%0)" : "+r"(rows->next) : "p"(distant));
+}
+
+// Reads rows and transposes them, so that lane r of columns[c] is the c-th 32-bit word of row r.
+INLINE void load_columns(const void *tensor, int64_t size, int64_t offset, int64_t stride,
+                         Ints columns[LANES]) {
+    Ints spare[LANES];
+    Rows rows = open_rows(tensor, size, offset, stride, VECTOR_BYTES, spare);
+    UNROLLED_FOR (int row = 0; row < LANES; row++) columns[row] = next_row(&rows);
+    transpose(columns);
+}
+
+// The same for the first four words alone.
+INLINE void load_four_columns(const void *tensor, int64_t size, int64_t offset, int64_t stride,
+                              Ints columns[4]) {
+    Ints spare[LANES];
+    Rows rows = open_rows(tensor, size, offset, stride, sizeof(__m128i), spare);
+    UNROLLED_FOR (int row = 0; row < 4; row++, rows.next += rows.stride) {
+        __m128i quads[QUADS];
+        UNROLLED_FOR (int quad = 0; quad < QUADS; quad++)
+            quads[quad] = *(const __m128i_u *)(rows.next + 4 * quad * rows.stride);
+        columns[row] = join_quads(quads);
+    }
+    transpose_within_quads(columns);
+}
+
+// Returns e^x within about one unit in the last place, and exactly 0 below -87.
+INLINE Floats exponential(Floats x) {
+    Floats bounded = at_most(at_least(x, splat(-87)), splat(88));
+    Ints power = nearest(bounded * 1.44269504f);
+    // ln 2 is taken off in two parts, of which the first multiplies exactly.
+    Floats rest = fused(to_floats(power), splat(-0.693359375f), bounded);
+    rest = fused(to_floats(power), splat(2.12194440e-4f), rest);
+    static const float taylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    Floats series = splat(1 / 5040.f);
+    UNROLLED_FOR (int term = 0; term < 7; term++) series = fused(series, rest, splat(taylor[term]));
+    return choose(x < -87, splat(0), series * (Floats)((power + 127) << 23));
+}
+
+// Returns x * sigmoid(sharpness * x), which at a sharpness of 1 is SiLU.
+INLINE Floats swish(Floats x, float sharpness) { return x / (1 + exponential(x * -sharpness)); }
+
+INLINE float dot_product(const float *a, const float *b, int64_t width) {
+    Floats sum = {0};
+    for (int64_t i = 0; i < width; i += LANES)
+        sum = fused(load_some(a + i, width - i), load_some(b + i, width - i), sum);
+    return sum_of(sum);
+}
+
+// Returns the factor by which an RMS norm scales a row.
+INLINE float inverse_rms(const float *row, int64_t width, float epsilon) {
+    return 1 / sqrtf(dot_product(row, row, width) / width + epsilon);
+}
+
+// Asks the second-level cache for lines that will be read soon, and returns where that leaves off.
+INLINE const uint8_t *prefetch(const uint8_t *next, int64_t lines) {
+    for (int64_t line = 0; line < lines; line++) __builtin_prefetch(next + line * CACHE_LINE, 0, 2);
+    return next + lines * CACHE_LINE;
+}
+
+// Bytes that are asked of memory in order, a little at a time, while others are worked on.
+typedef struct {
+    const uint8_t *next, *end;
+} Stream;
+
+INLINE Stream stream_of(const void *first, int64_t bytes) {
+    return (Stream){first, (const uint8_t *)first + bytes};
+}
+
+INLINE void ask_for(Stream *stream, const int lines) {
+    if (stream->next < stream->end) stream->next = prefetch(stream->next, lines);
+}
+
+// Calls `tile(count, ...)` with a count from 1 to 6 as a constant, so that the tile's sums stay in registers.
+#define WITH_CONSTANT(count, tile, ...)      \
+    do switch (count) {                      \
+        case 1: tile(1, __VA_ARGS__); break; \
+        case 2: tile(2, __VA_ARGS__); break; \
+        case 3: tile(3, __VA_ARGS__); break; \
+        case 4: tile(4, __VA_ARGS__); break; \
+        case 5: tile(5, __VA_ARGS__); break; \
+        default: tile(6, __VA_ARGS__);       \
+        }                                    \
+    while (0)
+enum { LARGEST_TILE = 6 };

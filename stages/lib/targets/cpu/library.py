@@ -1,0 +1,59 @@
+"""Chooses the kernels that run on this machine. It imports nothing heavy, since keys name them."""
+
+import ctypes
+import platform
+from functools import cache
+
+from stages.errors import InputError
+from stages.lib.runtime.bundle import Part
+from stages.lib.targets.cpu.compilation import INSTRUCTION_SETS, PACKAGE, library_name
+from stages.lib.targets.protocol import Kernels
+
+OPERATOR_SET = "pipeline.cpu.v1"
+"""The ONNX domain of our operators. Its number goes up, here and in c/operators.c, whenever a stored graph
+would no longer mean the same. Programs with another number then run on the stock operators."""
+OWN_GRAPH = f"{OPERATOR_SET}.onnx"
+"""The graph that runs on our kernels, in a program's folder."""
+LAYERED_GRAPH = f"{OPERATOR_SET}.layered.onnx"
+"""The same graph before its layers were inlined, from which validation makes its edited copies."""
+
+AUTO, STOCK = "auto", "stock"
+_STAND_IN = "ONNX Runtime's stock operators run in place of our faster kernels"
+_TITLES = {"avx512": "AVX-512 VNNI", "avx2": "AVX2"}
+
+
+def kernels_for(part: Part, choice: str) -> Kernels:
+    """Return the kernels that run this program here. Ours need a graph in today's operator set."""
+    kernels = choose_kernels(choice)
+    if kernels.library and not (part.folder / OWN_GRAPH).is_file():
+        return Kernels(
+            note=f"{_STAND_IN}: another release made this program, or a stage edited its graph. To use them, "
+            "run `python -m pipeline pack` with the program's overrides again."
+        )
+    return kernels
+
+
+@cache
+def choose_kernels(choice: str) -> Kernels:
+    """Return the named kernels, or for `auto` the fastest that can run here."""
+    if choice == STOCK:
+        return Kernels()
+    if choice != AUTO and choice not in INSTRUCTION_SETS:
+        raise InputError(f"hw.kernels is {choice!r}. Give {', '.join([AUTO, *INSTRUCTION_SETS])} or {STOCK}.")
+    for name in INSTRUCTION_SETS if choice == AUTO else [choice]:
+        if (obstacle := _obstacle(name)) is None:
+            return Kernels(f"our {_TITLES[name]} kernels", PACKAGE / library_name(name))
+    if choice != AUTO:
+        raise InputError(f"hw.kernels is {choice}, but {obstacle}. Or set hw.kernels={AUTO}.")
+    return Kernels(note=f"{_STAND_IN}: {obstacle}.")
+
+
+def _obstacle(name: str) -> str | None:
+    """Return what keeps an instruction set's library from running here, if anything does."""
+    if platform.machine() != "x86_64":
+        return f"the kernels are for x86-64, and this processor is {platform.machine()}"
+    try:
+        library = ctypes.CDLL(str(PACKAGE / library_name(name)))
+    except OSError:
+        return "this install has no kernel library. Install the project again where `cc` is a C compiler"
+    return None if library.is_supported() else f"this processor lacks {_TITLES[name]}"

@@ -1,0 +1,34 @@
+"""Our own dialect lowers to the operators in `c/`, and to the stock ones for all that those do not cover."""
+
+from dataclasses import replace
+from functools import partial
+
+from stages.lib.ir.scope import Dialect, Lowering
+from stages.lib.targets.cpu import stock
+from stages.lib.targets.cpu.own import fusions, mixers, states, tokenwise
+from stages.lib.targets.cpu.stock.products import SQUARED_RELU
+
+
+def dialect(layout: states.Rows) -> Dialect:
+    """Return the dialect for one way of laying out tokens and state."""
+    lowerings: dict[str, Lowering] = {
+        "Angles": tokenwise.angles,
+        "Attention": partial(mixers.attention, layout),
+        "ByLength": layout.by_length,
+        "CausalConv": partial(mixers.convolution, layout),
+        "ChunkedAttention": partial(mixers.attention, layout, chunked=1),
+        "DeltaRule": partial(mixers.delta_rule, layout),
+        "Experts": tokenwise.experts,
+        "LastToken": layout.last_tokens,
+        "Linear": tokenwise.linear,
+        "LinearAttention": partial(mixers.linear_attention, layout),
+        "PlainExperts": partial(tokenwise.experts, **SQUARED_RELU),
+        "RmsNorm": tokenwise.rms_norm,
+        "Sum": tokenwise.total,
+    }
+    return replace(
+        stock.DIALECT,
+        kernels={**stock.DIALECT.kernels, **lowerings},
+        fusions=fusions.FUSIONS,
+        rewrites=tokenwise.REWRITES,
+    )
