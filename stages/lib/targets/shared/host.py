@@ -181,6 +181,9 @@ def _load(graph: bytes, weights: Path, replaced: Tensors, options: RunOptions, o
         settings.register_custom_ops_library(str(operators))
         # The library has threads of its own, which need the cores.
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    else:
+        # By default an idle thread spins for some 30 ms, on a core that a busy machine needs.
+        settings.add_session_config_entry("session.intra_op.spin_duration_us", "100")
     if replaced:
         arrays = [ort.OrtValue.ortvalue_from_numpy(array) for array in replaced.values()]
         settings.add_external_initializers(list(replaced), arrays)
