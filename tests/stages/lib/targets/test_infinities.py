@@ -7,7 +7,7 @@ import pytest
 
 import pipeline
 from stages.errors import InputError
-from stages.lib.targets.cpu.kernels.library import choose_kernels
+from stages.lib.targets.cpu.library import choose_kernels
 from tests.checkpoints import edit_config, miniature, read_config, read_tensors, write_tensors
 
 INFINITE = 77
