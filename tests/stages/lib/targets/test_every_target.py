@@ -133,8 +133,10 @@ def test_a_fault_in_its_dialect_fails_validation(target, build_for, llama, monke
 
     wrong = replace(dialect, kernels={**dialect.kernels, "RmsNorm": gelu_for_a_norm})
     monkeypatch.setattr(target, "dialect", lambda: wrong)
+    # The CPU's other dialect has this test in its own folder.
+    runner = ["hw.kernels=stock"] * (target is find_target("cpu"))
     with pytest.raises(ValidationError, match="The program is wrong"):
-        build_for(f"model={llama}", f"cache.dir={tmp_path}")
+        build_for(f"model={llama}", f"cache.dir={tmp_path}", *runner)
 
 
 def test_another_context_length_shares_the_export_and_a_repeat_builds_nothing(build_for, llama):
