@@ -80,6 +80,8 @@ def _folder(stage: DeclaredStage, task: Task, request: Request) -> str:
     pattern = stage.folder[str(task.part)] if isinstance(stage.folder, dict) else stage.folder
     facts = request.known_facts
     names = {"architecture": facts.architecture, "family": facts.family} if facts else {}
+    if facts and (graph := next((each for each in request.graphs if each.name == task.part), None)):
+        names["wrapper"] = graph.wrapper_name
     return pattern.format(stage=stage.name, **{key: _safe(name) for key, name in names.items()})
 
 

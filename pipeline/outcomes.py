@@ -15,7 +15,6 @@ from stages.lib.ir.interface import GRAPH_FILE
 from stages.lib.ir.program_spec import ProgramNotes
 from stages.lib.runtime.bundle import BINARY_FOLDER
 
-PROGRAM_NAMES = {"prefill": "lang_prefill", "decode": "lang_decode"}
 PRECEDENCE = ("failed", "built", "fetched", "cached")
 """A stage is shown with the first of these that it or one of its inner steps has."""
 
@@ -38,10 +37,8 @@ def _result(workspace: Workspace, build: SweepBuild, seen: set[Action]) -> Build
             Step(name, None, None, "skipped", None) for name in unreached if not build.stages[name].on_request
         ]
     compiled = [step for step in steps if step.stage == COMPILE and step.part]
-    programs = {
-        f"{PROGRAM_NAMES.get(str(step.part), step.part)}_qpc_path": _file(step, BINARY_FOLDER)
-        for step in compiled
-    }
+    names = {part.name: part.full_name for part in build.request.parts} if compiled else {}
+    programs = {f"{names[str(step.part)]}_qpc_path": _file(step, BINARY_FOLDER) for step in compiled}
     facts = build.request.known_facts if build.stages else None
     notes = list(facts.notes) if facts else []
     if any(step.path for step in compiled):

@@ -2,7 +2,7 @@
 
 pack.json, SHA256SUMS, validation.json, provenance.json, probe.json
 model/                     facts, config, generation settings and tokenizer
-language/, vision/         an export's graph and weights
+<graph>/                   an export's graph and weights, such as language/ and vision/
     <part>/                a program
 """
 
@@ -64,7 +64,7 @@ def write_pack(
     if probe:
         files[PurePosixPath(PROBE_FILE)] = probe
     sizes = {str(name): _size(source) for name, source in sorted(files.items())}
-    programs = {part: str(_folder_of(part)) for part in bundle.programs}
+    programs = {name: str(_folder_of(spec)) for name, spec in bundle.specs.items()}
     try:
         out = out.resolve()
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -101,8 +101,9 @@ def _check_space(out: Path, needed: int) -> None:
         )
 
 
-def _folder_of(part: str) -> PurePosixPath:
-    return PurePosixPath("vision" if part == "vision" else "language", part)
+def _folder_of(spec: ProgramSpec) -> PurePosixPath:
+    graph = spec.part.graph
+    return PurePosixPath(graph.pack_folder or graph.name, spec.part.name)
 
 
 def _contents(bundle: Bundle) -> Files:
@@ -113,8 +114,8 @@ def _contents(bundle: Bundle) -> Files:
         *_tree(bundle.model / TOKENIZER_FOLDER),
     ]
     files: Files = {MODEL / path.relative_to(bundle.model).as_posix(): path for path in model}
-    for part, own in bundle.programs.items():
-        files |= _program(own.folder, _folder_of(part))
+    for name, own in bundle.programs.items():
+        files |= _program(own.folder, _folder_of(bundle.specs[name]))
     if scripts := sorted(name for name in files if name.name == SCRIPT):
         calls = "".join(f'sh "$here"/{shlex.quote(str(name))} "$@"\n' for name in scripts)
         heading = (
@@ -131,7 +132,7 @@ def _program(folder: Path, packed: PurePosixPath) -> Files:
     graph, weights = Path(os.path.normpath(folder / spec.graph)), folder.parent / WEIGHTS_FILE
     if weights.is_file() and graph.is_file():
         # ONNX looks for weights only beside the graph or below it.
-        name = f"{spec.part}.onnx" if files.pop(packed / spec.graph, None) else graph.name
+        name = f"{spec.part.name}.onnx" if files.pop(packed / spec.graph, None) else graph.name
         files[packed / ProgramSpec.FILE] = replace(spec, graph=f"../{name}").encode()
         data = {packed.parent / path.name: path for path in folder.parent.glob(WEIGHTS_FILES)}
         return files | data | {packed.parent / name: graph}

@@ -43,11 +43,6 @@ class StoredProgram:
         probe = Provenance.probe_path(store, digest)
         return cls(bundle, digest, store.state / "index", provenance, probe if probe.is_file() else None)
 
-    @property
-    def spec(self) -> ProgramSpec:
-        """The spec of a language program."""
-        return ProgramSpec.read(self.bundle.programs[min(self.bundle.programs)].folder)  # Vision sorts last.
-
     @cached_property
     def target(self) -> Target[Any, Any]:
         return target_of(next(iter(self.bundle.programs.values())))

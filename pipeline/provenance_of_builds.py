@@ -82,7 +82,7 @@ def _settings(build: SweepBuild) -> dict[str, Any]:
     del config["model"]["source"], config["model"]["adapter"]
     if calibration := config["quantize"]["calibration"]:
         config["quantize"]["calibration"] = Path(calibration).name  # Packs carry this, so it names no folder.
-    hardware = {part: request.compile_options(part).hardware for part in request.program_parts}
+    hardware = {options.part.name: options.hardware for options in request.programs}
     config["hw"] = {"target": request.target_name, **{part: each for part, each in hardware.items() if each}}
     settled = {"precision": request.precision, "image_sizes": request.image_sizes, **vars(request.shapes)}
     return dict(plain(config | settled))
@@ -92,6 +92,6 @@ def _tools(build: SweepBuild) -> dict[str, str | None]:
     tools = {DISTRIBUTION: tool_version(DISTRIBUTION)}
     for node in build.nodes:
         tools |= node.code_recipe["tools"]
-    if call := build.request.vendor_call(build.request.program_parts[0]):
+    if call := build.request.vendor_call(build.request.programs[0]):
         tools["sdk"] = call.options.sdk_version
     return tools

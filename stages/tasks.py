@@ -58,5 +58,7 @@ class Task:
     """For an input's name, the only files of it that count in the key, in place of the stage's `files`."""
     unread: tuple[str, ...] = ()
     """The stage's inputs that this run neither gets nor is keyed by."""
+    otherwise: tuple[str, ...] = ()
+    """The parts to take, in order, from an input that has none named like the task's own."""
     code: Code = Code()
     """What this run uses beyond the stage's `imports` and `tools`."""

@@ -3,7 +3,7 @@ tasks: stages.calibrate.tasks:survey_tasks
 step_of: calibrate
 on_request: true
 inputs:
-  graph: {stage: transform, otherwise: [lang], files: [weight_specs.json]}
+  graph: {stage: transform, files: [weight_specs.json]}
   model: {stage: load, files: [config.json, index.json, model.json, tokenizer/]}
 checkpoint: weights
 folder: _stages/survey

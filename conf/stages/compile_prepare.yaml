@@ -2,7 +2,7 @@ run: stages.compile.prepare:run
 tasks: stages.compile.tasks:prepare_tasks
 step_of: compile
 inputs:
-  export: {stage: export, otherwise: [lang]}
+  export: {stage: export}
   model: {stage: load, files: [config.json, model.json, tokenizer/]}  # Only tuning reads it.
 inside: export
 folder: prepared

@@ -2,7 +2,7 @@ run: stages.compile.vendor:run
 tasks: stages.compile.tasks:vendor_tasks
 step_of: compile
 inputs:  # Each task names the files of these that the compiler reads.
-  export: {stage: export, otherwise: [lang]}
+  export: {stage: export}
   prepared: {stage: compile_prepare}
 folder: _stages/binary
 counts_source: false  # An upgrade of ours must not repeat a call that takes hours.

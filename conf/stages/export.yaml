@@ -5,7 +5,5 @@ inputs:
   model: {stage: load, files: [index.json]}
   overrides: {stage: calibrate, optional: true, files: [overrides.json, overrides.data]}
 checkpoint: weights
-folder:
-  lang: "{architecture}/{family}DecoderWrapper"
-  vision: "{architecture}/{family}EncoderWrapper"
+folder: "{architecture}/{family}{wrapper}"
 tools: [onnx, onnx-ir, numpy, ml-dtypes]

@@ -5,7 +5,7 @@ report: validation
 inputs:
   model: {stage: load, files: [model.json]}
   reference: {stage: reference}
-  programs: {stage: compile, all_parts: true, otherwise: [decode, lang]}
+  programs: {stage: compile, all_parts: true}
 inside: programs
 folder: validation
 reproducible: false

@@ -37,7 +37,7 @@ class GivenProgram:
 
     @property
     def heading(self) -> str:
-        spec = self.stored.spec
+        spec = self.stored.bundle.main_spec
         shapes = [f"{name} {value}" for name, value in vars(spec.shapes).items() if value]
         return ", ".join([f"{self.name}: {spec.precision} for {spec.target}", *shapes])
 

@@ -167,7 +167,7 @@ def _about(entry: Entry) -> str:
     options = entry.recipe.get("options")
     options = options if isinstance(options, dict) else {}
     words: list[Any] = [entry.subject] if len(entry.path.parts) == 2 else []
-    words += [options.get(name) for name in ("part", "target", "precision")]
+    words += [entry.recipe.get("part"), options.get("target"), options.get("precision")]
     words += [f"{name} {value}" for name, value in (options.get("shapes") or {}).items() if value]
     return ", ".join(str(word) for word in words if word)
 

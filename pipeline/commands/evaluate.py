@@ -58,7 +58,7 @@ def _run_given(arguments: argparse.Namespace, console: Console) -> int:
         with open_stored(given.stored, given.run_options, arguments, console) as program:
             card, done = given.card, replace(given.as_build(), notes=list(program.notes))
         simulates = card is None and given.target.narrow_floats(()) is not None
-        device = Device(given.stored.spec.target, card, simulates, given.run_options)
+        device = Device(given.stored.bundle.main_spec.target, card, simulates, given.run_options)
         try:
             report = evaluate(given.stored.bundle, device, settings, console.progress)
         except ValidationError as error:

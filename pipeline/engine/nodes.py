@@ -122,7 +122,7 @@ def connect(stage: Stage, task: Task, earlier: Sequence[Node]) -> dict[str, Node
 def _choose(candidates: Iterable[Node], name: str, reader: Stage, task: Task) -> Node:
     source: Input = reader.inputs[name]
     parts = {node.task.part: node for node in candidates}
-    for part in (task.part, *source.otherwise, None):
+    for part in (task.part, *task.otherwise, *source.otherwise, None):
         if part in parts:
             return parts[part]
     raise InputError(f"stages/{reader.name} must say which part of {source.stage} it reads. Add `otherwise`.")

@@ -15,5 +15,7 @@ class SurveyOptions:
 class CalibrateOptions:
     target: str
     precision: Precision
+    graph: str
+    """The name of the graph that is calibrated. Any other keeps its floats."""
     max_bytes: int | None = None
     """The most that the exports' weight files may take together. None is what the precision alone takes."""

@@ -46,8 +46,9 @@ def run(
     dialect = find_target(options.target).dialect()
     plain = SchemeChooser(options.precision, source, dialect.holds, dialect.floats)
     specs = {part: WeightSpecs.read(graph).weights for part, graph in graphs.items()}
-    tower_bytes = sum(most_bytes(spec.shape, plain.floats) for spec in specs.get("vision", ()))
-    schemes = choose_schemes(findings.weights, specs["lang"], plain, tower_bytes, options.max_bytes)
+    calibrated = specs.pop(options.graph)
+    tower_bytes = sum(most_bytes(spec.shape, plain.floats) for others in specs.values() for spec in others)
+    schemes = choose_schemes(findings.weights, calibrated, plain, tower_bytes, options.max_bytes)
     overrides, total = WeightOverrides(), sum(math.prod(finding.spec.shape) for finding in schemes)
     with (out / OVERRIDES_DATA).open("wb") as file, progress.task("Rounding weights", total) as advance:
         for finding, scheme in schemes.items():

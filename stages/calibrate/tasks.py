@@ -8,6 +8,7 @@ from stages.calibrate.settings import QuantizeSettings
 from stages.errors import InputError
 from stages.lib.corpus import read_documents
 from stages.lib.estimates import FP32, weight_bytes
+from stages.lib.parts import Graph
 from stages.lib.request import Request
 from stages.tasks import MIB, TORCH_MEMORY, Task
 
@@ -24,6 +25,7 @@ def survey_tasks(request: Request) -> list[Task]:
             SurveyOptions(settings.tokens),
             disk=2 * sizes.parameters,
             memory=TORCH_MEMORY + _WORKING_MEMORY + resident * FP32,
+            otherwise=(_graph(request).name,),
             check=partial(_check_text, file) if file else None,
             files={f"text{file.suffix.lower()}": file} if file else None,  # The suffix says how it is read.
         )
@@ -35,12 +37,19 @@ def tasks(request: Request) -> list[Task]:
         return []
     return [
         Task(
-            CalibrateOptions(request.target_name, request.precision, settings.max_bytes),
-            disk=settings.max_bytes or weight_bytes(request, "lang", request.precision),
+            CalibrateOptions(
+                request.target_name, request.precision, _graph(request).name, settings.max_bytes
+            ),
+            disk=settings.max_bytes or weight_bytes(request, _graph(request), request.precision),
             memory=TORCH_MEMORY + _WORKING_MEMORY,
             code=request.target_code("export"),
         )
     ]
+
+
+def _graph(request: Request) -> Graph:
+    """Return the graph that is calibrated, which is the one that predicts text."""
+    return request.stateful_parts[0].graph
 
 
 def _settings(request: Request) -> QuantizeSettings | None:

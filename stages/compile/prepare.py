@@ -40,7 +40,7 @@ def run(
         specializations=specializations(options, interface),
         interface=interface,
         graph=target.graph,
-        static=target.static_shapes,
+        static_shapes=target.static_shapes,
         known_forms_only=known_forms_only,
         context=(options.forms or Forms()).context,
     )

@@ -29,4 +29,4 @@ def run(
         part: PartPaths(from_here(folder), from_here(binaries.get(part, folder) / BINARY_FOLDER))
         for part, folder in prepared.items()
     }
-    Parts(from_here(model), companions | {options.part: PartPaths(".", BINARY_FOLDER)}).write(out)
+    Parts(from_here(model), companions | {options.part.name: PartPaths(".", BINARY_FOLDER)}).write(out)

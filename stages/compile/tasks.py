@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from stages.lib.estimates import FP32, weight_bytes
+from stages.lib.parts import Part
 from stages.lib.request import Request
 from stages.tasks import MIB, Task
 
@@ -12,40 +14,39 @@ LIGHT_MEMORY = 200 * MIB
 
 def prepare_tasks(request: Request) -> list[Task]:
     tasks = []
-    for part in request.program_parts:
-        options = request.compile_options(part)
+    for options in request.programs:
         check = partial(request.target.check_fit, request.facts, options)
-        task = Task(options, part, memory=LIGHT_MEMORY, check=check, code=request.target_code("prepare"))
+        task = _task(options, options.part, check=check, code=request.target_code("prepare"))
         if tuning := request.target.tuning_code(options):
-            tasks.append(
-                replace(task, memory=LIGHT_MEMORY + _tuning_bytes(request, part), code=task.code | tuning)
-            )
+            memory = LIGHT_MEMORY + _tuning_bytes(request, options.part)
+            tasks.append(replace(task, memory=memory, code=task.code | tuning))
         else:
             tasks.append(replace(task, unread=("model",)))
     return tasks
 
 
-def _tuning_bytes(request: Request, part: str) -> int:
+def _tuning_bytes(request: Request, part: Part) -> int:
     """Return about what one layer's weights take, or the tower's, as stored and in two float32 copies."""
     sizes = request.facts.sizes
-    return 3 * FP32 * (sizes.vision_parameters if part == "vision" else sizes.largest_layer + sizes.embedding)
+    weights = sizes.vision_parameters if part.graph.is_tower else sizes.largest_layer + sizes.embedding
+    return 3 * FP32 * weights
 
 
 def vendor_tasks(request: Request) -> list[Task]:
     tasks = []
-    for part in request.program_parts:
-        if call := request.vendor_call(part):
-            binary = weight_bytes(request, part, request.precision_of(part))
+    for options in request.programs:
+        if call := request.vendor_call(options):
+            binary = weight_bytes(request, options.part.graph, options.precision)
             reads = {"export": call.export_files, "prepared": call.prepared_files}
-            memory = 2 * binary + LIGHT_MEMORY
-            tasks.append(
-                Task(call.options, part, binary, memory, call.resource, files=call.files, reads=reads)
-            )
+            task = _task(call.options, options.part, resource=call.resource, files=call.files, reads=reads)
+            tasks.append(replace(task, disk=binary, memory=2 * binary + LIGHT_MEMORY))
     return tasks
 
 
 def tasks(request: Request) -> list[Task]:
-    return [
-        Task(request.compile_options(part), part, 0, LIGHT_MEMORY, code=request.target_definition)
-        for part in request.program_parts
-    ]
+    return [_task(each, each.part, disk=0, code=request.target_definition) for each in request.programs]
+
+
+def _task(options: Any, part: Part, **fields: Any) -> Task:
+    """Return a task for one part, which reads the export of that part's graph."""
+    return Task(options, part.name, memory=LIGHT_MEMORY, otherwise=(part.graph.name,), **fields)

@@ -107,7 +107,7 @@ def _running_the_program(request: Request, further_memory: int) -> Task:
     from stages.evaluate.options import Device
 
     target, card = request.target, request.card
-    narrow = target.narrow_floats([request.compile_options(part) for part in request.program_parts])
+    narrow = target.narrow_floats(request.programs)
     return Task(
         Device(
             request.target_name,

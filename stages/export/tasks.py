@@ -10,9 +10,9 @@ STREAMING_MEMORY = 600 * MIB
 
 def tasks(request: Request) -> list[Task]:
     tasks = []
-    for part in request.graph_parts:
-        precision = request.precision_of(part).exported_as
-        slots = part == "lang" and request.target.static_shapes and bool(request.config.full_batch_size)
+    for graph in request.graphs:
+        precision = request.precision_of(graph).exported_as
+        slots = graph.keeps_state and request.target.static_shapes and bool(request.config.full_batch_size)
         options = ExportOptions(
             target=request.target_name,
             precision=precision,
@@ -20,8 +20,10 @@ def tasks(request: Request) -> list[Task]:
             vision=request.facts.vision,
             original_context=request.facts.original_context,
         )
-        disk = weight_bytes(request, part, precision)
+        disk = weight_bytes(request, graph, precision)
         memory = min(disk, STREAMING_MEMORY) + 200 * MIB
-        unread = () if part == "lang" else ("overrides",)
-        tasks.append(Task(options, part, disk, memory, unread=unread, code=request.target_code("export")))
+        unread = () if graph.is_quantised else ("overrides",)
+        tasks.append(
+            Task(options, graph.name, disk, memory, unread=unread, code=request.target_code("export"))
+        )
     return tasks

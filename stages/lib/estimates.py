@@ -1,5 +1,6 @@
 """Calculates the sizes that a request implies from the model's facts."""
 
+from stages.lib.parts import Graph
 from stages.lib.quantize.precision import Precision
 from stages.lib.request import Request
 
@@ -18,13 +19,12 @@ def device_bytes(request: Request) -> tuple[int, int]:
     if sizings := request.sizings:
         weights = sum(sizing.weights_bytes * sizing.devices for sizing in sizings)
         return weights, sum(sizing.state_bytes * sizing.devices for sizing in sizings)
-    parts = request.program_parts
-    stored = sum(weight_bytes(request, part, request.precision_of(part)) for part in parts)
-    return stored, state_bytes(request) * len(request.language_parts)
+    stored = sum(weight_bytes(request, each.part.graph, each.precision) for each in request.programs)
+    return stored, state_bytes(request) * len(request.stateful_parts)
 
 
-def weight_bytes(request: Request, part: str, precision: Precision) -> int:
-    """Return the bytes of one part's weights at a precision."""
+def weight_bytes(request: Request, graph: Graph, precision: Precision) -> int:
+    """Return the bytes of one graph's weights at a precision."""
     sizes = request.facts.sizes
-    count = sizes.vision_parameters if part == "vision" else sizes.parameters
+    count = sizes.vision_parameters if graph.is_tower else sizes.parameters
     return round(count * precision.bytes_per_weight)

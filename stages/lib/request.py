@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from stages.errors import InputError
 from stages.lib.ir.program_spec import Shapes
 from stages.lib.models.facts import ModelFacts
+from stages.lib.parts import Graph, Part
 from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.options import RunOptions
 from stages.lib.settings import Config
@@ -15,6 +16,7 @@ from stages.lib.targets import find_target
 from stages.lib.targets.compile_options import CompileOptions, VendorCall
 from stages.lib.targets.protocol import Kernels, Step, Target
 from stages.lib.targets.sizing import Sizing
+from stages.lib.uses.generate.parts import generation_parts
 from stages.records import decode
 from stages.spelling import nearest
 from stages.tasks import Code
@@ -32,10 +34,8 @@ class Request:
     def check(self) -> None:
         """Raise whatever is wrong with the request, as far as can be told yet."""
         _ = self.precision, self.shapes, self.run_options
-        for part in self.language_parts:
-            hardware = self.target.hardware(self.target_settings, part)
-            options = CompileOptions(self.target_name, part, self.precision, hardware, self.shapes)
-            self.target.vendor_call(self.target_settings, options)
+        for part in self.parts:
+            self.vendor_call(self._unfitted_options(part))
 
     @property
     def facts(self) -> ModelFacts:
@@ -81,13 +81,27 @@ class Request:
     @cached_property
     def card(self) -> str | None:
         """The card and driver that would run the programs here. None means the host."""
-        return self.target.card(
-            self.target_settings, [self.compile_options(part) for part in self.program_parts]
-        )
+        return self.target.card(self.target_settings, self.programs)
+
+    @cached_property
+    def parts(self) -> tuple[Part, ...]:
+        """The programs that are compiled apart."""
+        vision = self.known_facts.vision if self.known_facts else None
+        return generation_parts(vision, disaggregated=self.config.mode == "disaggregated")
 
     @property
-    def language_parts(self) -> tuple[str, ...]:
-        return ("prefill", "decode") if self.config.mode == "disaggregated" else ("lang",)
+    def stateful_parts(self) -> list[Part]:
+        return [part for part in self.parts if part.graph.keeps_state]
+
+    @property
+    def graphs(self) -> list[Graph]:
+        """The pieces of the model that are traced and exported apart."""
+        return list(dict.fromkeys(part.graph for part in self.parts))
+
+    @cached_property
+    def programs(self) -> list[CompileOptions[Any]]:
+        """The options for preparing each part."""
+        return [self._compile_options(part) for part in self.parts]
 
     @property
     def image_sizes(self) -> tuple[tuple[int, int], ...]:
@@ -105,9 +119,9 @@ class Request:
             )
         return Precision(precision)
 
-    def precision_of(self, part: str) -> Precision:
-        """Return one part's precision. The vision tower is small and sensitive, so it is never quantised."""
-        if part != "vision":
+    def precision_of(self, graph: Graph) -> Precision:
+        """Return the precision of a graph's programs."""
+        if graph.is_quantised:
             return self.precision
         return self.target.precisions[0] if self.precision.quantises else self.precision.exported_as
 
@@ -129,44 +143,35 @@ class Request:
         chunk = min(chunk, ctx_len, self.target.longest_chunk or chunk)
         return Shapes(config.batch_size, chunk, ctx_len, config.full_batch_size)
 
-    @property
-    def graph_parts(self) -> tuple[str, ...]:
-        """The halves of the model that are traced and exported apart."""
-        return ("lang", "vision") if self.facts.vision else ("lang",)
-
-    @property
-    def program_parts(self) -> tuple[str, ...]:
-        """The parts that are compiled apart."""
-        return (*self.language_parts, *self.graph_parts[1:])
-
-    def compile_options(self, part: str) -> CompileOptions[Any]:
-        """Return the options for preparing one part."""
-        options = CompileOptions(
-            target=self.target_name,
-            part=part,
-            precision=self.precision_of(part),
-            hardware=self.target.hardware(self.target_settings, part),
-            shapes=None if part == "vision" else self.shapes,
+    def _compile_options(self, part: Part) -> CompileOptions[Any]:
+        readers = (other for other in self.parts if other.graph == part.graph and other.decodes)
+        reader = next(readers, None) if part.prefills and not part.decodes else None
+        options = replace(
+            self._unfitted_options(part),
             image_sizes=self.image_sizes,
             comp_ctx_lengths=self.config.comp_ctx_lengths,
-            decode_hardware=self.compile_options("decode").hardware if part == "prefill" else None,
+            decode_hardware=self._compile_options(reader).hardware if reader else None,
         )
         options = replace(options, hardware=self.target.fitted(self.facts, options))
         return replace(options, forms=self.target.forms(self.facts, options))
 
+    def _unfitted_options(self, part: Part) -> CompileOptions[Any]:
+        """Return those of a part's options that do not depend on the model."""
+        hardware = self.target.hardware(self.target_settings, part)
+        shapes = self.shapes if part.graph.keeps_state else None
+        return CompileOptions(self.target_name, part, self.precision_of(part.graph), hardware, shapes)
+
     @property
     def sizings(self) -> list[Sizing]:
         """What the target calculates of each program. This is empty where programs run on the host."""
-        sized = (self.target.sizing(self.facts, self.compile_options(part)) for part in self.program_parts)
-        return [sizing for sizing in sized if sizing]
+        return [sizing for options in self.programs if (sizing := self.target.sizing(self.facts, options))]
 
     @property
     def form_notes(self) -> list[str]:
         """Sentences on the forms and devices that were chosen for the programs."""
-        chosen = (self.compile_options(part).forms for part in self.program_parts)
-        notes = [note for forms in chosen if forms for note in forms.notes]
+        notes = [note for options in self.programs if options.forms for note in options.forms.notes]
         return list(dict.fromkeys(notes + [note for sizing in self.sizings for note in sizing.notes]))
 
-    def vendor_call(self, part: str) -> VendorCall | None:
-        """Describe the call of the vendor's compiler for one part. None means that there is none to make."""
-        return self.target.vendor_call(self.target_settings, self.compile_options(part))
+    def vendor_call(self, options: CompileOptions[Any]) -> VendorCall | None:
+        """Describe the call of the vendor's compiler for a program. None means that there is none to make."""
+        return self.target.vendor_call(self.target_settings, options)

@@ -11,8 +11,8 @@ import onnx_ir as ir
 import torch
 from torch.utils import _pytree as pytree
 
-from stages.transform.trace_graph import TraceGraph
-from stages.transform.tracer import Tracer
+from stages.lib.tracing.trace_graph import TraceGraph
+from stages.lib.tracing.tracer import Tracer
 
 _INDEX_ATTRIBUTES = ("layer_idx", "layer_index", "layer_id", "layer_number", "layer_num")
 

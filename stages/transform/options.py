@@ -2,16 +2,10 @@
 
 from dataclasses import dataclass
 
-from stages.lib.models.facts import Tile
+from stages.lib.parts import Graph
 
 
 @dataclass(frozen=True)
 class TransformOptions:
-    """These say which part of a model is traced."""
-
-    part: str
-    """This is `lang` for the language half, or `vision` for the tower."""
-    vision: bool
-    """Whether the language half takes the tower's outputs."""
-    tile: Tile | None = None
-    """The one size of image that the tower takes, if it has one."""
+    graph: Graph
+    """The piece of the model that is traced."""

@@ -1,8 +1,8 @@
 """Traces a model on the meta device into a graph of kernel ops."""
 
+import pkgutil
 import traceback
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +12,19 @@ import torch
 from stages.errors import UnsupportedError
 from stages.lib.ir.builder import OPSET
 from stages.lib.ir.weight_spec import KERNEL_GRAPH_FILE, KERNELS, WeightSpec, WeightSpecs
-from stages.lib.models.architecture import decoder_layers, empty_model, read_config
+from stages.lib.models.architecture import empty_model, read_config
 from stages.lib.models.portable_math import PortableMath
-from stages.lib.models.towers import tower_layers, tower_of
+from stages.lib.parts import Graph
+from stages.lib.tracing import patches
+from stages.lib.tracing.markers import choose_markers
+from stages.lib.tracing.trace_graph import OWN_ATTENTION, UntraceableError, weight_spec_of
+from stages.lib.tracing.tracer import Tracer
+from stages.lib.tracing.wrapper import Wrapper
 from stages.progress import Progress
-from stages.transform import patches, wrappers
 from stages.transform.layers import DecoderLayer, LayerStack, describe_layers
-from stages.transform.markers import CANDIDATES, choose_markers
 from stages.transform.options import TransformOptions
 from stages.transform.passes import simplify
-from stages.transform.patches import tower_attention
-from stages.transform.statefulness import check_state
-from stages.transform.trace_graph import OWN_ATTENTION, UntraceableError, weight_spec_of
-from stages.transform.tracer import Tracer
+from stages.transform.statefulness import check_positions, check_state, check_stateless
 
 _OPSETS = {"": OPSET, KERNELS: 1}
 
@@ -36,7 +36,7 @@ def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path
         try:
             # Outside inference mode, torch decomposes `linear` and the like before the tracer sees them.
             with torch.inference_mode(), PortableMath():
-                graph = _checked_trace(empty_model(config), options, advance)
+                graph = _checked_trace(empty_model(config), options.graph, advance)
         except UnsupportedError:
             raise
         except Exception as error:
@@ -48,57 +48,53 @@ def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path
     WeightSpecs(tuple(dict.fromkeys(_weight_specs(graph)))).write(out)
 
 
-def _checked_trace(network: Any, options: TransformOptions, advance: Callable[[int], None]) -> ir.Model:
+def _checked_trace(network: Any, graph: Graph, advance: Callable[[int], None]) -> ir.Model:
     """Trace at two sets of markers: a length that was frozen into a constant shows as a difference."""
     patches.install(network)
-    if options.part == "vision":
-        tower_attention.install(tower_of(network))
-    stack = tower_layers(network) if options.part == "vision" else decoder_layers(network)
-    layers = describe_layers(network, stack)
+    if graph.keeps_state:
+        check_positions(network)
+    wrapper: Wrapper = pkgutil.resolve_name(graph.wrapper)(network, **graph.arguments)
+    layers = describe_layers(network, wrapper.layers())
     context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 0
-    graphs = []
+    traces = []
     for markers in choose_markers(network, context):
-        graphs.append(_trace(network, layers, options, *markers))
+        traces.append(_trace(wrapper, layers, graph, markers))
         advance(1)
-    if _serialise(graphs[0]) != _serialise(graphs[1]):
+    if _serialise(traces[0]) != _serialise(traces[1]):
         raise UntraceableError("its arithmetic depends on the length of the input")
-    return graphs[0]
+    return traces[0]
 
 
-def _trace(
-    network: Any,
-    layers: list[DecoderLayer],
-    options: TransformOptions,
-    batch: int,
-    length: int,
-    candidates: int,
-) -> ir.Model:
-    if options.part == "lang":
-        names = {batch: "batch_size", length: "seq_len", candidates: CANDIDATES}
-        language = wrappers.text_with_images if options.vision else wrappers.text
-        wrapper = partial(language, batch=batch, length=length)
-    elif options.tile:
-        wrapper, names = partial(wrappers.tile_tower, tile=options.tile), {}
-    else:
-        wrapper, names = partial(wrappers.patch_tower, length=length), {length: "vision_size"}
-    tracer = Tracer(network, names)
+def _trace(wrapper: Wrapper, layers: list[DecoderLayer], graph: Graph, markers: Sequence[int]) -> ir.Model:
+    names = {marker: name for marker, name in zip(markers, wrapper.dimensions, strict=False) if name}
+    tracer = Tracer(wrapper.model, names, is_chunked=graph.keeps_state)
     stack = LayerStack(tracer, layers)
-    with patches.standing_in(network), tracer:
-        results = wrapper(tracer, network)
+    with patches.standing_in(wrapper.model), tracer:
+        results = wrapper.trace(tracer)
     traced = tracer.graph
     outputs = []
     for name, tensor in results.items():
         value = traced.get(tensor)
         outputs.append(traced.op.Identity(value))
         outputs[-1].name, outputs[-1].type, outputs[-1].shape = name, value.type, value.shape
-    main = traced.op.graph(traced.inputs, outputs, options.part)
-    for graph in (main, *stack.graphs):
-        graph.opset_imports.update(_OPSETS)
-        simplify(graph)
-    if options.part != "vision":
-        check_state(main, stack.graphs)
-    kinds = [ir.Function(KERNELS, str(graph.name), graph=graph, attributes=()) for graph in stack.graphs]
+    main = traced.op.graph(traced.inputs, outputs, graph.name)
+    for body in (main, *stack.graphs):
+        body.opset_imports.update(_OPSETS)
+        simplify(body)
+    wrapper.name_dimensions(main)
+    _check_ports(main, graph)
+    (check_state if graph.keeps_state else check_stateless)(main, stack.graphs)
+    kinds = [ir.Function(KERNELS, str(body.name), graph=body, attributes=()) for body in stack.graphs]
     return ir.Model(main, ir_version=10, functions=kinds)
+
+
+def _check_ports(main: ir.Graph, graph: Graph) -> None:
+    traced = {str(port.name) for port in (*main.inputs, *main.outputs)} - {*graph.optional_ports}
+    if traced != (declared := {*graph.inputs, *graph.outputs}):
+        raise UnsupportedError(
+            f"{graph.wrapper} gives the ports {sorted(traced)}, but its Graph declares {sorted(declared)}. "
+            "Make them agree."
+        )
 
 
 def _serialise(graph: ir.Model) -> bytes:

@@ -1,11 +1,12 @@
-"""Checks that a graph is still right when its input comes a chunk at a time."""
+"""Checks that a graph with state is right when its input comes in chunks, and that others keep none."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 import onnx_ir as ir
+import torch
 
-from stages.transform.trace_graph import UntraceableError
+from stages.lib.tracing.trace_graph import UntraceableError
 
 _STATEFUL = (
     ("Attention", "ChunkedAttention", "SparseAttention"),
@@ -15,6 +16,19 @@ _STATEFUL = (
     ("NGramRows",),
 )
 """The kernels of one group keep the same state, so a layer can have only one of them."""
+
+
+def check_positions(model: torch.nn.Module) -> None:
+    """Refuse a model in which a token's position is not its place in the cache."""
+    if any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()):
+        raise UntraceableError("it counts positions from its padding token's id, not from 0")
+
+
+def check_stateless(main: ir.Graph, kinds: Sequence[ir.Graph]) -> None:
+    """Refuse a graph that was declared to have no state, if any of its kernel ops keeps some."""
+    count = Counter(node.op_type for graph in (main, *kinds) for node in graph)
+    if any(_uses(count)) or count["LookBack"]:
+        raise UntraceableError("its layers remember earlier tokens, and this use keeps no state")
 
 
 def check_state(main: ir.Graph, kinds: Sequence[ir.Graph]) -> None:

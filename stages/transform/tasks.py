@@ -1,11 +1,12 @@
 """What the transform stage is asked to do for a request, and roughly what that costs."""
 
 from stages.lib.request import Request
-from stages.tasks import Task
+from stages.tasks import Code, Task
 from stages.transform.options import TransformOptions
 
 
 def tasks(request: Request) -> list[Task]:
-    vision = request.facts.vision
-    tile = vision.tile if vision else None
-    return [Task(TransformOptions(part, vision is not None, tile), part) for part in request.graph_parts]
+    return [
+        Task(TransformOptions(graph), graph.name, code=Code((graph.wrapper.partition(":")[0],)))
+        for graph in request.graphs
+    ]

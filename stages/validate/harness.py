@@ -8,7 +8,7 @@ from pathlib import Path
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.probes.inputs import probe_pixels
 from stages.lib.probes.outputs import ByProbe, ReferenceIndex, load_arrays, route_names
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import Bundle
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Features, join_features
@@ -23,13 +23,12 @@ from stages.validate.trials import Trial, fit_trials, rounds, run_round
 class Harness:
     """Holds a model's programs and the trials that fit them. An inspection of None means as shipped."""
 
-    def __init__(self, programs: Mapping[str, Part], reference: Path, options: ValidateOptions) -> None:
-        self._programs, self._reference, self._options = programs, reference, options.run
+    def __init__(self, bundle: Bundle, reference: Path, options: ValidateOptions) -> None:
+        self._programs, self._reference, self._options = bundle.programs, reference, options.run
         self._target = find_target(options.target)
         self.has_card = options.card is not None
-        self._specs = {name: ProgramSpec.read(part.folder) for name, part in programs.items()}
-        self._parts = ("lang",) if "lang" in programs else ("prefill", "decode")
-        self.spec = self._specs[self._parts[0]]
+        self._language, self._tower = bundle.stateful_specs, bundle.tower_spec
+        self.spec = self._language[0]
         assert self.spec.shapes is not None
         self.shapes = self.spec.shapes
         index = ReferenceIndex.read(reference)
@@ -38,7 +37,7 @@ class Harness:
         self.reach = max(trial.length for trial in self.trials)
         """The most tokens that any trial gives a slot."""
         self.rounds = rounds(self.trials, self.shapes.slots)
-        self.grids = set(compiled_grids(self._specs["vision"])) if "vision" in programs else set()
+        self.grids = set(compiled_grids(self._tower)) if self._tower else set()
         self.runner = ""
         """What ran the language half last."""
         self.computes_as_shipped = True
@@ -48,11 +47,11 @@ class Harness:
 
     def encode_images(self, inspection: Inspection | None, recording: Recording) -> dict[str, Features]:
         """Return the tower's outputs for each probe that has images."""
-        if "vision" not in self._programs:
+        if self._tower is None:
             return {}
-        spec, features = self._specs["vision"], {}
+        spec, features = self._tower, {}
         assert spec.interface.vision is not None
-        with closing(self._open("vision", inspection, recording)) as session:
+        with closing(self._open(spec, inspection, recording)) as session:
             for probe in self.probes:
                 images = zip(probe_pixels(probe, spec.interface.vision), probe.grids, strict=True)
                 if encoded := [encode_image(session, spec, *image) for image in images]:
@@ -64,7 +63,8 @@ class Harness:
         """Open the language half, for as long as the context lasts."""
         with ExitStack() as stack:
             sessions = [
-                stack.enter_context(closing(self._open(part, inspection, recording))) for part in self._parts
+                stack.enter_context(closing(self._open(spec, inspection, recording)))
+                for spec in self._language
             ]
             spec, self.runner = self.spec, sessions[-1].runner
             if isinstance(sessions[0], RecordingSession) and sessions[0].added_inputs:
@@ -86,10 +86,11 @@ class Harness:
             logits |= run_round(sequences, dealt, features, self.spec.interface.vision)
         return logits
 
-    def _open(self, part: str, inspection: Inspection | None, recording: Recording) -> Session:
+    def _open(self, spec: ProgramSpec, inspection: Inspection | None, recording: Recording) -> Session:
+        files = self._programs[spec.part.name]
         if inspection is None:
-            return self._target.open_session(self._programs[part], self._options)
-        opened = self._target.open_inspected(self._programs[part], self._options, inspection)
+            return self._target.open_session(files, self._options)
+        opened = self._target.open_inspected(files, self._options, inspection)
         self.computes_as_shipped &= opened.computes_as_shipped
         self.notes += [note for note in opened.notes if note not in self.notes]
         for port in opened.forced_ports:

@@ -67,9 +67,7 @@ def boundaries_to_probe(request: Request) -> tuple[int, ...]:
 
 
 def _contexts(request: Request) -> list[ContextForms]:
-    return [
-        forms.context for part in request.language_parts if (forms := request.compile_options(part).forms)
-    ]
+    return [options.forms.context for options in request.programs if options.forms]
 
 
 def resident_weights(request: Request) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 from stages.errors import UnsupportedError
 from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.outputs import ReferenceIndex
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import Bundle, Part
 from stages.lib.targets.inspection import WHOLE, Segment, by_layer
 from stages.lib.thread_pools import considerate_threads
 from stages.progress import Progress
@@ -33,7 +33,9 @@ def run(
 ) -> None:
     """Write the report and a short probe into `out`, or raise a `ValidationError` with the report."""
     facts, index = ModelFacts.read(model), ReferenceIndex.read(reference)
-    harness = Harness({name: Part.at(folder) for name, folder in programs.items()}, reference, options)
+    harness = Harness(
+        Bundle(model, {name: Part.at(folder) for name, folder in programs.items()}), reference, options
+    )
     watch_peaks = options.narrow_floats is not None
 
     def compare(segments: Sequence[Segment]) -> Correctness:

@@ -18,7 +18,7 @@ _COPIES_OF_SCORES = 8
 
 def tasks(request: Request) -> list[Task]:
     settings = request.section("validate", ValidateSettings)
-    budget, programs = settings.max_kl, [request.compile_options(part) for part in request.program_parts]
+    budget, programs = settings.max_kl, request.programs
     options = ValidateOptions(
         target=request.target_name,
         max_kl=request.precision.kl_budget if budget is None else budget,
@@ -37,18 +37,18 @@ def tasks(request: Request) -> list[Task]:
         TORCH_MEMORY + resident_weights(request) * FP32 + state_bytes(request) + _attention_bytes(request)
     )
     card = request.target.card_resource if request.card else None
+    home = (request.stateful_parts or request.parts)[-1]  # Its folder holds the report.
+    code = request.target_code("validate")
     return [
-        Task(
-            options, memory=memory, resource=card, exclusive=bool(card), code=request.target_code("validate")
-        )
+        Task(options, memory=memory, resource=card, exclusive=bool(card), otherwise=(home.name,), code=code)
     ]
 
 
 def _attention_bytes(request: Request) -> int:
     """Return the memory of attention at fixed shapes, where it scores all of the cache that it reads."""
-    if not request.target.static_shapes:
+    if not (request.target.static_shapes and request.stateful_parts):
         return 0
-    shapes, forms = request.shapes, request.compile_options(request.language_parts[0]).forms
+    shapes, forms = request.shapes, request.programs[0].forms
     furthest = max(boundaries_to_probe(request), default=0)
     lengths = forms.context.comp_ctx_lengths if forms else ()
     read = next((length for length in lengths if length > furthest), shapes.ctx_len)

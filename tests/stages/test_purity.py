@@ -15,6 +15,7 @@ from stages.progress import Progress
 from stages.transform import stage as transform
 from stages.transform.options import TransformOptions
 from tests.checkpoints import edit_config, load, miniature, remove_weights
+from tests.parts import PARTS
 
 ROOT = Path(__file__).parents[2]
 
@@ -48,7 +49,9 @@ def computed_constants(scratch):
         edit_config(folder, head_dim=128, rope_theta=1e6)
         remove_weights(folder)
         (out := folder / "graph").mkdir()
-        transform.run(out, TransformOptions("lang", False), Progress(), model=load(folder, scratch).folder)
+        transform.run(
+            out, TransformOptions(PARTS["lang"].graph), Progress(), model=load(folder, scratch).folder
+        )
         found[f"{model_type} graph"] = digests(out)
     return found
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from stages.lib.parts import Part
+
 _LENGTH_STEP = 32
 
 
@@ -30,14 +32,14 @@ class ContextForms:
         """Say whether a layer with that sliding window has a state of the window's length."""
         return self.window_states and 0 < window < self.ctx_len
 
-    def read_lengths(self, part: str, seq_len: int) -> tuple[int, ...]:
+    def read_lengths(self, part: Part, seq_len: int) -> tuple[int, ...]:
         """Return the lengths of cache that one program can read with a chunk of `seq_len`.
 
         Within a program, the compiler wants prefill and decode to share no length. So those of prefill move
         down to a multiple of 32. The longest gives up only the last position, which no token takes, so that
         it still serves every prompt.
         """
-        if part != "lang" or seq_len == 1 or not self.comp_ctx_lengths:
+        if part.shares_state or seq_len == 1 or not self.comp_ctx_lengths:
             return self.comp_ctx_lengths
         *shorter, longest = self.comp_ctx_lengths
         moved = {(length - 1) // _LENGTH_STEP * _LENGTH_STEP for length in shorter}

@@ -14,8 +14,6 @@ def contract_ports(
 ) -> tuple[list[ir.Value], list[ir.Value]]:
     """Return the inputs and outputs. `results` pairs each kernel graph output with its lowered value."""
     outputs = [_like(value, source, str(source.name)) for source, value in results]
-    if "pixel_values" in main.inputs:
-        _name_tower_dims(main.inputs, outputs)
     if NUM_LOGITS in main.inputs or LOGIT_TOKENS in main.inputs:
         _name_logits_dim(outputs[0])
     features = [main.inputs[name] for name in FEATURES if name in main.inputs]
@@ -44,15 +42,3 @@ def _like(value: ir.Value, model: ir.Value, name: str) -> ir.Value:
 def _name_logits_dim(logits: ir.Value) -> None:
     assert logits.shape is not None
     logits.shape = ir.Shape([logits.shape[0], "kept_tokens", logits.shape[2]])
-
-
-def _name_tower_dims(inputs: Mapping[str, ir.Value], outputs: Sequence[ir.Value]) -> None:
-    """Name the dims that a specialization fixes. A tower of tiles has only its batch, which is always 1."""
-    pixels, has_grid = inputs["pixel_values"], "image_grid_thw" in inputs
-    assert pixels.shape is not None
-    pixels.shape = ir.Shape(["grid_height", "grid_width"] if has_grid else ["batch_size", *pixels.shape[1:]])
-    for value in outputs:
-        assert value.shape is not None
-        layers = ["num_feature_layers"] * (len(value.shape) - 3)
-        tokens = "vision_size" if has_grid else value.shape[-2]
-        value.shape = ir.Shape([*layers, "batch_size", tokens, value.shape[-1]])

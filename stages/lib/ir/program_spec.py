@@ -6,6 +6,7 @@ from typing import Any, Self
 from stages.errors import InputError
 from stages.lib.ir.context_forms import ContextForms
 from stages.lib.ir.interface import Interface
+from stages.lib.parts import Part
 from stages.lib.quantize.precision import Precision
 from stages.records import Record
 
@@ -43,16 +44,17 @@ class ProgramSpec(Record):
     FORMAT = 3
 
     target: str
-    part: str
+    part: Part
     precision: Precision
     shapes: Shapes | None
+    """None for a part without state."""
     specializations: tuple[dict[str, int], ...]
     """Values of the graph's symbolic dims, one set per compiled variant."""
     interface: Interface
     graph: str
     """The ONNX file that the host runs, relative to the program's folder."""
-    static: bool | None = None
-    """None in format 1, where the target's name implied it."""
+    static_shapes: bool
+    """Whether the program runs only at its compiled shapes, so that its inputs are padded to them."""
     known_forms_only: bool = False
     """Whether the graph is held to the forms that the vendor's compiler is known to take."""
     context: ContextForms = field(default_factory=ContextForms)
@@ -61,7 +63,12 @@ class ProgramSpec(Record):
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], format: int) -> dict[str, Any]:
-        return fields | {"interface": Interface.upgrade(fields["interface"], 1)} if format == 1 else fields
+        """Format 1 had no kinds of state, and told only by the target's name whether shapes are static."""
+        if format == 1:
+            interface = Interface.upgrade(fields["interface"], 1)
+            fields = fields | {"interface": interface, "static": fields["target"] == "ai100"}
+        kept = {name: value for name, value in fields.items() if name != "static"}
+        return kept | {"part": _part_of_old_format(fields["part"]), "static_shapes": fields["static"]}
 
     def resized(self, ctx_len: int | None, slots: int | None) -> Self:
         """Return the spec for another context length or number of slots. None keeps what was built."""
@@ -81,7 +88,12 @@ class ProgramSpec(Record):
         sizes = {"ctx_len": shapes.ctx_len, "full_batch_size": shapes.slots}
         return replace(self, shapes=shapes, specializations=tuple(s | sizes for s in self.specializations))
 
-    @property
-    def static_shapes(self) -> bool:
-        """Say whether the program runs only at its compiled shapes, so that every chunk is padded."""
-        return self.static if self.static is not None else self.target == "ai100"
+
+def _part_of_old_format(name: str) -> dict[str, Any]:
+    """Return the record of one of the four parts that formats 1 and 2 knew by name. None is traced again."""
+    if name == "vision":
+        graph = {"name": name, "inputs": ["pixel_values"], "outputs": ["vision_embeds"], "is_tower": True}
+        return {"name": name, "graph": graph | {"wrapper": "", "is_quantised": False}}
+    graph = {"name": "lang", "inputs": ["input_ids", "position_ids"], "outputs": ["logits"]}
+    graph |= {"wrapper": "", "keeps_state": True, "pack_folder": "language"}
+    return {"name": name, "graph": graph, "prefills": name != "decode", "decodes": name != "prefill"}

@@ -12,7 +12,6 @@ from typing import Self
 import numpy as np
 
 from stages.lib.ir.interface import FEATURES
-from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.probes.inputs import Grid, seeded_pixels
 from stages.lib.probes.statistics import log_softmax, relative_error
 from stages.lib.runtime.bundle import PROBE_FILE, Bundle, Part
@@ -122,10 +121,9 @@ def check_program(path: Path, program: Program, bundle: Bundle, open_part: Calla
     """Run the probe that is stored at the path. Return a sentence on what is wrong, or an empty text."""
     probe = ShortProbe.read_file(path)
     errors = {"answers": (probe.error(probe.run(program.sequences)), probe.tolerance)}
-    if tower := probe.tower:
-        spec = ProgramSpec.read((part := bundle.programs["vision"]).folder)
+    if (tower := probe.tower) and (spec := bundle.tower_spec):
         assert spec.interface.vision is not None
-        with closing(open_part(part)) as session:
+        with closing(open_part(bundle.programs[spec.part.name])) as session:
             features = encode_image(
                 session, spec, seeded_pixels(tower.grid, spec.interface.vision), tower.grid
             )

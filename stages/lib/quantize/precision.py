@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Literal
 
 Role = Literal["matrix", "experts", "sensitive", "embedding", "control", "vector"]
-"""How much rounding a weight can bear. `stages.transform.roles` gives each matrix its role."""
+"""How much rounding a weight can bear. `stages.lib.tracing.roles` gives each matrix its role."""
 
 
 class Precision(StrEnum):

@@ -4,9 +4,11 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from stages.lib.ir.program_spec import ProgramSpec
 from stages.records import Record
 
 BINARY_FOLDER = "qpc"
@@ -16,7 +18,7 @@ PROBE_FILE = "probe.json"
 
 @dataclass(frozen=True)
 class Part:
-    """The files of one compiled graph: the language half, prefill, decode or the vision tower."""
+    """Says where the files of one compiled part lie."""
 
     folder: Path
     """Holds the `ProgramSpec` and whatever else the target prepared. Its parent holds the weights."""
@@ -36,6 +38,26 @@ class Bundle:
     programs: Mapping[str, Part]
     notes: tuple[str, ...] = ()
     """What whoever runs it should know, such as that it failed validation."""
+
+    @cached_property
+    def specs(self) -> dict[str, ProgramSpec]:
+        """Each program's spec, by its part's name."""
+        return {name: ProgramSpec.read(files.folder) for name, files in self.programs.items()}
+
+    @property
+    def stateful_specs(self) -> list[ProgramSpec]:
+        """The specs of the programs that keep state. The first prefills, and the last decodes."""
+        found = [spec for spec in self.specs.values() if spec.part.graph.keeps_state]
+        return sorted(found, key=lambda spec: spec.part.decodes)
+
+    @property
+    def tower_spec(self) -> ProgramSpec | None:
+        return next((spec for spec in self.specs.values() if spec.part.graph.is_tower), None)
+
+    @property
+    def main_spec(self) -> ProgramSpec:
+        """The spec that stands for the whole in a heading, which is that of any program but a tower."""
+        return min(self.specs.values(), key=lambda spec: spec.part.graph.is_tower)
 
 
 def read_generation_config(model: Path) -> dict[str, Any]:

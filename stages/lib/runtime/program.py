@@ -55,23 +55,26 @@ class Program:
         """`as_opened` amends the language half's spec, once `open_session` has opened an edited graph."""
         self._bundle, self._open_session, self._progress = bundle, open_session, progress or Progress()
         self._facts = ModelFacts.read(bundle.model)
-        self._specs = {part: ProgramSpec.read(files.folder) for part, files in bundle.programs.items()}
         self.codec = TextCodec(bundle.model)
-        grids = fixed_grids(self._specs["vision"]) if "vision" in self._specs else []
+        grids = fixed_grids(bundle.tower_spec) if bundle.tower_spec else []
         self._pictures = PictureReader(bundle.model, self._facts, grids)
         self._settings = CheckpointSettings(
             read_generation_config(bundle.model), self._facts.vocab_size, self._facts.stop_token_ids
         )
-        parts = ["lang"] if "lang" in self._specs else ["prefill", "decode"]
+        specs = bundle.stateful_specs
+        if not (specs and specs[0].part.prefills and specs[-1].part.decodes):
+            raise InputError(
+                f"{', '.join(bundle.programs)} cannot both prefill and decode. Build or pack again."
+            )
         with ExitStack() as self._sessions:
-            sessions = [self._open(part) for part in parts]
+            sessions = [self._open(spec) for spec in specs]
             if type(sessions[0]) is not type(sessions[-1]):
                 raise InputError(
                     f"Prefill would run on {sessions[0].runner}, and decode on {sessions[-1].runner}. They "
                     "hold state differently, so build both for the devices that this machine has."
                 )
             self._sessions = self._sessions.pop_all()
-        spec = as_opened(self._specs[parts[0]])
+        spec = as_opened(specs[0])
         self._sequences = Sequences(spec, sessions[0], sessions[-1])
         batcher = Batcher(self._sequences, self._facts.stop_token_ids)
         self._scheduler, self._worker = batcher.scheduler, Worker(batcher)
@@ -260,19 +263,16 @@ class Program:
         self._sequences.check(prompt)
         return decoding
 
-    def _open(self, part: str) -> Session:
-        if part not in self._specs:
-            raise InputError(
-                f"There is no {part} program among {', '.join(self._specs)}. Build or pack again."
-            )
-        with self._progress.task(f"Loading the {part} program"):
-            session = self._open_session(self._bundle.programs[part])
+    def _open(self, spec: ProgramSpec) -> Session:
+        with self._progress.task(f"Loading the {spec.part.name} program"):
+            session = self._open_session(self._bundle.programs[spec.part.name])
         self._sessions.callback(session.close)
         return session
 
     @cached_property
     def _tower(self) -> Session:
-        return self._open("vision")
+        assert self._bundle.tower_spec is not None
+        return self._open(self._bundle.tower_spec)
 
     def _prepare(
         self,
@@ -324,7 +324,8 @@ class Program:
 
     def _features(self, picture: Picture) -> Features:
         """Run the tower between steps of the scheduler, since it may share their device."""
-        encode = partial(encode_image, self._tower, self._specs["vision"])
+        assert self._bundle.tower_spec is not None
+        encode = partial(encode_image, self._tower, self._bundle.tower_spec)
         return join_features([self._worker.call(partial(encode, *run)) for run in tower_runs([picture])])
 
 

@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 
 from stages.lib.ir.forms import Forms
 from stages.lib.ir.program_spec import Shapes
+from stages.lib.models.facts import ModelFacts, image_grids
+from stages.lib.parts import Part
 from stages.lib.quantize.precision import Precision
 
 Hardware = TypeVar("Hardware")
@@ -17,13 +19,12 @@ class CompileOptions(Generic[Hardware]):
     """Holds the options for preparing one program. They are the same with and without a vendor's SDK."""
 
     target: str
-    part: str
-    """`lang` (prefill and decode in one program), `prefill`, `decode` or `vision`."""
+    part: Part
     precision: Precision
     hardware: Hardware
     """What `Target.hardware` returned for this part."""
     shapes: Shapes | None = None
-    """None for the vision tower, which takes one image at a time."""
+    """None for a part without state, such as the vision tower."""
     image_sizes: tuple[tuple[int, int], ...] = ()
     """Heights and widths in pixels. A text-only build has none."""
     comp_ctx_lengths: tuple[int, ...] | None = field(default=None, compare=False)
@@ -38,8 +39,15 @@ class CompileOptions(Generic[Hardware]):
         """The values that `seq_len` takes in the program, the longest first."""
         if self.shapes is None:
             return ()
-        chunk = self.shapes.prefill_seq_len
-        return tuple(dict.fromkeys({"lang": [chunk, 1], "prefill": [chunk], "decode": [1]}[self.part]))
+        return tuple(
+            dict.fromkeys([self.shapes.prefill_seq_len] * self.part.prefills + [1] * self.part.decodes)
+        )
+
+    def whole_inputs(self, facts: ModelFacts) -> list[tuple[int, int]]:
+        """Return the rows, and the tokens or patches in each, of every variant of a part without state."""
+        if self.part.graph.is_tower and facts.vision:
+            return [(1, down * across) for down, across in image_grids(self.image_sizes, facts.vision)]
+        return [(symbols["batch_size"], symbols.get("seq_len", 1)) for symbols in self.part.variants]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from stages.errors import StageError
+from stages.lib import parts
 from stages.lib.ir.forms import Forms
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
@@ -75,7 +76,7 @@ class Target(Protocol[Settings, Hardware]):
     """What the user is told of a program that was prepared, but for which no vendor's compiler ran."""
 
     @abstractmethod
-    def hardware(self, settings: Settings, part: str) -> Hardware:
+    def hardware(self, settings: Settings, part: parts.Part) -> Hardware:
         """Check the settings, and return a frozen dataclass of those that are compiled into this part."""
 
     def run_options(self, settings: Settings) -> RunOptions:

@@ -11,13 +11,15 @@ Symbols = dict[str, int]
 
 
 def specializations(options: CompileOptions[Any], interface: Interface) -> tuple[Symbols, ...]:
-    """Return the values for each variant: prefill before decode, or one for each size of image."""
-    vision = interface.vision
-    if options.shapes is None:
+    """Return the values for each variant: prefill before decode, one for each image size, or the part's."""
+    vision, part = interface.vision, options.part
+    if part.graph.is_tower:
         assert vision is not None
         return tuple(_tower(grid, vision) for grid in image_grids(options.image_sizes, vision))
+    if options.shapes is None:
+        return part.variants
     prefill, decode = _language(options.shapes)
-    variants = {"lang": [prefill, decode], "prefill": [prefill], "decode": [decode]}[options.part]
+    variants = [prefill] * part.prefills + [decode] * part.decodes
     if prefill == decode:
         variants = variants[:1]
     if options.forms and COMP_CTX_LENGTHS in interface.names:
@@ -25,7 +27,7 @@ def specializations(options: CompileOptions[Any], interface: Interface) -> tuple
         variants = [
             symbols | {COMP_CTX_LENGTHS: length}
             for symbols in variants
-            for length in lengths(options.part, symbols["seq_len"])
+            for length in lengths(part, symbols["seq_len"])
         ]
     images = _image_inputs(options.shapes, options.image_sizes, vision) if vision else {}
     return tuple(symbols | images for symbols in variants)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.patterns import prune, replace
 from stages.lib.ir.weight_spec import KERNELS
-from stages.transform.trace_graph import weight_node, weight_spec_of
+from stages.lib.tracing.trace_graph import weight_node, weight_spec_of
 
 
 def join_linears(graph: ir.Graph) -> None:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from stages.lib.ir.builder import GraphBuilder, attributes, constant
 from stages.lib.ir.patterns import matches
 from stages.lib.ir.weight_spec import KERNELS
-from stages.transform.trace_graph import weight_node, weight_spec_of
+from stages.lib.tracing.trace_graph import weight_node, weight_spec_of
 
 _MEAN = ("Add", "mean", "epsilon")
 _NORMALISED = (

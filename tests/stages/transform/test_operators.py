@@ -12,11 +12,11 @@ from stages.lib.ir.patterns import rewrite
 from stages.lib.ir.weight_spec import KERNELS
 from stages.lib.targets.ai100.operators import STANDARD
 from stages.lib.targets.shared.kernels import arithmetic
-from stages.transform.markers import choose_markers
+from stages.lib.tracing.markers import choose_markers
+from stages.lib.tracing.patches.rotary import Phase
+from stages.lib.tracing.trace_graph import UntraceableError
+from stages.lib.tracing.tracer import Tracer
 from stages.transform.passes import simplify
-from stages.transform.patches.rotary import Phase
-from stages.transform.trace_graph import UntraceableError
-from stages.transform.tracer import Tracer
 
 TABLE = torch.arange(40.0).reshape(5, 8)
 BODIES = {

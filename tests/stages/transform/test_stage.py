@@ -18,13 +18,14 @@ from stages.errors import UnsupportedError
 from stages.lib.ir.weight_spec import KERNEL_GRAPH_FILE, WeightSpecs
 from stages.lib.models.architecture import empty_model, read_config
 from stages.lib.models.miniatures.shrink import miniature_config
+from stages.lib.tracing.patches.attention import mask
+from stages.lib.tracing.tracer import Tracer
 from stages.progress import Progress
 from stages.transform import stage
 from stages.transform.options import TransformOptions
-from stages.transform.patches.attention import mask
-from stages.transform.tracer import Tracer
 from tests.checkpoints import CONFIGS, load, needs_configs, write_config
 from tests.checkpoints import read_config as published
+from tests.parts import PARTS
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def transform(tmp_path):
     def run(fields, part="lang"):
         model = load(write_config(tmp_path, fields), tmp_path).folder
         out = tmp_path / mkdtemp(dir=tmp_path)
-        stage.run(out, TransformOptions(part, vision=False), Progress(), model=model)
+        stage.run(out, TransformOptions(PARTS[part].graph), Progress(), model=model)
         return model, out
 
     return run

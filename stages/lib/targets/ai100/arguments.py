@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from stages.lib.ir.interface import WEIGHTS_FILES
+from stages.lib.parts import Part
 from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100 import inputs
 from stages.lib.targets.ai100.node_precision import NODE_PRECISION, NODE_PRECISION_FLAG
@@ -23,16 +24,16 @@ class PathFlag:
     name: str
 
 
-def arguments(part: str, precision: Precision, hardware: Hardware) -> list[str | PathFlag]:
+def arguments(part: Part, precision: Precision, hardware: Hardware) -> list[str | PathFlag]:
     """Return the arguments that follow those which choose the hardware and name the graph."""
     switches = {
-        "-retained-state": part != "vision",
+        "-retained-state": part.graph.keeps_state,
         "-convert-to-fp16": True,
-        "-mxfp6-matmul": precision == Precision.MXFP6 and part != "vision",
+        "-mxfp6-matmul": precision == Precision.MXFP6,
         f"-aic-num-cores={hardware.num_cores}": True,
         f"-mos={hardware.mos}": hardware.mos is not None,
         "-aic-enable-depth-first": hardware.depth_first,
-        "-split-model-io": part in ("prefill", "decode"),
+        "-split-model-io": part.shares_state,
         **dict.fromkeys(hardware.extra_flags, True),
         "-sub-functions": hardware.sub_functions,
     }

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from stages.lib.ir.context_forms import ContextForms
 from stages.lib.ir.program_spec import Shapes
 from stages.lib.models.facts import ModelFacts
+from stages.lib.parts import Part
 from stages.lib.targets.ai100.options import Hardware
 from stages.lib.targets.compile_options import CompileOptions
 
@@ -64,25 +65,25 @@ def kv_copies(heads: int, kv_heads: int, devices: int) -> int:
     return next((n for n in factors if devices % (kv_heads * n) == 0 == heads % (kv_heads * n)), 1)
 
 
-def fitting_block(facts: ModelFacts, shapes: Shapes, part: str, copies: int) -> int:
+def fitting_block(facts: ModelFacts, shapes: Shapes, part: Part, copies: int) -> int:
     """Return the longest block whose scores, mask, keys and values each fit a core's fast memory."""
     layout = facts.layout
     prefill = (1 if shapes.full_batch_size else shapes.batch_size, shapes.prefill_seq_len)
-    runs = {"prefill": [prefill], "decode": [(shapes.slots, 1)]}.get(part, [prefill, (shapes.slots, 1)])
+    runs = [prefill] * part.prefills + [(shapes.slots, 1)] * part.decodes
     score = max(layout.heads * _FP16_BYTES, _INDEX_BYTES)
     vector = layout.kv_heads * copies * max(layout.head_width * _FP16_BYTES, 3 * _INDEX_BYTES)
     per_position = max(rows * max(tokens * score, vector) for rows, tokens in runs)
     return max((size for size in BLOCK_SIZES if size * per_position <= BLOCK_BYTES), default=BLOCK_SIZES[0])
 
 
-def context_notes(context: ContextForms, facts: ModelFacts, part: str) -> Iterator[str]:
+def context_notes(context: ContextForms, facts: ModelFacts, part: Part) -> Iterator[str]:
     """Tell the user of each choice that makes a program's ports or graph other than the plain ones."""
     if context.comp_ctx_lengths:
         lengths = ", ".join(map(str, context.comp_ctx_lengths))
         yield f"A step reads only as much of the cache as it needs, out of {lengths} (comp_ctx_lengths)."
     if context.attention_block:
         yield (
-            f"The {part} program attends in blocks of at most {context.attention_block} positions "
+            f"The {part.name} program attends in blocks of at most {context.attention_block} positions "
             "(hw.attention_block_size)."
         )
     if context.kv_copies > 1:

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 
 from stages.errors import InputError, StageError
-from stages.lib.ir.interface import COMP_CTX_LENGTHS, RETAINED, SEQUENCE_LENGTHS
+from stages.lib.ir.interface import RETAINED
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.states import STATES
 from stages.lib.targets.ai100 import operators
@@ -19,19 +19,6 @@ OPSETS = (17, 18)
 MAX_GRAPH_BYTES = 2**31 - 1
 FAULTS_SHOWN = 8
 STATE = re.compile(rf"({'|'.join(state.name for state in STATES)})\.[0-9]+(_[A-Za-z0-9]+)?")
-FEATURES = ("vision_embeds", "deepstack_features")
-LANGUAGE_PORTS = {
-    "required": ("input_ids", "position_ids", "logits"),
-    "optional": (
-        *FEATURES,
-        "image_idx",
-        "image_idx_output",
-        "batch_index",
-        COMP_CTX_LENGTHS,
-        SEQUENCE_LENGTHS,
-    ),
-}
-VISION_PORTS = {"required": ("pixel_values", FEATURES[0]), "optional": ("image_grid_thw", *FEATURES[1:])}
 
 
 def check_contract(path: Path, spec: ProgramSpec, hardware: Hardware) -> list[str]:
@@ -63,7 +50,7 @@ def check_contract(path: Path, spec: ProgramSpec, hardware: Hardware) -> list[st
                 f"fp32_nodes has {name!r}, which is no node's first output in {path}.{nearest} "
                 "Names change with the graph, and hw.fp32_nodes=auto finds them for you."
             )
-    if spec.part == "vision" or not walk.unproven:
+    if spec.part.graph.is_tower or not walk.unproven:
         return []
     return [
         f"This model needs {', '.join(sorted(walk.unproven))}. The SDK lists that as supported, but no graph "
@@ -81,16 +68,17 @@ def _opsets(model: onnx.ModelProto) -> Iterator[str]:
 
 
 def _ports(graph: onnx.GraphProto, spec: ProgramSpec) -> Iterator[str]:
-    known = VISION_PORTS if spec.part == "vision" else LANGUAGE_PORTS
+    declared = spec.part.graph
+    required = (*declared.inputs, *declared.outputs)
     names = [port.name for port in (*graph.input, *graph.output)]
-    for name in known["required"]:
+    for name in required:
         if name not in names:
             yield f"The graph has no input or output {name!r}."
-    if graph.output[0].name != known["required"][-1]:
-        yield f"The first output is {graph.output[0].name!r}, and must be {known['required'][-1]!r}."
+    if graph.output[0].name != declared.outputs[0]:
+        yield f"The first output is {graph.output[0].name!r}, and must be {declared.outputs[0]!r}."
     for name in names:
         stem = name.removesuffix(RETAINED)
-        if stem not in known["required"] + known["optional"] and not STATE.fullmatch(stem):
+        if stem not in required + declared.optional_ports and not STATE.fullmatch(stem):
             yield f"The graph has the input or output {name!r}, which the runtime does not know."
     for port in graph.input:
         for dim in _shape(port):

@@ -2,6 +2,7 @@
 
 from stages.lib.ir.forms import ExpertForm
 from stages.lib.models.facts import ModelFacts
+from stages.lib.parts import Part
 from stages.lib.targets.ai100.options import Hardware
 from stages.lib.targets.compile_options import CompileOptions
 
@@ -30,8 +31,8 @@ def choose_experts(facts: ModelFacts, options: CompileOptions[Hardware]) -> tupl
     count, k, asked = facts.experts, facts.layout.experts_per_token or 1, options.hardware.experts
     shapes = options.shapes
     chunk = shapes.prefill_seq_len * (1 if shapes.full_batch_size else shapes.batch_size)
-    runs = {"prefill chunk": chunk, "decode step": shapes.slots}
-    runs = {run: tokens for run, tokens in runs.items() if options.part in ("lang", run.split()[0])}
+    runs = {"prefill chunk": chunk} if options.part.prefills else {}
+    runs |= {"decode step": shapes.slots} if options.part.decodes else {}
 
     def cheapest(forms: tuple[ExpertForm, ...], tokens: int) -> ExpertForm:
         def cost(form: ExpertForm) -> int:
@@ -45,7 +46,7 @@ def choose_experts(facts: ModelFacts, options: CompileOptions[Hardware]) -> tupl
     if asked != "auto":
         form = cheapest(PACKED, max(runs.values())) if asked == "packed" else ExpertForm(asked)
         why = "as hw.experts asks"
-    elif options.part == "prefill":
+    elif not options.part.decodes:
         form, why = cheapest((*plain, *PACKED), chunk), "which is the least work for its chunk"
     else:
         # Packing would make its prefill faster, but no packed program that decodes is known to compile.
@@ -54,14 +55,15 @@ def choose_experts(facts: ModelFacts, options: CompileOptions[Hardware]) -> tupl
     return form, [_explained(form, why, options.part, runs, count, k)]
 
 
-def _explained(form: ExpertForm, why: str, part: str, runs: dict[str, int], count: int, k: int) -> str:
+def _explained(form: ExpertForm, why: str, part: Part, runs: dict[str, int], count: int, k: int) -> str:
     name = f"packed in pieces of {form.piece} rows" if form.name == "packed" else form.name
     work = []
     for run, tokens in runs.items():
         reads, rows = expert_work(form, tokens, count, k)
         ratio = rows / (tokens * k)
         work.append(f"a {run} reads {reads} experts' weights and does {ratio:.3g}x the useful work")
-    note = f"The {part} program's experts are {name}, {why}. In a layer of {count}, {', and '.join(work)}."
-    if part == "lang" and form == GATHERED and runs["prefill chunk"] * k > 2 * count:
+    note = f"The {part.name} program's experts are {name}, {why}."
+    note += f" In a layer of {count}, {', and '.join(work)}."
+    if not part.shares_state and form == GATHERED and runs["prefill chunk"] * k > 2 * count:
         note += " Prefill reads less with mode=disaggregated or hw.experts=packed."
     return note

@@ -37,11 +37,11 @@ def _custom_io(spec: ProgramSpec, hardware: Hardware) -> str:
     def precision(name: str) -> str:
         return "mxint8" if hardware.mxint8_kv_cache and name.removesuffix(RETAINED) in caches else "float16"
 
-    names = _tower_ports(spec.interface) if spec.part == "vision" else _retained_ports(spec.interface)
+    names = (_retained_ports if spec.part.graph.keeps_state else _float_ports)(spec.interface)
     return "".join(f" - IOName: {name}\n   Precision: {precision(name)}\n\n" for name in names)
 
 
-def _tower_ports(interface: Interface) -> list[str]:
+def _float_ports(interface: Interface) -> list[str]:
     return [port.name for port in interface.inputs + interface.outputs if port.dtype.startswith("float")]
 
 

@@ -28,7 +28,7 @@ def open_inspected(part: Part, options: RunOptions, inspection: Inspection) -> I
 
     opened = inspect_graph(part, inspection, on_host, simulate=as_on_the_device, norms=["CustomRMSNorm"])
     if names := read_fp32_nodes(part.folder):
-        program = ProgramSpec.read(part.folder).part
+        program = ProgramSpec.read(part.folder).part.name
         note = f"The {program} program keeps {len(names)} nodes in fp32. Its {NODE_PRECISION} names them."
         return replace(opened, notes=(note,))
     return opened

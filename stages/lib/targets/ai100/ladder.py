@@ -98,7 +98,7 @@ def write_program(rung: Rung, folder: Path) -> CompileOptions[Hardware]:
     weights = tiny_graphs.SeededWeights()
     chooser = SchemeChooser(rung.precision, weights, DIALECT.holds, DIALECT.floats)
     lowering = GraphOptions(chooser.choose, has_slots, forms)
-    is_tower = rung.part == "vision"
+    is_tower = rung.part.graph.is_tower
     source = (
         tiny_graphs.tower()
         if is_tower
@@ -120,7 +120,7 @@ def write_program(rung: Rung, folder: Path) -> CompileOptions[Hardware]:
         specializations=specializations(options, interface),
         interface=interface,
         graph=inputs.GRAPH,
-        static=True,
+        static_shapes=True,
         known_forms_only=not is_tower,
         context=forms.context,
     )
@@ -149,7 +149,7 @@ def results(spec: ProgramSpec, session: Session) -> np.ndarray:
     random, vision = np.random.RandomState(0), tiny_graphs.VISION
     grid = vision.grid(*tiny_graphs.IMAGE_SIZE)
     with closing(session):
-        if spec.part == "vision":
+        if spec.part.graph.is_tower:
             pixels = random.uniform(-1, 1, (grid[0] * grid[1], tiny_graphs.PATCH_WIDTH)).astype(np.float32)
             return encode_image(session, spec, pixels, grid)["vision_embeds"]
         text = Span(ids := random.randint(vision.image_token_id, size=_PROMPT + _STEPS))
@@ -160,5 +160,5 @@ def results(spec: ProgramSpec, session: Session) -> np.ndarray:
             text = image_span(ids, [grid], {"vision_embeds": features}, vision)
         sequences = Sequences(spec, session, session)
         slot = sequences.slots - 1
-        prompt = [] if spec.part == "decode" else [sequences.extend({slot: text[:_PROMPT]})[slot]]
+        prompt = [sequences.extend({slot: text[:_PROMPT]})[slot]] if spec.part.prefills else []
         return np.concatenate([*prompt, sequences.extend({slot: text[_PROMPT:]}, "all")[slot]])

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from stages.errors import InputError
-from stages.lib.models.facts import ModelFacts, image_grids
+from stages.lib.models.facts import ModelFacts
 from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100.forms import choose_forms
 from stages.lib.targets.ai100.options import MAX_DEVICES, Hardware
@@ -18,41 +18,41 @@ DOCUMENTED_DEVICES = (1, 2, 4, 8, 16)
 def sizing(facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing:
     """Size a program, taking its weights, state and activations to be sliced evenly over its devices."""
     sizes, shapes, hardware = facts.sizes, options.shapes, options.hardware
-    runs: dict[str, Run] = {}
-    if shapes is None:
-        weights, state = float(sizes.vision_parameters * FP16_BYTES), 0.0
-        activations = _tower_activation_bytes(facts, options)
+    part, prefill, decode, state = options.part, None, None, 0.0
+    if part.graph.is_tower:
+        weights = float(sizes.vision_parameters * FP16_BYTES)
     else:
         # The embedding is gathered from, so it stays fp16, and a tied output matrix is a second copy.
-        in_layers = sizes.parameters - sizes.embedding * (1 if sizes.tied else 2)
+        output = sizes.embedding if part.graph.keeps_state else 0
+        in_layers = sizes.parameters - sizes.embedding - output * (not sizes.tied)
         weights = in_layers * options.precision.bytes_per_weight
-        weights += sizes.embedding * (FP16_BYTES + output_bytes(options.precision))
+        weights += sizes.embedding * FP16_BYTES + output * output_bytes(options.precision)
+    if shapes is None:
+        activations = _stateless_activation_bytes(facts, options)
+    else:
         state = slot_bytes(facts, options, shapes.ctx_len) * shapes.slots
-        if options.part != "decode":
-            rows = 1 if shapes.full_batch_size else shapes.batch_size
-            runs["prefill"] = Run(facts, options, rows, shapes.prefill_seq_len)
-        if options.part != "prefill":
-            runs["decode"] = Run(facts, options, shapes.slots, 1)
-        activations = max(run.activation_bytes() for run in runs.values())
+        rows = 1 if shapes.full_batch_size else shapes.batch_size
+        prefill = Run(facts, options, rows, shapes.prefill_seq_len) if part.prefills else None
+        decode = Run(facts, options, shapes.slots, 1) if part.decodes else None
+        activations = max(run.activation_bytes() for run in (prefill, decode) if run)
     devices = hardware.num_devices
     found = Sizing(
-        part=options.part,
+        part=part.name,
         devices=devices,
         weights_bytes=round(weights / devices),
         state_bytes=round(state / devices),
         activation_bytes=round(activations / devices),
         capacity_bytes=round(hardware.device_memory_gib * GIB),
-        prefill=runs["prefill"].work() if "prefill" in runs else None,
-        decode=runs["decode"].work() if "decode" in runs else None,
+        prefill=prefill.work() if prefill else None,
+        decode=decode.work() if decode else None,
     )
     return replace(found, notes=_notes(found, hardware))
 
 
-def _tower_activation_bytes(facts: ModelFacts, options: CompileOptions[Hardware]) -> int:
-    """Return the bytes of one layer's attention scores and weights, which outgrow all else in a tower."""
-    assert facts.vision is not None
-    patches = max(down * across for down, across in image_grids(options.image_sizes, facts.vision))
-    return 2 * facts.layout.vision_heads * patches**2 * FP16_BYTES
+def _stateless_activation_bytes(facts: ModelFacts, options: CompileOptions[Hardware]) -> int:
+    """Return the bytes of one layer's attention scores and weights, which outgrow all else without state."""
+    heads = facts.layout.vision_heads if options.part.graph.is_tower else facts.layout.heads
+    return max(2 * heads * rows * length**2 * FP16_BYTES for rows, length in options.whole_inputs(facts))
 
 
 def _notes(found: Sizing, hardware: Hardware) -> tuple[str, ...]:
@@ -105,7 +105,7 @@ def check_fit(facts: ModelFacts, options: CompileOptions[Hardware]) -> None:
         f"{needed} devices" if needed else f"more than the {MAX_DEVICES} devices that one program can span"
     )
     raise InputError(
-        f"The {options.part} program needs {weights + state:.1f} GiB ({weights:.1f} of {options.precision} "
+        f"The {found.part} program needs {weights + state:.1f} GiB ({weights:.1f} of {options.precision} "
         f"weights, {state:.1f} of state), but {found.devices} x {options.hardware.device_memory_gib:g} GiB "
         f"is available. It takes {count}. Try {', or '.join(remedies) or 'a smaller model'}."
     )

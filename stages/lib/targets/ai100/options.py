@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Final, Literal, cast, get_args
 
 from stages.errors import InputError
+from stages.lib.parts import Part
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.ai100 import sdk
 from stages.lib.targets.ai100.placement import Placement
 from stages.lib.targets.ai100.sdk import DEFAULT_ROOT
 
-PARTS = ("prefill", "decode", "vision")
 ExpertChoice = Literal["auto", "gathered", "dense", "packed"]
 MAX_DEVICES = 16
 MIN_BLOCK, MAX_BLOCK = 16, 32768
@@ -115,14 +115,17 @@ class Hardware:
         return bool(self.fp32_nodes) or self.finds_fp32_nodes
 
 
-def hardware(settings: Settings, part: str) -> Hardware:
+def hardware(settings: Settings, part: Part) -> Hardware:
     """Check and return the settings that are compiled into one program."""
-    if part == "lang":
+    if part.prefills and part.decodes:
         _refuse_split_settings(settings)
-    if part == "vision":
-        # The tower has no cache, and the language half's node names mean nothing in its graph.
-        settings = replace(settings, mxint8_kv_cache=False, fp32_nodes=[AUTO] * (AUTO in settings.fp32_nodes))
-    own = _own_settings(settings, part)
+    if not part.graph.keeps_state:
+        settings = replace(settings, mxint8_kv_cache=False)
+    if part.graph.is_tower:  # The language half's node names mean nothing in its graph.
+        settings = replace(settings, fp32_nodes=[AUTO] * (AUTO in settings.fp32_nodes))
+    elif AUTO in settings.fp32_nodes and not part.graph.keeps_state:
+        raise InputError(f"hw.fp32_nodes=auto cannot run the {part.name} program. Name the nodes instead.")
+    own = _sections(settings).get(part.name, {})
     settings = replace(settings, **own)
     chosen = Hardware(
         num_cores=settings.num_cores,
@@ -144,29 +147,31 @@ def hardware(settings: Settings, part: str) -> Hardware:
         device_memory_gib=settings.device_memory_gib,
         core_tflops=settings.core_tflops,
     )
-    _check(chosen, {name: f"hw.{part}.{name}" if name in own else f"hw.{name}" for name in asdict(chosen)})
+    _check(
+        chosen, {name: f"hw.{part.name}.{name}" if name in own else f"hw.{name}" for name in asdict(chosen)}
+    )
     return chosen
 
 
-def _is_depth_first(settings: Settings, part: str) -> bool:
+def _is_depth_first(settings: Settings, part: Part) -> bool:
     """By default, schedule depth-first where the vendor's own builds do, unless that would cancel `-ols`."""
     if settings.depth_first is not None:
         return settings.depth_first
-    return part != "prefill" and not any(flag.lstrip("-").startswith("ols=") for flag in settings.extra_flags)
+    only_prefills = part.prefills and not part.decodes
+    return not only_prefills and not any(flag.lstrip("-").startswith("ols=") for flag in settings.extra_flags)
 
 
-def _own_settings(settings: Settings, part: str) -> dict[str, Any]:
-    """Return the settings that one program does not share with the others."""
-    parts = {"prefill": settings.prefill, "decode": settings.decode, "vision": settings.vision}
-    own = asdict(parts.get(part, ProgramSettings()))
-    return {name: value for name, value in own.items() if value is not None}
+def _sections(settings: Settings) -> dict[str, dict[str, Any]]:
+    """Return what each section such as `hw.prefill` sets, by the name of the part that it is for."""
+    sections = {part: own for part, own in vars(settings).items() if isinstance(own, ProgramSettings)}
+    return {part: {key: x for key, x in vars(own).items() if x is not None} for part, own in sections.items()}
 
 
 def _refuse_split_settings(settings: Settings) -> None:
-    for part in ("prefill", "decode"):
-        for name in _own_settings(settings, part):
+    for section, own in (("hw.prefill", settings.prefill), ("hw.decode", settings.decode)):
+        for name in (name for name, value in vars(own).items() if value is not None):
             raise InputError(
-                f"hw.{part}.{name} is set, but one program does both prefill and decode. "
+                f"{section}.{name} is set, but one program does both prefill and decode. "
                 f"Add mode=disaggregated, or set hw.{name}."
             )
 
@@ -223,7 +228,7 @@ def _check(hardware: Hardware, keys: Mapping[str, str]) -> None:
 
 
 def run_options(settings: Settings) -> RunOptions:
-    own = {part: _own_settings(settings, part).get("device_ids") for part in PARTS}
+    own = {part: given.get("device_ids") for part, given in _sections(settings).items()}
     return RunOptions(
         device_ids=_device_ids(settings.device_ids, "hw.device_ids"),
         sdk_root=sdk_root(settings),

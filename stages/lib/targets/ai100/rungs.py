@@ -6,9 +6,11 @@ The first rung is the plainest program. Each later one adds a single form to it,
 from dataclasses import dataclass, replace
 
 from stages.lib.ir.program_spec import Shapes
+from stages.lib.parts import Part
 from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100 import tiny_graphs
 from stages.lib.targets.ai100.options import Hardware
+from stages.lib.uses.generate.parts import DECODE, LANG, VISION
 
 _PLAIN, _SHAPES = Hardware(experts="gathered", replicate_kv_heads=False), Shapes(1, 16, 256)
 _SLOTS = replace(_SHAPES, full_batch_size=2)
@@ -23,7 +25,7 @@ class Rung:
     mixer: tiny_graphs.Mixer = tiny_graphs.nothing
     hardware: Hardware = _PLAIN
     shapes: Shapes | None = _SHAPES
-    part: str = "lang"
+    part: Part = LANG
     precision: Precision = Precision.FP16
     comp_ctx_lengths: tuple[int, ...] = ()
     window: int = 0
@@ -45,7 +47,7 @@ RUNGS = (
     ),
     Rung("a layer's nodes in fp32", "hw.fp32_nodes=[]", hardware=replace(_PLAIN, finds_fp32_nodes=True)),
     Rung("continuous batching", "full_batch_size=null", shapes=_SLOTS),
-    Rung("disaggregated serving", "mode=combined", part="decode"),
+    Rung("disaggregated serving", "mode=combined", part=DECODE),
     Rung("several context lengths", "comp_ctx_lengths=[]", comp_ctx_lengths=(64,)),
     Rung(
         "attention in blocks", "hw.attention_block_size=0", hardware=replace(_PLAIN, attention_block_size=64)
@@ -64,7 +66,7 @@ RUNGS = (
     ),
     Rung("slots of recurrent state", "full_batch_size=null", tiny_graphs.delta_net, shapes=_SLOTS),
     Rung("images among the tokens", "model.vision=false", has_images=True),
-    Rung("a vision tower", "model.vision=false", shapes=None, part="vision", has_images=True),
+    Rung("a vision tower", "model.vision=false", shapes=None, part=VISION, has_images=True),
     Rung("slicing over devices", "hw.num_devices=1", hardware=replace(_PLAIN, num_devices=2)),
     Rung(
         "replicated KV heads",

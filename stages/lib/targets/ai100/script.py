@@ -65,7 +65,7 @@ def write_script(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
     )
     words = map(_shell_word, arguments(spec.part, spec.precision, hardware))
     text = TEMPLATE.format(
-        part=spec.part,
+        part=spec.part.name,
         script=SCRIPT,
         root=sdk.DEFAULT_ROOT,
         choice="\nel".join(choices),

@@ -46,7 +46,7 @@ def open_session(part: Part, options: RunOptions) -> Session:
     placement = Placement.read(folder)
     with _changing_turns:
         taken = {number for session in _loaded for number in session.device_ids}
-    if not (ids := placement.choose(ready, options.devices(spec.part), taken)):
+    if not (ids := placement.choose(ready, options.devices(spec.part.name), taken)):
         return _on_host(folder, spec, options, f"this machine does not have {placement}")
     return CardSession(LoadedProgram(part.binary.absolute(), ids, options.sdk_root), spec)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
+from stages.lib import parts
 from stages.lib.ir.forms import Forms
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
@@ -52,7 +53,7 @@ class Ai100(Target[Settings, Hardware]):
         "where the SDK is installed (hw.sdk_root), or `pack --out DIR` and run DIR/compile.sh there."
     )
 
-    def hardware(self, settings: Settings, part: str) -> Hardware:
+    def hardware(self, settings: Settings, part: parts.Part) -> Hardware:
         return options.hardware(settings, part)
 
     def run_options(self, settings: Settings) -> RunOptions:

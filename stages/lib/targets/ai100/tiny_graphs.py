@@ -13,6 +13,7 @@ from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_spec import KERNELS, WeightSpec
 from stages.lib.models.facts import Layout, ModelFacts, Sizes, VisionFacts
 from stages.lib.quantize.precision import Role
+from stages.lib.uses.generate import parts
 
 VOCABULARY, HIDDEN, HEADS, KV_HEADS, WIDTH, WINDOW = 256, 128, 4, 2, 32, 24
 EXPERTS, CHOSEN = 8, 2
@@ -115,13 +116,15 @@ def language_model(mixer: Mixer, window: int, *, has_images: bool) -> ir.Model:
     hidden = op.kernel("Layer", hidden, cos, sin, scores, kind="Layer0", prefix="", index=0)
     logits = op.linear(op.kernel("LastToken", hidden), "output", VOCABULARY)
     outputs.insert(0, _output(logits, "logits", ["batch_size", 1, VOCABULARY]))
-    return ir.Model(op.graph(inputs, outputs, "lang"), ir_version=8, functions=[_layer(mixer, window)])
+    return ir.Model(
+        op.graph(inputs, outputs, parts.LANG.name), ir_version=8, functions=[_layer(mixer, window)]
+    )
 
 
 def tower() -> ir.Model:
     """Return a vision tower that places its patches, lets them attend to each other, and merges them."""
     op, merge = Kernels(), VISION.merge_size
-    pixels = ir.val("pixel_values", ir.DataType.FLOAT, ["patches", PATCH_WIDTH])
+    pixels = ir.val("pixel_values", ir.DataType.FLOAT, ["grid_height", "grid_width"])
     grid = ir.val("image_grid_thw", ir.DataType.INT64, ["batch_size", "time", "grid_h", "grid_w"])
     corners, weights = op.kernel("PatchNeighbours", grid, merge=merge, side=_TABLE_SIDE, outputs=2)
     places = op.kernel("Embedding", corners, op.weight("places", "embedding", _TABLE_SIDE**2, HIDDEN))
@@ -132,8 +135,8 @@ def tower() -> ir.Model:
     hidden = op.Add(hidden, op.kernel("PatchAttention", *heads, heads=HEADS, scale=WIDTH**-0.5))
     merged = op.kernel("Gelu", op.Reshape(hidden, [1, -1, merge**2 * HIDDEN]), tanh=1)
     features = op.kernel("Linear", merged, op.weight("merger", "matrix", HIDDEN, merge**2 * HIDDEN))
-    outputs = [_output(features, "vision_embeds", [1, "tokens", HIDDEN])]
-    return ir.Model(op.graph([pixels, grid], outputs, "vision"), ir_version=8)
+    outputs = [_output(features, "vision_embeds", ["batch_size", "vision_size", HIDDEN])]
+    return ir.Model(op.graph([pixels, grid], outputs, parts.VISION.name), ir_version=8)
 
 
 def _output(value: Value, name: str, shape: list[Any], dtype: ir.DataType = ir.DataType.FLOAT) -> Value:

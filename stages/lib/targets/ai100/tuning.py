@@ -33,7 +33,7 @@ _PROMPT_TOKENS, _DECODED_TOKENS = 256, 8
 def keep_lossy_nodes_in_fp32(prepared: Path, model: Path, progress: Progress) -> None:
     """Add the nodes that overflow or lose too much to the program's node precision file."""
     spec = ProgramSpec.read(prepared)
-    runs = _image_runs(spec) if spec.part == "vision" else _text_runs(spec, _texts(model))
+    runs = _image_runs(spec) if spec.part.graph.is_tower else _text_runs(spec, _texts(model))
     names, pieces = set(read_fp32_nodes(prepared)), _segments(prepared / spec.graph, spec)
     with progress.task("Finding the nodes that need fp32", len(pieces)) as advance:
         for segment in pieces:
@@ -52,7 +52,7 @@ def keep_lossy_nodes_in_fp32(prepared: Path, model: Path, progress: Progress) ->
 
 def _segments(graph: Path, spec: ProgramSpec) -> list[Segment]:
     """Return a segment for each layer, unless the layers cannot be run apart."""
-    if spec.part == "vision":
+    if spec.part.graph.is_tower:
         return [WHOLE]
     model = ir.load(graph)
     pieces = by_layer(len(layer_calls(model.graph)))
@@ -103,10 +103,10 @@ def _text_runs(spec: ProgramSpec, texts: Sequence[Sequence[int]]) -> list[dict[s
     log = _FeedLog()
     sequences = Sequences(spec, log, log)
     for text in texts:
-        if spec.part != "decode":
+        if spec.part.prefills:
             sequences.extend({0: Span(text[: min(_PROMPT_TOKENS, sequences.max_length)])})
             sequences.release_all()
-        if spec.part != "prefill":
+        if spec.part.decodes:
             sequences.extend({0: Span(text[: min(_DECODED_TOKENS, sequences.max_length)])}, logits="all")
             sequences.release_all()
     return log.runs

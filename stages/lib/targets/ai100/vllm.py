@@ -32,7 +32,7 @@ class VllmSettings(Record):
 
 
 def write_vllm_settings(out: Path, export: Path, spec: ProgramSpec, hardware: Hardware) -> None:
-    """Write the settings of a language program. A vision tower has none of its own."""
+    """Write the settings of a language program. A part without state has none of its own."""
     if (shapes := spec.shapes) is None:
         return
     arguments: dict[str, Any] = {
@@ -59,7 +59,7 @@ def write_vllm_settings(out: Path, export: Path, spec: ProgramSpec, hardware: Ha
 def _obstacles(export: Path, spec: ProgramSpec, shapes: Shapes) -> Iterator[str]:
     if shapes.batch_size > 1:
         yield f"vLLM prefills one row at a time. Use full_batch_size={shapes.batch_size}, not batch_size."
-    if spec.part != "lang" and not all(STATE_TAG in port.name for port in spec.interface.states):
+    if spec.part.shares_state and not all(STATE_TAG in port.name for port in spec.interface.states):
         yield f"Disaggregated vLLM finds the states by a tag. Build with hw.state_tag={STATE_TAG}."
     if SEQUENCE_LENGTHS in spec.interface.names:
         original = spec.interface.original_context

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from stages.errors import InputError
+from stages.lib import parts
 from stages.lib.ir.interface import GRAPH_FILE
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.quantize.precision import Precision
@@ -58,7 +59,7 @@ class Cpu(Target[Settings, Hardware]):
         }
     )
 
-    def hardware(self, settings: Settings, part: str) -> Hardware:
+    def hardware(self, settings: Settings, part: parts.Part) -> Hardware:
         return Hardware(settings.fp16_kv_cache)
 
     def run_options(self, settings: Settings) -> RunOptions:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stages.lib.models.facts import ModelFacts, image_grids
+from stages.lib.models.facts import ModelFacts
 from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.gpu.adapter import Adapter, gibibytes
 from stages.lib.targets.gpu.options import cache_length
@@ -17,9 +17,10 @@ def sizing(facts: ModelFacts, options: CompileOptions[None], adapter: Adapter) -
     """Return the program's memory. Its speed has no ceiling here, since no driver tells the bandwidth."""
     sizes, layout, shapes = facts.sizes, facts.layout, options.shapes
     if shapes is None:
-        assert facts.vision is not None
-        patches = max(down * across for down, across in image_grids(options.image_sizes, facts.vision))
-        parameters, state, activations = sizes.vision_parameters, 0, patches * layout.widest_product
+        parameters, state = sizes.vision_parameters if options.part.graph.is_tower else sizes.parameters, 0
+        activations = (
+            max(rows * length for rows, length in options.whole_inputs(facts)) * layout.widest_product
+        )
     else:
         # A program with slots has one more, in which it prefills.
         rows = shapes.slots + (shapes.slots > 1 and shapes.full_batch_size is not None)
@@ -30,7 +31,7 @@ def sizing(facts: ModelFacts, options: CompileOptions[None], adapter: Adapter) -
     width = options.precision.bytes_per_weight
     is_widened = options.precision.bits("matrix") == 16 and not adapter.has_fp16
     found = Sizing(
-        options.part,
+        options.part.name,
         devices=1,
         weights_bytes=round(parameters * (_FP32 if is_widened else width)),
         state_bytes=state * _FP32,
@@ -39,7 +40,7 @@ def sizing(facts: ModelFacts, options: CompileOptions[None], adapter: Adapter) -
     )
     if found.fits:
         return found
-    needs = f"The {options.part} program needs about {gibibytes(found.total_bytes)}"
+    needs = f"The {options.part.name} program needs about {gibibytes(found.total_bytes)}"
     return replace(found, notes=(f"{needs}, and {adapter.name} has {gibibytes(adapter.memory_bytes)}.",))
 
 

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from stages.errors import InputError
+from stages.lib import parts
 from stages.lib.ir.context_forms import ContextForms
 from stages.lib.ir.forms import Forms
 from stages.lib.ir.interface import GRAPH_FILE
@@ -47,7 +48,7 @@ class Gpu(Target[Settings, None]):
     longest_chunk = LONGEST_CHUNK
     card_resource = "gpu_adapter"
 
-    def hardware(self, settings: Settings, part: str) -> None:
+    def hardware(self, settings: Settings, part: parts.Part) -> None:
         """There is one provider so far, and nothing about an adapter is compiled in."""
 
     def run_options(self, settings: Settings) -> RunOptions:

@@ -12,7 +12,7 @@ from stages.lib.ir.weight_spec import KERNELS, WeightSpec
 from stages.lib.quantize.schemes import FP32
 from stages.lib.targets.ai100.dialect import DIALECT
 from stages.lib.targets.shared.host import ort
-from stages.transform.trace_graph import weight_node
+from stages.lib.tracing.trace_graph import weight_node
 
 COUNT, HIDDEN, INNER, PIECE = 5, 6, 4, 8
 FORMS = [ExpertForm("gathered"), ExpertForm("dense"), ExpertForm("packed", PIECE)]

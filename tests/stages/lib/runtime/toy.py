@@ -11,6 +11,7 @@ from stages.lib.models.facts import VisionFacts
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.specializations import specializations
+from tests.parts import PARTS
 
 VOCABULARY, HIDDEN, CTX_LEN, CHUNK, WINDOW, PAGE = 50, 3, 48, 4, 5, 4
 STATES = {"past_key.0": "full", "past_key.1": "window", "recurrent_state.2": "recurrent"}
@@ -221,8 +222,9 @@ def toy_spec(
         ]
     interface = Interface(tuple(inputs), (), VISION if vision else None, 0, 0)
     shapes = Shapes(batch_size, chunk, ctx_len, full_batch_size)
-    options = CompileOptions(target, part, "fp32", None, shapes, ((64, 96),))
-    return ProgramSpec(target, part, "fp32", shapes, specializations(options, interface), interface, "")
+    options = CompileOptions(target, PARTS[part], "fp32", None, shapes, ((64, 96),))
+    variants = specializations(options, interface)
+    return ProgramSpec(target, options.part, "fp32", shapes, variants, interface, "", target == "ai100")
 
 
 def toy_sequences(target="ai100", split=False, budget=None, **spec):

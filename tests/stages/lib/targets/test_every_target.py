@@ -22,6 +22,7 @@ from stages.lib.targets.protocol import Step
 from stages.records import decode
 from stages.validate.measures import TOLERANCE
 from tests.checkpoints import miniature, one_pass, pretrained
+from tests.parts import PARTS
 from tests.test_docs import ROOT
 
 PRESETS = {name: name for name in target_names()} | {"toy_target": "toy"}
@@ -70,8 +71,9 @@ def test_it_is_found_and_configured_without_a_heavy_import(name, manual):
 import sys
 sys.path.append({str(manual)!r})
 from stages.lib.targets import find_target
+from stages.lib.uses.generate.parts import LANG
 target = find_target({name!r})
-target.hardware(target.settings(), "lang"), target.run_options(target.settings())
+target.hardware(target.settings(), LANG), target.run_options(target.settings())
 print(*sys.modules)
 """
     ran = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
@@ -81,7 +83,7 @@ print(*sys.modules)
 def test_its_preset_holds_its_default_settings(name, target, run):
     settings = decode(target.settings, yaml.safe_load(run("--cfg", "job").stdout)["hw"])
     assert settings == target.settings() and settings.target == name
-    for part in ("lang", "prefill", "decode", "vision"):
+    for part in PARTS.values():
         assert len({target.hardware(settings, part), target.hardware(target.settings(), part)}) == 1
 
 

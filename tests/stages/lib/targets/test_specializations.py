@@ -6,13 +6,16 @@ from stages.lib.ir.program_spec import Shapes
 from stages.lib.models.facts import VisionFacts
 from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.specializations import specializations
+from tests.parts import PARTS
 
 VISION = VisionFacts(16, 2, 2, deepstack_layers=3, image_token_id=1, start_token_id=2, end_token_id=3)
 
 
 def variants(part, shapes=None, image_sizes=None):
     interface = Interface((), (), None if image_sizes is None else VISION, 0, 0)
-    return list(specializations(CompileOptions("ai100", part, "fp16", None, shapes, image_sizes), interface))
+    return list(
+        specializations(CompileOptions("ai100", PARTS[part], "fp16", None, shapes, image_sizes), interface)
+    )
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from stages.lib.targets.ai100.options import Hardware
 from stages.lib.targets.compile_options import CompileOptions
 from stages.validate.measures import TOLERANCE
 from tests.checkpoints import miniature, one_pass, pretrained, short_hybrid
+from tests.parts import PARTS
 
 WINDOW = 24
 """This is the sliding window of every miniature that has one."""
@@ -120,7 +121,7 @@ def test_kv_heads_are_copied_only_where_devices_and_query_heads_then_divide(head
 )
 def test_the_blocks_of_qwen3_5_35b_on_an_ultra(part, shapes, block):
     facts = SimpleNamespace(layout=Layout(heads=16, kv_heads=2, head_width=256), sliding_window=None)
-    options = CompileOptions("ai100", part, Precision.MXFP6, Hardware(num_devices=4), shapes)
+    options = CompileOptions("ai100", PARTS[part], Precision.MXFP6, Hardware(num_devices=4), shapes)
     assert choose_context(facts, options).attention_block == block
 
 
@@ -140,7 +141,7 @@ def test_the_lengths_ascend_to_the_context(given, ctx_len, lengths):
 
 @pytest.mark.parametrize("lengths", [(8, 10), (32, 64, 96, 98), (33, 50, 4096)])
 def test_prefill_shares_no_length_with_decode_and_reaches_the_last_token(lengths):
-    prefill = ContextForms(lengths).read_lengths("lang", 128)
+    prefill = ContextForms(lengths).read_lengths(PARTS["lang"], 128)
     assert not {0, *lengths} & {*prefill} and prefill[-1] == lengths[-1] - 1
 
 

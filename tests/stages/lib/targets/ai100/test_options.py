@@ -7,12 +7,13 @@ import yaml
 from stages.errors import InputError
 from stages.lib.targets.ai100.options import Settings, card, run_options, sdk_version
 from stages.lib.targets.ai100.target import TARGET
+from tests.parts import PARTS
 from tests.stages.lib.targets.ai100.toy import settings
 
 
 @pytest.fixture
 def hardware():
-    return lambda part="lang", **hw: TARGET.hardware(settings(**hw), part)
+    return lambda part="lang", **hw: TARGET.hardware(settings(**hw), PARTS[part])
 
 
 def test_the_preset_lists_every_setting_at_its_default():

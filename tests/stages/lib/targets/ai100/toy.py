@@ -11,6 +11,7 @@ from stages.lib.targets.ai100.target import TARGET
 from stages.lib.targets.compile_options import CompileOptions
 from stages.progress import Progress
 from stages.records import decode
+from tests.parts import PARTS
 
 GRAPH = """
 <ir_version: 10, opset_import: ["": 17, "com.qualcomm.cloud": 1, "layers": 1]>
@@ -56,9 +57,9 @@ def compile_export(export, hw, part="lang", precision="fp16"):
     chosen = settings(**hw)
     options = CompileOptions(
         "ai100",
-        part,
+        PARTS[part],
         Precision(precision),
-        TARGET.hardware(chosen, part),
+        TARGET.hardware(chosen, PARTS[part]),
         Shapes(1, 128, 4096),
         forms=Forms(),
     )

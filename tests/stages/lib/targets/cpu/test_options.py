@@ -2,11 +2,12 @@ import pytest
 
 from stages.errors import InputError
 from stages.lib.targets.cpu.target import TARGET, Settings
+from tests.parts import PARTS
 
 
 def test_threads_are_chosen_at_run_time_and_not_compiled_in():
     assert TARGET.run_options(Settings(threads=3)).threads == 3
-    assert TARGET.hardware(Settings(threads=3), "lang") == TARGET.hardware(Settings(), "lang")
+    assert TARGET.hardware(Settings(threads=3), PARTS["lang"]) == TARGET.hardware(Settings(), PARTS["lang"])
 
 
 def test_no_threads_is_refused():

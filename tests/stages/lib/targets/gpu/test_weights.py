@@ -16,7 +16,7 @@ from stages.lib.targets.gpu import options, provider
 from stages.lib.targets.gpu.dialect import DIALECT
 from stages.lib.targets.gpu.widening import widen_activations
 from stages.lib.targets.shared.contrib import CONTRIB
-from stages.transform.trace_graph import weight_node
+from stages.lib.tracing.trace_graph import weight_node
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("adapter")]
 COUNT, K = 12, 2

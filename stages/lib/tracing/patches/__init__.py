@@ -9,15 +9,14 @@ from typing import Any
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
-from stages.transform.patches import convolution, indexer, llama4, patch_grid
-from stages.transform.patches.attention import Causal, attention, mask
-from stages.transform.patches.delta_net import delta_net
-from stages.transform.patches.experts import experts
-from stages.transform.patches.mamba import mamba2_scan
-from stages.transform.patches.ngrams import ngram_embedding
-from stages.transform.patches.rotary import rotary
-from stages.transform.trace_graph import UntraceableError
-from stages.transform.tracer import Tracer
+from stages.lib.tracing.patches import convolution, indexer, llama4, patch_grid
+from stages.lib.tracing.patches.attention import Causal, attention, mask
+from stages.lib.tracing.patches.delta_net import delta_net
+from stages.lib.tracing.patches.experts import experts
+from stages.lib.tracing.patches.mamba import mamba2_scan
+from stages.lib.tracing.patches.ngrams import ngram_embedding
+from stages.lib.tracing.patches.rotary import rotary
+from stages.lib.tracing.tracer import Tracer
 
 IMPLEMENTATION = "pipeline_kernels"
 
@@ -55,8 +54,6 @@ def install(model: PreTrainedModel) -> None:
         if isinstance(module, PreTrainedModel):
             module.config._attn_implementation = IMPLEMENTATION
             module.config._experts_implementation = IMPLEMENTATION
-        if hasattr(module, "create_position_ids_from_input_ids"):
-            raise UntraceableError("it counts positions from its padding token's id, not from 0")
         for suffix, forward in _SWAPS.items():
             if type(module).__name__.endswith(suffix):
                 module.forward = partial(forward, module)

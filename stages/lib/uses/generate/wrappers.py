@@ -1,27 +1,72 @@
-"""A wrapper declares a program's inputs and outputs around a call of transformers' own model."""
+"""These wrappers trace a language model and its vision tower, with the ports that QEfficient gives them."""
 
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from stages.lib.models.facts import Tile
-from stages.lib.models.towers import deepstack_layers, has_mrope, image_features, patch_width, tower_of
-from stages.transform.trace_graph import UntraceableError
-from stages.transform.tracer import Tracer
+from stages.lib.models.towers import (
+    deepstack_layers,
+    has_mrope,
+    image_features,
+    patch_width,
+    tower_layers,
+    tower_of,
+)
+from stages.lib.tracing.patches import tower_attention
+from stages.lib.tracing.trace_graph import UntraceableError
+from stages.lib.tracing.tracer import Tracer
+from stages.lib.tracing.wrapper import Outputs, Wrapper
 
-Outputs = dict[str, Tensor]
+
+class DecoderWrapper(Wrapper):
+    """Traces the language half, which gives the logits after each row's last token."""
+
+    def __init__(self, model: Any, *, takes_images: bool = False) -> None:
+        super().__init__(model)
+        self._trace = _text_with_images if takes_images else _text
+
+    def trace(self, tracer: Tracer) -> Outputs:
+        return self._trace(tracer, self.model, tracer.marker("batch_size"), tracer.marker("seq_len"))
 
 
-def text(tracer: Tracer, model: Any, batch: int, length: int) -> Outputs:
+class EncoderWrapper(Wrapper):
+    """Traces the vision tower. `tile` is the shape of the one size of image that it takes, if it has one."""
+
+    def __init__(self, model: Any, *, tile: tuple[int, ...] | None = None) -> None:
+        super().__init__(model)
+        self._tile, self.dimensions = tile, () if tile else (None, "vision_size")
+        tower_attention.install(tower_of(model))
+
+    def layers(self) -> torch.nn.ModuleList:
+        return tower_layers(self.model)
+
+    def trace(self, tracer: Tracer) -> Outputs:
+        if self._tile:
+            return _tile_tower(tracer, self.model, self._tile)
+        return _patch_tower(tracer, self.model, tracer.marker("vision_size"))
+
+    def name_dimensions(self, graph: ir.Graph) -> None:
+        """Name those that a specialization fixes. A tower of tiles has only its batch, which is always 1."""
+        pixels: list[Any] = ["batch_size", *self._tile[-3:]] if self._tile else ["grid_height", "grid_width"]
+        graph.inputs[0].shape = ir.Shape(pixels)
+        for value in graph.outputs:
+            assert value.shape is not None
+            layers = ["num_feature_layers"] * (len(value.shape) - 3)
+            tokens = value.shape[-2] if self._tile else "vision_size"
+            value.shape = ir.Shape([*layers, "batch_size", tokens, value.shape[-1]])
+
+
+def _text(tracer: Tracer, model: Any, batch: int, length: int) -> Outputs:
     """Trace a language model that takes only tokens."""
     ids = tracer.input("input_ids", (batch, length), torch.int64)
     positions = tracer.input("position_ids", (batch, length), torch.int64)
     return {"logits": _logits(tracer, model, ids, positions)}
 
 
-def text_with_images(tracer: Tracer, model: Any, batch: int, length: int) -> Outputs:
+def _text_with_images(tracer: Tracer, model: Any, batch: int, length: int) -> Outputs:
     """Trace a language half in which a tower's features take the place of the image tokens.
 
     The model is run on text alone, and the features are put into the embeddings that it hands its decoder.
@@ -55,7 +100,7 @@ def text_with_images(tracer: Tracer, model: Any, batch: int, length: int) -> Out
     return {"logits": logits, "image_idx_output": tracer.tensor(found[2], (1, 1), torch.int64)}
 
 
-def patch_tower(tracer: Tracer, model: Any, length: int) -> Outputs:
+def _patch_tower(tracer: Tracer, model: Any, length: int) -> Outputs:
     """Trace a tower that takes a grid of patches of any size, on one image that becomes `length` tokens."""
     tower = tower_of(model)
     merge, width = tower.config.spatial_merge_size, patch_width(tower.config)
@@ -66,15 +111,15 @@ def patch_tower(tracer: Tracer, model: Any, length: int) -> Outputs:
     return _tower_outputs(model.base_model.get_image_features(pixels, one_column, return_dict=True))
 
 
-def tile_tower(tracer: Tracer, model: Any, tile: Tile) -> Outputs:
+def _tile_tower(tracer: Tracer, model: Any, tile: tuple[int, ...]) -> Outputs:
     """Trace a tower that takes one size of image, on one such tile.
 
     A model may look at its tiles' values, to drop those that only pad a batch. So it is given an example,
     which the graph's input replaces where it reaches the tower.
     """
-    pixels = tracer.input("pixel_values", (1, *tile.shape[-3:]))
+    pixels = tracer.input("pixel_values", (1, *tile[-3:]))
     with tracer.paused():
-        example = torch.linspace(-1, 1, pixels.numel()).view(tile.shape)
+        example = torch.linspace(-1, 1, pixels.numel()).view(tile)
 
     def swap(item: Tensor) -> Tensor:
         with tracer.paused():

@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 from stages.lib.ir.states import DILATED_CONVOLUTION, State
-from stages.transform.tracer import Tracer
+from stages.lib.tracing.tracer import Tracer
 
 
 def causal_conv(

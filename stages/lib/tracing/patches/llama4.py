@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stages.transform.patches.experts import gated_experts
-from stages.transform.tracer import Tracer
+from stages.lib.tracing.patches.experts import gated_experts
+from stages.lib.tracing.tracer import Tracer
 
 
 def moe(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:

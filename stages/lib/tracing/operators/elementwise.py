@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from stages.lib.ir.weight_spec import KERNELS
-from stages.transform.operators.call import OPERATORS, OperatorCall, Translation, translates
-from stages.transform.trace_graph import UntraceableError
+from stages.lib.tracing.operators.call import OPERATORS, OperatorCall, Translation, translates
+from stages.lib.tracing.trace_graph import UntraceableError
 
 
 def _direct(op_type: str) -> Translation:

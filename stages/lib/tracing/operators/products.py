@@ -4,8 +4,8 @@ import onnx_ir as ir
 from torch import Tensor
 
 from stages.lib.ir.weight_spec import KERNELS
-from stages.transform.operators.call import OperatorCall, translates
-from stages.transform.roles import linear_role
+from stages.lib.tracing.operators.call import OperatorCall, translates
+from stages.lib.tracing.roles import linear_role
 
 
 def _project(

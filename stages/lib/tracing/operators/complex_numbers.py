@@ -3,7 +3,7 @@
 import onnx_ir as ir
 from torch import Tensor
 
-from stages.transform.operators.call import OperatorCall, translates
+from stages.lib.tracing.operators.call import OperatorCall, translates
 
 
 @translates("view_as_complex view_as_real")

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stages.transform.patches.tower_attention import Windows
-from stages.transform.trace_graph import UntraceableError
-from stages.transform.tracer import Tracer
+from stages.lib.tracing.patches.tower_attention import Windows
+from stages.lib.tracing.trace_graph import UntraceableError
+from stages.lib.tracing.tracer import Tracer
 
 
 def _on_grid(kernel: str, **settings: int) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stages.transform.tracer import Tracer
+from stages.lib.tracing.tracer import Tracer
 
 
 def mamba2_scan(

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from stages.lib.ir.weight_spec import KERNELS
-from stages.transform.operators.call import OperatorCall, translates
-from stages.transform.trace_graph import UntraceableError
+from stages.lib.tracing.operators.call import OperatorCall, translates
+from stages.lib.tracing.trace_graph import UntraceableError
 
 
 def _axes(c: OperatorCall, x: Tensor, dims: Sequence[int] | None) -> list[int]:

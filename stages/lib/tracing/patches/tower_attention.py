@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import bidirectional_mask_function
 
-from stages.transform.trace_graph import UntraceableError
-from stages.transform.tracer import Tracer
+from stages.lib.tracing.trace_graph import UntraceableError
+from stages.lib.tracing.tracer import Tracer
 
 # With "flash" in the name, a tower hands over the bounds of its images or windows, and does not cut at them.
 IMPLEMENTATION = "pipeline_flash_kernels"

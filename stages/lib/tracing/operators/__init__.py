@@ -3,7 +3,7 @@
 A translation takes the operator's own arguments. One that is missing here is decomposed by torch.
 """
 
-from stages.transform.operators import (
+from stages.lib.tracing.operators import (
     complex_numbers,
     elementwise,
     indexing,
@@ -12,7 +12,7 @@ from stages.transform.operators import (
     reductions,
     shapes,
 )
-from stages.transform.operators.call import OPERATORS, SIZED, OperatorCall
+from stages.lib.tracing.operators.call import OPERATORS, SIZED, OperatorCall
 
 __all__ = [
     "OPERATORS",

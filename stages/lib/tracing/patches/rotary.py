@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from stages.lib.models.rope import original_context
-from stages.transform.trace_graph import UntraceableError
-from stages.transform.tracer import Tracer
+from stages.lib.tracing.trace_graph import UntraceableError
+from stages.lib.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stages.transform.trace_graph import UntraceableError
-from stages.transform.tracer import Tracer
+from stages.lib.tracing.trace_graph import UntraceableError
+from stages.lib.tracing.tracer import Tracer
 
 
 def experts(module: Any, hidden_states: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from torch import Tensor
 
 from stages.lib.ir.weight_spec import KERNELS
-from stages.transform.operators.call import OperatorCall, translates
-from stages.transform.trace_graph import UntraceableError
+from stages.lib.tracing.operators.call import OperatorCall, translates
+from stages.lib.tracing.trace_graph import UntraceableError
 
 
 @translates("conv3d")

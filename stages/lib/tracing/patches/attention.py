@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stages.transform.patches.indexer import Selection
-from stages.transform.trace_graph import OWN_ATTENTION, UntraceableError
-from stages.transform.tracer import Tracer
+from stages.lib.tracing.patches.indexer import Selection
+from stages.lib.tracing.trace_graph import OWN_ATTENTION, UntraceableError
+from stages.lib.tracing.tracer import Tracer
 
 _FAR = 1 << 17
 

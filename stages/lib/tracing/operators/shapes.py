@@ -6,8 +6,8 @@ from typing import Any
 import onnx_ir as ir
 from torch import Tensor
 
-from stages.transform.operators.call import OperatorCall, translates
-from stages.transform.trace_graph import onnx_type
+from stages.lib.tracing.operators.call import OperatorCall, translates
+from stages.lib.tracing.trace_graph import onnx_type
 
 
 @translates("view reshape unsafe_view flatten unflatten squeeze unsqueeze view_as reshape_as")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stages.transform.tracer import Tracer
+from stages.lib.tracing.tracer import Tracer
 
 
 def ngram_embedding(module: Any, input_ids: Tensor, *_: Any, **__: Any) -> Tensor:

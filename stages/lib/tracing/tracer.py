@@ -10,8 +10,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from stages.lib.ir.weight_spec import KERNELS
-from stages.transform.operators import OPERATORS, SIZED, OperatorCall
-from stages.transform.trace_graph import MIXES_TOKENS, TraceGraph, UntraceableError, onnx_type
+from stages.lib.tracing.operators import OPERATORS, SIZED, OperatorCall
+from stages.lib.tracing.trace_graph import MIXES_TOKENS, TraceGraph, UntraceableError, onnx_type
 
 _READS_CONTENTS = {"item", "is_nonzero", "_local_scalar_dense", "nonzero", "equal", "masked_select"}
 
@@ -19,9 +19,12 @@ _READS_CONTENTS = {"item", "is_nonzero", "_local_scalar_dense", "nonzero", "equa
 class Tracer(TorchDispatchMode):
     """Records the calls on traced tensors. Calls on known tensors alone are run, which folds constants."""
 
-    def __init__(self, model: torch.nn.Module, markers: Mapping[int, str]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, markers: Mapping[int, str], *, is_chunked: bool = True
+    ) -> None:
+        """`is_chunked` says that the graph will get a sequence one chunk at a time."""
         super().__init__()
-        self.markers = markers
+        self.markers, self._is_chunked = markers, is_chunked
         self.names: dict[int, str] = {}
         for name, tensor in model.state_dict(keep_vars=True).items():
             self.names.setdefault(id(tensor), name)
@@ -109,7 +112,7 @@ class Tracer(TorchDispatchMode):
         elif args and result is args[0]:
             return result
         outputs = pytree.tree_leaves(result)
-        values = translate(OperatorCall(self.graph, outputs), *args, **kwargs)
+        values = translate(OperatorCall(self.graph, outputs, self._is_chunked), *args, **kwargs)
         for tensor, value in zip(outputs, [values] if isinstance(values, ir.Value) else values, strict=True):
             (self.graph.write if in_place else self.graph.bind)(tensor, value)
         return result

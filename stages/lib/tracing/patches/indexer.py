@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from stages.lib.ir.states import INDEX_GROUP
-from stages.transform.markers import CANDIDATES
-from stages.transform.patches.convolution import look_back
-from stages.transform.trace_graph import MIXES_TOKENS, UntraceableError
-from stages.transform.tracer import Tracer
+from stages.lib.tracing.markers import CANDIDATES
+from stages.lib.tracing.patches.convolution import look_back
+from stages.lib.tracing.trace_graph import MIXES_TOKENS, UntraceableError
+from stages.lib.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from torch import Tensor
 
 from stages.lib.ir.builder import GraphBuilder
-from stages.transform.trace_graph import MIXES_TOKENS, TraceGraph, UntraceableError
+from stages.lib.tracing.trace_graph import MIXES_TOKENS, TraceGraph, UntraceableError
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class OperatorCall:
 
     graph: TraceGraph
     outputs: Sequence[Tensor]
+    is_chunked: bool
 
     @property
     def op(self) -> GraphBuilder:
@@ -33,9 +34,9 @@ class OperatorCall:
     def axis(self, x: Tensor, dim: int) -> int:
         """Return an axis along which an operator moves or combines elements, counted from the first.
 
-        Tokens may meet only in kernels, since nothing else remembers the earlier chunks.
+        Where a sequence comes in chunks, tokens may meet only in kernel ops, which remember earlier chunks.
         """
-        if self.graph.is_dynamic(x.shape[dim]):
+        if self.is_chunked and self.graph.is_dynamic(x.shape[dim]):
             raise UntraceableError(MIXES_TOKENS)
         return dim % x.ndim
 

@@ -1,0 +1,1 @@
+"""A use is what a model is built to do."""

@@ -1,0 +1,48 @@
+"""Lists the programs that generation runs: the language half, whole or as two, and any vision tower."""
+
+from dataclasses import replace
+
+from stages.lib.ir.interface import COMP_CTX_LENGTHS, FEATURES, SEQUENCE_LENGTHS
+from stages.lib.models.facts import VisionFacts
+from stages.lib.parts import Graph, Part
+
+_LANGUAGE = Graph(
+    "lang",
+    f"{__package__}.wrappers:DecoderWrapper",
+    inputs=("input_ids", "position_ids"),
+    outputs=("logits",),
+    optional_ports=(
+        *FEATURES,
+        "image_idx",
+        "image_idx_output",
+        "batch_index",
+        COMP_CTX_LENGTHS,
+        SEQUENCE_LENGTHS,
+    ),
+    keeps_state=True,
+    pack_folder="language",
+)
+_TOWER = Graph(
+    "vision",
+    f"{__package__}.wrappers:EncoderWrapper",
+    inputs=("pixel_values",),
+    outputs=FEATURES[:1],
+    optional_ports=("image_grid_thw", *FEATURES[1:]),
+    is_tower=True,
+    is_quantised=False,  # It is small, and sensitive to rounding.
+)
+
+LANG = Part("lang", _LANGUAGE, prefills=True, decodes=True)
+PREFILL = Part("prefill", _LANGUAGE, prefills=True)
+DECODE = Part("decode", _LANGUAGE, decodes=True)
+VISION = Part("vision", _TOWER)
+
+
+def generation_parts(vision: VisionFacts | None, *, disaggregated: bool) -> tuple[Part, ...]:
+    """Return the language half's parts, and then the tower's if the model is built with one."""
+    language = (PREFILL, DECODE) if disaggregated else (LANG,)
+    if vision is None:
+        return language
+    with_images = replace(_LANGUAGE, arguments={"takes_images": True})
+    tower = replace(_TOWER, arguments={"tile": vision.tile and vision.tile.shape})
+    return (*(replace(part, graph=with_images) for part in language), replace(VISION, graph=tower))
