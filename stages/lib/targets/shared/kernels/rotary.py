@@ -10,6 +10,7 @@ from onnx_ir import Value
 
 from stages.lib.ir.interface import SEQUENCE_LENGTHS
 from stages.lib.ir.scope import MainScope, Scope
+from stages.lib.targets.shared.kernels.tokens import last_position
 
 _DIGITS = 3
 _FEWEST_POSITIONS = 1 << 21
@@ -67,6 +68,8 @@ def _sequence_lengths(main: MainScope) -> Value:
         # This graph also serves contexts that are too short to need the input, so it has a default.
         lengths.const_value = ir.tensor(np.zeros((1, 1), np.int64), name=SEQUENCE_LENGTHS)
         main.initializers[SEQUENCE_LENGTHS] = lengths
+        # Without it, a row is as long as this run makes it, as in transformers.
+        return main.Max(lengths, main.Add(main.once(last_position), 1))
     return lengths
 
 
