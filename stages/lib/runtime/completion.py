@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from stages.lib.runtime.decoding import Decoding
+from stages.lib.runtime.forks import HomeProcess
 from stages.lib.runtime.logprobs import token_logprobs
 from stages.lib.runtime.results import FinishReason, Output, TokenLogprobs
 from stages.lib.runtime.sampling import Constraint, Sampler
@@ -73,10 +74,13 @@ class Completion:
         self._stop_token_ids = {*decoding.stop_token_ids, *(() if decoding.ignore_stop else stop_token_ids)}
         self._pieces: list[str] = []
         self._on_update, self._ended = on_update, Event()
+        self._home = HomeProcess()
 
     def wait(self) -> Output:
         """Return the answer once it has ended, or raise what made it fail."""
-        self._ended.wait()
+        if not self._ended.is_set():
+            self._home.check()
+            self._ended.wait()
         if self.error is not None:
             raise self.error
         assert self.finish_reason is not None

@@ -20,6 +20,7 @@ from stages.lib.runtime.conversation import Conversation
 from stages.lib.runtime.decoding import Decoding
 from stages.lib.runtime.generation import cancelling, metrics, relay
 from stages.lib.runtime.pictures import Picture, PictureReader, tower_runs
+from stages.lib.runtime.program_files import ProgramFiles
 from stages.lib.runtime.prompts import (
     Prompt,
     Prompts,
@@ -32,7 +33,7 @@ from stages.lib.runtime.prompts import (
 from stages.lib.runtime.results import Generation, Load
 from stages.lib.runtime.sampling import Constraint, Sampling
 from stages.lib.runtime.scheduling.batcher import Batcher
-from stages.lib.runtime.scheduling.worker import CLOSED, Worker
+from stages.lib.runtime.scheduling.worker import Worker
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Features, Span, image_span, join_features
@@ -54,10 +55,12 @@ class Program:
     ) -> None:
         """`as_opened` amends the language half's spec, once `open_session` has opened an edited graph."""
         self._bundle, self._open_session, self._progress = bundle, open_session, progress or Progress()
+        self._files = ProgramFiles.of(bundle)
         self._facts = ModelFacts.read(bundle.model)
-        self.codec = TextCodec(bundle.model)
+        self.codec = TextCodec(bundle.model, self._files.opening)
+        self.codec.decode([])  # This reads the tokenizer, which is then safe from a rename of its folder.
         grids = fixed_grids(bundle.tower_spec) if bundle.tower_spec else []
-        self._pictures = PictureReader(bundle.model, self._facts, grids)
+        self._pictures = PictureReader(bundle.model, self._facts, grids, self._files.opening)
         self._settings = CheckpointSettings(
             read_generation_config(bundle.model), self._facts.vocab_size, self._facts.stop_token_ids
         )
@@ -110,6 +113,17 @@ class Program:
     @snapshot_limit.setter
     def snapshot_limit(self, limit: int) -> None:
         self._worker.call(partial(self._scheduler.prefixes.set_limit, limit))
+
+    def fault(self) -> str | None:
+        """Say why the program must be loaded again, if its files have changed under it."""
+        return self._files.fault()
+
+    def preload(self) -> None:
+        """Read now what the first text or image would. After that, the program's folder may be replaced."""
+        self.codec.load()
+        if self._bundle.tower_spec:
+            self._pictures.load()
+            self._worker.call(lambda: self._tower)
 
     def generate(
         self,
@@ -241,6 +255,7 @@ class Program:
         """Free the program's memory and devices. Calls that are under way raise `InputError`."""
         self._worker.close()
         self._sessions.close()
+        self._files.close()
 
     def __enter__(self) -> Self:
         return self
@@ -249,8 +264,7 @@ class Program:
         self.close()
 
     def _check_open(self) -> None:
-        if self._worker.is_closed:
-            raise InputError(CLOSED)
+        self._worker.check_open()
 
     def _fitted(self, prompt: Span, decoding: Decoding) -> Decoding:
         """Return the decoding with its number of new tokens, or refuse a request that cannot be served."""
@@ -264,7 +278,7 @@ class Program:
         return decoding
 
     def _open(self, spec: ProgramSpec) -> Session:
-        with self._progress.task(f"Loading the {spec.part.name} program"):
+        with self._progress.task(f"Loading the {spec.part.name} program"), self._files.opening():
             session = self._open_session(self._bundle.programs[spec.part.name])
         self._sessions.callback(session.close)
         return session
@@ -286,7 +300,6 @@ class Program:
         self._check_open()
         if any(isinstance(prompt, str | Conversation) for prompt in prompts):
             self.codec.load()
-        self.codec.decode([])
         pictures = open_pictures(
             prompts,
             images,

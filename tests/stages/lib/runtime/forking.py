@@ -54,7 +54,7 @@ def main(path):
     [answer] = program.submit([program.encode(PROMPT)], Decoding(4, ignore_stop=True), pause)
     under_way.wait()
     program._worker._lock.acquire()  # The scheduler's thread holds it between any two steps.
-    statuses.append(in_a_child({"cancel": answer.cancel} | uses))
+    statuses.append(in_a_child({"cancel": answer.cancel, "wait": answer.wait} | uses))
     program._worker._lock.release()
     forked.set()
     print(json.dumps({"statuses": statuses, "tokens": [before, answer.wait().token_ids, tokens(program)]}))

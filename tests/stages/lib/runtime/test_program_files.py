@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 import pipeline
 from stages.errors import StageError
@@ -143,6 +144,7 @@ def test_a_pack_that_is_overwritten_answers_no_more(packs, live, kernels, event)
             os.truncate(live / "language" / WEIGHTS_FILE, 0)
         with pytest.raises(StageError, match="was overwritten"):
             tokens(program)
+        assert "was overwritten" in program.fault()
 
 
 def test_a_pack_that_is_replaced_by_rename_goes_on_with_the_old_weights(packs, live):
@@ -151,3 +153,24 @@ def test_a_pack_that_is_replaced_by_rename_goes_on_with_the_old_weights(packs, l
         shutil.rmtree(live.rename(live.with_name("old")))
         shutil.copytree(packs / "other", live)
         assert tokens(program, reuse_prefix=False) == before
+        assert program.fault() is None
+
+
+def test_the_tokenizer_is_the_one_that_was_there_at_load(live):
+    with pipeline.load_program(live) as first, pipeline.load_program(live) as second:
+        expected = first.generate("Hello", max_new_tokens=4).outputs
+        shutil.rmtree(live)
+        assert second.generate("Hello", max_new_tokens=4).outputs == expected
+
+
+def test_a_tower_is_the_old_one_if_it_was_preloaded_and_otherwise_an_error(cli, tmp_path):
+    ran = cli("pack", "model=qwen3_vl", "image_sizes=[[64,96]]", "--out", live := tmp_path / "live")
+    assert ran.status == 0, ran.stderr
+    request = {"images": [Image.new("RGB", (96, 64))], "max_new_tokens": 2}
+    with pipeline.load_program(live) as preloaded, pipeline.load_program(live) as late:
+        preloaded.preload()
+        shutil.copytree(live.rename(tmp_path / "old"), live)
+        assert preloaded.generate("What?", **request).outputs and preloaded.fault() is None
+        with pytest.raises(StageError, match="was replaced"):
+            late.generate("What?", **request)
+        assert "was replaced" in late.fault() and tokens(late) == tokens(preloaded)

@@ -27,7 +27,7 @@ def test_a_child_is_refused_and_exits_and_the_parent_goes_on(build, request, mon
     tokens = parent["tokens"][0]
     assert parent == {"statuses": [0, 0, 0], "tokens": [tokens] * 3}
     assert idle == {"generate": "refused", "close": None, "load": tokens if target == "cpu" else "refused"}
-    assert busy == idle | {"cancel": None}
+    assert busy == idle | {"cancel": None, "wait": "refused"}
 
 
 def test_a_child_that_closes_a_program_leaves_the_card_to_its_parent(build, sdk):
