@@ -47,6 +47,7 @@ class SlotRunner(Runner):
         """The idle rows that decode runs have taken since the answers' rows were last consecutive."""
         self._growing = [port.name for port in spec.interface.states if port.state == "full"]
         self._fixed = [port.name for port in spec.interface.states if port.state != "full"]
+        self._recurrent = [port.name for port in spec.interface.states if port.state == "recurrent"]
         self._holder = prefill
         """The session that has the present state."""
         self._has_run = False
@@ -120,6 +121,8 @@ class SlotRunner(Runner):
             self._hand_over(run.session)
         cursors, rows = self._allocator.cursors, self._rows
         by_row = {rows[slot]: (cursors[slot], chunk) for slot, chunk in run.chunks.items()}
+        if self._skips_idle_rows and (fresh := [row for row, (at, _) in by_row.items() if not at.length]):
+            self._clear(fresh)
         feeds = self._feeds.padded(run.batch, by_row, run.seq_len, num_logits)
         if self._spec.interface.vision:
             feeds |= self._feeds.images([by_row[r][1] for r in sorted(by_row)], first_run=not self._has_run)
@@ -130,6 +133,13 @@ class SlotRunner(Runner):
             cursors[slot] = cursors[slot].after(chunk)
             results[slot] = logits[rows[slot] - run.batch.start, -len(chunk.token_ids) :]
         return results
+
+    def _clear(self, rows: list[int]) -> None:
+        """Zero these rows' recurrent state. Older CPU graphs multiply it by 0 instead, which keeps a NaN."""
+        states = self._writable(self._recurrent)
+        for state in states.values():
+            state[rows] = 0
+        self._holder.write_state(states)
 
     def _needs_state(self) -> bool:
         return any(map(self._allocator.extent, range(self._allocator.slots)))

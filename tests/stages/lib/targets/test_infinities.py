@@ -8,6 +8,7 @@ import pytest
 import pipeline
 from stages.errors import InputError
 from stages.lib.targets.cpu.library import choose_kernels
+from stages.lib.targets.shared.host import HostSession
 from tests.checkpoints import edit_config, miniature, read_config, read_tensors, write_tensors
 
 INFINITE = 77
@@ -64,3 +65,21 @@ def test_the_next_request_is_right(build, checkpoint, request, family, slots, ta
         assert np.isnan(program.logits([POISON, POISON])).all()
         assert answers(SOUND[:1]) == alone
         assert answers(SOUND) == both
+
+
+def test_an_older_graph_that_clears_by_multiplying_is_given_zeros(build, checkpoint, monkeypatch):
+    shapes = ("full_batch_size=2", "prefill_seq_len=16", "ctx_len=256", "until=compile")
+    path = build(*checkpoint("falcon_h1"), "hw=cpu", *shapes).step("compile").path
+    run, were_zeros = HostSession.run, []
+
+    def watched(session, feeds, **options):
+        [state] = session.read_state(["recurrent_state.0"]).values()
+        fresh = feeds["batch_index"][feeds["position_ids"][:, :1] == 0]
+        were_zeros.extend(not state[row].any() for row in fresh)
+        return run(session, feeds, **options)
+
+    with pipeline.load_program(path, kernels="stock") as program:
+        assert np.isnan(program.logits([POISON, POISON])).all()
+        monkeypatch.setattr(HostSession, "run", watched)
+        program.logits(SOUND)
+    assert were_zeros == [True, True]
