@@ -3,6 +3,7 @@ import psutil
 import pytest
 
 import pipeline
+from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.state_memory import zeroed_state
 
 
@@ -18,13 +19,15 @@ def test_more_than_the_machine_can_address_is_a_memory_error():
         zeroed_state((2**30, 2**30), "float32")
 
 
-def test_resident_memory_follows_the_tokens_and_not_the_slots(build):
+@pytest.mark.parametrize("kernels", ["auto", "stock"])
+def test_resident_memory_follows_the_tokens_and_not_the_slots(build, kernels):
     shapes = ("full_batch_size=8", "ctx_len=16384")
     path = build("model=llama", *shapes, "until=compile").step("compile").path
-    with pipeline.load_program(path) as program:
+    with pipeline.load_program(path, kernels=kernels) as program:
         program.generate([[5]], max_new_tokens=2, reuse_prefix=False)
         before = psutil.Process().memory_info().rss
         program.generate([[slot] for slot in range(8)], max_new_tokens=2, ignore_stop=True)
         grown = psutil.Process().memory_info().rss - before
-        reserved = 8 * program.sequences.snapshot_bytes(16383)
+    states = ProgramSpec.read(path).interface.states
+    reserved = sum(4 * 8 * port.shape[1] * 16384 * port.shape[3] for port in states)
     assert grown < reserved / 10
