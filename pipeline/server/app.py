@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable
-from contextlib import AsyncExitStack, nullcontext
+from contextlib import AsyncExitStack, ExitStack, nullcontext
 from dataclasses import dataclass
 from time import monotonic
 from typing import Generic, TypeVar
@@ -117,9 +117,14 @@ class Endpoint(Generic[B]):
         """Read, check and submit a request. Its share of the server's limits is added to `held`."""
         data = await held.enter_async_context(self.bodies.holding(request))
         is_large, prepare = len(data) > SMALL_BODY, self.threads.prepare
+        unparsed = held.enter_context(ExitStack())
+        unparsed.enter_context(
+            self.queue.holding(1)
+        )  # Until its number of answers is known, it counts as one.
         async with self.threads.large_turn if is_large else nullcontext():
             body = await prepare(lambda: self.body_type.parse(data), is_large=is_large)
             self.model.check_name(body.model)
+            unparsed.close()
             held.enter_context(self.queue.holding(body.answers))
             is_large = is_large or body.images > 0  # An image is large once decoded, however small its file.
             work = await prepare(lambda: self.prepare(body, self.model), is_large=is_large)

@@ -31,7 +31,7 @@ class Connection(HttpToolsProtocol):
         self._write_timer: asyncio.TimerHandle | None = None
         self._heard_at = self.loop.time()
         self._head_bytes = 0
-        self._is_pipelined = False
+        self._is_pipelined = self._is_last = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -71,6 +71,8 @@ class Connection(HttpToolsProtocol):
         if not self._is_pipelined:
             _cancel(self._head_timer)
             super().on_headers_complete()
+            # Closing on a client that is still sending would reset it, before it has read why it is refused.
+            self._is_last, self.cycle.keep_alive = not self.cycle.keep_alive, True
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -79,8 +81,13 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
-        if not self._is_pipelined:
-            super().on_message_complete()
+        if self._is_pipelined:
+            return
+        super().on_message_complete()
+        if self._is_last:
+            self.cycle.keep_alive = False
+            if self.cycle.response_complete:
+                self.transport.close()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()

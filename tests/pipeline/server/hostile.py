@@ -133,6 +133,16 @@ def multiplying_references(server, scale):
     refused(server, CHAT, with_tools({"properties": properties, "$defs": definitions}), "too large a grammar")
 
 
+def slow_grammar(server, scale):
+    """One such schema is within every limit, and takes seconds to compile."""
+    schema = {"type": "object", "properties": {f"p{at}": True for at in range(3900)}}
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    assert server.fetch(CHAT, with_tools(*[schema] * (scale - 1)) | {"response_format": wanted})[0] in (
+        200,
+        400,
+    )
+
+
 def long_constant(server, scale):
     schema = {"type": "array", "minItems": 10_000, "items": {"const": "a" * 5000 * scale}}
     wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
@@ -194,6 +204,7 @@ ATTACKS = {
     "many log-probabilities": many_logprobs,
     "many parameters": many_parameters,
     "multiplying references": multiplying_references,
+    "a grammar that is slow to compile": slow_grammar,
     "a long constant": long_constant,
     "many large bodies": many_large_bodies,
     "a stream that is not read": unread_stream,

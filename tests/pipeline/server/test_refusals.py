@@ -149,6 +149,7 @@ def test_every_path_but_health_demands_the_key(guarded):
 
 def test_a_large_body_is_refused_before_it_has_arrived(guarded):
     assert refusal(guarded, CHAT, b"{", **{"Content-Length": "1000001"})[0] == 413
+    assert refusal(guarded, CHAT, b" " * 20_000_000)[0] == 413  # A client that sends it all still hears why.
     unended = b"f4241\r\n" + b" " * 1_000_001
     assert refusal(guarded, CHAT, unended, **{"Transfer-Encoding": "chunked"})[0] == 413
 
