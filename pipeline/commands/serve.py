@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
             program, url = opened.program, f"{url_of(listener)}/v1"
             name = arguments.model_name or opened.name
             model = ServedModel(program, name, limits, arguments.checkpoint_settings)
-            program.codec.load()
+            program.preload()
             model.sampling()  # Settings that cannot be applied are refused now, and not with every request.
             server = Server(model, access)
             for note in program.notes:

@@ -46,6 +46,9 @@ def create_app(model: ServedModel, access: Access) -> Starlette:
         return JSONResponse(model.description())
 
     async def health(request: Request) -> Response:
+        if model.program.fault():  # That names a path, and this route demands no key.
+            reason = "The program's files have changed. Restart the server."
+            return JSONResponse({"status": "failed", "reason": reason}, 503)
         return JSONResponse({"status": "ok", "runner": model.program.runner})
 
     async def scrape(request: Request) -> Response:
