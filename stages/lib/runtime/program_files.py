@@ -18,7 +18,6 @@ from typing import Self
 
 from stages.errors import StageError
 from stages.lib.ir.interface import WEIGHTS_FILES
-from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import TOKENIZER_FOLDER
 from stages.lib.runtime.bundle import Bundle
 
@@ -48,8 +47,8 @@ class ProgramFiles:
     def of(cls, bundle: Bundle) -> Self:
         """Hold all that a program may read after it has been loaded."""
         paths = [bundle.model / "config.json", *(bundle.model / TOKENIZER_FOLDER).rglob("*")]
-        for part in bundle.programs.values():
-            graph = part.folder / ProgramSpec.read(part.folder).graph
+        for name, part in bundle.programs.items():
+            graph = part.folder / bundle.specs[name].graph
             paths += [graph, *part.binary.rglob("*"), *part.folder.absolute().parent.glob(WEIGHTS_FILES)]
         return cls(filter(Path.is_file, paths))
 
