@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stages.lib.ir.interface import Port
+from stages.lib.ir.paging import SLOTS, SPANS
 from stages.lib.probes.outputs import ByProbe
 from stages.lib.runtime.session import Session, Tensors
 from stages.lib.targets.inspection import CHOSEN, HIDDEN_OUT, PEAK
@@ -36,7 +37,7 @@ class RecordingSession:
 
     def __init__(self, session: Session, recording: Recording, added_inputs: tuple[Port, ...] = ()) -> None:
         self.runner, self.added_inputs = session.runner, added_inputs
-        self.state_on_host = session.state_on_host
+        self.state_on_host, self.pools = session.state_on_host, getattr(session, "pools", ())
         self._session, self._recording = session, recording
 
     def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
@@ -48,8 +49,8 @@ class RecordingSession:
                 self._recording.peaks[layer] = max(self._recording.peaks[layer], float(value))
             elif port.startswith((CHOSEN, HIDDEN_OUT)):
                 by_token = value.reshape(*feeds["input_ids"].shape, -1)
-                for row, probe, positions in self._rows(feeds):
-                    self._recording.record(port, probe, by_token[row, : len(positions)].copy())
+                for place, probe, _ in self._rows(feeds):
+                    self._recording.record(port, probe, by_token[place].copy())
         if HIDDEN_OUT in outputs:
             outputs["logits"] = outputs[HIDDEN_OUT][:, :1, :0]
         return outputs
@@ -70,13 +71,21 @@ class RecordingSession:
         """Return this chunk's rows of the arrays. Padding gets -1, which forces no choice."""
         example = max(arrays.values(), key=lambda array: array.shape[-1])
         chunk = np.full((*feeds["input_ids"].shape, *example.shape[1:]), -1, example.dtype)
-        for row, probe, positions in self._rows(feeds):
-            chunk[row, : len(positions), ..., : arrays[probe].shape[-1]] = arrays[probe][positions]
+        for place, probe, positions in self._rows(feeds):
+            chunk[*place, ..., : arrays[probe].shape[-1]] = arrays[probe][positions]
         return chunk
 
-    def _rows(self, feeds: Tensors) -> Iterator[tuple[int, str, np.ndarray]]:
-        """Yield each row of the batch that has real tokens, with its probe and the tokens' positions."""
-        for row, positions in enumerate(feeds["position_ids"].reshape(-1, *feeds["input_ids"].shape)[0]):
-            if positions[0] >= 0:
+    def _rows(self, feeds: Tensors) -> Iterator[tuple[tuple[int, slice], str, np.ndarray]]:
+        """Yield the row and columns of each sequence's real tokens, with its probe and their positions."""
+        positions, names = (
+            feeds["position_ids"].reshape(-1, *feeds["input_ids"].shape)[0],
+            self._recording.names,
+        )
+        if self.pools:
+            for slot, (first, count, *_) in zip(feeds[SLOTS], feeds[SPANS], strict=True):
+                yield (place := (0, slice(first, first + count))), names[slot], positions[place]
+            return
+        for row, count in enumerate((positions >= 0).sum(1)):
+            if count:
                 slot = int(feeds["batch_index"][row, 0]) if "batch_index" in feeds else row
-                yield row, self._recording.names[slot], positions[positions >= 0]
+                yield (row, slice(count)), names[slot], positions[row, :count]

@@ -23,7 +23,6 @@ from stages.lib.targets.cpu.library import LAYERED_GRAPH, OWN_GRAPH
 from stages.lib.targets.cpu.own.operators import flattened
 from stages.lib.targets.cpu.own.states import Pools, Rows
 
-PAGED = False
 _FIXED = ("grid_width", "num_feature_layers")
 
 
@@ -41,7 +40,7 @@ def prepare(out: Path, export: Path, spec: ProgramSpec, *, fp16_cache: bool) -> 
 
     (out / spec.graph).parent.mkdir()
     (out / spec.graph).write_bytes(finished(ir.load(export / GRAPH_FILE)))
-    if ours := _lower(export, paged=PAGED and spec.shapes is not None):
+    if ours := _lower(export, paged=spec.shapes is not None):
         (out / LAYERED_GRAPH).write_bytes(layered := finished(ours))
         (out / OWN_GRAPH).write_bytes(flattened(layered))
     replace(spec, resizable=True).write(out)

@@ -14,7 +14,6 @@ from stages.lib.ir.paging import MOST_TENTATIVE, PAGE_TOKENS, SpanRow
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
-from stages.lib.targets.cpu import prepare
 from stages.lib.targets.cpu.target import TARGET
 from tests.stages.lib.targets.cpu.operators import each_instruction_set
 
@@ -115,9 +114,8 @@ def run_at_random(driver, random, sequences, shared):
 
 @each_instruction_set
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_logits_do_not_depend_on_how_a_sequence_is_run(build, instruction_set, program, monkeypatch):
-    monkeypatch.setattr(prepare, "PAGED", True)
-    built = build(*f"model={program} prefill_seq_len=16 ctx_len=77 until=compile".split())
+def test_logits_do_not_depend_on_how_a_sequence_is_run(build, instruction_set, program):
+    built = build(*f"model={program} seq=short until=compile".split())
     part = Part.at(built.programs["lang_qpc_path"].parent)
     spec = ProgramSpec.read(part.folder)
     one, three = (TARGET.open_session(part, RunOptions(threads=n, kernels=instruction_set)) for n in (1, 3))

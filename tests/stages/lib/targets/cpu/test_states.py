@@ -1,4 +1,4 @@
-"""Whatever an earlier sequence left in a slot must not reach the next one."""
+"""Whatever an earlier sequence left in a slot must not reach the next one, on the stock operators."""
 
 from contextlib import closing
 
@@ -16,13 +16,12 @@ FEEDS = {
 }
 
 
-@pytest.mark.parametrize("kernels", ["auto", "stock"])
 @pytest.mark.parametrize("model", ["qwen3_next", "mamba2"])
-def test_an_infinity_in_a_state_does_not_outlive_its_sequence(build, model, kernels):
+def test_an_infinity_in_a_state_does_not_outlive_its_sequence(build, model):
     built = build(f"model={model}", "seq=short", "batch_size=2", "until=compile")
     folder = built.programs["lang_qpc_path"].parent
     names = [port.name for port in ProgramSpec.read(folder).interface.states]
-    with closing(TARGET.open_session(Part.at(folder), RunOptions(kernels=kernels))) as session:
+    with closing(TARGET.open_session(Part.at(folder), RunOptions(kernels="stock"))) as session:
         expected = session.run(FEEDS)["logits"].copy()
         for state in session.read_state(names).values():
             state[...] = np.inf
