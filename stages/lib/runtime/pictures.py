@@ -48,8 +48,15 @@ class PictureReader:
         facts: ModelFacts,
         grids: Sequence[Grid] | None,
         opening: Callable[[], AbstractContextManager[None]] = nullcontext,
+        max_patches: int | None = None,
     ) -> None:
-        """`opening` surrounds the reading of the processor's files, which the first image sets off."""
+        """`opening` surrounds the reading of the processor's files, which the first image sets off.
+
+        `max_patches` is the most that the device takes in one image, if it has such a limit.
+        """
+        self._device_limit = (
+            max_patches // facts.vision.merge_size**2 if max_patches and facts.vision else None
+        )
         self._model, self._facts, self._grids, self._opening = model, facts, grids, opening
 
     def load(self) -> None:
@@ -59,15 +66,16 @@ class PictureReader:
     def token_limit(self, sources: Sequence["ImageSource"], room: int) -> int | None:
         """Return the most tokens that each image may take, so that together they take at most `room`.
 
-        None means that they fit as they are, or that their sizes are fixed. A limit is a power of two. So as
-        a conversation grows, its images seldom change their size, and its earlier turns can be reused.
+        None means that they fit as they are, or that their sizes are fixed. A limit is the device's own, or a
+        power of two. So as a conversation grows, its images seldom change size, and its turns can be reused.
         """
         from stages.lib.runtime.images import image_size
 
         if self._vision.tile or self._grids is not None:
             return None
         sizes = [image_size(source) for source in sources]
-        for limit in (None, *_LIMITS):
+        most = self._device_limit
+        for limit in (most, *(limit for limit in _LIMITS if most is None or limit < most)):
             if sum(self._processor.tokens(*size, limit) for size in sizes) <= room:
                 return limit
         return _LIMITS[-1]
@@ -85,7 +93,10 @@ class PictureReader:
             pixels, grid = self._processor(image, limit)
             wanted = self._processor.tokens(image.height, image.width)
             is_changed = vision.tokens(grid) < wanted
-            goal, remedy = "what fits in ctx_len", f"In full detail it would take {wanted} tokens."
+            goal = (
+                "the most that this device takes" if limit == self._device_limit else "what fits in ctx_len"
+            )
+            remedy = f"In full detail it would take {wanted} tokens."
         else:
             grid = own = vision.grid(image.height, image.width)
             if is_changed := own not in self._grids:

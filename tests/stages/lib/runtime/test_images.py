@@ -221,6 +221,14 @@ def test_images_that_overflow_the_context_are_scaled_down_in_their_own_shape(mod
     assert (reader.open(small, 128).grid, reader.open(small, 128).note) == ((4, 6), None)
 
 
+def test_an_image_is_scaled_down_to_what_the_device_takes(model, facts):
+    large, reader = scene().resize((1600, 800)), PictureReader(model, facts, None, max_patches=800)
+    picture = reader.open(large, reader.token_limit([large], 2000))
+    assert picture.grid == (20, 40) and "the most that this device takes, 320 x 640" in picture.note
+    assert reader.token_limit([large], 199) == 128
+    assert reader.open(scene(), reader.token_limit([scene()], 2000)).note is None
+
+
 def test_a_shape_that_the_processor_refuses_is_refused_with_its_reason(model, facts):
     with pytest.raises(InputError, match="aspect ratio"):
         PictureReader(model, facts, None).token_limit([Image.new("1", (900, 2))], 100)
