@@ -53,6 +53,9 @@ def load_program(
     device_ids: Sequence[int] = (),
     sdk_root: str = "",
     kernels: str = "auto",
+    ctx_len: int | None = None,
+    full_batch_size: int | None = None,
+    state_memory: str | int | None = None,
     allow_failed: bool = False,
     progress: Progress | None = None,
 ) -> "Program":
@@ -64,7 +67,15 @@ def load_program(
     from pipeline.opening import open_program
     from pipeline.programs import find_program
 
-    options = RunOptions(threads=threads, device_ids=tuple(device_ids), sdk_root=sdk_root, kernels=kernels)
+    options = RunOptions(
+        threads=threads,
+        device_ids=tuple(device_ids),
+        sdk_root=sdk_root,
+        kernels=kernels,
+        state_memory=state_memory,
+        ctx_len=ctx_len,
+        slots=full_batch_size,
+    )
     progress = progress or Progress()
     with ExitStack() as locks:
         stored = find_program(Path(path).expanduser().resolve(), locks, progress)

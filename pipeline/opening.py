@@ -1,6 +1,5 @@
 """The one way to open a program. It refuses one that is known to be wrong here, or that proves to be."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -37,7 +36,7 @@ def open_program(
     kernels = stored.target.host_kernels(options, next(iter(stored.bundle.programs.values())))
     notes = (*stored.warnings, *filter(None, [kernels.note]))
     open_part = partial(_open_session, options=options)
-    program = OpenProgram(replace(stored.bundle, notes=notes), open_part, progress)
+    program = OpenProgram(replace(stored.bundle, notes=notes), open_part, progress, options=options)
     program.closing = ExitStack()
     try:
         runner = Runner(program.runner, runner_version(stored.target, options))
@@ -45,7 +44,7 @@ def open_program(
         if not allow_failed:
             refuse_if_failed(verdicts, runner, ALLOW_FAILED)
         is_judged = any(verdict.runner == runner for verdict in verdicts)
-        if not is_judged and (fault := _probe_once(stored, program, open_part, runner, progress)):
+        if not is_judged and (fault := _probe_once(stored, program, options, runner, progress)):
             if not allow_failed:
                 raise ValidationError(f"{fault} {ALLOW_FAILED}")
             program.notes = (*program.notes, fault)
@@ -58,7 +57,7 @@ def open_program(
 def _probe_once(
     stored: StoredProgram,
     program: Program,
-    open_part: Callable[[Part], Session],
+    options: RunOptions,
     runner: Runner,
     progress: Progress,
 ) -> str | None:
@@ -70,10 +69,15 @@ def _probe_once(
     key = f"probe:{hash_of([stored.digest, runner, sorted(binaries)])}"
     with closing(Index(stored.index, progress)) as index:
         if not isinstance(fault := index.get(key), str):
-            from stages.lib.probes.short_probe import check_program
+            from stages.lib.probes.short_probe import ShortProbe, check_program
 
-            with progress.task(f"Checking the program on {runner.name}"):
-                fault = check_program(stored.probe, program, stored.bundle, open_part)
+            with progress.task(f"Checking the program on {runner.name}"), ExitStack() as opened:
+                probe = ShortProbe.read_file(stored.probe)
+                if (needed := len(probe.prompt) + len(probe.steps) + 1) > program.ctx_len:
+                    options = replace(options, ctx_len=needed, slots=1, state_memory=None)
+                    longer = Program(stored.bundle, partial(_open_session, options=options), options=options)
+                    program = opened.enter_context(longer)
+                fault = check_program(probe, program, stored.bundle, partial(_open_session, options=options))
             index.set(key, fault)
     if not fault:
         return None

@@ -19,7 +19,7 @@ from pipeline.engine.nodes import Node, with_inner_steps
 from pipeline.engine.reasons import why_missing
 from pipeline.nodes import add_later, add_load
 from pipeline.workspace import SweepBuild, Workspace
-from stages.lib.estimates import device_bytes
+from stages.lib.estimates import device_bytes, token_capacity
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.facts import ModelFacts
 from stages.lib.targets.sizing import Sizing
@@ -47,6 +47,8 @@ class Plan:
     download_bytes: int = 0
     device_weights_bytes: int = 0
     device_state_bytes: int = 0
+    token_capacity: int = 0
+    """How many tokens fit at once, over all slots."""
     sizing: list[Sizing] = field(default_factory=list)
     """Each program's memory and work on its devices, by calculation."""
     notes: list[str] = field(default_factory=list)
@@ -101,6 +103,7 @@ class Planner:
                 replace(step, reason="the weights are not there") if nodes[0] in unknowable else step
             )
         plan.device_weights_bytes, plan.device_state_bytes = device_bytes(build.request)
+        plan.token_capacity = token_capacity(build.request)
         plan.sizing = build.request.sizings
         plan.notes = [*facts.notes, *build.request.form_notes]
         if any(forecasts[node].must_run for node in readers):

@@ -11,6 +11,7 @@ from pipeline.engine.execution.survey import Forecast
 from pipeline.engine.nodes import Node
 from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import InputError, StageError
+from stages.lib.cgroups import usable_memory
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.sizes import format_size
 
@@ -91,7 +92,4 @@ def available_memory() -> int:
     import psutil
 
     free: int = psutil.virtual_memory().available
-    try:
-        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return free
+    return min(free, usable_memory())

@@ -23,6 +23,7 @@ sdk: auto               # auto: without an SDK, write the compiler's inputs and 
 sdk_root: /opt/qti-aic
 sdk_version: null       # null is the installed one; name one to use a QPC that another machine built
 device_ids: []          # the QIDs to run on; empty takes the first that are ready
+state_memory: null      # at run time: the most host memory for state, such as 2GB; null follows the machine
 
 # What one program does differently. null follows the setting above.
 prefill: &inherit       # prefill and decode are for mode=disaggregated

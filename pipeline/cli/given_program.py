@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,20 @@ from pipeline.cli.console import Console
 from pipeline.programs import StoredProgram, find_program
 from pipeline.results import Build
 from stages.errors import InputError
+from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.protocol import Target
 
 _BUILDING_FLAGS = ("multirun", "force", "check", "locked", "config_dir", "config_name")
+
+
+@dataclass
+class _Sizes:
+    """The keys of a build that a resizable program takes again when it is opened."""
+
+    ctx_len: int | None = None
+    full_batch_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,12 @@ class GivenProgram:
     target: Target[Any, Any]
     sections: dict[str, Any]
     """The config's `hw` section, and any other that the command takes."""
+    sizes: _Sizes
+
+    @property
+    def spec(self) -> ProgramSpec:
+        """The spec of the language program, with the sizes that it is opened with."""
+        return self.stored.bundle.main_spec.resized(self.run_options.ctx_len, self.run_options.slots)
 
     @property
     def name(self) -> str:
@@ -37,13 +52,14 @@ class GivenProgram:
 
     @property
     def heading(self) -> str:
-        spec = self.stored.bundle.main_spec
+        spec = self.spec
         shapes = [f"{name} {value}" for name, value in vars(spec.shapes).items() if value]
         return ", ".join([f"{self.name}: {spec.precision} for {spec.target}", *shapes])
 
     @property
     def run_options(self) -> RunOptions:
-        return self.target.run_options(self.sections["hw"])
+        options = self.target.run_options(self.sections["hw"])
+        return replace(options, ctx_len=self.sizes.ctx_len, slots=self.sizes.full_batch_size)
 
     @property
     def card(self) -> str | None:
@@ -73,16 +89,16 @@ def given_program(arguments: argparse.Namespace, console: Console, **schemas: ty
     with ExitStack() as locks:
         stored = find_program(path, locks, console.progress)
         target = stored.target
-        overrides, sections = _read_overrides(arguments.overrides, target, schemas)
-        yield GivenProgram(path, stored, overrides, target, sections)
+        overrides, sections, sizes = _read_overrides(arguments.overrides, target, schemas)
+        yield GivenProgram(path, stored, overrides, target, sections, sizes)
 
 
 def _read_overrides(
     overrides: list[str], target: Target[Any, Any], schemas: dict[str, type]
-) -> tuple[list[str], dict[str, Any]]:
-    """Return the overrides that apply and the sections that they give. Refuse any that would need a build."""
+) -> tuple[list[str], dict[str, Any], _Sizes]:
+    """Return the overrides that apply, and what they give. Refuse any that would need a build."""
     if not overrides and not schemas:
-        return [], {"hw": target.settings()}
+        return [], {"hw": target.settings()}, _Sizes()
     from pipeline.config.conversion import Converter
     from pipeline.config.overrides import apply_setting, expand, is_for_machine
 
@@ -90,15 +106,21 @@ def _read_overrides(
     (settings,) = expand(used, multirun=False, presets=lambda group: [])
     converter = Converter(texts={setting.key: setting.text for setting in settings})
     tree: dict[str, Any] = {}
+    sizes = vars(_Sizes())
     running = {*vars(target.run_options(target.settings()))}
     for setting in settings:
         section, *rest = setting.key.split(".")
-        if section not in schemas and not (section == "hw" and rest and rest[-1] in running):
+        if (
+            section not in schemas
+            and setting.key not in sizes
+            and not (section == "hw" and rest and rest[-1] in running)
+        ):
             keys = [f"hw.{name}" for name in vars(target.settings()) if name in running]
             raise InputError(
                 f"--program runs what is already built, so it cannot take {setting.key}. "
-                f"It takes {', '.join([*keys, *(f'{name}.*' for name in schemas)])}."
+                f"It takes {', '.join([*keys, *sizes, *(f'{name}.*' for name in schemas)])}."
             )
         apply_setting(setting, tree)
     kinds = {"hw": target.settings, **schemas}
-    return used, {name: converter.convert(kind, tree.get(name), name) for name, kind in kinds.items()}
+    sections = {name: converter.convert(kind, tree.get(name), name) for name, kind in kinds.items()}
+    return used, sections, converter.convert(_Sizes, {name: tree.get(name) for name in sizes})

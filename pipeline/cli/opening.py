@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from stages.lib.runtime.program import Program
 
     Admit = Callable[[Workspace, SweepBuild, list[Node]], None]
+    Found = tuple[StoredProgram, RunOptions, str, dict[str, Any] | None]
 
 
 @dataclass(frozen=True)
@@ -40,29 +41,35 @@ def add_program_arguments(group: argparse._ActionsContainer) -> None:
 
 @contextmanager
 def opened_program(
-    arguments: argparse.Namespace, console: Console, admit: "Admit | None" = None
+    arguments: argparse.Namespace,
+    console: Console,
+    admit: "Admit | None" = None,
+    default_slots: int | None = None,
 ) -> Iterator[Opened]:
     """Keep the program open until the block ends. `admit` may refuse a build before it starts.
 
-    A build that fails is shown, and ends the command.
+    A build that fails is shown, and ends the command. A program that can be resized gets `default_slots`,
+    unless its build or the overrides chose a number.
     """
-    with _given(arguments, console) if arguments.program else _built(arguments, console, admit) as opened:
-        yield opened
+    found = _given(arguments, console) if arguments.program else _built(arguments, console, admit)
+    with found as (stored, options, name, provenance):
+        spec = stored.bundle.main_spec
+        if spec.resizable and spec.shapes and spec.shapes.slots == 1 and spec.shapes.full_batch_size is None:
+            options = replace(options, slots=options.slots or default_slots)
+        with open_stored(stored, options, arguments, console) as program:
+            yield Opened(program, name, provenance)
 
 
 @contextmanager
-def _given(arguments: argparse.Namespace, console: Console) -> Iterator[Opened]:
+def _given(arguments: argparse.Namespace, console: Console) -> Iterator["Found"]:
     from pipeline.cli.given_program import given_program
 
-    with (
-        given_program(arguments, console) as given,
-        open_stored(given.stored, given.run_options, arguments, console) as program,
-    ):
-        yield Opened(program, given.name, given.as_build().provenance)
+    with given_program(arguments, console) as given:
+        yield given.stored, given.run_options, given.name, given.as_build().provenance
 
 
 @contextmanager
-def _built(arguments: argparse.Namespace, console: Console, admit: "Admit | None") -> Iterator[Opened]:
+def _built(arguments: argparse.Namespace, console: Console, admit: "Admit | None") -> Iterator["Found"]:
     from pipeline.cli.building import building, report_failures, summarise
     from pipeline.provenance_of_builds import stored_program
 
@@ -76,8 +83,7 @@ def _built(arguments: argparse.Namespace, console: Console, admit: "Admit | None
             summarise(workspace, result, console.aside)
         assert build.provenance is not None
         name, stored = build.provenance.for_shipping().checkpoint.id, stored_program(workspace, build)
-        with open_stored(stored, build.request.run_options, arguments, console) as program:
-            yield Opened(program, name, done.provenance)
+        yield stored, build.request.run_options, name, done.provenance
 
 
 def may_run(build: "SweepBuild", arguments: argparse.Namespace) -> bool:

@@ -66,7 +66,7 @@ def write_program_reports(
     """Write the reports of `bench` or `evaluate` on a program that --program names."""
     from pipeline.report.content import ReportedBuild, SweepReport
 
-    spec = given.stored.bundle.main_spec
+    spec = given.spec
     assert spec.shapes is not None
     settings = {"target": spec.target, "precision": spec.precision, **asdict(spec.shapes)}
     folders = {part.folder.parent for part in given.stored.bundle.programs.values()}

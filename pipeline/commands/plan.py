@@ -51,11 +51,14 @@ def _row(step: PlannedStep) -> list[str]:
 
 
 def _estimates(plan: Plan) -> str:
+    room = f"{plan.token_capacity:,} tokens fit at once"
+    if not plan.token_capacity:
+        room = "Not even one whole request fits here. Lower ctx_len, or raise hw.state_memory."
     return (
         f"To build, about: {format_size(plan.download_bytes)} to download, {format_size(plan.disk_bytes)} "
         f"of disk, {format_size(plan.memory_bytes)} of memory\n"
         f"To run, about: {format_size(plan.device_weights_bytes)} of weights and "
-        f"{format_size(plan.device_state_bytes)} of state in the device's memory"
+        f"{format_size(plan.device_state_bytes)} of state in the device's memory\n{room}"
     )
 
 

@@ -11,6 +11,8 @@ from pipeline.server.limits import Limits
 from stages.errors import InputError
 
 KEY_VARIABLE = "PIPELINE_API_KEY"
+DEFAULT_SLOTS = 16
+"""A slot costs no memory until it has tokens, and past this many each answer only gets slower."""
 EXTRA = ("llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn")
 LIMITS = {
     "max_body_mb": "the size of a request",
@@ -59,7 +61,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
                 f"With --host {arguments.host} and no API key, whoever can reach this machine could use the "
                 f"model. Set {KEY_VARIABLE}, or add --allow-no-key if that is meant."
             )
-        with opened_program(arguments, console) as opened:
+        with opened_program(arguments, console, default_slots=DEFAULT_SLOTS) as opened:
             program, url = opened.program, f"{url_of(listener)}/v1"
             name = arguments.model_name or opened.name
             model = ServedModel(program, name, limits, arguments.checkpoint_settings)
@@ -69,8 +71,12 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
             for note in program.notes:
                 console.aside(f"Note: {note}")
             listener.listen()
-            console.say(f"Serving {name} at {url}, on {program.runner}")
-            console.document({"ok": True, "url": url, "model": name, "runner": program.runner})
+            room = {"slots": program.slots, "token_capacity": program.token_capacity}
+            console.say(
+                f"Serving {name} at {url}, on {program.runner}. "
+                f"{program.token_capacity:,} tokens fit, in {program.slots} slot{'s' * (program.slots > 1)}."
+            )
+            console.document({"ok": True, "url": url, "model": name, "runner": program.runner, **room})
             server.run([listener])
     return 0
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 PROCESS = Path("/proc/self")
@@ -29,6 +30,16 @@ def folders(controller: str) -> Iterator[Path]:
             if own and own.is_relative_to(root := _unescaped(root)):
                 below = own.relative_to(root)
                 yield from (Path(_unescaped(mount_point), each) for each in (below, *below.parents))
+
+
+def usable_memory() -> int:
+    """Return the bytes of the machine's memory, or the limit of its container if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]  # Importing psutil would slow a hit.
+    for folder in folders("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):  # The group has no such file, or no limit.
+                limits.append(int((folder / name).read_text()))
+    return min(limits)
 
 
 def _lines(path: Path) -> list[str]:

@@ -3,6 +3,7 @@
 from stages.lib.parts import Graph
 from stages.lib.quantize.precision import Precision
 from stages.lib.request import Request
+from stages.lib.runtime.state.budget import default_budget
 
 FP32 = 4
 
@@ -21,6 +22,17 @@ def device_bytes(request: Request) -> tuple[int, int]:
         return weights, sum(sizing.state_bytes * sizing.devices for sizing in sizings)
     stored = sum(weight_bytes(request, each.part.graph, each.precision) for each in request.programs)
     return stored, state_bytes(request) * len(request.stateful_parts)
+
+
+def token_capacity(request: Request) -> int:
+    """Return how many tokens fit at once. On this host that is 0, if not even one whole request does."""
+    sizes, shapes = request.facts.sizes, request.shapes
+    if request.sizings:
+        return shapes.slots * shapes.ctx_len
+    values = (request.run_options.state_bytes or default_budget(device_bytes(request)[0])) // FP32
+    whole, rest = divmod(values, max(sizes.kv_per_token * shapes.ctx_len + sizes.recurrent_state, 1))
+    further = max(rest - sizes.recurrent_state, 0) // max(sizes.kv_per_token, 1) if whole else 0
+    return min(whole * shapes.ctx_len + further, shapes.slots * shapes.ctx_len)
 
 
 def weight_bytes(request: Request, graph: Graph, precision: Precision) -> int:

@@ -131,10 +131,7 @@ class Request:
         ctx_len, chunk = config.ctx_len, config.prefill_seq_len
         if facts and facts.max_context and ctx_len > facts.max_context:
             if "ctx_len" not in self.defaulted:
-                raise InputError(
-                    f"ctx_len is {ctx_len}, but this model supports {facts.max_context} "
-                    f"({facts.context_limit_reason}). Give ctx_len={facts.max_context} or less."
-                )
+                facts.check_context(ctx_len)
             ctx_len = facts.max_context
         if chunk > ctx_len and "prefill_seq_len" not in self.defaulted:
             raise InputError(

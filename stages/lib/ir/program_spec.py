@@ -81,8 +81,8 @@ class ProgramSpec(Record):
             return self
         if not self.resizable:
             raise InputError(
-                f"This program runs only with ctx_len={built.ctx_len} and {built.slots} slots. Build it "
-                "again with the sizes that you want. Only a `cpu` program of this release can be resized."
+                f"This program runs only with ctx_len={built.ctx_len} and full_batch_size={built.slots}. "
+                "Build it again with the sizes that you want. Only a new `cpu` program can be resized."
             )
         shapes = replace(shapes, prefill_seq_len=min(shapes.prefill_seq_len, shapes.ctx_len))
         sizes = {"ctx_len": shapes.ctx_len, "full_batch_size": shapes.slots}

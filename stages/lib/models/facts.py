@@ -143,3 +143,11 @@ class ModelFacts(Record):
     """Whether a tower of tiles sees an image in as many as the checkpoint's processor makes, or in one."""
     untrained: str | None = None
     """Why the model is not expected to predict text, as a phrase. It is None for a whole, trained one."""
+
+    def check_context(self, ctx_len: int | None) -> None:
+        """Refuse a context that is longer than the model's own limit."""
+        if ctx_len and self.max_context and ctx_len > self.max_context:
+            raise InputError(
+                f"ctx_len is {ctx_len}, but this model supports {self.max_context} "
+                f"({self.context_limit_reason}). Give ctx_len={self.max_context} or less."
+            )

@@ -1,9 +1,6 @@
 """Decides whether a model is run whole or one layer at a time."""
 
-import os
-from contextlib import suppress
-from pathlib import Path
-
+from stages.lib.cgroups import usable_memory
 from stages.lib.models.facts import ModelFacts
 
 _COPIES = 4
@@ -11,7 +8,6 @@ _COPIES = 4
 _FP32 = 4
 _LARGEST_WHOLE = 3 * 2**30
 """Past this many bytes of float32 weights, a model is cut into layers even where it would fit."""
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def prefers_layerwise(facts: ModelFacts) -> bool:
@@ -24,10 +20,7 @@ def needs_layerwise(facts: ModelFacts) -> bool:
 
     This goes by the machine's memory, not by what is free, so that the answer and its key stay the same.
     """
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # Importing psutil would slow a hit.
-    with suppress(OSError, ValueError):
-        memory = min(memory, int(_CONTAINER_LIMIT.read_text()))
-    return _weight_bytes(facts) * _COPIES > memory
+    return _weight_bytes(facts) * _COPIES > usable_memory()
 
 
 def _weight_bytes(facts: ModelFacts) -> int:

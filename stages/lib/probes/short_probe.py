@@ -6,7 +6,6 @@ Validation needs transformers and the checkpoint. This check needs neither, and 
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -117,9 +116,10 @@ class ShortProbe(Record):
             sequences.release_all()
 
 
-def check_program(path: Path, program: Program, bundle: Bundle, open_part: Callable[[Part], Session]) -> str:
-    """Run the probe that is stored at the path. Return a sentence on what is wrong, or an empty text."""
-    probe = ShortProbe.read_file(path)
+def check_program(
+    probe: ShortProbe, program: Program, bundle: Bundle, open_part: Callable[[Part], Session]
+) -> str:
+    """Run the probe. Return a sentence on what is wrong, or an empty text."""
     errors = {"answers": (probe.error(probe.run(program.sequences)), probe.tolerance)}
     if (tower := probe.tower) and (spec := bundle.tower_spec):
         assert spec.interface.vision is not None

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from stages.errors import InputError
+from stages.lib.sizes import parse_size
 
 SHORT_PROMPT = DEFAULT_BENCH_TOKENS = 32
+MOST_SLOTS, LONGEST_CONTEXT = 4096, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,29 @@ class RunOptions:
     """These programs have devices of their own, as in `(("decode", (1,)),)`."""
     kernels: str = "auto"
     """The kernels that the host runs, for a target that has a choice of them."""
+    state_memory: str | int | None = None
+    """The most host memory for state, in bytes or as a size such as `2GB`. None follows the machine."""
+    ctx_len: int | None = None
+    """This and `slots` replace the sizes that a program was built with, where it can be resized."""
+    slots: int | None = None
+
+    def __post_init__(self) -> None:
+        sizes = {
+            "ctx_len": (self.ctx_len, 2, LONGEST_CONTEXT),
+            "full_batch_size": (self.slots, 1, MOST_SLOTS),
+        }
+        for name, (value, least, most) in sizes.items():
+            if value is not None and not (type(value) is int and least <= value <= most):
+                raise InputError(f"{name} is {value!r}. Give a whole number from {least} to {most}.")
+        if self.state_bytes == 0:
+            raise InputError("hw.state_memory is 0. Give a size such as 2GB, or null to follow the machine.")
+
+    @property
+    def state_bytes(self) -> int | None:
+        try:
+            return None if self.state_memory is None else parse_size(str(self.state_memory))
+        except InputError as error:
+            raise InputError(f"hw.state_memory: {error}") from error
 
     def devices(self, part: str) -> tuple[int, ...]:
         """Return the devices that were named for one part."""

@@ -19,6 +19,7 @@ from stages.lib.runtime.completion import Completion, Update
 from stages.lib.runtime.conversation import Conversation
 from stages.lib.runtime.decoding import Decoding
 from stages.lib.runtime.generation import cancelling, metrics, relay
+from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.pictures import Picture, PictureReader, tower_runs
 from stages.lib.runtime.program_files import ProgramFiles
 from stages.lib.runtime.prompts import (
@@ -37,6 +38,7 @@ from stages.lib.runtime.scheduling.worker import Worker
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Features, Span, image_span, join_features
+from stages.lib.runtime.state.budget import default_budget
 from stages.lib.runtime.text import TextCodec
 from stages.lib.runtime.text_stream import TextStream
 from stages.lib.runtime.tower import encode_image, fixed_grids
@@ -52,11 +54,17 @@ class Program:
         open_session: Callable[[Part], Session],
         progress: Progress | None = None,
         as_opened: Callable[[ProgramSpec], ProgramSpec] = lambda spec: spec,
+        options: RunOptions | None = None,
     ) -> None:
-        """`as_opened` amends the language half's spec, once `open_session` has opened an edited graph."""
+        """`as_opened` amends the language half's spec, once `open_session` has opened an edited graph.
+
+        `options` give the budget for state, and the sizes with which `open_session` opens the program.
+        """
+        options = options or RunOptions()
         self._bundle, self._open_session, self._progress = bundle, open_session, progress or Progress()
         self._files = ProgramFiles.of(bundle)
         self._facts = ModelFacts.read(bundle.model)
+        self._facts.check_context(options.ctx_len)
         self.codec = TextCodec(bundle.model, self._files.opening)
         self.codec.decode([])  # This reads the tokenizer, which is then safe from a rename of its folder.
         grids = fixed_grids(bundle.tower_spec) if bundle.tower_spec else []
@@ -64,7 +72,7 @@ class Program:
         self._settings = CheckpointSettings(
             read_generation_config(bundle.model), self._facts.vocab_size, self._facts.stop_token_ids
         )
-        specs = bundle.stateful_specs
+        specs = [spec.resized(options.ctx_len, options.slots) for spec in bundle.stateful_specs]
         if not (specs and specs[0].part.prefills and specs[-1].part.decodes):
             raise InputError(
                 f"{', '.join(bundle.programs)} cannot both prefill and decode. Build or pack again."
@@ -76,9 +84,11 @@ class Program:
                     f"Prefill would run on {sessions[0].runner}, and decode on {sessions[-1].runner}. They "
                     "hold state differently, so build both for the devices that this machine has."
                 )
+            spec = as_opened(specs[0])
+            weights = sum(s.interface.weights * s.precision.bytes_per_weight for s in bundle.specs.values())
+            budget = options.state_bytes or default_budget(round(weights))
+            self._sequences = Sequences(spec, sessions[0], sessions[-1], budget)
             self._sessions = self._sessions.pop_all()
-        spec = as_opened(specs[0])
-        self._sequences = Sequences(spec, sessions[0], sessions[-1])
         batcher = Batcher(self._sequences, self._facts.stop_token_ids)
         self._scheduler, self._worker = batcher.scheduler, Worker(batcher)
         self._sessions.callback(self._sequences.runner.close)
@@ -86,6 +96,8 @@ class Program:
         self.ctx_len = spec.shapes.ctx_len
         self.slots = self._sequences.slots
         """How many prompts are served at once."""
+        self.token_capacity = self._sequences.allocator.capacity
+        """How many tokens fit at once, over all of them. Requests that share a prefix count it once."""
         self.vocab_size = self._facts.vocab_size
         self.stop_token_ids = self._facts.stop_token_ids
         self.says_whether_to_sample = self._settings.says_whether_to_sample

@@ -59,3 +59,9 @@ def test_a_real_config_gets_figures_and_the_devices_that_it_needs(cli, shared, t
     assert 68e9 < plan["device_weights_bytes"] < 72e9
     assert (ran.status, "hw.num_devices=3" in plan["error"]) == (2, True)
     assert cli("plan", f"model={tmp_path}", "hw=ai100", "hw.num_devices=3").status == 0
+
+
+def test_a_plan_says_how_many_tokens_fit(toy_cli):
+    ran = toy_cli("plan", "-m", "ctx_len=512", "full_batch_size=4", "hw.state_memory=1GB,32000,1kB", "--json")
+    assert [build["token_capacity"] for build in ran.json["builds"]] == [4 * 512, 1000, 0]
+    assert "Not even one whole request fits" in toy_cli("plan", "hw.state_memory=1kB").stdout

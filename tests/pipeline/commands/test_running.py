@@ -68,7 +68,11 @@ def test_a_pack_and_a_programs_folder_answer_as_the_build_does(cli, checkpoint, 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["ctx_len=64"], "cannot take ctx_len. It takes hw.threads"),
+        (["batch_size=2"], "cannot take batch_size. It takes hw.threads"),
+        (["ctx_len=0"], "ctx_len is 0"),
+        (["ctx_len=1000000"], "but this model supports"),
+        (["hw.state_memory=lots"], "hw.state_memory: Cannot read the size"),
+        (["hw.state_memory=1kB"], "The state of one request"),
         (["hw=ai100"], "cannot take hw"),
         (["hw.threads=0"], "hw.threads is 0"),
         (["--force", "export"], "--force is for a build"),

@@ -1,4 +1,4 @@
-"""Threads follow the CPU quota. The cgroups here are folders that the tests write."""
+"""Threads follow the CPU quota, and state the memory limit. The cgroups are folders that tests write."""
 
 import os
 import subprocess
@@ -11,6 +11,7 @@ from threadpoolctl import ThreadpoolController
 
 from stages.lib import cgroups
 from stages.lib.cores import usable_cores
+from stages.lib.runtime.state.budget import default_budget
 from stages.lib.thread_pools import considerate_threads
 from tests.test_docs import ROOT
 
@@ -104,3 +105,17 @@ with considerate_threads():
 """
     environment = os.environ | {"OMP_WAIT_POLICY": "ACTIVE", "OPENBLAS_NUM_THREADS": "1"}
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, check=True, timeout=300)
+
+
+@pytest.mark.parametrize(
+    ("files", "membership", "kind"),
+    [
+        ({"a/memory.max": 2**26, "a/b/memory.max": "max"}, "0::/a/b", V2),
+        ({"memory.limit_in_bytes": 2**26}, "3:memory:/", "cgroup cgroup rw,memory"),
+    ],
+)
+def test_the_budget_for_state_is_half_of_what_the_weights_leave_of_a_container(
+    container, files, membership, kind
+):
+    container(files, membership, kind)
+    assert [default_budget(weights) for weights in (0, 2**25, 2**30)] == [2**25, 2**24, 2**22]

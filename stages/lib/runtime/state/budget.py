@@ -1,9 +1,9 @@
 """All the state that a program keeps on the host comes under one budget, `hw.state_memory`."""
 
-import os
 import sys
 
 from stages.errors import InputError
+from stages.lib.cgroups import usable_memory
 from stages.lib.sizes import format_size
 
 NO_BUDGET = sys.maxsize
@@ -14,7 +14,7 @@ def default_budget(weight_bytes: int) -> int:
 
     Weights are mapped from their file and may exceed the memory, so they count as 7/8 of it at most.
     """
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = usable_memory()
     return max(memory - weight_bytes, memory // 8) // 2
 
 

@@ -76,6 +76,7 @@ class Settings:
     fp32_nodes: list[str] = field(default_factory=list)
     extra_flags: list[str] = field(default_factory=list)
     device_ids: list[int] = field(default_factory=list)
+    state_memory: str | None = None
     sdk: str = "auto"
     sdk_root: str = DEFAULT_ROOT
     sdk_version: str | None = None
@@ -232,6 +233,7 @@ def run_options(settings: Settings) -> RunOptions:
     return RunOptions(
         device_ids=_device_ids(settings.device_ids, "hw.device_ids"),
         sdk_root=sdk_root(settings),
+        state_memory=settings.state_memory,
         part_device_ids=tuple(
             (part, _device_ids(ids, f"hw.{part}.device_ids")) for part, ids in own.items() if ids
         ),

@@ -37,6 +37,7 @@ class Settings:
     kernels: str = "auto"
     """`auto` takes the fastest of `avx512`, `avx2` and ONNX Runtime's `stock` operators that can run."""
     fp16_kv_cache: bool = False
+    state_memory: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,9 @@ class Cpu(Target[Settings, Hardware]):
             raise InputError(
                 f"hw.threads is {settings.threads}. Give 1 to {MAX_THREADS}, or null for every core."
             )
-        return RunOptions(threads=settings.threads, kernels=settings.kernels)
+        return RunOptions(
+            threads=settings.threads, kernels=settings.kernels, state_memory=settings.state_memory
+        )
 
     def host_kernels(self, options: RunOptions, part: Part | None = None) -> Kernels:
         return kernels_for(part, options.kernels) if part else choose_kernels(options.kernels)

@@ -22,6 +22,7 @@ class Settings:
     target: str = "gpu"
     provider: Literal["webgpu"] = "webgpu"
     allow_software: bool = False
+    state_memory: str | None = None
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class Gpu(Target[Settings, None]):
         """There is one provider so far, and nothing about an adapter is compiled in."""
 
     def run_options(self, settings: Settings) -> RunOptions:
-        return GpuRunOptions(allow_software=settings.allow_software)
+        return GpuRunOptions(allow_software=settings.allow_software, state_memory=settings.state_memory)
 
     def card(self, settings: Settings, programs: Sequence[CompileOptions[None]]) -> str | None:
         try:

@@ -49,7 +49,7 @@ class HostSession:
         `operators` is a library of custom operators that the graph calls.
         """
         self._weights = dict(weights or {})  # ONNX Runtime may read them for as long as the session lasts.
-        spec = ProgramSpec.read(folder)
+        spec = ProgramSpec.read(folder).resized(options.ctx_len, options.slots)
         self.runner = f"ONNX Runtime {ort.__version__} on the CPU"
         self._folder, self._home = folder, HomeProcess()
         if options.threads is None and spec.interface.weights < _FEW_WEIGHTS:

@@ -23,9 +23,19 @@ class Digits:
         return ""
 
 
+class Watched(Completion):
+    """Keeps the logits from which it chose each token."""
+
+    seen_logits = ()
+
+    def advance(self, logits):
+        self.seen_logits += (logits.copy(),)
+        return super().advance(logits)
+
+
 def request(prompt, count, index=0, stops=(), on_update=None, constraint=None, **decoding):
     span = prompt if isinstance(prompt, Span) else Span(np.array(prompt))
-    return Completion(span, Decoding(count, **decoding), Digits(), stops, index, on_update, constraint)
+    return Watched(span, Decoding(count, **decoding), Digits(), stops, index, on_update, constraint)
 
 
 def drain(batcher):
@@ -39,7 +49,7 @@ def serve(batcher, *completions):
     return [completion.wait() for completion in completions]
 
 
-def traffic(batcher, sequences, seed, requests, sampled=True, after_step=lambda: None, **decoding):
+def traffic(batcher, sequences, seed, requests, sampled=True, after_step=lambda: None, longest=12):
     """Return completions that joined at random steps, often sharing a prefix. Some were cancelled.
 
     Now and then a running request takes a few wrong tokens, as a guess would be, and drops them again.
@@ -53,7 +63,7 @@ def traffic(batcher, sequences, seed, requests, sampled=True, after_step=lambda:
             asked = list(earlier.prompt.token_ids)
             whole = asked + earlier.token_ids
             known = [whole, asked, asked[:-2], whole[: random.integers(len(whole))]][random.integers(4)]
-        new = [*random.integers(10, 40, random.integers(1, 12)), TURN_END, 8, 9]
+        new = [*random.integers(10, 40, random.integers(1, longest)), TURN_END, 8, 9]
         if known and random.random() < 0.2:
             new = []
         return known + new if len(known + new) <= sequences.max_length - 7 else [*new, 9]
@@ -62,7 +72,7 @@ def traffic(batcher, sequences, seed, requests, sampled=True, after_step=lambda:
         if len(completions) < requests and len(batcher.scheduler.waiting) < 2 and random.random() < 0.3:
             sampling = Sampling(float(random.integers(2)) * sampled, seed=len(completions))
             joining = [
-                request(prompt(), int(random.integers(1, 9)), index, sampling=sampling, **decoding)
+                request(prompt(), int(random.integers(1, 9)), index, sampling=sampling)
                 for index in range(random.integers(1, 3))
             ]
             batcher.scheduler.add(joining)

@@ -11,11 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
-from stages.lib.runtime.decoding import Decoding
-from stages.lib.runtime.scheduling.batcher import Batcher
-from stages.lib.runtime.spans import Span
 from tests.checkpoints import miniature
-from tests.stages.lib.runtime.serving import TURN_END, traffic
 
 CTX_LEN = 160
 MODELS = {"dense": ("llama", 1), "hybrid": ("qwen3_5", 3)}
@@ -66,28 +62,6 @@ def original(checkpoint):
 def tokens(program, prompts, count=10, **options):
     generation = program.generate(prompts, max_new_tokens=count, ignore_stop=True, **options)
     return [output.token_ids for output in generation.outputs]
-
-
-@pytest.mark.parametrize("hw", ["cpu", pytest.param("ai100", marks=pytest.mark.slow)])
-def test_requests_that_join_are_cancelled_and_reuse_a_prefix_get_the_tokens_they_get_alone(compiled, sdk, hw):
-    path = compiled("hybrid", *(("hw=ai100", f"hw.sdk_root={sdk.root}") if hw == "ai100" else ()))
-    sdk.plug_in()
-    with pipeline.load_program(path, threads=1, sdk_root=str(sdk.root)) as program:
-        assert program.runner.startswith("Cloud AI 100") == (hw == "ai100")
-        served = traffic(
-            Batcher(program.sequences, [TURN_END]), program.sequences, 0, 24, sampled=hw == "cpu"
-        )
-        for each in served:
-            # An empty first request gives the second the random stream that it had.
-            nothing = [Decoding(0, reuse_prefix=False)] * each.index
-            decoding = Decoding(
-                each.max_new_tokens, each.decoding.sampling, ignore_stop=True, reuse_prefix=False
-            )
-            alone = program.submit([*[Span([1])] * each.index, each.prompt], [*nothing, decoding])[-1].wait()
-            count = len(each.token_ids) if each.finish_reason == "cancelled" else None
-            assert each.wait().token_ids == alone.token_ids[:count]
-    assert sum(each.finish_reason == "cancelled" for each in served) >= 3
-    assert sum(each.cached_tokens >= 8 for each in served) >= 3
 
 
 @pytest.mark.parametrize("kind", MODELS)
