@@ -16,6 +16,8 @@ class Adapter:
     driver: str
     memory_bytes: int
     has_fp16: bool
+    binding_bytes: int = 2**27
+    """The most of a buffer that a shader can be given at once. Every adapter offers the default."""
 
     def __str__(self) -> str:
         label = ", a software adapter whose timings say nothing about a GPU"

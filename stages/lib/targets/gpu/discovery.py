@@ -9,7 +9,7 @@ from typing import get_args
 from stages.errors import InputError
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.gpu.adapter import Adapter, Kind
-from stages.lib.targets.gpu.options import ALLOW_SOFTWARE, allows_software
+from stages.lib.targets.gpu.options import ALLOW_SOFTWARE, LARGEST_BUFFER, allows_software
 from stages.lib.targets.gpu.vulkan import vulkan_adapters
 
 INSTALL_EXTRA = "Install the gpu extra: pip install 'qpc-pipeline[gpu]'."
@@ -30,7 +30,8 @@ def adapters() -> tuple[Adapter, ...]:
 
         # The provider exists only for Apple's own chips, whose one GPU shares the processor's memory.
         driver = f"Metal of macOS {platform.mac_ver()[0]}"
-        return (Adapter("Apple GPU", "integrated", driver, psutil.virtual_memory().total, has_fp16=True),)
+        memory = psutil.virtual_memory().total
+        return (Adapter("Apple GPU", "integrated", driver, memory, True, LARGEST_BUFFER),)
     return tuple(sorted(vulkan_adapters(), key=lambda adapter: get_args(Kind).index(adapter.kind)))
 
 

@@ -22,7 +22,7 @@ from stages.lib.runtime.session import Tensors
 from stages.lib.targets.gpu import provider
 from stages.lib.targets.gpu.adapter import Adapter, gibibytes
 from stages.lib.targets.gpu.discovery import usable_adapter
-from stages.lib.targets.gpu.options import pads_chunks
+from stages.lib.targets.gpu.options import LARGEST_BUFFER, pads_chunks
 from stages.lib.targets.gpu.origins import Origins
 from stages.lib.targets.gpu.provider import allocate, download, upload, using_device
 from stages.lib.targets.gpu.slots import SlotStage
@@ -51,6 +51,8 @@ class GpuSession:
         """Load the program. A given `graph` replaces its own, and may lack ports or have more."""
         self._folder, spec, adapter = folder, ProgramSpec.read(folder), usable_adapter(options)
         self.runner = f"ONNX Runtime {ort.__version__} with WebGPU on {adapter}"
+        self.max_patches = math.isqrt(min(adapter.binding_bytes, LARGEST_BUFFER) // 4)
+        """A head's scores must fit one binding, since the provider's Softmax is wrong past it."""
         self._slots = spec.shapes.slots if spec.shapes else 0
         self._uncaptured = ort.RunOptions()
         self._uncaptured.add_run_config_entry("gpu_graph_id", "-1")

@@ -24,8 +24,15 @@ _CHAINED = {"type": c_int32, "next": c_void_p}
 _Application = _structure(**_CHAINED, names=c_void_p * 3, engine_version=c_uint32, api=c_uint32)
 _Instance = _structure(**_CHAINED, flags=c_uint32, application=c_void_p, rest=c_uint64 * 4)
 _Features = _structure(**_CHAINED, flags=c_uint32 * 55)
+_Limits = _structure(earlier=c_uint32 * 7, storage_range=c_uint32, rest=c_uint64 * 128)
 _Properties = _structure(
-    api=c_uint32, driver=c_uint32, ids=c_uint32 * 2, kind=c_int32, name=c_char * 256, rest=c_uint64 * 128
+    api=c_uint32,
+    driver=c_uint32,
+    ids=c_uint32 * 2,
+    kind=c_int32,
+    name=c_char * 256,
+    uuid=c_uint8 * 16,
+    limits=_Limits,
 )
 _Heap = _structure(size=c_uint64, flags=c_uint32)
 _Memory = _structure(rest=c_uint8 * 260, count=c_uint32, heaps=_Heap * 16)
@@ -63,4 +70,5 @@ def _describe(vulkan: ctypes.CDLL, device: c_void_p) -> Adapter:
         memory_bytes=max(heap.size for heap in memory.heaps[: memory.count] if heap.flags & _DEVICE_LOCAL),
         # WebGPU wants 16-bit floats in arithmetic, in storage buffers and in uniform buffers.
         has_fp16=all((arithmetic.flags[0], *storage.flags[:2])),
+        binding_bytes=properties.limits.storage_range,
     )
