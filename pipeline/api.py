@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from pipeline.results import Result
 from stages.lib.runtime.options import RunOptions
@@ -63,6 +63,7 @@ def load_program(
 
     The programs that it was built to run with are opened too, and gc leaves them alone until it is closed.
     One that is wrong on the kernels or device at hand raises `ValidationError`, unless `allow_failed`.
+    A model of another use than `generate` gives that use's own object.
     """
     from pipeline.opening import open_program
     from pipeline.programs import find_program
@@ -83,7 +84,7 @@ def load_program(
         program.closing.push(locks.pop_all())
     for warning in stored.warnings:
         progress.note(f"Warning: {warning}")
-    return program
+    return cast("Program", program)
 
 
 def _listed(given: str | Sequence[str]) -> tuple[str, ...]:

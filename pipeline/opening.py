@@ -1,6 +1,6 @@
 """The one way to open a program. It refuses one that is known to be wrong here, or that proves to be."""
 
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,32 +12,24 @@ from pipeline.provenance import runner_version
 from pipeline.verdicts import ALLOW_FAILED, Runner, refuse_if_failed
 from stages.errors import InputError, StageError, ValidationError
 from stages.lib.ir.interface import WEIGHTS_FILES
+from stages.lib.runtime.base_program import BaseProgram
 from stages.lib.runtime.bundle import Part
 from stages.lib.runtime.options import RunOptions
-from stages.lib.runtime.program import Program
 from stages.lib.runtime.session import Session
 from stages.lib.targets import open_session
 from stages.progress import Progress
 
 
-class OpenProgram(Program):
-    closing: ExitStack
-    """This is closed with the program. It can hold the locks that keep gc away."""
-
-    def close(self) -> None:
-        with self.closing:
-            super().close()
-
-
 def open_program(
     stored: StoredProgram, options: RunOptions, progress: Progress, *, allow_failed: bool = False
-) -> OpenProgram:
+) -> BaseProgram:
     """Open a program, with the warnings of its builds among its notes."""
+    if (options.ctx_len or options.slots) and not stored.bundle.stateful_specs:
+        raise InputError(f"The use {stored.use_name!r} keeps no state. Remove ctx_len and full_batch_size.")
     kernels = stored.target.host_kernels(options, next(iter(stored.bundle.programs.values())))
     notes = (*stored.warnings, *filter(None, [kernels.note]))
     open_part = partial(_open_session, options=options)
-    program = OpenProgram(replace(stored.bundle, notes=notes), open_part, progress, options=options)
-    program.closing = ExitStack()
+    program = stored.use.open(replace(stored.bundle, notes=notes), open_part, options, progress)
     try:
         runner = Runner(program.runner, runner_version(stored.target, options))
         verdicts = stored.provenance.verdicts if stored.provenance else ()
@@ -56,7 +48,7 @@ def open_program(
 
 def _probe_once(
     stored: StoredProgram,
-    program: Program,
+    program: BaseProgram,
     options: RunOptions,
     runner: Runner,
     progress: Progress,
@@ -69,15 +61,8 @@ def _probe_once(
     key = f"probe:{hash_of([stored.digest, runner, sorted(binaries)])}"
     with closing(Index(stored.index, progress)) as index:
         if not isinstance(fault := index.get(key), str):
-            from stages.lib.probes.short_probe import ShortProbe, check_program
-
-            with progress.task(f"Checking the program on {runner.name}"), ExitStack() as opened:
-                probe = ShortProbe.read_file(stored.probe)
-                if (needed := len(probe.prompt) + len(probe.steps) + 1) > program.ctx_len:
-                    options = replace(options, ctx_len=needed, slots=1, state_memory=None)
-                    longer = Program(stored.bundle, partial(_open_session, options=options), options=options)
-                    program = opened.enter_context(longer)
-                fault = check_program(probe, program, stored.bundle, partial(_open_session, options=options))
+            with progress.task(f"Checking the program on {runner.name}"):
+                fault = stored.use.check(program, stored.probe, options)
             index.set(key, fault)
     if not fault:
         return None

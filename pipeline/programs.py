@@ -16,9 +16,12 @@ from pipeline.packs import PackIndex, pack_index_folder, read_checksums, read_pa
 from pipeline.provenance import Provenance
 from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.models.facts import ModelFacts
 from stages.lib.runtime.bundle import BINARY_FOLDER, PROBE_FILE, Bundle, Part, Parts
 from stages.lib.targets import target_of
 from stages.lib.targets.protocol import Target
+from stages.lib.uses import stored_use
+from stages.lib.uses.protocol import Use
 from stages.progress import Progress
 from stages.records import RecordError
 
@@ -46,6 +49,14 @@ class StoredProgram:
     @cached_property
     def target(self) -> Target[Any, Any]:
         return target_of(next(iter(self.bundle.programs.values())))
+
+    @cached_property
+    def use_name(self) -> str:
+        return ModelFacts.read(self.bundle.model).use
+
+    @property
+    def use(self) -> Use:
+        return stored_use(self.use_name)
 
     @property
     def warnings(self) -> list[str]:

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from stages.lib.models.architecture import model_class
+from stages.lib.models.architecture import decoder_class
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.opening import open_checkpoint
 from stages.lib.models.checkpoints.parameters import Parameters
@@ -111,7 +111,7 @@ def overflowing(parent):
 
 def pretrained(folder):
     """Return transformers' own model. Only its eager attention has every feature, such as a soft cap."""
-    kind = model_class(AutoConfig.from_pretrained(folder))
+    kind = decoder_class(AutoConfig.from_pretrained(folder))
     return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 

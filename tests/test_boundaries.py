@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import pipeline
+from stages.lib.probes.measures import TOLERANCE
 from stages.lib.probes.statistics import relative_error
-from stages.validate.measures import TOLERANCE
 from tests.checkpoints import edit_config, miniature, one_pass, pretrained, short_hybrid
 from tests.matrices import matrix
 

@@ -35,6 +35,15 @@ CHEAPER = {
 """Each is added to a command that sets none of these keys."""
 
 
+def write_files(page, folder):
+    """Write the files that a page tells its reader to write, and return their folder."""
+    for _, _, indented in BLOCK.findall((ROOT / "docs" / page).read_text()):
+        if file := FILE.match(block := textwrap.dedent(indented)):
+            (folder / file[1]).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file[1]).write_text(block)
+    return folder
+
+
 def is_downloaded(model):
     preset = ROOT / "conf" / "model" / f"{model}.yaml"
     return "source" in yaml.safe_load(preset.read_text()) if preset.is_file() else "/" in model

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pipeline.cli.arguments import add_build_arguments
 from pipeline.cli.console import Console, ReportedError
@@ -73,7 +73,9 @@ def _built(arguments: argparse.Namespace, console: Console, admit: "Admit | None
     from pipeline.cli.building import building, report_failures, summarise
     from pipeline.provenance_of_builds import stored_program
 
-    built = building(arguments, console, needs="compile", single=True, runs_programs=True, admit=admit)
+    built = building(
+        arguments, console, needs="compile", single=True, runs_programs=True, admit=generating(admit)
+    )
     with built as (workspace, result):
         (build,), (done,) = workspace.builds, result.builds
         if not may_run(build, arguments):
@@ -86,6 +88,17 @@ def _built(arguments: argparse.Namespace, console: Console, admit: "Admit | None
         yield stored, build.request.run_options, name, done.provenance
 
 
+def generating(admit: "Admit | None") -> "Admit":
+    """Return a check that first refuses a model which does not generate, as soon as its use is known."""
+
+    def check(workspace: "Workspace", build: "SweepBuild", missing: list["Node"]) -> None:
+        build.request.require_generation("This command")
+        if admit:
+            admit(workspace, build, missing)
+
+    return check
+
+
 def may_run(build: "SweepBuild", arguments: argparse.Namespace) -> bool:
     """Say whether a build succeeded, or failed only its validation and the user insists."""
     has_verdict = isinstance(build.failure, ValidationError) and build.provenance is not None
@@ -95,7 +108,11 @@ def may_run(build: "SweepBuild", arguments: argparse.Namespace) -> bool:
 def open_stored(
     stored: "StoredProgram", options: "RunOptions", arguments: argparse.Namespace, console: Console
 ) -> "Program":
-    """Open a program as the flags say."""
+    """Open a program that generates, as the flags say."""
     from pipeline.opening import open_program
+    from stages.lib.uses import require_generation
 
-    return open_program(stored, options, console.progress, allow_failed=arguments.allow_failed)
+    require_generation(stored.use_name, "This command")
+    return cast(
+        "Program", open_program(stored, options, console.progress, allow_failed=arguments.allow_failed)
+    )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.cli.building import building, heading, report_failures, summarise
 from pipeline.cli.console import Console, table
-from pipeline.cli.opening import add_program_arguments, may_run, open_stored
+from pipeline.cli.opening import add_program_arguments, generating, may_run, open_stored
 from pipeline.cli.reporting import add_report_argument, write_program_reports, write_reports
 from pipeline.engine.nodes import Node
 from pipeline.outcomes import result_of
@@ -40,7 +40,8 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     def admit(workspace: Workspace, build: SweepBuild, missing: list[Node]) -> None:
         options.lengths(build.request.shapes.ctx_len)
 
-    with building(arguments, console, needs="compile", runs_programs=True, admit=admit) as (workspace, built):
+    builds = building(arguments, console, needs="compile", runs_programs=True, admit=generating(admit))
+    with builds as (workspace, built):
         summarise(workspace, built, console.aside)
         benches = {}
         for build in (build for build in workspace.builds if may_run(build, arguments)):

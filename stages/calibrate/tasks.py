@@ -57,6 +57,7 @@ def _settings(request: Request) -> QuantizeSettings | None:
     settings = request.section("quantize", QuantizeSettings)
     if not settings.calibrates:
         return None
+    request.require_generation("Calibration")
     if not request.precision.quantises:
         offered = [f"precision={each}" for each in request.target.precisions if each.quantises]
         remedy = f"Add {' or '.join(offered)}" if offered else f"{request.target_name} has none, so remove it"

@@ -70,7 +70,9 @@ def tasks(request: Request) -> list[Task]:
 
 
 def _settings(request: Request) -> EvaluateSettings:
-    return request.section("evaluate", EvaluateSettings)
+    if (settings := request.section("evaluate", EvaluateSettings)).is_asked_for:
+        request.require_generation("Evaluation")
+    return settings
 
 
 def data_file(settings: EvaluateSettings) -> Path | None:

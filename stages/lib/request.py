@@ -16,12 +16,14 @@ from stages.lib.targets import find_target
 from stages.lib.targets.compile_options import CompileOptions, VendorCall
 from stages.lib.targets.protocol import Kernels, Step, Target
 from stages.lib.targets.sizing import Sizing
-from stages.lib.uses.generate.parts import generation_parts
+from stages.lib.uses import DEFAULT_USE, find_use, require_generation, stored_use
+from stages.lib.uses.protocol import Use
 from stages.records import decode
 from stages.spelling import nearest
 from stages.tasks import Code
 
 Section = TypeVar("Section")
+_STATE_KEYS = ("mode", "full_batch_size", "comp_ctx_lengths")
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,14 @@ class Request:
 
     def check(self) -> None:
         """Raise whatever is wrong with the request, as far as can be told yet."""
-        _ = self.precision, self.shapes, self.run_options
+        _ = self.precision, self.shapes, self.run_options, self.use
+        if self.known_facts is None and self.use_name != DEFAULT_USE:
+            return  # Only the default use can list its parts before the model is known.
         for part in self.parts:
             self.vendor_call(self._unfitted_options(part))
+        for key in () if self.stateful_parts else _STATE_KEYS:
+            if getattr(self.config, key) != getattr(Config, key):
+                raise InputError(f"{key} is set, but the use {self.use_name!r} keeps no state. Remove it.")
 
     @property
     def facts(self) -> ModelFacts:
@@ -47,6 +54,18 @@ class Request:
         settings = getattr(self.config, stage)
         assert isinstance(settings, kind), f"stages/{stage} declares other settings"
         return settings
+
+    @property
+    def use_name(self) -> str:
+        """The use that is named, or else the one that load inferred. Until then it is the default."""
+        return self.config.model.use or (self.known_facts.use if self.known_facts else DEFAULT_USE)
+
+    @cached_property
+    def use(self) -> Use:
+        return (find_use if self.config.model.use else stored_use)(self.use_name)
+
+    def require_generation(self, what: str) -> None:
+        require_generation(self.use_name, what)
 
     def target_code(self, step: Step) -> Code:
         """Return the target's code that one step runs."""
@@ -86,8 +105,7 @@ class Request:
     @cached_property
     def parts(self) -> tuple[Part, ...]:
         """The programs that are compiled apart."""
-        vision = self.known_facts.vision if self.known_facts else None
-        return generation_parts(vision, disaggregated=self.config.mode == "disaggregated")
+        return tuple(self.use.parts(self))
 
     @property
     def stateful_parts(self) -> list[Part]:

@@ -28,6 +28,7 @@ class ModelConfig:
     layers: int | None = None
     vision: bool | None = None
     split_images: bool = True
+    use: str | None = None
 
     def __post_init__(self) -> None:
         _check_count("model.layers", self.layers)

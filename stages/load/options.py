@@ -11,3 +11,5 @@ class LoadOptions:
     """Whether to build the vision tower. None builds it if the checkpoint has one and an image processor."""
     split_images: bool = True
     """Whether the checkpoint's processor may cut an image into several tiles."""
+    use: str | None = None
+    """The name of the use. None infers it from the checkpoint."""

@@ -20,6 +20,7 @@ from stages.lib.models.checkpoints.quantisation import Quantisation, read_quanti
 from stages.lib.models.config import cut_layers, instantiate, normalise, parse_config, sections
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
 from stages.lib.models.rope import rope_settings
+from stages.lib.uses import DEFAULT_USE, find_use, use_names
 from stages.load import inventory
 from stages.load.adapter_config import LoraConfig
 from stages.load.description import model_facts, tower_names
@@ -49,6 +50,7 @@ class _Model:
     notes: tuple[str, ...]
     lora: LoraConfig | None
     untrained: str | None
+    use: str
 
 
 def run(out: Path, options: LoadOptions, progress: Progress, *, checkpoint: Checkpoint) -> None:
@@ -79,6 +81,9 @@ def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progres
     published = read_document(checkpoint.path(files.CONFIG, progress))
     quantisation = _quantisation(checkpoint, published, progress)
     config = parse_config(published)
+    use = options.use or _inferred_use(checkpoint, progress)
+    model_class = find_use(use).model_class
+    model_class(config)  # It refuses a model that the use cannot take, before anything else is read.
     text = config.get_text_config()
     notes = _miniature_notes(checkpoint, progress)
     untrained = "it is a miniature with random weights" if notes else None
@@ -88,8 +93,14 @@ def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progres
         notes.append(f"Cut to the first {options.layers} of {total} layers: for trials, not for real output.")
         untrained = untrained or f"it is cut to its first {options.layers} of {total} layers"
     normalised = normalise(config)
-    lora, empty = _lora(checkpoint, progress), instantiate(parse_config(normalised))
-    return _Model(published, normalised, empty, quantisation, tuple(notes), lora, untrained)
+    lora, empty = _lora(checkpoint, progress), instantiate(parse_config(normalised), model_class)
+    return _Model(published, normalised, empty, quantisation, tuple(notes), lora, untrained, use)
+
+
+def _inferred_use(checkpoint: Checkpoint, progress: Progress) -> str:
+    return next(
+        (name for name in use_names() if find_use(name).recognises(checkpoint, progress)), DEFAULT_USE
+    )
 
 
 def _quantisation(checkpoint: Checkpoint, published: dict[str, Any], progress: Progress) -> Quantisation:
@@ -161,7 +172,7 @@ def _with_setting(model: _Model, key: str, old: Any, new: Any) -> _Model:
     for section in sections(model.normalised):
         if section.get(key) == old:
             section[key] = new
-    return replace(model, empty=instantiate(parse_config(model.normalised)))
+    return replace(model, empty=instantiate(parse_config(model.normalised), find_use(model.use).model_class))
 
 
 def _facts(
@@ -180,6 +191,7 @@ def _facts(
         if getattr(model.empty.config, "vision_config", None) is not None:
             notes += (f"Built for text only, because {cause}.",)
     facts = model_facts(model.empty, model.published.get("architectures"), vision, notes)
+    facts = replace(facts, use=model.use, use_settings=find_use(model.use).describe(checkpoint, progress))
     return replace(facts, split_images=options.split_images, untrained=model.untrained)
 
 

@@ -1,10 +1,15 @@
 """What the load stage is asked to do for a request, and roughly what that costs."""
 
 from stages.lib.request import Request
+from stages.lib.uses import find_use, use_names
 from stages.load.options import LoadOptions
-from stages.tasks import Task
+from stages.tasks import Code, Task
 
 
 def tasks(request: Request) -> list[Task]:
     model = request.config.model
-    return [Task(LoadOptions(layers=model.layers, vision=model.vision, split_images=model.split_images))]
+    options = LoadOptions(model.layers, model.vision, model.split_images, model.use)
+    code = Code()
+    for name in [model.use] if model.use else use_names():
+        code |= find_use(name).code_of("load")
+    return [Task(options, code=code)]

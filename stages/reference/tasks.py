@@ -1,8 +1,8 @@
 """What the reference stage is asked to do for a request, and roughly what that costs."""
 
 from stages.lib.estimates import FP32
+from stages.lib.probes.options import ReferenceOptions
 from stages.lib.request import Request
-from stages.reference.options import ReferenceOptions
 from stages.tasks import TORCH_MEMORY, Task
 from stages.validate.settings import boundaries_to_probe, is_layerwise, resident_weights
 
@@ -12,6 +12,7 @@ _MINIATURE = 10_000_000
 
 def tasks(request: Request) -> list[Task]:
     options = ReferenceOptions(
+        request.use_name,
         request.precision.exported_as,
         request.image_sizes,
         layerwise=is_layerwise(request),
@@ -20,4 +21,5 @@ def tasks(request: Request) -> list[Task]:
     )
     logits = 256 * request.facts.vocab_size * FP32
     mask = max(options.boundaries, default=0) ** 2 * FP32
-    return [Task(options, disk=logits, memory=TORCH_MEMORY + resident_weights(request) * FP32 + mask)]
+    memory = TORCH_MEMORY + resident_weights(request) * FP32 + mask
+    return [Task(options, disk=logits, memory=memory, code=request.use.code_of("reference"))]

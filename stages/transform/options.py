@@ -7,5 +7,6 @@ from stages.lib.parts import Graph
 
 @dataclass(frozen=True)
 class TransformOptions:
+    use: str
     graph: Graph
     """The piece of the model that is traced."""

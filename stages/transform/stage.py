@@ -20,6 +20,7 @@ from stages.lib.tracing.markers import choose_markers
 from stages.lib.tracing.trace_graph import OWN_ATTENTION, UntraceableError, weight_spec_of
 from stages.lib.tracing.tracer import Tracer
 from stages.lib.tracing.wrapper import Wrapper
+from stages.lib.uses import find_use
 from stages.progress import Progress
 from stages.transform.layers import DecoderLayer, LayerStack, describe_layers
 from stages.transform.options import TransformOptions
@@ -31,12 +32,12 @@ _OPSETS = {"": OPSET, KERNELS: 1}
 
 def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path) -> None:
     """Write the kernel graph, and the list of the weights that it needs."""
-    config = read_config(model)
+    config, model_class = read_config(model), find_use(options.use).model_class
     with progress.task(f"Tracing {config.model_type}", 2) as advance:
         try:
             # Outside inference mode, torch decomposes `linear` and the like before the tracer sees them.
             with torch.inference_mode(), PortableMath():
-                graph = _checked_trace(empty_model(config), options.graph, advance)
+                graph = _checked_trace(empty_model(config, model_class), options.graph, advance)
         except UnsupportedError:
             raise
         except Exception as error:

@@ -6,7 +6,12 @@ from stages.transform.options import TransformOptions
 
 
 def tasks(request: Request) -> list[Task]:
+    code = request.use.code_of("transform")
     return [
-        Task(TransformOptions(graph), graph.name, code=Code((graph.wrapper.partition(":")[0],)))
+        Task(
+            TransformOptions(request.use_name, graph),
+            graph.name,
+            code=code | Code((graph.wrapper.partition(":")[0],)),
+        )
         for graph in request.graphs
     ]

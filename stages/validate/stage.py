@@ -1,24 +1,18 @@
 """The validate stage answers two questions apart: is the program right, and what did the precision cost?"""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from stages.errors import UnsupportedError
 from stages.lib.models.facts import ModelFacts
-from stages.lib.probes.outputs import ReferenceIndex
+from stages.lib.probes.comparison import Findings, ValidationRun, WeightCheck
+from stages.lib.probes.options import ValidateOptions
+from stages.lib.probes.report import ValidationReport, finite
 from stages.lib.runtime.bundle import Bundle, Part
-from stages.lib.targets.inspection import WHOLE, Segment, by_layer
+from stages.lib.targets.protocol import NarrowFloats
 from stages.lib.thread_pools import considerate_threads
+from stages.lib.uses import find_use
 from stages.progress import Progress
-from stages.validate.correctness import Correctness
-from stages.validate.cost import CostRun
-from stages.validate.harness import Harness
-from stages.validate.measures import tolerance_for
-from stages.validate.options import ValidateOptions
-from stages.validate.short_probe import make_short_probe
-from stages.validate.verdict import drift_budget, judge_correctness, judge_cost, judge_loss
 
 
 @considerate_threads()
@@ -32,40 +26,41 @@ def run(
     programs: Mapping[str, Path],
 ) -> None:
     """Write the report and a short probe into `out`, or raise a `ValidationError` with the report."""
-    facts, index = ModelFacts.read(model), ReferenceIndex.read(reference)
-    harness = Harness(
-        Bundle(model, {name: Part.at(folder) for name, folder in programs.items()}), reference, options
-    )
-    watch_peaks = options.narrow_floats is not None
+    bundle = Bundle(model, {name: Part.at(folder) for name, folder in programs.items()})
+    comparison = find_use(options.use).comparison(ValidationRun(bundle, reference, options, progress))
+    found = comparison.compare()
+    report = _judge_correctness(found, WeightCheck.read(reference), ModelFacts.read(model), options)
+    comparison.judge(report).write(out)
+    comparison.short_probe().write(out)
 
-    def compare(segments: Sequence[Segment]) -> Correctness:
-        found = Correctness(harness, reference, segments, tolerance_for(index.noise), watch_peaks=watch_peaks)
-        with progress.task("Comparing the program with transformers", len(segments)) as advance:
-            found.check(advance)
-        return found
 
-    try:
-        found = compare(by_layer(facts.layers) if index.layerwise else [WHOLE])
-    except UnsupportedError:
-        if not (index.layerwise and options.may_run_whole):
-            raise
-        found = compare([WHOLE])
-    report = judge_correctness(found, harness, facts, index, options)
-    report = judge_loss(report, facts, index, options)
+def _judge_correctness(
+    found: Findings, weights: WeightCheck, facts: ModelFacts, options: ValidateOptions
+) -> ValidationReport:
+    """Return the report so far, or raise if the program is wrong or would overflow on its device."""
+    narrow, notes = options.narrow_floats, (*facts.notes, *found.report.notes)
+    overflow = _first_overflow(found.peaks, narrow) if narrow else None
+    if narrow and overflow:
+        notes = (*notes, f"{overflow}. {narrow.waiver or narrow.remedy}")
+    cases = {"transformers' own reading of the checkpoint's tensors": weights.loaded_by_transformers}
+    if narrow:
+        cases[f"the card's own {narrow.name} arithmetic and compiler"] = options.card is not None
+    peak = finite(max(found.peaks.values(), default=None))
+    report = replace(found.report, notes=notes, weights_checked=weights.checked, peak_activation=peak)
+    report = report.having_tried(cases)
+    if weights.faults:
+        raise report.failed(f"The program is wrong. {weights.faults[0]}.")
+    if narrow and overflow and not narrow.waiver:
+        raise report.failed(f"{overflow}, so the card would give NaN or infinity. {narrow.remedy}")
+    if found.faults:
+        tolerance = f"The tolerance is {report.tolerance:.1e}."
+        raise report.failed(f"The program is wrong. {found.faults[0]}. {tolerance} {found.advice}".strip())
+    return report
 
-    simulate = options.narrow_floats is not None and not options.card
-    shipped = CostRun(harness, reference, facts.vocab_size, simulate=simulate)
-    is_same_arithmetic = harness.computes_as_shipped and not (options.card or simulate or found.near_ties)
-    if is_same_arithmetic and not (found.is_layerwise or harness.passages):
-        cost = shipped.measure(found.logits, found.features)
-    else:
-        segments = [WHOLE] if options.card else found.segments
-        total = len(segments) * (1 + len(harness.passages))
-        with progress.task("Running the program as it is shipped", total) as advance:
-            cost = shipped.run(segments, advance)
-        strays = math.inf > cost.drift > drift_budget(report, harness.spec.precision)
-        if strays and found.experts and not simulate:
-            cost = replace(cost, drift=min(cost.drift, shipped.steered_drift(found.segments)))
-    report = replace(report, runner=harness.runner, kl_is_estimate=simulate)
-    judge_cost(report, cost, harness.spec.precision, options).write(out)
-    make_short_probe(harness, shipped, reference).write(out)
+
+def _first_overflow(peaks: Mapping[str, float], narrow: NarrowFloats) -> str | None:
+    limit = f"the precision {narrow.name} ends at {narrow.largest:.0f}"
+    for where, peak in peaks.items():
+        if peak > narrow.largest:
+            return f"Activations reach {peak:.3g} in {where}, and {limit}"
+    return None

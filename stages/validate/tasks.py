@@ -1,9 +1,9 @@
 """What the validate stage is asked to do for a request, and roughly what that costs."""
 
 from stages.lib.estimates import FP32, state_bytes
+from stages.lib.probes.options import ValidateOptions
 from stages.lib.request import Request
 from stages.tasks import TORCH_MEMORY, Task
-from stages.validate.options import ValidateOptions
 from stages.validate.settings import (
     ValidateSettings,
     boundaries,
@@ -19,7 +19,10 @@ _COPIES_OF_SCORES = 8
 def tasks(request: Request) -> list[Task]:
     settings = request.section("validate", ValidateSettings)
     budget, programs = settings.max_kl, request.programs
+    if budget is not None:
+        request.require_generation("validate.max_kl")
     options = ValidateOptions(
+        use=request.use_name,
         target=request.target_name,
         max_kl=request.precision.kl_budget if budget is None else budget,
         is_users_budget=budget is not None,
@@ -38,7 +41,7 @@ def tasks(request: Request) -> list[Task]:
     )
     card = request.target.card_resource if request.card else None
     home = (request.stateful_parts or request.parts)[-1]  # Its folder holds the report.
-    code = request.target_code("validate")
+    code = request.target_code("validate") | request.use.code_of("validate")
     return [
         Task(options, memory=memory, resource=card, exclusive=bool(card), otherwise=(home.name,), code=code)
     ]

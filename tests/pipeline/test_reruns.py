@@ -60,6 +60,7 @@ CHANGES = {
     "model.layers": ([], "1", STAGES),
     "model.vision": ([], "false", STAGES),
     "model.split_images": ([], "false", {"load"}),
+    "model.use": ([], "generate", {"load"}),
     "batch_size": ([], "2", COMPILE),
     "prefill_seq_len": ([], "64", COMPILE),
     "ctx_len": ([], "512", COMPILE),

@@ -50,7 +50,10 @@ def computed_constants(scratch):
         remove_weights(folder)
         (out := folder / "graph").mkdir()
         transform.run(
-            out, TransformOptions(PARTS["lang"].graph), Progress(), model=load(folder, scratch).folder
+            out,
+            TransformOptions("generate", PARTS["lang"].graph),
+            Progress(),
+            model=load(folder, scratch).folder,
         )
         found[f"{model_type} graph"] = digests(out)
     return found

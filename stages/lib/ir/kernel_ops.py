@@ -65,6 +65,12 @@ KERNEL_OPS = {
         _ATTENTION,
         optional_inputs=("sinks",),
     ),
+    "BidirectionalAttention": KernelOp(
+        "Lets each token attend to all of its row's tokens that `is_real` [batch, seq] marks, and keeps no "
+        "state. The other tensors are [batch, seq, heads * width].",
+        ("query", "key", "value", "is_real"),
+        ("heads", "scale"),
+    ),
     "ByLength": KernelOp(
         "Gives `long` [batch, seq, width] in rows whose whole sequence has more than `length` tokens, and "
         "`short` in the others.",

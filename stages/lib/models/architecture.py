@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,9 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 from stages.errors import UnsupportedError
+
+ModelClass = Callable[[PreTrainedConfig], Any]
+"""Gives the class of transformers whose parameter names every stage uses. A use chooses it."""
 
 CONFIG_FILE = "config.json"
 _HASH_TABLES = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
@@ -23,8 +27,17 @@ def read_config(model: Path) -> PreTrainedConfig:
     return CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
 
 
-def model_class(config: PreTrainedConfig) -> Any:
-    """Return the class whose parameter names every stage uses."""
+def decoder_class(config: PreTrainedConfig) -> Any:
+    """Return the class of a decoder-only language model, with its vision tower if it has one."""
+    model_type = config.model_type
+    if config.is_encoder_decoder:
+        raise UnsupportedError(
+            f"{model_type} is an encoder-decoder model. Only decoder-only models generate."
+        )
+    if model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
+        config, "is_decoder", True
+    ):
+        raise UnsupportedError(f"This {model_type} model is an encoder. Only decoder-only models generate.")
     mappings = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING]
     if getattr(config, "vision_config", None) is not None:
         mappings.insert(0, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
@@ -37,7 +50,7 @@ def model_class(config: PreTrainedConfig) -> Any:
     )
 
 
-def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
+def empty_model(config: PreTrainedConfig, model_class: ModelClass = decoder_class) -> PreTrainedModel:
     """Return the model in fp32 with its parameters on the meta device.
 
     Buffers that no checkpoint stores, such as rotary frequencies, are computed for real, as are

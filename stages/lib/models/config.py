@@ -16,7 +16,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 from stages.errors import InputError, UnsupportedError
-from stages.lib.models.architecture import empty_model, model_class
+from stages.lib.models.architecture import ModelClass, decoder_class, empty_model
 from stages.lib.models.families import family_of
 
 # Even a model without weights takes time or memory in proportion to these.
@@ -57,20 +57,15 @@ def parse_config(fields: Mapping[str, Any]) -> PreTrainedConfig:
         config = CONFIG_MAPPING[model_type].from_dict(cleaned)
     except Exception as error:  # Config classes raise whatever a bad value happens to cause.
         raise InputError(f"config.json is not a valid {model_type} config: {one_line(error)}") from error
-    if config.is_encoder_decoder:
-        raise UnsupportedError(f"{model_type} is an encoder-decoder model. Only decoder-only models build.")
-    if model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
-        config, "is_decoder", True
-    ):
-        raise UnsupportedError(f"This {model_type} model is an encoder. Only decoder-only models build.")
-    model_class(config)
     return config
 
 
-def instantiate(config: PreTrainedConfig) -> PreTrainedModel:
+def instantiate(config: PreTrainedConfig, model_class: ModelClass = decoder_class) -> PreTrainedModel:
     """Return the model without weights, or say what is wrong with its config."""
     try:
-        return empty_model(config)
+        return empty_model(config, model_class)
+    except UnsupportedError:
+        raise
     except Exception as error:  # Model classes raise whatever a bad value happens to cause.
         for key, value in _settings(config.to_dict()) if isinstance(error, KeyError) else ():
             if error.args == (value,) and (value or key == "rope_type"):

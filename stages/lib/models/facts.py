@@ -1,6 +1,7 @@
 """What is known of a model without importing transformers. The load stage writes it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from stages.errors import InputError
 from stages.records import Record
@@ -143,6 +144,10 @@ class ModelFacts(Record):
     """Whether a tower of tiles sees an image in as many as the checkpoint's processor makes, or in one."""
     untrained: str | None = None
     """Why the model is not expected to predict text, as a phrase. It is None for a whole, trained one."""
+    use: str = "generate"
+    """The name of what the model is built to do. Formats 1 and 2 could only generate."""
+    use_settings: dict[str, Any] = field(default_factory=dict, hash=False)
+    """What that use read from the checkpoint, such as how its outputs are pooled."""
 
     def check_context(self, ctx_len: int | None) -> None:
         """Refuse a context that is longer than the model's own limit."""

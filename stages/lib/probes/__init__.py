@@ -1,1 +1,1 @@
-"""The inputs on which a program is compared with transformers, and transformers' outputs for them."""
+"""Probes are the inputs on which a program is compared with transformers. All uses share what is here."""

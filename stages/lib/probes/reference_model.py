@@ -13,7 +13,14 @@ import torch
 from greenlet import getcurrent, greenlet
 from transformers.utils.logging import set_tqdm_hook
 
-from stages.lib.models.architecture import CONFIG_FILE, decoder_layers, empty_model, model_class, read_config
+from stages.lib.models.architecture import (
+    CONFIG_FILE,
+    ModelClass,
+    decoder_class,
+    decoder_layers,
+    empty_model,
+    read_config,
+)
 from stages.lib.models.checkpoints.documents import read_document
 from stages.lib.models.checkpoints.files import ADAPTER_CONFIG
 from stages.lib.models.checkpoints.folder import Checkpoint
@@ -31,14 +38,22 @@ Result = TypeVar("Result")
 class ReferenceModel:
     """Unmodified transformers' model, whose weights can be replaced by rounded ones."""
 
-    def __init__(self, model: Path, checkpoint: Checkpoint, progress: Progress, *, layerwise: bool) -> None:
+    def __init__(
+        self,
+        model: Path,
+        checkpoint: Checkpoint,
+        progress: Progress,
+        *,
+        layerwise: bool,
+        model_class: ModelClass = decoder_class,
+    ) -> None:
         self.parameters = Parameters(model, checkpoint, progress)
         self.layerwise = layerwise
         self._roundings: list[Rounding] = []
         is_ours = layerwise or _has_square_transposed_experts(self.parameters)
-        loaded = None if is_ours else _from_pretrained(model, checkpoint, progress)
+        loaded = None if is_ours else _from_pretrained(model, checkpoint, progress, model_class)
         self.loaded_by_transformers = loaded is not None
-        self.network: Any = _eager(loaded or empty_model(read_config(model)))
+        self.network: Any = _eager(loaded or empty_model(read_config(model), model_class))
         self.layers = decoder_layers(self.network)
         self._names: dict[int, str] = {}
         for name, tensor in self.network.state_dict(keep_vars=True).items():
@@ -144,7 +159,7 @@ def _has_square_transposed_experts(parameters: Parameters) -> bool:
     return any(len(shape) == 3 and shape[1] == shape[2] for shape in shapes)
 
 
-def _from_pretrained(model: Path, checkpoint: Checkpoint, progress: Progress) -> Any:
+def _from_pretrained(model: Path, checkpoint: Checkpoint, progress: Progress, model_class: ModelClass) -> Any:
     """Return transformers' own reading of the checkpoint, which also checks ours.
 
     The result is None where transformers cannot read all of it, would dequantise on a GPU, or would unpickle.
@@ -163,10 +178,10 @@ def _from_pretrained(model: Path, checkpoint: Checkpoint, progress: Progress) ->
         for name, path in paths.items():
             if name != ADAPTER_CONFIG and "/" not in name:
                 Path(folder, name).symlink_to(path.absolute())
-        return _loaded(folder, read_config(model))
+        return _loaded(folder, read_config(model), model_class)
 
 
-def _loaded(folder: str, config: Any) -> Any:
+def _loaded(folder: str, config: Any, model_class: ModelClass) -> Any:
     usual_bars = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         network, report = model_class(config).from_pretrained(

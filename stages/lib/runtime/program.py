@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import cached_property, partial
 from queue import SimpleQueue
 from time import perf_counter
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.models.facts import ModelFacts
+from stages.lib.runtime.base_program import BaseProgram
 from stages.lib.runtime.bundle import Bundle, Part, read_generation_config
 from stages.lib.runtime.checkpoint_settings import CheckpointSettings
 from stages.lib.runtime.completion import Completion, Update
@@ -21,7 +21,6 @@ from stages.lib.runtime.decoding import Decoding
 from stages.lib.runtime.generation import cancelling, metrics, relay
 from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.pictures import Picture, PictureReader, tower_runs
-from stages.lib.runtime.program_files import ProgramFiles
 from stages.lib.runtime.prompts import (
     Prompt,
     Prompts,
@@ -45,7 +44,7 @@ from stages.lib.runtime.tower import encode_image, fixed_grids
 from stages.progress import Progress
 
 
-class Program:
+class Program(BaseProgram):
     """A loaded model. Use it in a `with` block, or call `close`. Any number of threads may share it."""
 
     def __init__(
@@ -61,16 +60,14 @@ class Program:
         `options` give the budget for state, and the sizes with which `open_session` opens the program.
         """
         options = options or RunOptions()
-        self._bundle, self._open_session, self._progress = bundle, open_session, progress or Progress()
-        self._files = ProgramFiles.of(bundle)
-        self._facts = ModelFacts.read(bundle.model)
-        self._facts.check_context(options.ctx_len)
+        super().__init__(bundle, open_session, progress)
+        self.facts.check_context(options.ctx_len)
         self.codec = TextCodec(bundle.model, self._files.opening)
         self.codec.decode([])  # This reads the tokenizer, which is then safe from a rename of its folder.
         grids = fixed_grids(bundle.tower_spec) if bundle.tower_spec else []
-        self._pictures = PictureReader(bundle.model, self._facts, grids, self._files.opening)
+        self._pictures = PictureReader(bundle.model, self.facts, grids, self._files.opening)
         self._settings = CheckpointSettings(
-            read_generation_config(bundle.model), self._facts.vocab_size, self._facts.stop_token_ids
+            read_generation_config(bundle.model), self.facts.vocab_size, self.facts.stop_token_ids
         )
         specs = [spec.resized(options.ctx_len, options.slots) for spec in bundle.stateful_specs]
         if not (specs and specs[0].part.prefills and specs[-1].part.decodes):
@@ -78,7 +75,7 @@ class Program:
                 f"{', '.join(bundle.programs)} cannot both prefill and decode. Build or pack again."
             )
         with ExitStack() as self._sessions:
-            sessions = [self._open(spec) for spec in specs]
+            sessions = [self.open_part(spec) for spec in specs]
             if type(sessions[0]) is not type(sessions[-1]):
                 raise InputError(
                     f"Prefill would run on {sessions[0].runner}, and decode on {sessions[-1].runner}. They "
@@ -89,7 +86,7 @@ class Program:
             budget = options.state_bytes or default_budget(round(weights))
             self._sequences = Sequences(spec, sessions[0], sessions[-1], budget)
             self._sessions = self._sessions.pop_all()
-        batcher = Batcher(self._sequences, self._facts.stop_token_ids)
+        batcher = Batcher(self._sequences, self.facts.stop_token_ids)
         self._scheduler, self._worker = batcher.scheduler, Worker(batcher)
         self._sessions.callback(self._sequences.runner.close)
         assert spec.shapes is not None
@@ -98,12 +95,11 @@ class Program:
         """How many prompts are served at once."""
         self.token_capacity = self._sequences.allocator.capacity
         """How many tokens fit at once, over all of them. Requests that share a prefix count it once."""
-        self.vocab_size = self._facts.vocab_size
-        self.stop_token_ids = self._facts.stop_token_ids
+        self.vocab_size = self.facts.vocab_size
+        self.stop_token_ids = self.facts.stop_token_ids
         self.says_whether_to_sample = self._settings.says_whether_to_sample
         """Whether the checkpoint's generation_config.json chooses between sampling and greedy decoding."""
         self.runner = sessions[-1].runner
-        self.notes = (*self._facts.notes, *bundle.notes)
 
     @property
     def sequences(self) -> Sequences:
@@ -126,14 +122,10 @@ class Program:
     def snapshot_limit(self, limit: int) -> None:
         self._worker.call(partial(self._scheduler.prefixes.set_limit, limit))
 
-    def fault(self) -> str | None:
-        """Say why the program must be loaded again, if its files have changed under it."""
-        return self._files.fault()
-
     def preload(self) -> None:
         """Read now what the first text or image would. After that, the program's folder may be replaced."""
         self.codec.load()
-        if self._bundle.tower_spec:
+        if self.bundle.tower_spec:
             self._pictures.load()
             self._worker.call(lambda: self._tower)
 
@@ -266,14 +258,7 @@ class Program:
     def close(self) -> None:
         """Free the program's memory and devices. Calls that are under way raise `InputError`."""
         self._worker.close()
-        self._sessions.close()
-        self._files.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+        super().close()
 
     def _check_open(self) -> None:
         self._worker.check_open()
@@ -289,16 +274,10 @@ class Program:
         self._sequences.check(prompt)
         return decoding
 
-    def _open(self, spec: ProgramSpec) -> Session:
-        with self._progress.task(f"Loading the {spec.part.name} program"), self._files.opening():
-            session = self._open_session(self._bundle.programs[spec.part.name])
-        self._sessions.callback(session.close)
-        return session
-
     @cached_property
     def _tower(self) -> Session:
-        assert self._bundle.tower_spec is not None
-        return self._open(self._bundle.tower_spec)
+        assert self.bundle.tower_spec is not None
+        return self.open_part(self.bundle.tower_spec)
 
     def _prepare(
         self,
@@ -317,7 +296,7 @@ class Program:
             images,
             self._pictures,
             self.codec,
-            self._facts,
+            self.facts,
             chat=chat,
             ctx_len=self.ctx_len,
             max_new_tokens=max_new_tokens,
@@ -330,7 +309,7 @@ class Program:
         self, prompts: Sequence[Prompt], pictures: Sequence[Sequence[Picture]], *, chat: bool
     ) -> list[Span]:
         token_ids = [
-            tokenize(prompt, self.codec, self._facts, own, chat=chat)
+            tokenize(prompt, self.codec, self.facts, own, chat=chat)
             for prompt, own in zip(prompts, pictures, strict=True)
         ]
         for ids, own in zip(token_ids, pictures, strict=True):
@@ -340,17 +319,17 @@ class Program:
         features = {key: self._features(picture) for key, picture in distinct.items()}
 
         def span(ids: np.ndarray, own: Sequence[Picture]) -> Span:
-            if not own or self._facts.vision is None:
+            if not own or self.facts.vision is None:
                 return Span(ids)
             joined = join_features([features[id(picture)] for picture in own])
-            return image_span(ids, [grid for _, grid in tower_runs(own)], joined, self._facts.vision)
+            return image_span(ids, [grid for _, grid in tower_runs(own)], joined, self.facts.vision)
 
         return list(map(span, token_ids, pictures))
 
     def _features(self, picture: Picture) -> Features:
         """Run the tower between steps of the scheduler, since it may share their device."""
-        assert self._bundle.tower_spec is not None
-        encode = partial(encode_image, self._tower, self._bundle.tower_spec)
+        assert self.bundle.tower_spec is not None
+        encode = partial(encode_image, self._tower, self.bundle.tower_spec)
         return join_features([self._worker.call(partial(encode, *run)) for run in tower_runs([picture])])
 
 

@@ -35,7 +35,7 @@ def transform(tmp_path):
     def run(fields, part="lang"):
         model = load(write_config(tmp_path, fields), tmp_path).folder
         out = tmp_path / mkdtemp(dir=tmp_path)
-        stage.run(out, TransformOptions(PARTS[part].graph), Progress(), model=model)
+        stage.run(out, TransformOptions("generate", PARTS[part].graph), Progress(), model=model)
         return model, out
 
     return run

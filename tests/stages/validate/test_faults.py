@@ -9,7 +9,7 @@ from stages.export import stage as export
 from stages.lib.ir import relowering
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.layers import layer_calls
-from stages.validate.measures import TOLERANCE
+from stages.lib.probes.measures import TOLERANCE
 from tests.checkpoints import miniature, overflowing, read_tensors, resized, write_tensors
 
 TARGETS = ["cpu", "ai100"]

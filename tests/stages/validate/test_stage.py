@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from stages.lib.probes import memory
+from stages.lib.probes.measures import TOLERANCE, is_near_tie
 from stages.lib.targets import find_target
 from stages.lib.targets.shared import host
 from stages.lib.targets.shared.host import HostSession
 from stages.reference import tasks as reference_tasks
-from stages.validate.measures import TOLERANCE, is_near_tie
 from tests.checkpoints import edit_config, miniature, read_config, read_tensors, resized, write_tensors
 
 HYBRID = ("model=qwen3_5_moe", "model.layers=3", "model.vision=false", "ctx_len=128")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.masking_utils import bidirectional_mask_function
 
 from stages.lib.tracing.patches.indexer import Selection
 from stages.lib.tracing.trace_graph import OWN_ATTENTION, UntraceableError
@@ -29,8 +30,19 @@ class Causal:
         return self
 
 
-def mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Causal:
-    """Measure the mask's window, at two neighbouring positions so that fixed spans do not pass for one."""
+def mask(
+    *,
+    mask_function: Callable[..., Tensor],
+    local_size: int | None = None,
+    attention_mask: Tensor | None = None,
+    **_: Any,
+) -> Causal | Tensor:
+    """Measure the mask's window, at two neighbouring positions so that fixed spans do not pass for one.
+
+    An encoder's mask only hides padding, so the graph's input that marks the real tokens stands for it.
+    """
+    if mask_function is bidirectional_mask_function and attention_mask is not None and attention_mask.is_meta:
+        return attention_mask
     with Tracer.current().paused():
         far = max(local_size or 0, _FAR) + 2
         zero, queries, keys = torch.tensor(0), torch.tensor([[far], [far + 1]]), torch.arange(far + 4)
@@ -56,30 +68,26 @@ def attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Emit an attention kernel, which keeps the keys and values itself."""
-    match attention_mask:
-        case Selection(dropped, group):
-            kernel, inputs, settings = "SparseAttention", [dropped], {"window": 0, "group": group}
-        case Causal(int(window), chunked):
-            kernel, inputs, settings = "ChunkedAttention" if chunked else "Attention", [], {"window": window}
-        case _:
-            raise UntraceableError("its attention mask is neither causal nor a window")
+    """Emit an attention kernel, which keeps the keys and values itself if it is causal."""
     for name, argument in others.items():
         if isinstance(argument, Tensor) and name != "position_ids":
             raise UntraceableError(f"its attention takes `{name}`, for which the kernel has no input")
     batch, heads, length, width = query.shape
-    tracer = Tracer.current()
-    result = tracer.kernel(
-        kernel,
-        *inputs,
-        *(x.transpose(1, 2).flatten(2) for x in (query, key, value)),
-        s_aux,
-        heads=heads,
-        kv_heads=key.shape[1],
-        key_width=width,
-        value_width=value.shape[-1],
-        scale=float(width**-0.5 if scaling is None else scaling),
-        softcap=float(softcap or 0),
-        **settings,
-    )
+    tracer, is_plain = Tracer.current(), key.shape == query.shape and not softcap and s_aux is None
+    rows = [x.transpose(1, 2).flatten(2) for x in (query, key, value)]
+    scale = float(width**-0.5 if scaling is None else scaling)
+    sizes = {"heads": heads, "kv_heads": key.shape[1], "key_width": width, "value_width": value.shape[-1]}
+    settings = {**sizes, "scale": scale, "softcap": float(softcap or 0)}
+    match attention_mask:
+        case Selection(dropped, group):
+            result = tracer.kernel(
+                "SparseAttention", dropped, *rows, s_aux, **settings, window=0, group=group
+            )
+        case Causal(int(window), chunked):
+            kernel = "ChunkedAttention" if chunked else "Attention"
+            result = tracer.kernel(kernel, *rows, s_aux, **settings, window=window)
+        case Tensor(ndim=2, dtype=torch.bool) if is_plain:
+            result = tracer.kernel("BidirectionalAttention", *rows, attention_mask, heads=heads, scale=scale)
+        case _:
+            raise UntraceableError("its attention mask is neither causal nor a window")
     return tracer.tensor(result, (batch, length, heads * value.shape[-1])).unflatten(2, (heads, -1)), None

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from stages.lib.probes.predictions import Predictions
 from stages.lib.probes.statistics import Mean, divergence
+from stages.lib.uses.generate.predictions import Predictions
 
 
 def test_divergence_is_measured_from_the_original():

@@ -9,10 +9,10 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import pipeline
+from stages.lib.probes.measures import TOLERANCE
 from stages.lib.probes.statistics import relative_error
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.state.kinds import Window
-from stages.validate.measures import TOLERANCE
 from tests.checkpoints import miniature, one_pass, pretrained, resized, short_hybrid
 from tests.stages.lib.runtime.histories import play
 

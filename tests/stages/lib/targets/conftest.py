@@ -1,23 +1,18 @@
 import ctypes
 import sys
-import textwrap
 
 import pytest
 
 from stages.lib.targets.gpu import discovery
 from stages.lib.targets.gpu.options import ALLOW_SOFTWARE
 from tests.pipeline.servers import missing, package
-from tests.test_docs import BLOCK, FILE, ROOT
+from tests.test_docs import ROOT, write_files
 
 
 @pytest.fixture(scope="module")
 def manual(tmp_path_factory):
     """An importable folder with the files that docs/targets.md tells its reader to write."""
-    folder = tmp_path_factory.mktemp("manual")
-    for _, _, indented in BLOCK.findall((ROOT / "docs" / "targets.md").read_text()):
-        if file := FILE.match(block := textwrap.dedent(indented)):
-            (folder / file[1]).parent.mkdir(parents=True, exist_ok=True)
-            (folder / file[1]).write_text(block)
+    folder = write_files("targets.md", tmp_path_factory.mktemp("manual"))
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         sys.modules.pop("toy_target", None)

@@ -16,11 +16,11 @@ import yaml
 import pipeline
 from stages.errors import ValidationError
 from stages.lib.ir.kernel_ops import dialect_faults
+from stages.lib.probes.measures import TOLERANCE
 from stages.lib.probes.statistics import relative_error
 from stages.lib.targets import find_target, target_names
 from stages.lib.targets.protocol import Step
 from stages.records import decode
-from stages.validate.measures import TOLERANCE
 from tests.checkpoints import miniature, one_pass, pretrained
 from tests.parts import PARTS
 from tests.test_docs import ROOT

@@ -23,6 +23,7 @@ from stages.lib.targets.shared.kernels import (
 PORTABLE: dict[str, Lowering] = {
     "Angles": rotary.angles,
     "Attention": attention.attention,
+    "BidirectionalAttention": attention.bidirectional_attention,
     "ByLength": rotary.by_length,
     "CausalConv": convolution.causal_conv,
     "ChunkedAttention": attention.chunked_attention,

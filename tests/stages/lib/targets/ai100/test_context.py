@@ -9,13 +9,13 @@ import pipeline
 from stages.lib.ir.context_forms import ContextForms
 from stages.lib.ir.program_spec import ProgramSpec, Shapes
 from stages.lib.models.facts import Layout
+from stages.lib.probes.measures import TOLERANCE
 from stages.lib.probes.statistics import relative_error
 from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.spans import Span
 from stages.lib.targets.ai100.context import choose_context, comp_ctx_lengths, kv_copies
 from stages.lib.targets.ai100.options import Hardware
 from stages.lib.targets.compile_options import CompileOptions
-from stages.validate.measures import TOLERANCE
 from tests.checkpoints import miniature, one_pass, pretrained, short_hybrid
 from tests.parts import PARTS
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from stages.lib.models.facts import VisionFacts
-from stages.lib.probes.inputs import Probe
-from stages.lib.probes.outputs import ByProbe
+from stages.lib.probes.arrays import ByProbe
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.spans import Features, Span, image_span
+from stages.lib.uses.generate.probes import Probe
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,15 @@ import numpy as np
 
 from stages.errors import UnsupportedError
 from stages.lib.ir.interface import FEATURES
-from stages.lib.probes.outputs import ORIGINAL, ROUNDED, ByProbe, hidden_name, load_arrays, route_names
+from stages.lib.probes.arrays import ORIGINAL, ROUNDED, ByProbe, load_arrays
+from stages.lib.probes.measures import is_near_tie
 from stages.lib.probes.statistics import relative_error
 from stages.lib.runtime.spans import Features
 from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, WHOLE, Inspection, Segment, router_of
+from stages.lib.uses.generate.harness import Harness
+from stages.lib.uses.generate.outputs import hidden_name, route_names
+from stages.lib.uses.generate.recording import Recording
 from stages.progress import Advance
-from stages.validate.harness import Harness
-from stages.validate.measures import is_near_tie
-from stages.validate.recording import Recording
 
 
 class Correctness:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.probes.inputs import probe_pixels
-from stages.lib.probes.outputs import ByProbe, ReferenceIndex, load_arrays, route_names
+from stages.lib.probes.arrays import ByProbe, load_arrays
+from stages.lib.probes.options import ValidateOptions
 from stages.lib.runtime.bundle import Bundle
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
@@ -15,9 +15,10 @@ from stages.lib.runtime.spans import Features, join_features
 from stages.lib.runtime.tower import compiled_grids, encode_image
 from stages.lib.targets import find_target
 from stages.lib.targets.inspection import Inspection, router_of
-from stages.validate.options import ValidateOptions
-from stages.validate.recording import Recording, RecordingSession
-from stages.validate.trials import Trial, fit_trials, rounds, run_round
+from stages.lib.uses.generate.outputs import ReferenceIndex, route_names
+from stages.lib.uses.generate.probes import probe_pixels
+from stages.lib.uses.generate.recording import Recording, RecordingSession
+from stages.lib.uses.generate.trials import Trial, fit_trials, rounds, run_round
 
 
 class Harness:

@@ -8,7 +8,7 @@ import numpy as np
 
 from stages.lib.ir.interface import Port
 from stages.lib.ir.paging import SLOTS, SPANS
-from stages.lib.probes.outputs import ByProbe
+from stages.lib.probes.arrays import ByProbe
 from stages.lib.runtime.session import Session, Tensors
 from stages.lib.targets.inspection import CHOSEN, HIDDEN_OUT, PEAK
 

@@ -2,29 +2,28 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from stages.errors import ValidationError
 from stages.lib.models.facts import ModelFacts
-from stages.lib.probes.outputs import ReferenceIndex
+from stages.lib.probes.comparison import Findings
+from stages.lib.probes.options import ValidateOptions
+from stages.lib.probes.report import ValidationReport, finite
 from stages.lib.quantize.precision import Precision
-from stages.lib.targets.protocol import NarrowFloats
-from stages.validate.correctness import Correctness
-from stages.validate.cost import Cost
-from stages.validate.coverage import coverage
-from stages.validate.harness import Harness
-from stages.validate.options import ValidateOptions
-from stages.validate.report import Failure, ValidationReport, finite
+from stages.lib.uses.generate.correctness import Correctness
+from stages.lib.uses.generate.cost import Cost
+from stages.lib.uses.generate.coverage import coverage
+from stages.lib.uses.generate.harness import Harness
+from stages.lib.uses.generate.outputs import ReferenceIndex
 
 _SHARE_OF_CHANCE = 0.9
 """A model must have a loss below this share of a guess's. Constant logits have just the loss of a guess."""
 
 
-def judge_correctness(
+def findings(
     found: Correctness, harness: Harness, facts: ModelFacts, index: ReferenceIndex, options: ValidateOptions
-) -> ValidationReport:
-    """Return the report so far, or raise if the program is wrong or would overflow on its device."""
+) -> Findings:
+    """Return what the comparison in float32 found, with the report so far."""
     summary = f"error {found.max_error:.1e} (tolerance {found.tolerance:.1e})"
     summary += ", one layer at a time" * found.is_layerwise
     experts = {}
@@ -32,14 +31,8 @@ def judge_correctness(
         reached, total = map(sum, zip(*found.experts.values(), strict=True))
         experts = {"reached": reached, "total": total, "near_ties": found.near_ties}
         summary += f", {reached} of {total} experts reached"
-    narrow, notes = options.narrow_floats, (*facts.notes, *harness.notes)
-    overflow = _first_overflow(found.peaks, narrow) if narrow else None
-    if narrow and overflow:
-        notes = (*notes, f"{overflow}. {narrow.waiver or narrow.remedy}")
     crossed = coverage(harness, facts, index)
     crossed |= {f"positions past {what}": harness.reach > position for what, position in options.boundaries}
-    if narrow:
-        crossed[f"the card's own {narrow.name} arithmetic and compiler"] = options.card is not None
     report = ValidationReport(
         ok=True,
         summary=summary,
@@ -48,28 +41,13 @@ def judge_correctness(
         max_error=finite(found.max_error),
         tolerance=found.tolerance,
         noise=index.noise,
-        weights_checked=index.weights_checked,
         max_kl=options.max_kl,
-        covered=tuple(what for what, done in crossed.items() if done),
-        not_covered=tuple(what for what, done in crossed.items() if not done),
-        notes=notes,
+        notes=tuple(harness.notes),
         warnings=_warn_of_gaps(harness, options.boundaries),
         experts=experts,
-        peak_activation=finite(max(found.peaks.values(), default=None)),
     )
-    if index.weight_faults:
-        raise _failure(report, f"The program is wrong. {index.weight_faults[0]}.")
-    if narrow and overflow and not narrow.waiver:
-        raise _failure(report, f"{overflow}, so the card would give NaN or infinity. {narrow.remedy}")
-    if found.faults:
-        advice = (
-            "" if found.is_layerwise else " validate.layerwise=true shows which layer is at fault, if any."
-        )
-        raise _failure(
-            report,
-            f"The program is wrong. {found.faults[0]}. The tolerance is {found.tolerance:.1e}.{advice}",
-        )
-    return report
+    advice = "" if found.is_layerwise else "validate.layerwise=true shows which layer is at fault, if any."
+    return Findings(report.having_tried(crossed), found.faults, found.peaks, advice)
 
 
 def judge_loss(
@@ -95,8 +73,7 @@ def judge_loss(
         return report
     dead = f"The model predicts real text no better than chance: it has {found}, in nats per token."
     if exemption is None:
-        raise _failure(
-            report,
+        raise report.failed(
             f"{dead} The program agrees with transformers, so the fault is in what both were given. The "
             "weights may be damaged or badly merged, stored in a layout or quantisation that is misread, or "
             "not those of this config and tokenizer. If they are meant to be random, or the model is not "
@@ -127,24 +104,16 @@ def _warn_of_gaps(harness: Harness, boundaries: Sequence[tuple[str, int]]) -> tu
     )
 
 
-def _first_overflow(peaks: Mapping[str, float], narrow: NarrowFloats) -> str | None:
-    limit = f"the precision {narrow.name} ends at {narrow.largest:.0f}"
-    for where, peak in peaks.items():
-        if peak > narrow.largest:
-            return f"Activations reach {peak:.3g} in {where}, and {limit}"
-    return None
-
-
-def drift_budget(report: ValidationReport, precision: Precision) -> float:
+def drift_budget(options: ValidateOptions, precision: Precision) -> float:
     """Return how far the shipped program may lie from transformers with the same weights."""
-    return max(report.max_kl, precision.kl_budget)
+    return max(options.max_kl, precision.kl_budget)
 
 
 def judge_cost(
     report: ValidationReport, cost: Cost, precision: Precision, options: ValidateOptions
 ) -> ValidationReport:
     """Add the precision's cost to the report. Past the user's budget that raises, and past ours it warns."""
-    costs, budget = f"{precision} costs {'an estimated ' * report.kl_is_estimate}KL", report.max_kl
+    costs, budget = f"{precision} costs {'an estimated ' * report.kl_is_estimate}KL", options.max_kl
     error = "" if cost.kl.error is None else f" ± {cost.kl.error:.1g}"
     on_text = f"{cost.kl.value:.2g}{error} over {cost.kl.tokens} tokens"
     report = replace(
@@ -161,37 +130,22 @@ def judge_cost(
     )
     worst = max(cost.kl.value, cost.kl_after_images or 0)
     if math.inf in (worst, cost.drift):
-        raise _failure(report, f"The program gives NaN or infinity. {_overflow_cause(report, options)}")
+        raise report.failed(options.not_finite(report.runner))
     figure = on_text if worst == cost.kl.value else f"{worst:.2g} after images"
     over = f"The program is right, but {costs} {figure}, which is past the"
     remedy = "Choose a wider precision"
     if precision.bits("matrix") < 16:
         remedy = "Calibrate it with quantize.calibration=self, choose a wider precision"
-    if cost.drift > drift_budget(report, precision) and not report.kl_is_estimate:
-        raise _failure(
-            report,
+    if cost.drift > drift_budget(options, precision) and not report.kl_is_estimate:
+        raise report.failed(
             f"The program's graph is right, but running in {precision} puts it KL {cost.drift:.2g} from "
             f"transformers with the same weights, past the budget of {budget:g}. Choose a wider precision. "
             f"If that is no better, the compiler or the runtime is at fault. It ran on {report.runner}.",
             "drift",
         )
     if worst > budget and options.is_users_budget:
-        raise _failure(report, f"{over} budget of {budget:g}. {remedy}, or raise validate.max_kl.", "budget")
+        raise report.failed(f"{over} budget of {budget:g}. {remedy}, or raise validate.max_kl.", "budget")
     if worst > budget:
         warning = f"{over} default budget of {budget:g}. {remedy}, or set validate.max_kl to what you accept."
         return replace(report, warnings=(*report.warnings, warning))
     return report
-
-
-def _overflow_cause(report: ValidationReport, options: ValidateOptions) -> str:
-    """Explain infinities in a program that was right when all of its arithmetic was float32."""
-    if narrow := options.narrow_floats:
-        return f"It overflows {narrow.name}. {narrow.remedy}"
-    return options.overflow_cause or (
-        f"It is right with float32 activations, so a narrower type overflows on {report.runner}. "
-        "Choose a wider precision."
-    )
-
-
-def _failure(report: ValidationReport, message: str, failure: Failure = "program") -> ValidationError:
-    return ValidationError(message, replace(report, ok=False, summary=message, failure=failure).as_json())

@@ -1,21 +1,12 @@
-"""What the reference stage stores. Each array file holds its arrays by probe, and never a pickle."""
+"""Names what the reference stores beside the logits. Inner arrays come from the exported weights."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
-from stages.lib.probes.inputs import Passage, Probe
-from stages.lib.probes.predictions import Predictions
+from stages.lib.probes.arrays import load_arrays, save_arrays
+from stages.lib.uses.generate.predictions import Predictions
+from stages.lib.uses.generate.probes import Passage, Probe
 from stages.records import Record
-
-ByProbe = dict[str, np.ndarray]
-
-ORIGINAL = "logits.original"
-"""The logits [kept positions, vocabulary] that the checkpoint's weights give."""
-ROUNDED = "logits.rounded"
-"""The logits that the exported weights give. All the arrays below come from this pass."""
 
 
 def hidden_name(layer: int) -> str:
@@ -34,7 +25,7 @@ def route_names(layer: int, number: int) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class ReferenceIndex(Record):
-    """Says which probes the reference ran, how it ran them, and what it found in the exported weights."""
+    """Says which probes the reference ran, and how it ran them."""
 
     FILE = "reference.json"
     FORMAT = 3
@@ -42,29 +33,11 @@ class ReferenceIndex(Record):
     probes: tuple[Probe, ...]
     layerwise: bool
     has_tokenizer: bool
-    loaded_by_transformers: bool
-    """This is false where the weights were read through the load stage's index, as the export's are."""
-    weight_faults: tuple[str, ...] = ()
-    """A sentence for each exported weight that lies further from the checkpoint's than rounding explains."""
-    weights_checked: int = 0
-    """The number of stored values that were compared with the checkpoint's."""
     passages: tuple[Passage, ...] = ()
     noise: float = 0.0
     """The most that transformers' own rounding changed an output, as `relative_error` measures it."""
     loss_by_kind: dict[str, float] = field(default_factory=dict)
     """The original model's mean loss on each kind of passage, in nats per token."""
-
-
-def save_arrays(folder: Path, name: str, arrays: Mapping[str, np.ndarray]) -> None:
-    np.savez(folder / f"{name}.npz", allow_pickle=False, **arrays)
-
-
-def load_arrays(folder: Path, name: str) -> ByProbe:
-    """Return the arrays of that name by probe, or none if the reference stored no such file."""
-    if not (path := folder / f"{name}.npz").exists():
-        return {}
-    with np.load(path, allow_pickle=False) as arrays:
-        return dict(arrays)
 
 
 def save_predictions(folder: Path, passage: Passage, predictions: Predictions) -> None:

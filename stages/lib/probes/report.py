@@ -2,11 +2,13 @@
 
 import json
 import math
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
+from stages.errors import ValidationError
+from stages.lib.probes.measures import TOLERANCE
 from stages.records import Record
-from stages.validate.measures import TOLERANCE
 
 Failure = Literal["program", "chance", "drift", "budget"]
 """What fails a build. The program is wrong, or the model predicts no better than chance, or the program's
@@ -24,10 +26,10 @@ class ValidationReport(Record):
     runner: str
     layerwise: bool
     max_error: float | None
-    max_kl: float
-    covered: tuple[str, ...]
-    not_covered: tuple[str, ...]
-    notes: tuple[str, ...]
+    covered: tuple[str, ...] = ()
+    not_covered: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    max_kl: float | None = None
     tolerance: float = TOLERANCE
     noise: float | None = None
     """The rounding noise of transformers itself, from which the tolerance follows."""
@@ -52,7 +54,19 @@ class ValidationReport(Record):
     """The loss of a model that finds every token equally likely."""
     loss_exemption: str | None = None
     """Why the model need not do better than chance, if it need not."""
+    figures: dict[str, float | None] = field(default_factory=dict)
+    """What the precision costs in the use's own terms, where that is not KL."""
     failure: Failure | None = None
+
+    def having_tried(self, cases: Mapping[str, bool]) -> Self:
+        """Return the report with further cases, each described and marked as tried or not."""
+        covered = (*self.covered, *(what for what, tried in cases.items() if tried))
+        missed = (*self.not_covered, *(what for what, tried in cases.items() if not tried))
+        return replace(self, covered=covered, not_covered=missed)
+
+    def failed(self, message: str, failure: Failure = "program") -> ValidationError:
+        """Return the error that fails the build, which carries this report."""
+        return ValidationError(message, replace(self, ok=False, summary=message, failure=failure).as_json())
 
     def as_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = json.loads(self.encode())

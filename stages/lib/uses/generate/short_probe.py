@@ -3,22 +3,25 @@
 Validation needs transformers and the checkpoint. This check needs neither, and takes a dozen runs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from stages.lib.ir.interface import FEATURES
-from stages.lib.probes.inputs import Grid, seeded_pixels
 from stages.lib.probes.statistics import log_softmax, relative_error
-from stages.lib.runtime.bundle import PROBE_FILE, Bundle, Part
+from stages.lib.runtime.bundle import PROBE_FILE
+from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.program import Program
 from stages.lib.runtime.sequences import Sequences
-from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.tower import encode_image
+from stages.lib.targets import open_session
+from stages.lib.uses.generate.probes import Grid, seeded_pixels
 from stages.records import Record
 
 ANSWERS = 12
@@ -116,14 +119,22 @@ class ShortProbe(Record):
             sequences.release_all()
 
 
-def check_program(
-    probe: ShortProbe, program: Program, bundle: Bundle, open_part: Callable[[Part], Session]
-) -> str:
-    """Run the probe. Return a sentence on what is wrong, or an empty text."""
+def check_program(path: Path, program: Program, options: RunOptions) -> str:
+    """Run the probe that is stored at the path. Return a sentence on what is wrong, or an empty text."""
+    probe = ShortProbe.read_file(path)
+    if (needed := len(probe.prompt) + len(probe.steps) + 1) <= program.ctx_len:
+        return _fault(probe, program, options)
+    options = replace(options, ctx_len=needed, slots=1, state_memory=None)
+    with Program(program.bundle, partial(open_session, options=options), options=options) as longer:
+        return _fault(probe, longer, options)
+
+
+def _fault(probe: ShortProbe, program: Program, options: RunOptions) -> str:
+    bundle = program.bundle
     errors = {"answers": (probe.error(probe.run(program.sequences)), probe.tolerance)}
     if (tower := probe.tower) and (spec := bundle.tower_spec):
         assert spec.interface.vision is not None
-        with closing(open_part(bundle.programs[spec.part.name])) as session:
+        with closing(open_session(bundle.programs[spec.part.name], options)) as session:
             features = encode_image(
                 session, spec, seeded_pixels(tower.grid, spec.interface.vision), tower.grid
             )

@@ -3,9 +3,9 @@
 import numpy as np
 
 from stages.lib.models.facts import ModelFacts
-from stages.lib.probes.outputs import ReferenceIndex
-from stages.validate.harness import Harness
-from stages.validate.trials import Trial
+from stages.lib.uses.generate.harness import Harness
+from stages.lib.uses.generate.outputs import ReferenceIndex
+from stages.lib.uses.generate.trials import Trial
 
 
 def coverage(harness: Harness, facts: ModelFacts, reference: ReferenceIndex) -> dict[str, bool]:
@@ -16,7 +16,6 @@ def coverage(harness: Harness, facts: ModelFacts, reference: ReferenceIndex) -> 
         "a prompt of one token": any(trial.prompt == 1 for trial in trials),
         "a second prompt after the first": len(harness.rounds) > 1,
         "real text, which needs the checkpoint's tokenizer": reference.has_tokenizer,
-        "transformers' own reading of the checkpoint's tensors": reference.loaded_by_transformers,
         "a full context" if reach == room else f"positions past {reach}": reach == room,
     }
     if room > 1:

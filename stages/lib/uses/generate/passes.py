@@ -14,11 +14,12 @@ import torch
 from stages.lib.models.facts import VisionFacts
 from stages.lib.models.towers import image_features
 from stages.lib.models.wrapping import wrapped
-from stages.lib.probes.inputs import Probe, probe_pixels
-from stages.lib.probes.outputs import ByProbe, hidden_name, route_names
+from stages.lib.probes.arrays import ByProbe
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.lib.probes.statistics import relative_error
-from stages.reference.modes import Route, TopKs, WideProducts
+from stages.lib.uses.generate.modes import Route, TopKs, WideProducts
+from stages.lib.uses.generate.outputs import hidden_name, route_names
+from stages.lib.uses.generate.probes import Probe, probe_pixels
 
 
 @dataclass(frozen=True)
