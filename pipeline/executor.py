@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pipeline import preflight
 from pipeline.checkpoints import Checkpoints
+from pipeline.companions import add_companions, blaming, check_companion
 from pipeline.engine.cache.pusher import Pusher
 from pipeline.engine.declaration import shown_names
 from pipeline.engine.execution.runners import Runner, SerialRunner
@@ -13,7 +14,7 @@ from pipeline.engine.execution.scheduler import Scheduler
 from pipeline.engine.execution.survey import Survey
 from pipeline.engine.nodes import Node
 from pipeline.lockfile import Lockfile
-from pipeline.nodes import add_later, add_load
+from pipeline.nodes import add_facts, add_later, add_load
 from pipeline.provenance_of_builds import record_provenance
 from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import BuildError, InputError
@@ -56,18 +57,43 @@ class Executor:
         """Fill in the workspace's builds and outcomes."""
         workspace = self._workspace
         with closing(self._open_runner()) as runner:
-            for add_nodes in (self._add_load, self._add_later):
-                for build in workspace.alive:
-                    with workspace.failing(build):
-                        add_nodes(build)
-                self._admit()
-                self._scheduler.run(workspace.alive, runner)
+            self._settle(workspace.builds, self._add_load, runner)
+            for build in workspace.alive:
+                with workspace.failing(build):
+                    self._add_facts(build)
+                    add_companions(workspace, build)
+                    self._build_companions(build, runner)
+            self._settle(workspace.builds, self._add_later, runner)
         if self._policy.check:
             self._scheduler.check(workspace.alive)
         for build in workspace.builds:
-            record_provenance(workspace, build)
+            for each in (*build.companions.values(), build):
+                record_provenance(workspace, each)
         if self._pusher:
             self._pusher.finish()
+
+    def _settle(
+        self, builds: Sequence[SweepBuild], add_nodes: Callable[[SweepBuild], None], runner: Runner
+    ) -> None:
+        """Give the builds more nodes, and run them. A build that has failed is left out."""
+        for build in _alive(builds):
+            with self._workspace.failing(build):
+                add_nodes(build)
+        self._admit(builds)
+        self._scheduler.run(_alive(builds), runner)
+
+    def _build_companions(self, build: SweepBuild, runner: Runner) -> None:
+        def add_rest(other: SweepBuild) -> None:
+            self._add_facts(other)
+            check_companion(other.request)
+            self._add_later(other)
+
+        for name, other in build.companions.items():
+            with blaming(name):
+                self._settle([other], self._add_load, runner)
+                self._settle([other], add_rest, runner)
+                if other.failure:
+                    raise other.failure
 
     def _add_load(self, build: SweepBuild) -> None:
         model, policy = build.request.config.model, self._policy
@@ -76,20 +102,23 @@ class Executor:
         add_load(self._workspace, build, checkpoint)
         build.needs_every_artifact = policy.check
 
+    def _add_facts(self, build: SweepBuild) -> None:
+        add_facts(build, ModelFacts.read(self._workspace.folder(build.nodes[0])))
+
     def _add_later(self, build: SweepBuild) -> None:
-        add_later(self._workspace, build, ModelFacts.read(self._workspace.folder(build.nodes[0])))
+        add_later(self._workspace, build)
         build.needs_every_artifact |= self._policy.runs_programs and build.request.card is None
 
-    def _admit(self) -> None:
+    def _admit(self, builds: Sequence[SweepBuild]) -> None:
         """Fail now whatever is sure to fail later."""
         workspace, policy = self._workspace, self._policy
         missing = {}
-        for build in workspace.alive:
+        for build in _alive(builds):
             with workspace.failing(build):
                 if policy.lockfile:
                     policy.lockfile.admit(build)
                 forecasts = [each for each in self._survey.forecast(build) if each.finding.state != "hit"]
-                if policy.admit:
+                if policy.admit and build in workspace.builds:
                     policy.admit(workspace, build, [each.node for each in forecasts])
                 preflight.check_tasks(forecasts)
                 missing[build] = forecasts
@@ -112,3 +141,7 @@ class Executor:
             memory = machine.memory_gib * 2**30 if machine.memory_gib else preflight.available_memory()
             return ParallelRunner(store, machine.jobs, memory)
         return SerialRunner(store)
+
+
+def _alive(builds: Sequence[SweepBuild]) -> list[SweepBuild]:
+    return [build for build in builds if build.failure is None]

@@ -70,7 +70,7 @@ class Lockfile:
     def of(cls, workspace: Workspace, path: Path) -> Self:
         """Describe a workspace whose builds have all succeeded."""
         asked = workspace.invocation
-        nodes = dict.fromkeys(node for build in workspace.builds for node in build.nodes)
+        nodes = dict.fromkeys(node for build in workspace.builds for node in build.all_nodes)
         contents = _Contents(
             overrides=tuple(override for override in asked.overrides if not is_for_machine(override)),
             multirun=asked.multirun,
@@ -79,8 +79,9 @@ class Lockfile:
             revisions={
                 reference: commit
                 for build in workspace.builds
-                if build.checkpoint
-                for reference, commit in build.checkpoint.commits.items()
+                for each in (build, *build.companions.values())
+                if each.checkpoint
+                for reference, commit in each.checkpoint.commits.items()
             },
             artifacts=tuple(_artifact(workspace, node) for node in nodes),
         )

@@ -24,10 +24,15 @@ def add_load(workspace: Workspace, build: SweepBuild, checkpoint: Checkpoint) ->
     build.nodes = [_node(workspace, build, stage, task, [])]
 
 
-def add_later(workspace: Workspace, build: SweepBuild, facts: ModelFacts) -> None:
-    """Add the nodes that follow load, whose facts settle their options."""
+def add_facts(build: SweepBuild, facts: ModelFacts) -> None:
+    """Give the build what load found, which settles the options of all later stages."""
     build.request = replace(build.request, known_facts=facts)
     build.request.check()
+
+
+def add_later(workspace: Workspace, build: SweepBuild) -> None:
+    """Add the nodes that follow load. The build's companions must have theirs already."""
+    build.borrowed = [node for other in build.companions.values() for node in other.nodes]
     nodes = build.nodes.copy()
     for stage in build.stages.values():
         for task in stage.resolve("tasks")(build.request) if stage.name != LOAD else ():
@@ -60,7 +65,7 @@ def _node(
         code,
         workspace.code.recipe(code),
         outside,
-        connect(stage, task, earlier),
+        connect(stage, task, earlier, build.companions),
     )
 
 

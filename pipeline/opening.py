@@ -35,6 +35,9 @@ def open_program(
         verdicts = stored.provenance.verdicts if stored.provenance else ()
         if not allow_failed:
             refuse_if_failed(verdicts, runner, ALLOW_FAILED)
+            for other in stored.companions:
+                remedy = f"That is the verdict on its companion, {other.checkpoint.id}. {ALLOW_FAILED}"
+                refuse_if_failed(other.verdicts, runner, remedy)
         is_judged = any(verdict.runner == runner for verdict in verdicts)
         if not is_judged and (fault := _probe_once(stored, program, options, runner, progress)):
             if not allow_failed:

@@ -24,7 +24,7 @@ def result_of(workspace: Workspace) -> Result:
     results = []
     for build in workspace.builds:
         results.append(_result(workspace, build, seen))
-        seen.update(filter(None, map(workspace.actions.get, build.nodes)))
+        seen.update(filter(None, map(workspace.actions.get, build.all_nodes)))
     return Result(results)
 
 
@@ -65,6 +65,7 @@ def _result(workspace: Workspace, build: SweepBuild, seen: set[Action]) -> Build
         failure=build.failure,
         reports=reports,
         provenance=asdict(provenance) if provenance else None,
+        companions={name: _result(workspace, other, seen) for name, other in build.companions.items()},
     )
 
 

@@ -4,6 +4,7 @@ pack.json, SHA256SUMS, validation.json, provenance.json, probe.json
 model/                     facts, config, generation settings and tokenizer
 <graph>/                   an export's graph and weights, such as language/ and vision/
     <part>/                a program
+companions/<name>/         a further model, with its own model/, graphs and provenance.json
 """
 
 import hashlib
@@ -11,9 +12,9 @@ import json
 import os
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
@@ -21,7 +22,7 @@ from pipeline.engine.cache.index import Index, backdate
 from pipeline.engine.cache.manifest import MANIFEST, is_inside
 from pipeline.engine.cache.store import STATE
 from pipeline.provenance import Provenance
-from pipeline.verdicts import refuse_if_failed
+from pipeline.verdicts import Verdict, refuse_if_failed
 from stages.errors import InputError, StageError, ValidationError
 from stages.lib.ir.interface import WEIGHTS_FILE, WEIGHTS_FILES
 from stages.lib.ir.program_spec import ProgramSpec
@@ -31,7 +32,7 @@ from stages.progress import Advance, Progress
 from stages.records import Record
 from stages.user_cache import cache_root
 
-MODEL = PurePosixPath("model")
+ROOT, MODEL, COMPANIONS = PurePosixPath(), PurePosixPath("model"), PurePosixPath("companions")
 CHECKSUMS = "SHA256SUMS"
 SCRIPT = "compile.sh"
 VALIDATION = "validation.json"
@@ -48,23 +49,29 @@ def check_destination(out: Path) -> None:
 
 
 def write_pack(
-    bundle: Bundle, provenance: Provenance, probe: Path | None, out: Path, progress: Progress
+    bundle: Bundle,
+    provenance: Provenance,
+    companions: Mapping[str, Provenance],
+    probe: Path | None,
+    out: Path,
+    progress: Progress,
 ) -> None:
-    """Write the pack whole, or not at all."""
-    if (verdict := provenance.verdict) is None or not verdict.ok:
-        raise ValidationError("The program has not passed validation, so it is not packed.")
-    refuse_if_failed(
-        provenance.verdicts, verdict.runner, "So it is not packed. `--force validate` tries it again."
-    )
+    """Write the pack whole, or not at all. `companions` has the provenance of each of the bundle's."""
+    verdict, *_ = map(_passing_verdict, (provenance, *companions.values()))
     check_destination(out)
     files = _contents(bundle) | {
         PurePosixPath(VALIDATION): f"{json.dumps(verdict.report, indent=1)}\n".encode(),
         PurePosixPath(Provenance.FILE): provenance.for_shipping().encode(),
     }
+    for companion, other in companions.items():
+        files[COMPANIONS / companion / Provenance.FILE] = other.for_shipping().encode()
     if probe:
         files[PurePosixPath(PROBE_FILE)] = probe
     sizes = {str(name): _size(source) for name, source in sorted(files.items())}
-    programs = {name: str(_folder_of(spec)) for name, spec in bundle.specs.items()}
+    own, others = (
+        _layout(bundle),
+        {name: _layout(each, COMPANIONS / name) for name, each in bundle.companions.items()},
+    )
     try:
         out = out.resolve()
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -73,7 +80,7 @@ def write_pack(
             draft = Path(scratch) / "pack"
             with progress.task("Packing", sum(sizes.values()), "bytes") as advance:
                 digests = {name: _write(draft / name, source, advance) for name, source in files.items()}
-            PackIndex(str(MODEL), programs, sizes).write(draft)
+            PackIndex(own.model, own.programs, sizes, others).write(draft)
             index = hashlib.sha256((draft / PackIndex.FILE).read_bytes()).hexdigest()
             lines = sorted((digests | {PurePosixPath(PackIndex.FILE): index}).items())
             (draft / CHECKSUMS).write_bytes("".join(f"{digest}  {name}\n" for name, digest in lines).encode())
@@ -83,6 +90,14 @@ def write_pack(
                 memory.remember_digest((out / name).stat(), digest)
     except OSError as error:
         raise StageError(f"Cannot write the pack to {out}: {error}.") from error
+
+
+def _passing_verdict(provenance: Provenance) -> Verdict:
+    if (verdict := provenance.verdict) is None or not verdict.ok:
+        raise ValidationError("The program has not passed validation, so it is not packed.")
+    remedy = "So it is not packed. `--force validate` tries it again."
+    refuse_if_failed(provenance.verdicts, verdict.runner, remedy)
+    return verdict
 
 
 def _publish(draft: Path, out: Path) -> None:
@@ -106,7 +121,13 @@ def _folder_of(spec: ProgramSpec) -> PurePosixPath:
     return PurePosixPath(graph.pack_folder or graph.name, spec.part.name)
 
 
-def _contents(bundle: Bundle) -> Files:
+def _layout(bundle: Bundle, root: PurePosixPath = ROOT) -> "Layout":
+    return Layout(
+        str(root / MODEL), {name: str(root / _folder_of(spec)) for name, spec in bundle.specs.items()}
+    )
+
+
+def _model_files(bundle: Bundle) -> Files:
     model = [
         bundle.model / ModelFacts.FILE,
         bundle.model / "config.json",
@@ -116,6 +137,13 @@ def _contents(bundle: Bundle) -> Files:
     files: Files = {MODEL / path.relative_to(bundle.model).as_posix(): path for path in model}
     for name, own in bundle.programs.items():
         files |= _program(own.folder, _folder_of(bundle.specs[name]))
+    return files
+
+
+def _contents(bundle: Bundle) -> Files:
+    files = _model_files(bundle)
+    for companion, other in bundle.companions.items():
+        files |= {COMPANIONS / companion / name: source for name, source in _model_files(other).items()}
     if scripts := sorted(name for name in files if name.name == SCRIPT):
         calls = "".join(f'sh "$here"/{shlex.quote(str(name))} "$@"\n' for name in scripts)
         heading = (
@@ -179,6 +207,18 @@ def _write(path: Path, source: Path | bytes, advance: Advance) -> str:
 
 
 @dataclass(frozen=True)
+class Layout:
+    """Says where a pack keeps one model, and each of its programs."""
+
+    model: str
+    programs: dict[str, str]
+
+    def bundle(self, pack: Path) -> Bundle:
+        programs = {part: Part.at(_inside(pack, name)) for part, name in self.programs.items()}
+        return Bundle(_inside(pack, self.model), programs)
+
+
+@dataclass(frozen=True)
 class PackIndex(Record):
     """Says where a pack keeps things. Paths are relative to its root."""
 
@@ -189,13 +229,14 @@ class PackIndex(Record):
     programs: dict[str, str]
     sizes: dict[str, int]
     """The size of every packed file. Their digests are in SHA256SUMS."""
+    companions: dict[str, Layout] = field(default_factory=dict)
 
 
 def read_pack(folder: Path, progress: Progress) -> Bundle:
     """Open a pack of any format, and refuse one whose bytes are not those that were packed."""
     index = PackIndex.read(folder)
-    programs = {part: Part.at(_inside(folder, name)) for part, name in index.programs.items()}
-    bundle = Bundle(_inside(folder, index.model), programs)
+    companions = {name: layout.bundle(folder) for name, layout in index.companions.items()}
+    bundle = replace(Layout(index.model, index.programs).bundle(folder), companions=companions)
     for name, size in index.sizes.items():
         path = _inside(folder, name)
         if not path.is_file() or path.stat().st_size != size:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from pipeline import preflight
 from pipeline.checkpoints import Checkpoints
+from pipeline.companions import add_companions, blaming, check_companion
 from pipeline.config.stages import LOAD
 from pipeline.engine.actions import Action
 from pipeline.engine.declaration import function
@@ -17,7 +18,7 @@ from pipeline.engine.execution.producer import describe
 from pipeline.engine.execution.survey import Finding, Forecast, Survey
 from pipeline.engine.nodes import Node, with_inner_steps
 from pipeline.engine.reasons import why_missing
-from pipeline.nodes import add_later, add_load
+from pipeline.nodes import add_facts, add_later, add_load
 from pipeline.workspace import SweepBuild, Workspace
 from stages.lib.estimates import device_bytes, token_capacity
 from stages.lib.models.checkpoints.folder import Checkpoint
@@ -52,6 +53,8 @@ class Plan:
     sizing: list[Sizing] = field(default_factory=list)
     """Each program's memory and work on its devices, by calculation."""
     notes: list[str] = field(default_factory=list)
+    companions: dict[str, "Plan"] = field(default_factory=dict)
+    """The plan of each further model that the build names. Its sizes are not in those above."""
 
     @property
     def disk_bytes(self) -> int:
@@ -79,8 +82,8 @@ class Planner:
         for build in workspace.alive:
             with workspace.failing(build):
                 self._fill(plans[build], build)
-        stored = sum(plan.disk_bytes for plan in plans.values())
-        memory = max(plan.memory_bytes for plan in plans.values())
+        every = [each for plan in plans.values() for each in (plan, *plan.companions.values())]
+        stored, memory = sum(plan.disk_bytes for plan in every), max(plan.memory_bytes for plan in every)
         disk = preflight.disk_shortfall([(workspace.store.root, stored), *self._downloads.items()])
         return list(plans.values()), list(
             filter(None, [disk, preflight.memory_shortfall("The build", memory)])
@@ -93,7 +96,15 @@ class Planner:
         plan.stages = [self._step([load])]
         if load.node not in self._facts:
             self._facts[load.node] = self._read_facts(load, checkpoint)
-        add_later(self._workspace, build, facts := self._facts[load.node])
+        add_facts(build, facts := self._facts[load.node])
+        if build in self._workspace.builds:
+            add_companions(self._workspace, build)
+        else:
+            check_companion(build.request)
+        for name, other in build.companions.items():
+            with blaming(name):
+                self._fill(plan.companions.setdefault(name, Plan()), other)
+        add_later(self._workspace, build)
         readers = list(filter(preflight.reads_weights, build.nodes))
         unknowable = [] if checkpoint.parts[0].weights else readers
         forecasts = {each.node: each for each in self._survey.forecast(build, unknowable)}

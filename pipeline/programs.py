@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
@@ -40,6 +40,8 @@ class StoredProgram:
     """Format 1 has none."""
     probe: Path | None = None
     """Its short probe. A program that never passed validation has none, and nor do formats 1 and 2."""
+    companions: tuple[Provenance, ...] = ()
+    """What is on record of the further models that it runs with."""
 
     @classmethod
     def in_cache(cls, store: Store, bundle: Bundle, digest: str, provenance: Provenance | None) -> Self:
@@ -75,7 +77,8 @@ def find_program(path: Path, locks: ExitStack, progress: Progress) -> StoredProg
     bundle, files = read_pack(path, progress), read_checksums(path)
     provenance = Provenance.read(path) if Provenance.FILE in files else None
     probe = path / PROBE_FILE if PROBE_FILE in files else None
-    return StoredProgram(bundle, hash_of(files), pack_index_folder(), provenance, probe)
+    companions = tuple(Provenance.read(other.model.parent) for other in bundle.companions.values())
+    return StoredProgram(bundle, hash_of(files), pack_index_folder(), provenance, probe, companions)
 
 
 def _hold_bundle(folder: Path, locks: ExitStack, progress: Progress) -> StoredProgram:
@@ -105,9 +108,12 @@ def _hold_bundle(folder: Path, locks: ExitStack, progress: Progress) -> StoredPr
 def _hold_parts(store: Store, manifest: Manifest, locks: ExitStack) -> StoredProgram:
     _hold(store, [manifest.path, *manifest.needs], locks)
     folder = store.root / manifest.path
-    bundle = Parts.read(folder).bundle(folder)
+    parts = Parts.read(folder)
+    paths = (Path(os.path.normpath(folder / path)) for path in parts.companions.values())
+    held = [_hold_bundle(path, locks, store.progress).provenance for path in paths]
     provenance = Provenance.of_artifact(store, manifest.digest)
-    return StoredProgram.in_cache(store, bundle, manifest.digest, provenance)
+    stored = StoredProgram.in_cache(store, parts.bundle(folder), manifest.digest, provenance)
+    return replace(stored, companions=tuple(filter(None, held)))
 
 
 def _hold_format_1(store: Store, folder: Path, manifest: KeyedManifest, locks: ExitStack) -> Bundle:

@@ -59,7 +59,8 @@ def stored_program(workspace: Workspace, build: SweepBuild) -> StoredProgram:
     """Return the programs of a build that has compiled them, as `open_program` takes them."""
     digest = _program_digests(workspace, build)[0]
     stored = StoredProgram.in_cache(workspace.store, workspace.bundle(build), digest, build.provenance)
-    return replace(stored, probe=probe_of(workspace, build) or stored.probe)
+    companions = tuple(other.provenance for other in build.companions.values() if other.provenance)
+    return replace(stored, probe=probe_of(workspace, build) or stored.probe, companions=companions)
 
 
 def _keep(path: Path, data: bytes) -> None:

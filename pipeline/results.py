@@ -56,6 +56,8 @@ class Build:
     """What stages other than validate add to the result, by the name that each declares."""
     provenance: dict[str, Any] | None = None
     """The programs' checkpoint, settings, tools and verdict."""
+    companions: dict[str, "Build"] = field(default_factory=dict)
+    """The result of each further model that the build's use names, such as a draft."""
 
     @property
     def ok(self) -> bool:
@@ -90,6 +92,7 @@ class Build:
             "validation": self.validation,
             "notes": self.notes,
             "provenance": self.provenance,
+            "companions": {name: other.to_json() for name, other in self.companions.items()},
         }
 
 

@@ -49,6 +49,8 @@ class SweepBuild(Goal):
     """It is None until the checkpoint has been opened."""
     provenance: Provenance | None = None
     """It is None until the build has ended with programs."""
+    companions: dict[str, "SweepBuild"] = field(default_factory=dict)
+    """The builds of the further models that its use names. They are not among the workspace's own."""
 
     @property
     def overrides(self) -> list[str]:
@@ -120,7 +122,7 @@ class Workspace:
             self.fail(build, error)
 
     def _announce(self, build: SweepBuild) -> None:
-        if len(self.builds) > 1:
+        if len(self.builds) > 1 and build in self.builds:
             self.progress.note(f"{self.swept(build)} failed: {build.failure}")
 
     def outcome(self, node: Node) -> Outcome:
@@ -136,7 +138,8 @@ class Workspace:
     def bundle(self, build: SweepBuild) -> Bundle:
         """Return the folders that a finished build generates from."""
         programs = {str(node.task.part): Part.at(self.folder(node)) for node in build.nodes_of(COMPILE)}
-        return Bundle(self.folder(build.nodes[0]), programs)
+        companions = {name: self.bundle(other) for name, other in build.companions.items()}
+        return Bundle(self.folder(build.nodes[0]), programs, companions=companions)
 
     def __enter__(self) -> Self:
         return self

@@ -55,6 +55,9 @@ def summarise(workspace: Workspace, result: Result, show: Callable[[str], None])
     for build, done in zip(workspace.builds, result.builds, strict=True):
         if _was_begun(done):
             show("\n".join([heading(workspace, build), *_lines(done)]))
+        for name, other in done.companions.items():
+            if _was_begun(other):
+                show("\n".join([f"Its companion {name}, {other.model}:", *_lines(other)]))
     for note in dict.fromkeys(note for done in result.builds for note in done.notes):
         show(f"Note: {note}")
 

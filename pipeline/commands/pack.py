@@ -24,9 +24,9 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         if result.ok:
             (build,) = workspace.builds
             assert build.provenance is not None
-            write_pack(
-                workspace.bundle(build), build.provenance, probe_of(workspace, build), out, console.progress
-            )
+            others = {name: each.provenance for name, each in build.companions.items() if each.provenance}
+            bundle, probe = workspace.bundle(build), probe_of(workspace, build)
+            write_pack(bundle, build.provenance, others, probe, out, console.progress)
             console.say(f"Packed into {out}")
         console.document({**result.to_json(), "path": out if result.ok else None})
         return report_failures(workspace, console)

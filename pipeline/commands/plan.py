@@ -36,6 +36,10 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
                     "Calculated for one run, not measured. A range is from a full context to an empty one:"
                 )
                 console.say(table([WORK_COLUMNS, *rows], right=range(1, 5)))
+            for name, other in plan.companions.items():
+                console.say(f"Its companion {name}:")
+                console.say(table([header, *map(_row, other.stages)], right=(3, 4)))
+                console.say(_estimates(other))
     for note in dict.fromkeys(note for plan in plans for note in plan.notes):
         console.say(f"Note: {note}")
     for warning in warnings:

@@ -33,14 +33,16 @@ class Composed:
 class Composer:
     """Composes configs from the built-in conf/, under the user's own folder and primary file if any."""
 
-    def __init__(self, config_dir: Path | None = None, config_name: str | None = None) -> None:
+    def __init__(
+        self, config_dir: Path | None = None, config_name: str | None = None, *, has_primary: bool = True
+    ) -> None:
         own = [Path(os.path.expanduser(config_dir)).absolute()] if config_dir else []  # noqa: PTH111
         if own and not own[0].is_dir():
             raise InputError(f"--config-dir {own[0]} is not a folder. Check the path.")
         self.folders = [*own, files.BUILT_IN]
         self.stages = read_stages(own)
         self.schema = _with_sections(settings_owners(self.stages))
-        self._primary = _read_primary(own, config_name)
+        self._primary = _read_primary(own, config_name) if has_primary else {}
         has_own_presets = any((folder / group).is_dir() for folder in own for group in GROUPS)
         self._is_built_in = not has_own_presets and not self._primary
         self._choices = _take_choices(self._primary)

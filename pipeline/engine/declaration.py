@@ -21,6 +21,8 @@ class Input:
     """Whether `run` gets a mapping from every part to its folder."""
     optional: bool = False
     """Whether `run` is called without this input where that stage has no task."""
+    of_companions: bool = False
+    """Whether `run` gets, in place of this build's own, a folder of that stage from each companion build."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,11 @@ def function(reference: str) -> Any:
 
 
 def _reads(stage: Stage, first: str) -> list[str]:
-    return [] if stage.name == first else [first, *(source.stage for source in stage.inputs.values())]
+    return (
+        []
+        if stage.name == first
+        else [first, *(each.stage for each in stage.inputs.values() if not each.of_companions)]
+    )
 
 
 def _check(stage: Stage, stages: Mapping[str, Stage]) -> None:

@@ -93,6 +93,12 @@ class Goal:
     failure: BuildError | None = None
     needs_every_artifact: bool = False
     """Whether an artifact that only holds standalone ones must be present all the same."""
+    borrowed: list[Node] = field(default_factory=list)
+    """The nodes of the other builds that its own read."""
+
+    @property
+    def all_nodes(self) -> list[Node]:
+        return [*self.borrowed, *self.nodes]
 
 
 def with_inner_steps(nodes: Sequence[Node]) -> list[list[Node]]:
@@ -105,11 +111,17 @@ def with_inner_steps(nodes: Sequence[Node]) -> list[list[Node]]:
     return [[*steps_of(node), node] for node in nodes if node.stage.step_of is None]
 
 
-def connect(stage: Stage, task: Task, earlier: Sequence[Node]) -> dict[str, Node | Mapping[str, Node]]:
-    """Return the task's inputs, chosen among the build's earlier nodes."""
+def connect(
+    stage: Stage, task: Task, earlier: Sequence[Node], companions: Mapping[str, Goal]
+) -> dict[str, Node | Mapping[str, Node]]:
+    """Return the task's inputs, chosen among the build's earlier nodes and those of its companions."""
     inputs: dict[str, Node | Mapping[str, Node]] = {}
     for name, source in stage.inputs.items():
-        candidates = [node for node in earlier if node.stage.name == source.stage]
+        if source.of_companions:
+            if companions:
+                inputs[name] = {key: _of_stage(goal.nodes, source)[0] for key, goal in companions.items()}
+            continue
+        candidates = _of_stage(earlier, source)
         if name in task.unread or (source.optional and not candidates):
             continue
         if source.all_parts:
@@ -117,6 +129,10 @@ def connect(stage: Stage, task: Task, earlier: Sequence[Node]) -> dict[str, Node
         else:
             inputs[name] = _choose(candidates, name, stage, task)
     return inputs
+
+
+def _of_stage(nodes: Sequence[Node], source: Input) -> list[Node]:
+    return [node for node in nodes if node.stage.name == source.stage]
 
 
 def _choose(candidates: Iterable[Node], name: str, reader: Stage, task: Task) -> Node:

@@ -19,14 +19,20 @@ def run(
     export: Path,
     prepared: Mapping[str, Path],
     binaries: Mapping[str, Path],
+    companions: Mapping[str, Path] | None = None,
 ) -> None:
-    """`out` already holds what the two earlier steps wrote for this part."""
+    """`out` already holds what the two earlier steps wrote for this part.
+
+    `companions` has a program of each further model. Their paths hold their digests, so this one's does too.
+    """
 
     def from_here(path: Path) -> str:
         return Path(os.path.relpath(path, out)).as_posix()
 
-    companions = {
+    parts = {
         part: PartPaths(from_here(folder), from_here(binaries.get(part, folder) / BINARY_FOLDER))
         for part, folder in prepared.items()
     }
-    Parts(from_here(model), companions | {options.part.name: PartPaths(".", BINARY_FOLDER)}).write(out)
+    parts[options.part.name] = PartPaths(".", BINARY_FOLDER)
+    others = {name: from_here(folder) for name, folder in (companions or {}).items()}
+    Parts(from_here(model), parts, others).write(out)

@@ -45,7 +45,7 @@ def write(build, tmp_path):
     bundle = Bundle(built.step("load").path, {"lang": Part.at(built.step("compile").path)})
     passed = decode(Provenance, json.loads(json.dumps(built.provenance)))
     return lambda **changes: pack.write_pack(
-        bundle, replace(passed, **changes), None, tmp_path / "pack", Progress()
+        bundle, replace(passed, **changes), {}, None, tmp_path / "pack", Progress()
     )
 
 

@@ -55,7 +55,7 @@ class Scheduler:
         """Run every reproducible action a second time, and fail those that give other bytes."""
         checked: set[Action] = set()
         for goal in goals:
-            for action in [self.actions[node] for node in goal.nodes if node.stage.reproducible]:
+            for action in [self.actions[node] for node in goal.all_nodes if node.stage.reproducible]:
                 outcome = self.outcomes[action]
                 if outcome.artifact and action not in checked:
                     checked.add(action)

@@ -64,7 +64,7 @@ class Survey:
         """Return a forecast for each of the goal's nodes, in their order."""
         known: dict[Node, Manifest] = {}
         forecasts = []
-        for node in goal.nodes:
+        for node in goal.all_nodes:
             if node in unknowable or not all(needed in known for needed in node.prerequisites):
                 forecasts.append(Forecast(node, None, Finding("unknown")))
                 continue

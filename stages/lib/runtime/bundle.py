@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -38,6 +38,8 @@ class Bundle:
     programs: Mapping[str, Part]
     notes: tuple[str, ...] = ()
     """What whoever runs it should know, such as that it failed validation."""
+    companions: Mapping[str, "Bundle"] = field(default_factory=dict)
+    """The further models that it runs with, such as a draft, by the names that its use gave them."""
 
     @cached_property
     def specs(self) -> dict[str, ProgramSpec]:
@@ -77,14 +79,17 @@ class Parts(Record):
     """Names all that a program in the cache is run with. Paths start at its folder, and hold digests."""
 
     FILE = "parts.json"
-    FORMAT = 2
+    FORMAT = 3
 
     model: str
     programs: dict[str, PartPaths]
+    companions: dict[str, str] = field(default_factory=dict)
+    """The folder of one program of each further model, whose own record names the rest."""
 
     def bundle(self, folder: Path) -> Bundle:
         def at(path: str) -> Path:
             return Path(os.path.normpath(folder / path))
 
         programs = {part: Part(at(paths.folder), at(paths.binary)) for part, paths in self.programs.items()}
-        return Bundle(at(self.model), programs)
+        companions = {name: Parts.read(at(path)).bundle(at(path)) for name, path in self.companions.items()}
+        return Bundle(at(self.model), programs, companions=companions)

@@ -56,6 +56,13 @@ class Use(ABC):
     def parts(self, request: "Request") -> Sequence[Part]:
         """Return the programs that are built. The first one's export is the result's `onnx_path`."""
 
+    def companions(self, request: "Request") -> Mapping[str, Sequence[str]]:
+        """Return the further models that the programs run with, such as a draft, and the overrides of each.
+
+        Each is an ordinary build for the same hardware, which `open` finds by name in `bundle.companions`.
+        """
+        return {}
+
     @abstractmethod
     def record_reference(self, run: "ReferenceRun") -> None:
         """Run transformers on the use's probes, and store the outputs for `comparison`."""
