@@ -18,7 +18,12 @@ def main(path: Path, runs: int) -> None:
     """Print each run's rates, and the memory that neither a mapped file nor the state accounts for."""
     with pipeline.load_program(path, threads=THREADS) as program:
         prompts = [random.Random(seed).choices(range(100, 5000), k=PROMPT_TOKENS) for seed in range(runs)]
-        settings = {"max_new_tokens": NEW_TOKENS, "ignore_stop": True, "reuse_prefix": False}
+        settings = {
+            "max_new_tokens": NEW_TOKENS,
+            "ignore_stop": True,
+            "reuse_prefix": False,
+            "checkpoint_settings": False,
+        }
         metrics = [program.generate([prompt], **settings).metrics for prompt in prompts]
         memory = psutil.Process().memory_info()
     spec = ProgramSpec.read(path.parent)

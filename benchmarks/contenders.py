@@ -50,11 +50,11 @@ class Run:
         return sum(step["seconds"] for step in self.build["stages"] if step["stage"] == stage)
 
 
-def run(*command: object) -> Run:
+def run(*command: object, cwd: Path = ROOT) -> Run:
     os.sync()  # What an earlier run left unwritten is not this one's to pay for.
     with TemporaryFile("w+") as stdout, TemporaryFile("w+", errors="replace") as stderr:
         started = perf_counter()
-        process = subprocess.Popen([str(word) for word in command], stdout=stdout, stderr=stderr, cwd=ROOT)
+        process = subprocess.Popen([str(word) for word in command], stdout=stdout, stderr=stderr, cwd=cwd)
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = perf_counter() - started, status
         stdout.seek(0)
@@ -101,6 +101,15 @@ def config_of(model_id: str) -> Path | None:
         return folder
     print(f"Skipped: {folder} is absent. Put the config.json of {model_id} there, or set BENCHMARK_CONFIGS.")
     return None
+
+
+def qwen_config(folder: Path) -> bool:
+    """Write Qwen3.5-35B-A3B's config if it is here, with a tenth of its vocabulary to suit four layers."""
+    if config := config_of("Qwen/Qwen3.5-35B-A3B"):
+        text = json.loads((config / "config.json").read_bytes())["text_config"]
+        text |= {"architectures": ["Qwen3_5MoeForCausalLM"], "vocab_size": text["vocab_size"] // 10}
+        (folder / "config.json").write_text(json.dumps(text | {"eos_token_id": 0}))
+    return config is not None
 
 
 @contextmanager

@@ -19,6 +19,9 @@ SECTIONS = {
     "full size speed": ("full_size_speed",),
     "calibration": ("calibrated_smollm2", "calibrated_granite"),
     "first token": ("first_token",),
+    "release": tuple(
+        f"release_{name}" for name in ("memory", "prefix", "gap", "smollm2", "granite", "qwen", "first_token")
+    ),
     "serving": ("serving",),
     "validation": ("validation_memory",),
 }

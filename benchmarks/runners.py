@@ -46,7 +46,11 @@ class Ours:
     def speed(self, *prompts: Sequence[int]) -> Speed:
         sleep(_SETTLE_S)
         metrics = self.program.generate(
-            prompts, max_new_tokens=NEW_TOKENS, ignore_stop=True, reuse_prefix=False
+            prompts,
+            max_new_tokens=NEW_TOKENS,
+            ignore_stop=True,
+            reuse_prefix=False,
+            checkpoint_settings=False,
         ).metrics
         return Speed(1000 * metrics.ttft_s, metrics.decode_tokens_per_s)
 
@@ -56,7 +60,7 @@ class Ours:
         return Rates(1000 * prompt / speed.ttft_ms, speed.decode)
 
     def logits(self, ids: Sequence[int]) -> np.ndarray:
-        sequences = self.program._sequences
+        sequences = self.program.sequences
         sequences.release(0)
         return sequences.extend({0: Span(ids)}, logits="all")[0]
 

@@ -139,7 +139,9 @@ def serving() -> Iterator[Figure]:
             with pipeline.load_program(program, threads=THREADS) as loaded:
 
                 def call(prompt: str) -> float:
-                    return loaded.generate(prompt, max_new_tokens=NEW_TOKENS, ignore_stop=True).metrics.ttft_s
+                    return loaded.generate(
+                        prompt, max_new_tokens=NEW_TOKENS, ignore_stop=True, checkpoint_settings=False
+                    ).metrics.ttft_s
 
                 # The difference is smaller than a machine's drift, so the turns are short and many.
                 rounds = race([partial(ask, own), call], clients=1, requests=1, repeats=25)

@@ -12,9 +12,9 @@ from benchmarks.contenders import (
     NEW_TOKENS,
     PROMPT_TOKENS,
     Rates,
-    config_of,
     ours,
     published,
+    qwen_config,
     run,
     scratch,
     seeded,
@@ -156,12 +156,9 @@ def granite_speed() -> Iterator[Figure]:
 
 def qwen_speed() -> Iterator[Figure]:
     """Time four layers of Qwen3.5-35B-A3B, with a tenth of its vocabulary to keep the proportions."""
-    if not (config := config_of("Qwen/Qwen3.5-35B-A3B")):
-        return
-    text = json.loads((config / "config.json").read_bytes())["text_config"]
-    text |= {"architectures": ["Qwen3_5MoeForCausalLM"], "vocab_size": text["vocab_size"] // 10}
     with scratch() as folder:
-        (folder / "config.json").write_text(json.dumps(text | {"eos_token_id": 0}))
+        if not qwen_config(folder):
+            return
         with seeded(folder, "--layers", 4) as checkpoint:
             yield from Contest("Qwen's shape", checkpoint, folder, is_seeded=True).rows()
 

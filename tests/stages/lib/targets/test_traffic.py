@@ -96,6 +96,7 @@ def test_each_request_gets_what_it_gets_alone(opened, monkeypatch, kind, target)
         assert ("on the CPU" in program.runner) == (target in ("cpu", "stock"))
         sequences = program.sequences
         is_exact = isinstance(sequences.allocator, PageAllocator)
+        assert is_exact == ("with our" in program.runner)
         check()
     assert any(each.finish_reason == "cancelled" for each in served)
     assert any(each.cached_tokens for each in served)
