@@ -40,7 +40,7 @@ from stages.lib.runtime.spans import Features, Span, image_span, join_features
 from stages.lib.runtime.state.budget import default_budget
 from stages.lib.runtime.text import TextCodec
 from stages.lib.runtime.text_stream import TextStream
-from stages.lib.runtime.tower import encode_image, fixed_grids
+from stages.lib.runtime.tower import encode_image, fixed_grids, max_patches
 from stages.progress import Progress
 
 
@@ -64,8 +64,6 @@ class Program(BaseProgram):
         self.facts.check_context(options.ctx_len)
         self.codec = TextCodec(bundle.model, self._files.opening)
         self.codec.decode([])  # This reads the tokenizer, which is then safe from a rename of its folder.
-        grids = fixed_grids(bundle.tower_spec) if bundle.tower_spec else []
-        self._pictures = PictureReader(bundle.model, self.facts, grids, self._files.opening)
         self._settings = CheckpointSettings(
             read_generation_config(bundle.model), self.facts.vocab_size, self.facts.stop_token_ids
         )
@@ -86,6 +84,10 @@ class Program(BaseProgram):
             budget = options.state_bytes or default_budget(round(weights))
             self._sequences = Sequences(spec, sessions[0], sessions[-1], budget)
             self._sessions = self._sessions.pop_all()
+        grids = fixed_grids(bundle.tower_spec) if bundle.tower_spec else []
+        self._pictures = PictureReader(
+            bundle.model, self.facts, grids, self._files.opening, max_patches(sessions[0])
+        )
         batcher = Batcher(self._sequences, self.facts.stop_token_ids)
         self._scheduler, self._worker = batcher.scheduler, Worker(batcher)
         self._sessions.callback(self._sequences.runner.close)

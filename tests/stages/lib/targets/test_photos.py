@@ -1,11 +1,15 @@
 """A target with free shapes takes a photo of any size, whatever `image_sizes` lists."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
 import pipeline
+from stages.errors import InputError
+from stages.lib.models.miniatures.tokenizer import SPECIAL_IDS
 from tests.checkpoints import miniature
 from tests.test_towers import chat_inputs, noise, processor_of
 
@@ -38,3 +42,17 @@ def test_photos_of_sizes_that_are_not_listed_get_transformers_logits(
             assert tokens[0] == expected.argmax()
             np.testing.assert_allclose(logprobs, expected[list(tokens)], atol=1e-4)
             assert ["ctx_len" in note for note in generated.notes] == [True] * bool(settings)
+
+
+@pytest.mark.slow
+def test_a_gpu_is_given_no_image_whose_scores_outgrow_a_binding(adapter, build, monkeypatch):
+    from stages.lib.targets.gpu import session
+
+    assert adapter.binding_bytes >= 2**27
+    monkeypatch.setattr(session, "usable_adapter", lambda _: replace(adapter, binding_bytes=4 * 200**2))
+    built = build("model=qwen3_vl", "hw=gpu", "precision=fp32", "ctx_len=256", "until=compile")
+    with pipeline.load_program(built.step("compile", "lang").path, threads=1) as program:
+        (note,) = program.generate("Which?", images=[noise((250, 410))], max_new_tokens=1).notes
+        assert "the most that this device takes, 160 x 288" in note
+        with pytest.raises(InputError, match="16 x 26 patches is more than the 200"):
+            program.generate([[SPECIAL_IDS["image_pad"]] * 104], images=[noise((250, 410))], max_new_tokens=1)
