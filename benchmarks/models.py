@@ -26,7 +26,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import pipeline
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import PartFiles
 from stages.lib.targets.cpu.inspecting import uncovered_operators
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
@@ -77,7 +77,7 @@ def _outcome(model_type: str, build: pipeline.Build) -> Outcome:
 
 def _left_to_stock(build: pipeline.Build) -> str:
     """Name the costly operators of a `cpu` build that our kernels do not cover, in any of its programs."""
-    parts = [Part.at(path.parent) for path in build.programs.values()]
+    parts = [PartFiles.at(path.parent) for path in build.programs.values()]
     if ProgramSpec.read(parts[0].folder).target != "cpu":
         return ""
     names = sorted({name for part in parts for name in uncovered_operators(part)})

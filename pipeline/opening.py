@@ -13,7 +13,7 @@ from pipeline.verdicts import ALLOW_FAILED, Runner, refuse_if_failed
 from stages.errors import InputError, StageError, ValidationError
 from stages.lib.ir.interface import WEIGHTS_FILES
 from stages.lib.runtime.base_program import BaseProgram
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.session import Session
 from stages.lib.targets import open_session
@@ -80,7 +80,7 @@ def _stamp(path: Path) -> tuple[str, int, int]:
     return path.name, status.st_size, status.st_mtime_ns
 
 
-def _open_session(part: Part, options: RunOptions) -> Session:
+def _open_session(part: PartFiles, options: RunOptions) -> Session:
     try:
         return open_session(part, options)
     except StageError as error:

@@ -27,7 +27,7 @@ from stages.errors import InputError, StageError, ValidationError
 from stages.lib.ir.interface import WEIGHTS_FILE, WEIGHTS_FILES
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
-from stages.lib.runtime.bundle import BINARY_FOLDER, GENERATION_CONFIG, PROBE_FILE, Bundle, Part, Parts
+from stages.lib.runtime.bundle import BINARY_FOLDER, GENERATION_CONFIG, PROBE_FILE, Bundle, PartFiles, Parts
 from stages.progress import Advance, Progress
 from stages.records import Record
 from stages.user_cache import cache_root
@@ -214,7 +214,7 @@ class Layout:
     programs: dict[str, str]
 
     def bundle(self, pack: Path) -> Bundle:
-        programs = {part: Part.at(_inside(pack, name)) for part, name in self.programs.items()}
+        programs = {part: PartFiles.at(_inside(pack, name)) for part, name in self.programs.items()}
         return Bundle(_inside(pack, self.model), programs)
 
 

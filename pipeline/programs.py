@@ -17,7 +17,7 @@ from pipeline.provenance import Provenance
 from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
-from stages.lib.runtime.bundle import BINARY_FOLDER, PROBE_FILE, Bundle, Part, Parts
+from stages.lib.runtime.bundle import BINARY_FOLDER, PROBE_FILE, Bundle, PartFiles, Parts
 from stages.lib.targets import target_of
 from stages.lib.targets.protocol import Target
 from stages.lib.uses import stored_use
@@ -121,7 +121,7 @@ def _hold_format_1(store: Store, folder: Path, manifest: KeyedManifest, locks: E
     if origin is None or origin.model is None:
         raise InputError(f"The cache has lost which tokenizer goes with {folder}. {BUILD_AGAIN}")
     _hold(store, origin.needs, locks)
-    programs = {part: Part.at(store.root / path) for part, path in origin.programs.items()}
+    programs = {part: PartFiles.at(store.root / path) for part, path in origin.programs.items()}
     return Bundle(store.root / origin.model, programs)
 
 

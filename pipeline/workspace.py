@@ -22,7 +22,7 @@ from pipeline.provenance import Provenance
 from stages.errors import BuildError, InputError
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.request import Request
-from stages.lib.runtime.bundle import Bundle, Part
+from stages.lib.runtime.bundle import Bundle, PartFiles
 from stages.lib.settings import CacheConfig
 from stages.progress import Progress
 
@@ -137,7 +137,7 @@ class Workspace:
 
     def bundle(self, build: SweepBuild) -> Bundle:
         """Return the folders that a finished build generates from."""
-        programs = {str(node.task.part): Part.at(self.folder(node)) for node in build.nodes_of(COMPILE)}
+        programs = {str(node.task.part): PartFiles.at(self.folder(node)) for node in build.nodes_of(COMPILE)}
         companions = {name: self.bundle(other) for name, other in build.companions.items()}
         return Bundle(self.folder(build.nodes[0]), programs, companions=companions)
 

@@ -64,7 +64,7 @@ def test_a_miniature_names_a_real_model():
 def test_the_table_groups_refusals_by_cause():
     page = models.render({name: models.try_type(name) for name in ("bart", "marian")})
     assert "0 on `cpu` and 0 on `ai100`" in page
-    assert "| It is an encoder-decoder model. Only decoder-only models build. | `bart`, `marian` |" in page
+    assert "| It is an encoder-decoder model. Only decoder-only models generate. | `bart`, `marian` |" in page
 
 
 def test_one_column_of_the_table_is_refreshed_and_the_others_are_kept(tmp_path):

@@ -21,6 +21,7 @@ from stages.lib.runtime.generation import cancelling
 from stages.lib.runtime.program import Program
 from stages.lib.runtime.sampling import Sampling
 from stages.lib.runtime.spans import Span
+from stages.lib.uses import require_generation
 from stages.progress import Progress
 
 # Otherwise `datasets` and `evaluate` report to their makers each time that they load something, even a file.
@@ -36,6 +37,7 @@ class ProgramLM(TemplateLM):
     """Answers the harness's requests with an open program, which stays the caller's to close."""
 
     def __init__(self, program: Program, *, seed: int = 0, progress: Progress | None = None) -> None:
+        require_generation(program.facts.use, "The harness")
         super().__init__()
         self._program, self._seed, self._progress = program, seed, progress or Progress()
         self._codec = program.codec

@@ -12,7 +12,7 @@ from stages.lib.ir.interface import Port
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.parameters import Parameters
-from stages.lib.runtime.bundle import Bundle, Part
+from stages.lib.runtime.bundle import Bundle, PartFiles
 from stages.lib.runtime.program import Program
 from stages.lib.runtime.session import Session
 from stages.lib.targets import find_target
@@ -54,14 +54,14 @@ def run_on_tasks(
 
 
 def _bundle(model: Path, programs: Mapping[str, Path]) -> Bundle:
-    return Bundle(model, {name: Part.at(folder) for name, folder in programs.items()})
+    return Bundle(model, {name: PartFiles.at(folder) for name, folder in programs.items()})
 
 
 def open_program(bundle: Bundle, device: Device, progress: Progress) -> Program:
     """Open a program as it is shipped, or with a card's arithmetic if the device simulates that."""
     target, added = find_target(device.target), list[Port]()
 
-    def open_session(part: Part) -> Session:
+    def open_session(part: PartFiles) -> Session:
         if not device.simulate:
             return target.open_session(part, device.run)
         opened = target.open_inspected(part, device.run, Inspection(simulate=True, all_logits=True))

@@ -12,7 +12,9 @@ def tasks(request: Request) -> list[Task]:
     tasks = []
     for graph in request.graphs:
         precision = request.precision_of(graph).exported_as
-        slots = graph.keeps_state and request.target.static_shapes and bool(request.config.full_batch_size)
+        slots = (
+            graph.keeps_state and request.target.takes_batch_index and bool(request.config.full_batch_size)
+        )
         options = ExportOptions(
             target=request.target_name,
             precision=precision,

@@ -8,7 +8,7 @@ from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.comparison import Findings, ValidationRun, WeightCheck
 from stages.lib.probes.options import ValidateOptions
 from stages.lib.probes.report import ValidationReport, finite
-from stages.lib.runtime.bundle import Bundle, Part
+from stages.lib.runtime.bundle import Bundle, PartFiles
 from stages.lib.targets.protocol import NarrowFloats
 from stages.lib.thread_pools import considerate_threads
 from stages.lib.uses import find_use
@@ -26,7 +26,7 @@ def run(
     programs: Mapping[str, Path],
 ) -> None:
     """Write the report and a short probe into `out`, or raise a `ValidationError` with the report."""
-    bundle = Bundle(model, {name: Part.at(folder) for name, folder in programs.items()})
+    bundle = Bundle(model, {name: PartFiles.at(folder) for name, folder in programs.items()})
     comparison = find_use(options.use).comparison(ValidationRun(bundle, reference, options, progress))
     found = comparison.compare()
     report = _judge_correctness(found, WeightCheck.read(reference), ModelFacts.read(model), options)

@@ -48,8 +48,8 @@ def tasks(request: Request) -> list[Task]:
 
 
 def _attention_bytes(request: Request) -> int:
-    """Return the memory of attention at fixed shapes, where it scores all of the cache that it reads."""
-    if not (request.target.static_shapes and request.stateful_parts):
+    """Return the memory of attention's scores, on a target that scores all of the cache that it reads."""
+    if not (request.target.scores_whole_cache and request.stateful_parts):
         return 0
     shapes, forms = request.shapes, request.programs[0].forms
     furthest = max(boundaries_to_probe(request), default=0)

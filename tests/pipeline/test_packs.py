@@ -12,7 +12,7 @@ import pipeline
 from pipeline import packs as pack
 from pipeline.provenance import Provenance
 from pipeline.verdicts import Verdict
-from stages.lib.runtime.bundle import Bundle, Part
+from stages.lib.runtime.bundle import Bundle, PartFiles
 from stages.progress import Progress
 from stages.records import decode
 
@@ -42,7 +42,7 @@ def packed(cli, tmp_path):
 @pytest.fixture
 def write(build, tmp_path):
     built = build("model=llama", *SMALL)
-    bundle = Bundle(built.step("load").path, {"lang": Part.at(built.step("compile").path)})
+    bundle = Bundle(built.step("load").path, {"lang": PartFiles.at(built.step("compile").path)})
     passed = decode(Provenance, json.loads(json.dumps(built.provenance)))
     return lambda **changes: pack.write_pack(
         bundle, replace(passed, **changes), {}, None, tmp_path / "pack", Progress()

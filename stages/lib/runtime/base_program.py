@@ -6,7 +6,7 @@ from typing import Self
 
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
-from stages.lib.runtime.bundle import Bundle, Part
+from stages.lib.runtime.bundle import Bundle, PartFiles
 from stages.lib.runtime.program_files import ProgramFiles
 from stages.lib.runtime.session import Session
 from stages.progress import Progress
@@ -16,7 +16,7 @@ class BaseProgram:
     """A loaded model, which owns the sessions of its parts. Use it in a `with` block, or call `close`."""
 
     def __init__(
-        self, bundle: Bundle, open_session: Callable[[Part], Session], progress: Progress | None = None
+        self, bundle: Bundle, open_session: Callable[[PartFiles], Session], progress: Progress | None = None
     ) -> None:
         self.bundle, self._open_session, self._progress = bundle, open_session, progress or Progress()
         self._files = ProgramFiles.of(bundle)

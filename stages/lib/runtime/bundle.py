@@ -17,7 +17,7 @@ PROBE_FILE = "probe.json"
 
 
 @dataclass(frozen=True)
-class Part:
+class PartFiles:
     """Says where the files of one compiled part lie."""
 
     folder: Path
@@ -35,7 +35,7 @@ class Part:
 class Bundle:
     model: Path
     """Holds model.json, config.json, generation_config.json and tokenizer/."""
-    programs: Mapping[str, Part]
+    programs: Mapping[str, PartFiles]
     notes: tuple[str, ...] = ()
     """What whoever runs it should know, such as that it failed validation."""
     companions: Mapping[str, "Bundle"] = field(default_factory=dict)
@@ -90,6 +90,8 @@ class Parts(Record):
         def at(path: str) -> Path:
             return Path(os.path.normpath(folder / path))
 
-        programs = {part: Part(at(paths.folder), at(paths.binary)) for part, paths in self.programs.items()}
+        programs = {
+            part: PartFiles(at(paths.folder), at(paths.binary)) for part, paths in self.programs.items()
+        }
         companions = {name: Parts.read(at(path)).bundle(at(path)) for name, path in self.companions.items()}
         return Bundle(at(self.model), programs, companions=companions)

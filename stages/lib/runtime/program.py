@@ -13,7 +13,7 @@ import numpy as np
 from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.base_program import BaseProgram
-from stages.lib.runtime.bundle import Bundle, Part, read_generation_config
+from stages.lib.runtime.bundle import Bundle, PartFiles, read_generation_config
 from stages.lib.runtime.checkpoint_settings import CheckpointSettings
 from stages.lib.runtime.completion import Completion, Update
 from stages.lib.runtime.conversation import Conversation
@@ -50,7 +50,7 @@ class Program(BaseProgram):
     def __init__(
         self,
         bundle: Bundle,
-        open_session: Callable[[Part], Session],
+        open_session: Callable[[PartFiles], Session],
         progress: Progress | None = None,
         as_opened: Callable[[ProgramSpec], ProgramSpec] = lambda spec: spec,
         options: RunOptions | None = None,

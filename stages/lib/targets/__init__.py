@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.plugins import Plugins
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.protocol import Target
 
@@ -18,11 +18,11 @@ _TARGETS = Plugins[Target[Any, Any]](Target, __name__, "hw.target", "docs/target
 target_names, find_target = _TARGETS.names, _TARGETS.find
 
 
-def open_session(part: Part, options: RunOptions) -> "Session":
+def open_session(part: PartFiles, options: RunOptions) -> "Session":
     """Open a compiled part on the target that it was built for."""
     return target_of(part).open_session(part, options)
 
 
-def target_of(part: Part) -> Target[Any, Any]:
+def target_of(part: PartFiles) -> Target[Any, Any]:
     """Return the target that a compiled part was built for."""
     return _TARGETS.find_stored(ProgramSpec.read(part.folder).target, part.folder)

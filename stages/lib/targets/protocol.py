@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from stages.errors import StageError
-from stages.lib import parts
 from stages.lib.ir.forms import Forms
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
+from stages.lib.parts import Part
 from stages.lib.quantize.precision import Precision
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.checks import Check
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from stages.lib.runtime.session import Session
 
 Settings = TypeVar("Settings")
+VendorSettings = TypeVar("VendorSettings", contravariant=True)
 Hardware = TypeVar("Hardware")
 Step = Literal["export", "prepare", "validate"]
 
@@ -52,7 +53,45 @@ class Kernels:
     """Why the stock operators run although nobody chose them."""
 
 
-class Target(Protocol[Settings, Hardware]):
+class VendorCompiled(Protocol[VendorSettings, Hardware]):
+    """Groups the members for a target whose programs a vendor's compiler fixes for one card.
+
+    The defaults suit every other target.
+    """
+
+    uncompiled_note: str | None = None
+    """What the user is told of a program that was prepared, but for which no vendor's compiler ran."""
+
+    def fitted(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> Hardware:
+        """Return the program's hardware, with the settings decided that depend on the model's size."""
+        return options.hardware
+
+    def check_fit(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> None:
+        """Raise an `InputError` if the device cannot hold the program."""
+        return
+
+    def tuning_code(self, options: CompileOptions[Hardware]) -> Code | None:
+        """Return the code that `tune` runs, or None if this program needs no tuning."""
+        return None
+
+    def tune(self, prepared: Path, model: Path, progress: Progress) -> None:
+        """Settle the prepared files that depend on running the graph. `model` holds facts and tokenizer."""
+        raise StageError(f"{type(self).__name__} asks for tuning, so it must define `tune`.")
+
+    def vendor_call(self, settings: VendorSettings, options: CompileOptions[Hardware]) -> VendorCall | None:
+        """Describe the call of the vendor's compiler. None means that there is no compiler to call."""
+        return None
+
+    def compile(self, out: Path, options: VendorOptions, arguments: list[str], progress: Progress) -> None:
+        """Make the call that `vendor_call` described. It writes only `out/qpc/` and `out/*.log`."""
+        raise StageError(f"{options.target} describes a vendor's call, so it must define `compile`.")
+
+    def narrow_floats(self, programs: Sequence[CompileOptions[Hardware]]) -> NarrowFloats | None:
+        """Describe the type that the device computes these programs in. None means float32."""
+        return None
+
+
+class Target(VendorCompiled[Settings, Hardware], Protocol[Settings, Hardware]):
     """Builds and runs programs for one kind of hardware.
 
     A target subclasses this, and imports whatever is heavy inside the method that needs it.
@@ -63,7 +102,7 @@ class Target(Protocol[Settings, Hardware]):
     precisions: tuple[Precision, ...]
     """The precisions on offer, the default first."""
     static_shapes: bool
-    """Whether a program runs only at its compiled shapes, so that chunks are padded and rows name slots."""
+    """Whether a program runs only at its compiled shapes, so that its inputs are padded to them."""
     graph: str
     """The ONNX file that the host can run, relative to the prepared folder."""
     code: Mapping[Step, Code]
@@ -72,18 +111,26 @@ class Target(Protocol[Settings, Hardware]):
     """The most tokens of a row that one run can take. A larger `prefill_seq_len` shrinks to it."""
     card_resource: str | None = None
     """What a Ray node must declare to run programs on the target's card."""
-    uncompiled_note: str | None = None
-    """What the user is told of a program that was prepared, but for which no vendor's compiler ran."""
+
+    @property
+    def takes_batch_index(self) -> bool:
+        """Whether a graph with `full_batch_size` holds every slot's state, and is told each row's slot."""
+        return self.static_shapes
+
+    @property
+    def scores_whole_cache(self) -> bool:
+        """Whether attention holds a score for every place that it reads, even those that are still empty."""
+        return self.static_shapes
 
     @abstractmethod
-    def hardware(self, settings: Settings, part: parts.Part) -> Hardware:
+    def hardware(self, settings: Settings, part: Part) -> Hardware:
         """Check the settings, and return a frozen dataclass of those that are compiled into this part."""
 
     def run_options(self, settings: Settings) -> RunOptions:
         """Check and return the settings that say where a program runs. A subclass may carry further ones."""
         return RunOptions()
 
-    def host_kernels(self, options: RunOptions, part: Part | None = None) -> Kernels:
+    def host_kernels(self, options: RunOptions, part: PartFiles | None = None) -> Kernels:
         """Return the kernels that the host would run here, for this program or for a newly built one.
 
         A verdict and an evaluation are keyed by them.
@@ -106,17 +153,9 @@ class Target(Protocol[Settings, Hardware]):
         """Check this machine for `doctor`, which prints each outcome as it comes. `scratch` is empty."""
         return ()
 
-    def fitted(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> Hardware:
-        """Return the program's hardware, with the settings decided that depend on the model's size."""
-        return options.hardware
-
     def sizing(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing | None:
         """Calculate a program's memory and work on its devices. None means that it runs on the host."""
         return None
-
-    def check_fit(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> None:
-        """Raise an `InputError` if the device cannot hold the program."""
-        return
 
     @abstractmethod
     def dialect(self) -> "Dialect":
@@ -135,33 +174,15 @@ class Target(Protocol[Settings, Hardware]):
     ) -> None:
         """Write the program's own files into `out`, which lies in `export`, without a vendor's tools."""
 
-    def tuning_code(self, options: CompileOptions[Hardware]) -> Code | None:
-        """Return the code that `tune` runs, or None if this program needs no tuning."""
-        return None
-
-    def tune(self, prepared: Path, model: Path, progress: Progress) -> None:
-        """Settle the prepared files that depend on running the graph. `model` holds facts and tokenizer."""
-        raise StageError(f"{type(self).__name__} asks for tuning, so it must define `tune`.")
-
-    def vendor_call(self, settings: Settings, options: CompileOptions[Hardware]) -> VendorCall | None:
-        """Describe the call of the vendor's compiler. None means that there is no compiler to call."""
-        return None
-
-    def compile(self, out: Path, options: VendorOptions, arguments: list[str], progress: Progress) -> None:
-        """Make the call that `vendor_call` described. It writes only `out/qpc/` and `out/*.log`."""
-        raise StageError(f"{options.target} describes a vendor's call, so it must define `compile`.")
-
     @abstractmethod
-    def open_session(self, part: Part, options: RunOptions) -> "Session":
+    def open_session(self, part: PartFiles, options: RunOptions) -> "Session":
         """Open a program as it is shipped."""
 
     @abstractmethod
-    def open_inspected(self, part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
+    def open_inspected(
+        self, part: PartFiles, options: RunOptions, inspection: Inspection
+    ) -> InspectedProgram:
         """Open a program for validation, changed only in the ways that the inspection asks for."""
-
-    def narrow_floats(self, programs: Sequence[CompileOptions[Hardware]]) -> NarrowFloats | None:
-        """Describe the type that the device computes these programs in. None means float32."""
-        return None
 
     def overflow_cause(self, programs: Sequence[CompileOptions[Hardware]]) -> str | None:
         """Name what these programs store in a narrow type, and the remedy, for when they give infinities."""

@@ -15,13 +15,12 @@ if TYPE_CHECKING:
     from stages.lib.models.checkpoints.folder import Checkpoint
     from stages.lib.probes.comparison import Comparison, ReferenceRun, ValidationRun
     from stages.lib.request import Request
-    from stages.lib.runtime import bundle
     from stages.lib.runtime.base_program import BaseProgram
-    from stages.lib.runtime.bundle import Bundle
+    from stages.lib.runtime.bundle import Bundle, PartFiles
     from stages.lib.runtime.session import Session
 
 UseStep = Literal["load", "transform", "reference", "validate"]
-OpenSession = Callable[["bundle.Part"], "Session"]
+OpenSession = Callable[["PartFiles"], "Session"]
 
 
 class Use(ABC):

@@ -13,7 +13,7 @@ from stages.lib.probes.comparison import Findings, ReferenceRun, ValidationRun
 from stages.lib.probes.measures import TOLERANCE
 from stages.lib.probes.report import ValidationReport, finite
 from stages.lib.probes.statistics import relative_error
-from stages.lib.runtime.bundle import PROBE_FILE, Part
+from stages.lib.runtime.bundle import PROBE_FILE, PartFiles
 from stages.lib.runtime.session import Session, Tensors
 from stages.lib.targets import find_target
 from stages.lib.targets.inspection import PEAK, Inspection
@@ -117,7 +117,7 @@ class OutputComparison:
         """Return the probes' outputs, and what ran them. An inspection of None means as shipped."""
         target, where = find_target(self._run.options.target), self._run.options.run
 
-        def open_session(files: Part) -> Any:
+        def open_session(files: PartFiles) -> Any:
             if inspection is None:
                 return target.open_session(files, where)
             return _PeakWatcher(target.open_inspected(files, where, inspection).session, self._peaks)

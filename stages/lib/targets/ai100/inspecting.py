@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.ai100.node_precision import NODE_PRECISION, read_fp32_nodes
 from stages.lib.targets.ai100.simulation import Arithmetic, simulate
@@ -15,7 +15,7 @@ from stages.lib.targets.shared.host import HostSession
 from stages.lib.targets.shared.inspecting import inspect_graph
 
 
-def open_inspected(part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
+def open_inspected(part: PartFiles, options: RunOptions, inspection: Inspection) -> InspectedProgram:
     rounded: dict[str, np.ndarray] = {}
 
     def as_on_the_device(model: ir.Model) -> None:

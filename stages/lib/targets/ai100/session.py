@@ -11,7 +11,7 @@ import numpy as np
 from stages.errors import InputError, StageError
 from stages.lib.ir.interface import PADDING, RETAINED, WEIGHTS_FILE
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.forks import HomeProcess, never_freed_in_forks
 from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.session import Session, Tensors
@@ -35,7 +35,7 @@ def _forget_the_parents_sessions() -> None:
 os.register_at_fork(after_in_child=_forget_the_parents_sessions)
 
 
-def open_session(part: Part, options: RunOptions) -> Session:
+def open_session(part: PartFiles, options: RunOptions) -> Session:
     """Open the program on a card if it has a QPC and the devices are there, or else on the host."""
     folder = part.folder
     spec = ProgramSpec.read(folder)

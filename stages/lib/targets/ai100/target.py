@@ -6,12 +6,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from stages.lib import parts
 from stages.lib.ir.forms import Forms
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
+from stages.lib.parts import Part
 from stages.lib.quantize.precision import Precision
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.ai100 import arguments, inputs, memory, options, sdk
 from stages.lib.targets.ai100.forms import choose_forms
@@ -53,7 +53,7 @@ class Ai100(Target[Settings, Hardware]):
         "where the SDK is installed (hw.sdk_root), or `pack --out DIR` and run DIR/compile.sh there."
     )
 
-    def hardware(self, settings: Settings, part: parts.Part) -> Hardware:
+    def hardware(self, settings: Settings, part: Part) -> Hardware:
         return options.hardware(settings, part)
 
     def run_options(self, settings: Settings) -> RunOptions:
@@ -114,12 +114,14 @@ class Ai100(Target[Settings, Hardware]):
 
         compile_program(out, options, arguments, progress)
 
-    def open_session(self, part: Part, options: RunOptions) -> "Session":
+    def open_session(self, part: PartFiles, options: RunOptions) -> "Session":
         from stages.lib.targets.ai100.session import open_session
 
         return open_session(part, replace(options, sdk_root=options.sdk_root or sdk.DEFAULT_ROOT))
 
-    def open_inspected(self, part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
+    def open_inspected(
+        self, part: PartFiles, options: RunOptions, inspection: Inspection
+    ) -> InspectedProgram:
         from stages.lib.targets.ai100.inspecting import open_inspected
 
         return open_inspected(part, options, inspection)

@@ -8,7 +8,7 @@ from onnx import ModelProto
 
 from stages.lib.ir.builder import GraphBuilder, attributes
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.cpu.caches import widen_caches
 from stages.lib.targets.cpu.library import LAYERED_GRAPH, OWN_GRAPH, kernels_for
@@ -25,7 +25,7 @@ _EXACT_TERMS = 3
 """An activation that is the sum of so many int8 terms has the accuracy of float32."""
 
 
-def open_inspected(part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
+def open_inspected(part: PartFiles, options: RunOptions, inspection: Inspection) -> InspectedProgram:
     """Inspect the graph of the dialect that runs here."""
     is_ours = kernels_for(part, options.kernels).library is not None
     return inspect_graph(
@@ -37,7 +37,7 @@ def open_inspected(part: Part, options: RunOptions, inspection: Inspection) -> I
     )
 
 
-def uncovered_operators(part: Part) -> dict[str, int]:
+def uncovered_operators(part: PartFiles) -> dict[str, int]:
     """Count, by type, the costly operators that stay ONNX Runtime's when our kernels run this program."""
     name = OWN_GRAPH if (part.folder / OWN_GRAPH).is_file() else ProgramSpec.read(part.folder).graph
     model = ir.from_proto(ModelProto.FromString(flattened((part.folder / name).read_bytes())))

@@ -5,7 +5,7 @@ import platform
 from functools import cache
 
 from stages.errors import InputError
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import PartFiles
 from stages.lib.targets.cpu.compilation import INSTRUCTION_SETS, PACKAGE, library_name
 from stages.lib.targets.protocol import Kernels
 
@@ -22,7 +22,7 @@ _STAND_IN = "ONNX Runtime's stock operators run in place of our faster kernels"
 _TITLES = {"avx512": "AVX-512 VNNI", "avx2": "AVX2"}
 
 
-def kernels_for(part: Part, choice: str) -> Kernels:
+def kernels_for(part: PartFiles, choice: str) -> Kernels:
     """Return the kernels that run this program here. Ours need a graph in today's operator set."""
     kernels = choose_kernels(choice)
     if kernels.library and not (part.folder / OWN_GRAPH).is_file():

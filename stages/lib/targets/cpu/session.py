@@ -6,7 +6,7 @@ import numpy as np
 
 from stages.lib.cores import usable_cores
 from stages.lib.ir.paging import Pool, is_pool
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.cpu.library import OWN_GRAPH, kernels_for
 from stages.lib.targets.shared.host import HostSession
@@ -17,7 +17,7 @@ _DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16"}
 class CpuSession(HostSession):
     """A session that has `pools` if its graph is paged. Its caller then owns the state, and feeds it."""
 
-    def __init__(self, part: Part, options: RunOptions, graph: bytes | None = None) -> None:
+    def __init__(self, part: PartFiles, options: RunOptions, graph: bytes | None = None) -> None:
         """Open the program, or in place of its graph an edited copy."""
         kernels = kernels_for(part, options.kernels)
         if kernels.library:

@@ -7,11 +7,11 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from stages.errors import InputError
-from stages.lib import parts
 from stages.lib.ir.interface import GRAPH_FILE
 from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.parts import Part
 from stages.lib.quantize.precision import Precision
-from stages.lib.runtime.bundle import BINARY_FOLDER, Part
+from stages.lib.runtime.bundle import BINARY_FOLDER, PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.cpu.library import choose_kernels, kernels_for
@@ -60,7 +60,7 @@ class Cpu(Target[Settings, Hardware]):
         }
     )
 
-    def hardware(self, settings: Settings, part: parts.Part) -> Hardware:
+    def hardware(self, settings: Settings, part: Part) -> Hardware:
         return Hardware(settings.fp16_kv_cache)
 
     def run_options(self, settings: Settings) -> RunOptions:
@@ -72,7 +72,7 @@ class Cpu(Target[Settings, Hardware]):
             threads=settings.threads, kernels=settings.kernels, state_memory=settings.state_memory
         )
 
-    def host_kernels(self, options: RunOptions, part: Part | None = None) -> Kernels:
+    def host_kernels(self, options: RunOptions, part: PartFiles | None = None) -> Kernels:
         return kernels_for(part, options.kernels) if part else choose_kernels(options.kernels)
 
     def overflow_cause(self, programs: Sequence[CompileOptions[Hardware]]) -> str | None:
@@ -92,12 +92,14 @@ class Cpu(Target[Settings, Hardware]):
 
         prepare(out, export, spec, fp16_cache=hardware.fp16_kv_cache)
 
-    def open_session(self, part: Part, options: RunOptions) -> "Session":
+    def open_session(self, part: PartFiles, options: RunOptions) -> "Session":
         from stages.lib.targets.cpu.session import CpuSession
 
         return CpuSession(part, options)
 
-    def open_inspected(self, part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
+    def open_inspected(
+        self, part: PartFiles, options: RunOptions, inspection: Inspection
+    ) -> InspectedProgram:
         from stages.lib.targets.cpu.inspecting import open_inspected
 
         return open_inspected(part, options, inspection)

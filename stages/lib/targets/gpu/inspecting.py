@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from stages.lib.ir.lowering import serialised
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.gpu.placement import keep_on_device
 from stages.lib.targets.gpu.session import GpuSession
@@ -15,7 +15,7 @@ from stages.lib.targets.inspection import InspectedProgram, Inspection
 from stages.lib.targets.shared.inspecting import inspect_graph
 
 
-def open_inspected(part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
+def open_inspected(part: PartFiles, options: RunOptions, inspection: Inspection) -> InspectedProgram:
     def open_graph(graph: bytes) -> GpuSession:
         model = ir.from_proto(onnx.load_from_string(graph))
         keep_on_device(model)  # The inspection's own nodes must not prevent capture.

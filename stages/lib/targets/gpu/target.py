@@ -7,14 +7,14 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from stages.errors import InputError
-from stages.lib import parts
 from stages.lib.ir.context_forms import ContextForms
 from stages.lib.ir.forms import Forms
 from stages.lib.ir.interface import GRAPH_FILE
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
+from stages.lib.parts import Part
 from stages.lib.quantize.precision import Precision
-from stages.lib.runtime.bundle import BINARY_FOLDER, Part
+from stages.lib.runtime.bundle import BINARY_FOLDER, PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.checks import Check
 from stages.lib.targets.compile_options import CompileOptions
@@ -48,7 +48,7 @@ class Gpu(Target[Settings, None]):
     longest_chunk = LONGEST_CHUNK
     card_resource = "gpu_adapter"
 
-    def hardware(self, settings: Settings, part: parts.Part) -> None:
+    def hardware(self, settings: Settings, part: Part) -> None:
         """There is one provider so far, and nothing about an adapter is compiled in."""
 
     def run_options(self, settings: Settings) -> RunOptions:
@@ -91,12 +91,14 @@ class Gpu(Target[Settings, None]):
 
         prepare(out / spec.graph, spec)
 
-    def open_session(self, part: Part, options: RunOptions) -> "Session":
+    def open_session(self, part: PartFiles, options: RunOptions) -> "Session":
         from stages.lib.targets.gpu.session import GpuSession
 
         return GpuSession(part.folder, options)
 
-    def open_inspected(self, part: Part, options: RunOptions, inspection: Inspection) -> InspectedProgram:
+    def open_inspected(
+        self, part: PartFiles, options: RunOptions, inspection: Inspection
+    ) -> InspectedProgram:
         from stages.lib.targets.gpu.inspecting import open_inspected
 
         return open_inspected(part, options, inspection)

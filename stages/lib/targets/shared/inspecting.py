@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection
 import onnx_ir as ir
 
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.session import Session
 from stages.lib.targets.inspection import FORCED, InspectedProgram, Inspection
 from stages.lib.targets.shared import instruments, segments
 
 
 def inspect_graph(
-    part: Part,
+    part: PartFiles,
     inspection: Inspection,
     open_graph: Callable[[bytes], Session],
     *,

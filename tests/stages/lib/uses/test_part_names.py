@@ -1,9 +1,12 @@
 """No stage, target or command decides anything by a part's name. They read the part's record."""
 
 import ast
+import json
+from dataclasses import replace
 
 import pytest
 
+from stages.lib.ir.program_spec import ProgramSpec
 from tests.parts import PARTS
 from tests.test_docs import ROOT
 
@@ -51,3 +54,14 @@ def test_no_built_in_stage_is_declared_with_a_parts_name():
 )
 def test_each_kind_of_use_is_seen(source):
     assert uses_of_names(source) == [1]
+
+
+@pytest.mark.parametrize("name", PARTS)
+@pytest.mark.parametrize(("format", "static"), [(1, {}), (2, {"static": True})])
+def test_a_name_in_an_old_format_becomes_todays_record(name, format, static):
+    interface = {"inputs": [], "outputs": [], "vision": None, "weights": 0, "matmul_weights": 0}
+    fields = {"target": "ai100", "part": name, "precision": "fp16", "shapes": None, "specializations": []}
+    fields |= {"format": format, "interface": interface, "graph": "model.onnx", **static}
+    spec, today = ProgramSpec.parse(json.dumps(fields)), PARTS[name]
+    assert spec.part == replace(today, graph=replace(today.graph, wrapper="", optional_ports=()))
+    assert spec.static_shapes and ProgramSpec.parse(spec.encode()) == spec

@@ -13,6 +13,8 @@ import pipeline
 from stages.lib import uses
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.probes.statistics import relative_error
+from stages.lib.targets import find_target
+from tests.checkpoints import edit_config
 from tests.stages.lib.uses.conftest import forget
 
 TEXTS = [[5, 6, 7], list(range(3, 53)), [8]]
@@ -76,6 +78,22 @@ def test_it_runs_on_the_stand_in_card(build, toy, bert, sdk):
         assert relative_error(program.embed(TEXTS), pooled(bert, TEXTS)).max() < 5e-3
 
 
+def test_a_shipped_program_that_strays_fails_validation(build, toy, monkeypatch):
+    cpu = type(find_target("cpu"))
+    open_session = cpu.open_session
+
+    def open_faulty(*given):
+        run = (session := open_session(*given)).run
+        session.run = lambda feeds: {"output": run(feeds)["output"] * 1.01}
+        return session
+
+    monkeypatch.setattr(cpu, "open_session", open_faulty)
+    with pytest.raises(
+        pipeline.ValidationError, match=r"graph is right, but running in fp32 puts its output 0\.01"
+    ):
+        build(*toy, "ctx_len=40")
+
+
 def test_it_is_planned_and_reported(cli, toy, tmp_path):
     assert cli("plan", *toy, "hw=ai100").status == cli("plan", *toy).status == 0
     reports = [word for suffix in ("md", "html", "csv") for word in ("--report", tmp_path / f"r.{suffix}")]
@@ -92,6 +110,18 @@ def test_a_wrapper_that_attends_to_padding_fails_validation(build, toy, variant)
 def test_a_wrapper_must_give_the_declared_ports(build, toy, variant):
     with pytest.raises(pipeline.UnsupportedError, match=r"gives the ports .*'vector'"):
         build(*toy, "model.use=" + variant("wrapper.py", '{"output"', '{"vector"'))
+
+
+def test_a_graph_without_state_cannot_attend_causally(build, toy, bert, variant, tmp_path):
+    use = variant("wrapper.py", "token_type_ids=", "use_cache=False, token_type_ids=")
+    folder = edit_config(shutil.copytree(bert, tmp_path / "decoder"), is_decoder=True)
+    with pytest.raises(pipeline.UnsupportedError, match="this use keeps no state"):
+        build(*toy, f"model={folder}", f"model.use={use}")
+
+
+def test_it_cannot_be_resized_when_it_is_opened(build, toy):
+    with pytest.raises(pipeline.InputError, match="keeps no state"):
+        pipeline.load_program(build(*toy).programs["encoder_qpc_path"], ctx_len=32)
 
 
 def test_its_short_probe_is_run_on_other_kernels(build, toy, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 
 import pipeline
 from stages.errors import InputError, ValidationError
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import PartFiles
 from stages.lib.targets.cpu import compilation, inspecting, library
 from stages.lib.targets.cpu.inspecting import uncovered_operators
 from stages.lib.targets.cpu.library import OPERATOR_SET, OWN_GRAPH
@@ -67,7 +67,7 @@ def test_the_plain_graph_ships_beside_ours(build):
 )
 def test_the_costly_operators_that_our_kernels_do_not_cover(build, overrides, part, expected):
     folder = folder_of(build(*overrides, "until=compile"), part)
-    assert set(uncovered_operators(Part.at(folder))) == set(expected)
+    assert set(uncovered_operators(PartFiles.at(folder))) == set(expected)
 
 
 @each_instruction_set
@@ -113,7 +113,7 @@ def test_a_program_of_another_operator_set_runs_on_the_stock_operators(build, mo
     with pipeline.load_program(folder) as program:
         assert program.runner.endswith("stock operators")
         assert any("python -m pipeline pack" in note for note in program.notes)
-    assert uncovered_operators(Part.at(folder)) == {
+    assert uncovered_operators(PartFiles.at(folder)) == {
         "FusedMatMul": 21,
         "GroupQueryAttention": 4,
         "RMSNormalization": 5,

@@ -12,7 +12,7 @@ from stages.lib.ir import paging
 from stages.lib.ir.interface import SEQUENCE_LENGTHS
 from stages.lib.ir.paging import MOST_TENTATIVE, PAGE_TOKENS, SpanRow
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.cpu.target import TARGET
 from tests.stages.lib.targets.cpu.operators import each_instruction_set
@@ -116,7 +116,7 @@ def run_at_random(driver, random, sequences, shared):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_logits_do_not_depend_on_how_a_sequence_is_run(build, instruction_set, program):
     built = build(*f"model={program} seq=short until=compile".split())
-    part = Part.at(built.programs["lang_qpc_path"].parent)
+    part = PartFiles.at(built.programs["lang_qpc_path"].parent)
     spec = ProgramSpec.read(part.folder)
     one, three = (TARGET.open_session(part, RunOptions(threads=n, kernels=instruction_set)) for n in (1, 3))
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.runtime.bundle import Part
+from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.cpu.target import TARGET
 
@@ -21,7 +21,7 @@ def test_an_infinity_in_a_state_does_not_outlive_its_sequence(build, model):
     built = build(f"model={model}", "seq=short", "batch_size=2", "until=compile")
     folder = built.programs["lang_qpc_path"].parent
     names = [port.name for port in ProgramSpec.read(folder).interface.states]
-    with closing(TARGET.open_session(Part.at(folder), RunOptions(kernels="stock"))) as session:
+    with closing(TARGET.open_session(PartFiles.at(folder), RunOptions(kernels="stock"))) as session:
         expected = session.run(FEEDS)["logits"].copy()
         for state in session.read_state(names).values():
             state[...] = np.inf
