@@ -76,7 +76,7 @@ class PageRunner(Runner):
         ids: list[int] = []
         positions: list[int] = []
         logit_tokens: list[int] = []
-        rows, results = [], {}
+        rows, own_logits, results = [], {}, {}
         for slot, chunk in chunks.items():
             cursor, first = cursors[slot], len(ids)
             ids.extend(chunk.token_ids)
@@ -85,7 +85,7 @@ class PageRunner(Runner):
             logit_tokens += range(len(ids) - wanted.get(slot, 1), len(ids))
             state = 0 if states is None else states.item(slot)
             rows.append((first, count, cursor.length, state, cursor.tentative, chunk.tentative))
-            results[slot] = slice(given, len(logit_tokens))
+            own_logits[slot] = slice(given, len(logit_tokens))
         slots = np.array(list(chunks), np.int64)
         feeds = self._pools | {
             "input_ids": np.array([ids], np.int64),
@@ -109,7 +109,8 @@ class PageRunner(Runner):
         self._has_run = True
         for slot, chunk in chunks.items():
             cursors[slot] = cursors[slot].after(chunk)
-        return {slot: logits[own] for slot, own in results.items()}
+            results[slot] = logits[own_logits[slot]]
+        return results
 
 
 def _mapped(pool: Pool, entries: int) -> mmap.mmap:

@@ -60,10 +60,12 @@ class Batcher:
                 spans[slot] = span = completion.span(start, start + count)
                 wanted[slot] = count if request.is_being_scored else int(not span.following)
         results = self._runner.run(spans, wanted)
-        updates = [(request, self._advance(request, results[request.slot])) for request in step]
+        updates = {}
+        for request in step:
+            updates[request] = self._advance(request, results[request.slot])
         if len(wanted) < len(spans):
             self._decode_s += perf_counter() - started
-        for request, update in updates:
+        for request, update in updates.items():
             if update is not None or request.completion.error is not None:
                 self._report(request, update)
 

@@ -5,7 +5,7 @@ stay within a limit. Keys and values can be cut back to any prefix. Other state 
 snapshots at *branches*: the lengths where a later prompt is likely to part from this one.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,7 @@ class PrefixCache:
         shortest = max(start + 1, 0 if allocator.copies_cheaply else allocator.chunk_length)
         return sorted(length for length in lengths if length >= shortest)
 
-    def keep(self, slot: int, scope: str) -> None:
+    def keep(self, slot: int, scope: Hashable) -> None:
         """Take a snapshot of the slot, in place of those that could supply no more than it."""
         allocator, cursor = self._allocator, self._allocator.cursors[slot]
         key, is_trimmable = (

@@ -4,8 +4,8 @@ A request has tokens that are known, and a slot that has computed some of them. 
 up. So a chunk of a prompt, a decoded token and a request that is resumed differ only in their count.
 """
 
-from collections import Counter, deque
-from collections.abc import Collection, Sequence
+from collections import deque
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -25,12 +25,19 @@ _LOOK_AHEAD = 16
 
 
 @dataclass(eq=False, slots=True)
+class Call:
+    """Counts the requests that were submitted together."""
+
+    waiting: int
+    running: int = 0
+
+
+@dataclass(eq=False, slots=True)
 class Request:
     """A completion, with what the scheduler knows of it."""
 
     completion: Completion
-    call: object
-    """This is shared by the requests that were submitted together."""
+    call: Call
     prompt_length: int
     slot: int = NO_SLOT
     has_started: bool = False
@@ -74,7 +81,7 @@ class RequestScheduler:
         self._allocator, self._limits = allocator, limits
         self._free = list(range(allocator.slots))
         """The one that has been idle for longest comes first."""
-        self._last_admitted: object = None
+        self._last_admitted: Call | None = None
         """The call that got a slot last."""
         self._is_full = False
         """Whether the next request did not fit, and none has come or gone since."""
@@ -82,12 +89,10 @@ class RequestScheduler:
 
     def add(self, completions: Sequence[Completion]) -> None:
         """Queue the completions of one call, each of which must fit a slot."""
-        allocator = self._allocator
-        if not self.running and (
-            any(each.length for each in allocator.cursors) or not all(s.key for s in allocator.snapshots)
-        ):
-            allocator.clear()  # A caller has driven the slots itself.
-        call, self._is_full = object(), False
+        cursors, snapshots = self._allocator.cursors, self._allocator.snapshots
+        if not self.running and (any(each.length for each in cursors) or not all(s.key for s in snapshots)):
+            self._allocator.clear()  # A caller has driven the slots itself.
+        call, self._is_full = Call(len(completions)), False
         self.waiting.extend(Request(completion, call, len(completion.prompt)) for completion in completions)
 
     def schedule(self) -> Step:
@@ -111,17 +116,19 @@ class RequestScheduler:
 
     def remove(self, request: Request, *, keep: bool = True) -> None:
         """Free a request's slot or its place in the queue. With `keep`, others may reuse what it computed."""
-        self._is_full, decoding = False, request.completion.decoding
+        self._is_full = False
         if (slot := request.slot) == NO_SLOT:
             self.waiting.remove(request)
+            request.call.waiting -= 1
             return
-        if keep and decoding.reuse_prefix and self._computed(request):
-            self.prefixes.keep(slot, decoding.prefix_scope)
+        if keep:
+            self._keep(request, request.completion.decoding.prefix_scope)
         self._allocator.rewind(slot, 0)
         self.prefixes.trim()
         self.running.remove(request)
         self._free.append(slot)
         request.slot = NO_SLOT
+        request.call.running -= 1
 
     def rewind(self, request: Request, length: int) -> None:
         """Make a request's slot forget all after `length`. If its state cannot, the request starts again."""
@@ -136,12 +143,16 @@ class RequestScheduler:
     def _key(self, request: Request) -> PrefixKey:
         return PrefixKey(request.completion.decoding.prefix_scope, self._allocator.is_long(request.length))
 
+    def _keep(self, request: Request, scope: Hashable) -> None:
+        if request.completion.decoding.reuse_prefix and self._computed(request):
+            self.prefixes.keep(request.slot, scope)
+
     def _prepare(self, request: Request) -> None:
         """Keep a sequence that has reached a branch, and empty one whose keys LongRoPE now rotates anew."""
         allocator, cursor = self._allocator, self._allocator.cursors[request.slot]
         if request.branches and request.branches[0] <= cursor.length:
             del request.branches[0]
-            self.prefixes.keep(request.slot, request.completion.decoding.prefix_scope)
+            self._keep(request, request.completion.decoding.prefix_scope)
         if cursor.length and allocator.is_long(cursor.run_for) != allocator.is_long(request.length):
             allocator.rewind(request.slot, 0)
 
@@ -155,12 +166,9 @@ class RequestScheduler:
             if room <= 0 or (request.slot == NO_SLOT and not self._admit(request)):
                 break
             start = self._computed(request)
-            stop = min(
-                end for end in (*request.branches, request.prompt_length, request.length) if end > start
-            )
-            count = min(
-                stop - start, room, limits.per_prompt, MOST_SCORED if request.is_being_scored else room
-            )
+            ends = (*request.branches, request.prompt_length, request.length)
+            most = min(room, limits.per_prompt, MOST_SCORED if request.is_being_scored else room)
+            count = min(most, *(end - start for end in ends if end > start))
             if not self._make_room(request, start + count):
                 break
             step[request] = count
@@ -174,10 +182,9 @@ class RequestScheduler:
         """Return the first waiting request of the call that has the fewest slots."""
         if self._is_full or not self.waiting:
             return None
-        held = Counter(request.call for request in self.running)
-        return min(
-            self.waiting, key=lambda request: (held[request.call], request.call is self._last_admitted)
-        )
+        if self.waiting[0].call.waiting == len(self.waiting):
+            return self.waiting[0]
+        return min(self.waiting, key=lambda each: (each.call.running, each.call is self._last_admitted))
 
     def _admit(self, request: Request) -> bool:
         """Give the request a slot that holds its longest kept prefix, if the rest of it fits."""
@@ -186,15 +193,15 @@ class RequestScheduler:
         reusable = keys[: -1 if completion.decoding.reuse_prefix and not request.is_being_scored else 0]
         if self._is_being_computed(reusable, key):
             return False
-        while (slot := self._slot_for(reusable, key, len(keys))) is None:
-            held = Counter(each.call for each in self.running)
-            if held[request.call] or max(held.values()) == 1:
+        while (slot := self._slot_for(request, reusable)) is None:
+            if request.call.running or (last := self._last_of_largest_call()).call.running == 1:
                 self._is_full = True
                 return False
-            self._set_aside(self._last_of_largest_call())  # No call keeps another from having one slot.
-        self.waiting.remove(request)
+            self._set_aside(last)  # No call keeps another from having one slot.
+        self.remove(request)
         self._free.remove(slot)
         self.running.append(request)
+        request.call.running += 1
         request.slot, request.branches, self._last_admitted = slot, [], request.call
         if not request.has_started:
             request.has_started, completion.cached_tokens = True, self._computed(request)
@@ -215,11 +222,13 @@ class RequestScheduler:
         kept = self.prefixes.sources(prefix, key).values() if any(coming) else ()
         return max(coming, default=0) >= max(kept, default=0) + self._allocator.least_shared
 
-    def _slot_for(self, prefix: np.ndarray, key: PrefixKey, length: int) -> int | None:
+    def _slot_for(self, request: Request, prefix: np.ndarray) -> int | None:
         if not self._free:
             return None
-        slot = self._allocator.start(self._free, self.prefixes.sources(prefix, key))
-        while not self._allocator.has_room(slot, length):
+        key, sources = self._key(request), self.prefixes.sources
+        usable = sources(prefix, key) | sources(prefix, key._replace(scope=request.call))
+        slot = self._allocator.start(self._free, usable)
+        while not self._allocator.has_room(slot, request.length):
             if not self.prefixes.drop_oldest(even_if_shared=not self.running):
                 self._allocator.rewind(slot, 0)
                 return None
@@ -235,10 +244,12 @@ class RequestScheduler:
 
     def _last_of_largest_call(self) -> Request:
         """Return the request to set aside. It is never the oldest of several, so that one always goes on."""
-        held = Counter(request.call for request in self.running)
-        return max(reversed(self.running), key=lambda request: held[request.call])
+        return max(reversed(self.running), key=lambda request: request.call.running)
 
     def _set_aside(self, request: Request, *, keep: bool = True) -> None:
+        if keep:  # Another client can choose where this cuts the sequence, so only its own call may reuse it.
+            self._keep(request, scope=request.call)
         self._step.pop(request, None)
-        self.remove(request, keep=keep)
+        self.remove(request, keep=False)
         self.waiting.appendleft(request)
+        request.call.waiting += 1

@@ -4,7 +4,7 @@ Where state has to be copied, it only notes a *move*. The runner makes the moves
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ Held = TypeVar("Held")
 class PrefixKey(NamedTuple):
     """What must be equal, besides the tokens, for one request to reuse the state of another."""
 
-    scope: str
+    scope: Hashable
     """Who may share the state."""
     is_long: bool
     """Whether LongRoPE rotated the keys by its factors for long sequences."""

@@ -1,5 +1,6 @@
 """A cursor says where a sequence ends, and so which positions its next tokens get."""
 
+from array import array
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,8 @@ class Cursor(NamedTuple):
             used = np.maximum.accumulate(span.images.rope.max(axis=0, initial=-1)) + 1
             over_text = (self.lag,) * (self.length - len(lags))
             lags = (*lags, *over_text, *(self.lag + np.arange(1, len(span) + 1) - used).tolist())
-        history = self.history + span.keys.tobytes()
+        is_plain = span.images is None and type(span.token_ids) is list  # NumPy is slow for a decoded token.
+        history = self.history + (array("q", span.token_ids) if is_plain else span.keys).tobytes()
         return Cursor(length, lags, history, length + span.following, span.tentative)
 
     def rewound(self, length: int) -> "Cursor":

@@ -183,6 +183,19 @@ def test_log_probabilities_cover_the_answer_and_the_prompt_even_if_it_is_cached(
     assert (other.logprobs, other.prompt_logprobs) == (None, None)
 
 
+@pytest.mark.parametrize("target", ["cpu", "paged"])
+def test_a_prompt_that_is_set_aside_while_it_is_scored_gets_each_token_s_score_once(target):
+    batcher = Batcher(toy_sequences(target, full_batch_size=2))
+    (expected,) = serve(batcher, request(PROMPTS[2], 2, prompt_logprobs=0))
+    batcher.scheduler.add([request([1], 9), scored := request(PROMPTS[2], 2, prompt_logprobs=0)])
+    batcher.step()
+    batcher.step()
+    batcher.scheduler._set_aside(batcher.scheduler.running[1])
+    assert 0 < len(scored.prompt_logprobs) < len(PROMPTS[2]) - 1
+    drain(batcher)
+    assert scored.wait() == expected
+
+
 class Counting:
     """A constraint that allows only the number after the last."""
 

@@ -136,6 +136,15 @@ def test_one_call_cannot_hold_everything_while_another_waits(short_of):
     assert sorted(len(completion.token_ids) for completion in plan.names) == [5, *[20] * 9]
 
 
+def test_what_a_request_had_when_it_was_set_aside_serves_only_itself():
+    (plan := Plan(HYBRID, slots=2)).add(a=request(text(20, 0), 9), b=request(text(20), 9))
+    for _ in range(3):
+        plan.step()
+    plan.add(prober=(prober := request([*text(20), 1, 1, 5], 1)))
+    assert [plan.step(), plan.step()] == [{"a": 1, "prober": 3}, {"b": 1}]
+    assert prober.cached_tokens == 20
+
+
 def test_calls_take_turns_for_a_single_slot():
     (plan := Plan(slots=1)).add(a=request([1], 1), b=request([2], 1))
     plan.add(other=request([3], 1))
