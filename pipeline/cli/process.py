@@ -20,7 +20,9 @@ def run_and_exit() -> NoReturn:
     from pipeline.cli.main import main
 
     gc.freeze()
+    gc.set_threshold(50_000)  # Each command goes on to import more.
     gc.enable()
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")  # Or NumPy's threads spin for 0.1 s as it loads.
     stdout = _take_over()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored.

@@ -59,8 +59,21 @@ def write_tokenizer(
 def _resolve(folder: Path, config: PreTrainedConfig) -> TextFacts:
     tokenizer = open_tokenizer(folder, config, class_as_written(folder, config))
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
-        (folder / VOCABULARY_FILE).write_bytes(backend.to_str().encode())
+        (folder / VOCABULARY_FILE).write_bytes(quick_to_load(backend.to_str()).encode())
     return text_facts(tokenizer, folder)
+
+
+def quick_to_load(tokenizer: str) -> str:
+    """Write a BPE model's merges as texts and not as pairs, which `tokenizers` reads in 2/3 of the time.
+
+    That form parts a merge at its space, and takes a line that starts with "#version" for a header.
+    """
+    document = json.loads(tokenizer)
+    merges = [" ".join(pair) for pair in document["model"].get("merges", ())]
+    if not merges or any(merge.count(" ") > 1 or merge.startswith("#version") for merge in merges):
+        return tokenizer
+    document["model"]["merges"] = merges
+    return json.dumps(document, ensure_ascii=False, separators=(",", ":"))
 
 
 def write_generation_config(
