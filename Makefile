@@ -30,7 +30,7 @@ stress: $(TESTS)
 
 # Builds a miniature of every model type, and rewrites the table in docs/models.md.
 models: $(RUNS)
-	$(BIN)/python -m benchmarks.models $(ARGS)
+	$(BIN)/python -m tests.support.model_table $(ARGS)
 
 bench:
 	$(MAKE) -C benchmarks

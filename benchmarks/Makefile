@@ -12,7 +12,7 @@ CMAKE := cmake -S $(LLAMA_CPP) -DCMAKE_BUILD_TYPE=Release \
 .PHONY: all
 
 all: $(READY) $(LLAMA_CPP)/.built $(OPENVINO)/.installed
-	cd .. && for suite in $(SUITES); do $(BIN)/python -m benchmarks.$$suite || exit; done
+	cd .. && for suite in $(SUITES); do $(BIN)/python -m benchmarks.suites.$$suite || exit; done
 	cd .. && $(BIN)/python -m benchmarks.page
 
 $(READY): requirements.txt ../pyproject.toml ../constraints.txt $(wildcard ../stages/lib/targets/cpu/c/*)

@@ -1,4 +1,4 @@
-"""Scores our programs and llama.cpp's saved predictions on the same tokens, for `benchmarks.accuracy`.
+"""Scores our programs and llama.cpp's saved predictions on the same tokens, for `benchmarks.suites.accuracy`.
 
 It is a process of its own, so that its memory does not count in the builds that follow.
 """

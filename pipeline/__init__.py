@@ -3,7 +3,7 @@
 from pipeline.api import build, load_program
 from pipeline.results import Build, Result, Step
 from stages.errors import BuildError, InputError, StageError, UnsupportedError, ValidationError
-from stages.lib.runtime.conversation import Conversation
+from stages.lib.runtime.text.conversation import Conversation
 from stages.progress import Progress
 
 __all__ = [

@@ -31,10 +31,10 @@ def build(
     A config that cannot be read raises `InputError`. Any later failure is in the result, so that the
     other builds of a sweep are not lost: see `Result.ok` and `Result.raise_for_failure`.
     """
-    from pipeline.executor import Executor, Policy
-    from pipeline.lockfile import Lockfile
-    from pipeline.outcomes import result_of
-    from pipeline.workspace import Invocation, Workspace
+    from pipeline.building.executor import Executor, Policy
+    from pipeline.building.lockfile import Lockfile
+    from pipeline.building.outcomes import result_of
+    from pipeline.building.workspace import Invocation, Workspace
 
     texts = tuple(text for given in overrides for text in _listed(given))
     invocation = Invocation(texts, multirun, Path(config_dir) if config_dir else None, config_name)
@@ -65,8 +65,8 @@ def load_program(
     One that is wrong on the kernels or device at hand raises `ValidationError`, unless `allow_failed`.
     A model of another use than `generate` gives that use's own object.
     """
-    from pipeline.opening import open_program
-    from pipeline.programs import find_program
+    from pipeline.programs.finding import find_program
+    from pipeline.programs.opening import open_program
 
     options = RunOptions(
         threads=threads,

@@ -8,8 +8,8 @@ import pytest
 import pipeline
 from stages.lib.probes.measures import TOLERANCE
 from stages.lib.probes.statistics import relative_error
-from tests.checkpoints import edit_config, miniature, one_pass, pretrained, short_hybrid
-from tests.matrices import matrix
+from tests.support.checkpoints import edit_config, miniature, one_pass, pretrained, short_hybrid
+from tests.support.matrices import matrix
 
 pytestmark = pytest.mark.parametrize("hw", ["cpu", "ai100"])
 

@@ -16,9 +16,9 @@ import yaml
 from PIL import Image
 
 import pipeline
-from tests.adapters import write_adapter
-from tests.checkpoints import miniature
 from tests.pipeline.server.running import as_command
+from tests.support.adapters import write_adapter
+from tests.support.checkpoints import miniature
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]

@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 import pipeline
-from benchmarks import models
-from tests.checkpoints import miniature
-from tests.layouts import LAYOUTS, experts_one_by_one, quantise
+from tests.support import model_table
+from tests.support.checkpoints import miniature
+from tests.support.layouts import LAYOUTS, experts_one_by_one, quantise
 
 PRESETS = {
     path.stem: yaml.safe_load(path.read_text())
@@ -26,16 +26,16 @@ OTHER_STATES = [
 ]
 
 
-@pytest.mark.parametrize("target", models.TARGETS)
+@pytest.mark.parametrize("target", model_table.TARGETS)
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.slow
 def test_a_named_family_validates(family, target, build):
-    built = build(f"model={family}", f"hw={target}", "image_sizes=[[64,96]]", *models.SHAPES)
+    built = build(f"model={family}", f"hw={target}", "image_sizes=[[64,96]]", *model_table.SHAPES)
     assert built.validation["ok"]
     assert any("random weights" in note for note in built.notes)
 
 
-@pytest.mark.parametrize("target", models.TARGETS)
+@pytest.mark.parametrize("target", model_table.TARGETS)
 @pytest.mark.parametrize("model_type", OTHER_STATES)
 @pytest.mark.exhaustive
 def test_other_kinds_of_state_validate_in_reused_slots(model_type, target, build):
@@ -52,7 +52,7 @@ def test_other_kinds_of_state_validate_in_reused_slots(model_type, target, build
 @pytest.mark.parametrize("model_type", OTHERS)
 @pytest.mark.slow
 def test_a_type_without_a_preset_validates(model_type):
-    row = models.try_type(model_type)
+    row = model_table.try_type(model_type)
     assert [outcome.verdict for outcome in row.values()] == ["validated"] * 2, row
 
 
@@ -62,34 +62,37 @@ def test_a_miniature_names_a_real_model():
 
 
 def test_the_table_groups_refusals_by_cause():
-    page = models.render({name: models.try_type(name) for name in ("bart", "marian")})
+    page = model_table.render({name: model_table.try_type(name) for name in ("bart", "marian")})
     assert "0 on `cpu` and 0 on `ai100`" in page
     assert "| It is an encoder-decoder model. Only decoder-only models generate. | `bart`, `marian` |" in page
 
 
 def test_one_column_of_the_table_is_refreshed_and_the_others_are_kept(tmp_path):
-    page = Path(shutil.copy(models.PAGE, tmp_path))
-    before = models.parse(page.read_text("utf-8").partition(models.MARKER)[2])
+    page = Path(shutil.copy(model_table.PAGE, tmp_path))
+    before = model_table.parse(page.read_text("utf-8").partition(model_table.MARKER)[2])
     assert before["llama"]["cpu"].verdict == "validated" and before["bart"]["ai100"].verdict == "refused"
-    new = {"cpu": models.Outcome("failed", "Shapes: a | b."), "npu": models.Outcome("validated", "1e-03")}
-    models.record("llama", new, page)
-    results = page.read_text("utf-8").partition(models.MARKER)[2]
-    after = models.parse(results)
+    new = {
+        "cpu": model_table.Outcome("failed", "Shapes: a | b."),
+        "npu": model_table.Outcome("validated", "1e-03"),
+    }
+    model_table.record("llama", new, page)
+    results = page.read_text("utf-8").partition(model_table.MARKER)[2]
+    after = model_table.parse(results)
     assert after.keys() == before.keys() and "and 1 on `npu`" in results
     assert after["llama"] == before["llama"] | new and after["qwen3"] == before["qwen3"]
     assert after["bart"]["ai100"] == before["bart"]["ai100"]
 
 
 def test_the_page_lists_every_preset_and_named_family():
-    manual = models.PAGE.read_text("utf-8").partition(models.MARKER)[0]
+    manual = model_table.PAGE.read_text("utf-8").partition(model_table.MARKER)[0]
     assert [name for name in PRESETS if f"`{name}`" not in manual] == []
 
 
 def test_no_type_fails_but_the_one_that_the_page_explains():
-    manual, _, results = models.PAGE.read_text("utf-8").partition(models.MARKER)
+    manual, _, results = model_table.PAGE.read_text("utf-8").partition(model_table.MARKER)
     failures = {
         (name, target): outcome.detail
-        for name, row in models.parse(results).items()
+        for name, row in model_table.parse(results).items()
         for target, outcome in row.items()
         if outcome.verdict == "failed"
     }
@@ -106,7 +109,7 @@ def published(tmp_path_factory):
 @pytest.fixture(scope="module")
 def logits_of(build):
     def run(folder):
-        built = build(f"model={folder}", "model.vision=false", "until=compile", *models.SHAPES)
+        built = build(f"model={folder}", "model.vision=false", "until=compile", *model_table.SHAPES)
         with pipeline.load_program(built.programs["lang_qpc_path"]) as program:
             return program.logits([list(range(100, 137)), [5, 7]])
 
@@ -133,4 +136,4 @@ def test_fp8_gives_the_logits_of_its_dequantised_weights(published, expected, lo
     logits = logits_of(folder)
     np.testing.assert_array_equal(logits, logits_of(twin))
     assert not np.array_equal(logits, expected)
-    assert build(f"model={folder}", "model.vision=false", *models.SHAPES).validation["ok"]
+    assert build(f"model={folder}", "model.vision=false", *model_table.SHAPES).validation["ok"]

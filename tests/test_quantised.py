@@ -8,16 +8,16 @@ import pytest
 import torch
 
 import pipeline
-from benchmarks.checkpoints import write_seeded
-from benchmarks.packed import PRESETS
 from stages.lib.ir.interface import WEIGHTS_FILE
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.weight_table import WeightTable
 from stages.lib.models.checkpoints.parameters import ParameterIndex
-from stages.lib.targets.ai100.operators import KNOWN_RANK
+from stages.lib.targets.ai100.graph.operators import KNOWN_RANK
 from stages.lib.targets.shared import host
-from tests.checkpoints import load, one_pass, pretrained, read_config, resized, write_config
-from tests.quantised import FORMATS, quantised
+from tests.support.checkpoints import load, one_pass, pretrained, read_config, resized, write_config
+from tests.support.packed import PRESETS
+from tests.support.quantised import FORMATS, quantised
+from tests.support.seeded import write_seeded
 
 SHAPES = "ctx_len=64", "prefill_seq_len=16"
 PROMPT = list(range(100, 137))

@@ -10,10 +10,10 @@ from PIL import Image, ImageDraw
 from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 import pipeline
-from benchmarks.models import SHAPES
 from stages.errors import UnsupportedError
 from stages.lib.models.miniatures import write_checkpoint
-from tests.checkpoints import edit_json, load, miniature, read_config, remove_weights
+from tests.support.checkpoints import edit_json, load, miniature, read_config, remove_weights
+from tests.support.model_table import SHAPES
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WIDE, TALL = (84, 196), (140, 56)

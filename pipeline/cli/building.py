@@ -4,13 +4,13 @@ import argparse
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from pipeline.building.executor import Executor, Policy
+from pipeline.building.lockfile import Lockfile
+from pipeline.building.outcomes import result_of
+from pipeline.building.workspace import Invocation, SweepBuild, Workspace
 from pipeline.cli.console import Console, table
 from pipeline.engine.nodes import Node
-from pipeline.executor import Executor, Policy
-from pipeline.lockfile import Lockfile
-from pipeline.outcomes import result_of
 from pipeline.results import Build, Result, Step, exit_status
-from pipeline.workspace import Invocation, SweepBuild, Workspace
 from stages.errors import InputError
 from stages.lib.sizes import format_size
 

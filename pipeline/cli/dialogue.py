@@ -14,10 +14,10 @@ from pipeline.cli.console import Console
 from pipeline.cli.prompting import template_keywords
 from pipeline.engine.atomic import replace_file
 from stages.errors import InputError
-from stages.lib.runtime.conversation import Conversation
-from stages.lib.runtime.images import read_image
 from stages.lib.runtime.program import Program
 from stages.lib.runtime.prompts import listed
+from stages.lib.runtime.text.conversation import Conversation
+from stages.lib.runtime.vision.images import read_image
 
 HELP = """\
   /image FILE   show this image with the next message

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.cli.console import Console
-from pipeline.programs import StoredProgram, find_program
+from pipeline.programs.finding import StoredProgram, find_program
 from pipeline.results import Build
 from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec

@@ -12,7 +12,7 @@ from pipeline.cli.console import Console
 from pipeline.config.composition import GROUPS, Composer
 from pipeline.engine.cache.remote_files import redact
 from pipeline.engine.code import tool_version
-from pipeline.provenance import DISTRIBUTION
+from pipeline.programs.provenance import DISTRIBUTION
 from pipeline.version import installed_commit
 from stages.errors import InputError
 from stages.spelling import hint

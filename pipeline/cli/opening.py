@@ -12,9 +12,9 @@ from pipeline.cli.console import Console, ReportedError
 from stages.errors import ValidationError
 
 if TYPE_CHECKING:
+    from pipeline.building.workspace import SweepBuild, Workspace
     from pipeline.engine.nodes import Node
-    from pipeline.programs import StoredProgram
-    from pipeline.workspace import SweepBuild, Workspace
+    from pipeline.programs.finding import StoredProgram
     from stages.lib.runtime.options import RunOptions
     from stages.lib.runtime.program import Program
 
@@ -70,8 +70,8 @@ def _given(arguments: argparse.Namespace, console: Console) -> Iterator["Found"]
 
 @contextmanager
 def _built(arguments: argparse.Namespace, console: Console, admit: "Admit | None") -> Iterator["Found"]:
+    from pipeline.building.recording import stored_program
     from pipeline.cli.building import building, report_failures, summarise
-    from pipeline.provenance_of_builds import stored_program
 
     built = building(
         arguments, console, needs="compile", single=True, runs_programs=True, admit=generating(admit)
@@ -109,7 +109,7 @@ def open_stored(
     stored: "StoredProgram", options: "RunOptions", arguments: argparse.Namespace, console: Console
 ) -> "Program":
     """Open a program that generates, as the flags say."""
-    from pipeline.opening import open_program
+    from pipeline.programs.opening import open_program
     from stages.lib.uses import require_generation
 
     require_generation(stored.use_name, "This command")

@@ -10,7 +10,7 @@ from typing import Any
 from stages.errors import InputError
 from stages.lib.corpus import parse_conversation
 from stages.lib.corpus.files import read_bytes
-from stages.lib.runtime.conversation import Conversation
+from stages.lib.runtime.text.conversation import Conversation
 from stages.unicode import decode_lines
 
 STDIN = "-"
@@ -43,8 +43,8 @@ def add_prompting_arguments(group: argparse._ActionsContainer) -> None:
 
 def decoding_keywords(arguments: argparse.Namespace, **more: Any) -> dict[str, Any]:
     """Return keywords of `Program.generate`. They are checked here, since a build may take long."""
-    from stages.lib.runtime.decoding import Decoding
-    from stages.lib.runtime.sampling import Sampling
+    from stages.lib.runtime.sampling.decoding import Decoding
+    from stages.lib.runtime.sampling.sampler import Sampling
 
     sampling = {name: value for name in (*_SAMPLING, "seed") if (value := vars(arguments)[name]) is not None}
     more |= {"stop": arguments.stop}

@@ -10,12 +10,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pipeline.building.workspace import SweepBuild, Workspace
 from pipeline.cli.console import Console
 from pipeline.engine.atomic import replace_file
 from pipeline.engine.cache.index import nearest_existing
 from pipeline.engine.cache.remote_files import redact
 from pipeline.results import Build, Result
-from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import InputError
 from stages.lib.estimates import device_bytes
 from stages.lib.ir.interface import WEIGHTS_FILES

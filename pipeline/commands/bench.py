@@ -5,16 +5,16 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from pipeline.building.outcomes import result_of
+from pipeline.building.recording import stored_program
+from pipeline.building.workspace import SweepBuild, Workspace
 from pipeline.cli.building import building, heading, report_failures, summarise
 from pipeline.cli.console import Console, table
 from pipeline.cli.opening import add_program_arguments, generating, may_run, open_stored
 from pipeline.cli.reporting import add_report_argument, write_program_reports, write_reports
 from pipeline.engine.nodes import Node
-from pipeline.outcomes import result_of
-from pipeline.provenance_of_builds import stored_program
 from pipeline.report.content import Bench
 from pipeline.report.tables import SPEED_COLUMNS, speed_row
-from pipeline.workspace import SweepBuild, Workspace
 from stages.lib.runtime.options import BenchOptions
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ from pipeline.config.composition import Composer
 from pipeline.engine.cache.catalogue import Catalogue, Entry, read_catalogue
 from pipeline.engine.cache.collection import collect
 from pipeline.engine.cache.store import Store
-from pipeline.provenance import Provenance
+from pipeline.programs.provenance import Provenance
 from pipeline.units import format_age, parse_duration
 from stages.errors import InputError
 from stages.lib.sizes import format_size, parse_size
@@ -77,7 +77,7 @@ def _ls(store: Store, arguments: argparse.Namespace, console: Console) -> int:
 
 
 def _show(store: Store, arguments: argparse.Namespace, console: Console) -> int:
-    from pipeline.packs import PackIndex
+    from pipeline.programs.packs import PackIndex
 
     (name,) = arguments.names
     if os.path.isfile(index := Path(os.path.expanduser(name), PackIndex.FILE)):  # noqa: PTH111, PTH113 (never raise)
@@ -95,7 +95,7 @@ def _show(store: Store, arguments: argparse.Namespace, console: Console) -> int:
 
 def _pack_fields(folder: Path) -> dict[str, Any]:
     """A pack of format 1 has no provenance."""
-    from pipeline.packs import PackIndex, read_checksums
+    from pipeline.programs.packs import PackIndex, read_checksums
 
     sizes, digests = PackIndex.read(folder).sizes, read_checksums(folder)
     return {

@@ -9,9 +9,9 @@ from pipeline.cli.prompting import add_prompting_arguments, decoding_keywords, r
 from stages.errors import InputError
 
 if TYPE_CHECKING:
+    from pipeline.building.workspace import SweepBuild, Workspace
     from pipeline.engine.nodes import Node
-    from pipeline.workspace import SweepBuild, Workspace
-    from stages.lib.runtime.text import TextCodec
+    from stages.lib.runtime.text.codec import TextCodec
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
 
 
 def _admit(workspace: "Workspace", build: "SweepBuild", missing: list["Node"]) -> None:
-    from stages.lib.runtime.text import TextCodec
+    from stages.lib.runtime.text.codec import TextCodec
 
     if missing and build.request.known_facts:
         _require_template(TextCodec(workspace.folder(build.nodes[0])))

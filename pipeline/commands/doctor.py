@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pipeline.bug_report import write_bug_report
+from pipeline.cli.bug_report import write_bug_report
 from pipeline.cli.console import Console
 from pipeline.config.composition import Composer
 from stages.errors import InputError

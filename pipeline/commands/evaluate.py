@@ -3,17 +3,17 @@
 import argparse
 from dataclasses import replace
 
+from pipeline.building.outcomes import result_of
+from pipeline.building.recording import stored_program
+from pipeline.building.stage_reports import VALIDATE
+from pipeline.building.workspace import SweepBuild, Workspace
 from pipeline.cli.building import building, heading, report_failures, summarise
 from pipeline.cli.console import Console, table
 from pipeline.cli.opening import add_program_arguments, open_stored
 from pipeline.cli.reporting import add_report_argument, write_program_reports, write_reports
 from pipeline.engine.nodes import Node
-from pipeline.outcomes import result_of
-from pipeline.provenance_of_builds import stored_program
 from pipeline.report import evaluation
 from pipeline.results import EVALUATION, Build, Result, exit_status
-from pipeline.stage_reports import VALIDATE
-from pipeline.workspace import SweepBuild, Workspace
 from stages.errors import InputError, ValidationError
 from stages.evaluate.settings import EvaluateSettings
 

@@ -17,14 +17,14 @@ from pipeline.cli.prompting import (
     template_keywords,
 )
 from stages.errors import InputError
-from stages.lib.runtime.conversation import Conversation
 from stages.lib.runtime.results import Generation, Metrics, TokenLogprobs
+from stages.lib.runtime.text.conversation import Conversation
 
 if TYPE_CHECKING:
+    from pipeline.building.workspace import SweepBuild, Workspace
     from pipeline.engine.nodes import Node
-    from pipeline.workspace import SweepBuild, Workspace
     from stages.lib.runtime.prompts import Prompt
-    from stages.lib.runtime.text import TextCodec
+    from stages.lib.runtime.text.codec import TextCodec
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:

@@ -2,10 +2,10 @@
 
 import argparse
 
+from pipeline.building.lockfile import Lockfile
 from pipeline.cli.arguments import add_build_arguments
 from pipeline.cli.building import building, report_failures, summarise
 from pipeline.cli.console import Console
-from pipeline.lockfile import Lockfile
 
 SWEEPS = True
 

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
+from pipeline.building.recording import probe_of
 from pipeline.cli.arguments import add_build_arguments
 from pipeline.cli.building import building, report_failures, summarise
 from pipeline.cli.console import Console
-from pipeline.provenance_of_builds import probe_of
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
@@ -15,7 +15,7 @@ def add_arguments(group: argparse._ActionsContainer) -> None:
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
-    from pipeline.packs import check_destination, write_pack
+    from pipeline.programs.packs import check_destination, write_pack
 
     out = arguments.out.expanduser().absolute()
     check_destination(out)

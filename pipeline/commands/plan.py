@@ -4,11 +4,11 @@ import argparse
 from dataclasses import asdict
 from typing import Any
 
+from pipeline.building.planning import Plan, PlannedStep, Planner
+from pipeline.building.workspace import SweepBuild, Workspace
 from pipeline.cli.building import heading, invocation, report_failures
 from pipeline.cli.console import Console, table
-from pipeline.planning import Plan, PlannedStep, Planner
 from pipeline.report.sizing import MEMORY_COLUMNS, WORK_COLUMNS, memory_row, work_rows
-from pipeline.workspace import SweepBuild, Workspace
 from stages.lib.sizes import format_size
 
 SWEEPS = True

@@ -12,8 +12,8 @@ from pipeline.server.replies import THINK_END, Piece, Reasoning, ReplyParser, Th
 from pipeline.server.schemas import check_grammar
 from pipeline.server.served import LEAST_LOGPROB, ServedModel, Work, spelling
 from stages.lib.runtime.completion import Completion, Update
-from stages.lib.runtime.conversation import Conversation
 from stages.lib.runtime.program import Program
+from stages.lib.runtime.text.conversation import Conversation
 
 
 def prepare_chat(body: ChatBody, model: ServedModel) -> Work:

@@ -8,7 +8,7 @@ from pipeline.server.served import LEAST_LOGPROB, ServedModel, Work, spelling
 from stages.lib.runtime.completion import Completion, Update
 from stages.lib.runtime.results import TokenLogprobs
 from stages.lib.runtime.spans import Span
-from stages.lib.runtime.text import TextCodec
+from stages.lib.runtime.text.codec import TextCodec
 
 DEFAULT_MAX_TOKENS = 16
 

@@ -10,7 +10,7 @@ from pipeline.server.bodies import ChatBody, JsonObject, Message, TextPart
 from pipeline.server.errors import ApiError
 from pipeline.server.json_limits import check_json
 from pipeline.server.limits import Limits
-from stages.lib.runtime.images import FORMATS
+from stages.lib.runtime.vision.images import FORMATS
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 

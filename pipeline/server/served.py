@@ -11,12 +11,12 @@ from pipeline.server.bodies import Body, JsonObject
 from pipeline.server.errors import ApiError
 from pipeline.server.limits import Limits
 from stages.lib.runtime.completion import Completion, Update
-from stages.lib.runtime.decoding import Decoding
-from stages.lib.runtime.grammar import GrammarCompiler, GrammarConstraint
 from stages.lib.runtime.program import Program
-from stages.lib.runtime.sampling import Sampling
+from stages.lib.runtime.sampling.decoding import Decoding
+from stages.lib.runtime.sampling.grammar import GrammarCompiler, GrammarConstraint
+from stages.lib.runtime.sampling.sampler import Sampling
 from stages.lib.runtime.spans import Span
-from stages.lib.runtime.text_stream import TextStream
+from stages.lib.runtime.text.stream import TextStream
 
 LEAST_LOGPROB = -9999.0
 """JSON has no minus infinity, and OpenAI writes this in its place."""

@@ -5,8 +5,8 @@ from itertools import cycle
 import torch
 
 from stages.errors import InputError
-from stages.lib.runtime.conversation import Conversation
-from stages.lib.runtime.text import TextCodec
+from stages.lib.runtime.text.codec import TextCodec
+from stages.lib.runtime.text.conversation import Conversation
 
 # Left to itself a model writes English, and rounding that is fitted to English costs other languages dearly.
 _FIRST_WORDS = (

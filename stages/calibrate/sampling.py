@@ -15,7 +15,7 @@ from stages.calibrate.openings import openings
 from stages.calibrate.spill import spilled
 from stages.lib.models.wrapping import wrapped
 from stages.lib.probes.reference_model import ReferenceModel
-from stages.lib.runtime.text import TextCodec
+from stages.lib.runtime.text.codec import TextCodec
 from stages.progress import Progress
 
 _PASSAGE = 128

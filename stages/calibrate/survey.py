@@ -23,7 +23,7 @@ from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.lib.quantize.precision import QUANTISED_ROLES
-from stages.lib.runtime.text import TextCodec
+from stages.lib.runtime.text.codec import TextCodec
 from stages.lib.thread_pools import considerate_threads
 from stages.progress import Progress
 

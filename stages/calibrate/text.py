@@ -7,7 +7,7 @@ import torch
 
 from stages.errors import InputError
 from stages.lib.corpus import encode, read_documents
-from stages.lib.runtime.text import TextCodec
+from stages.lib.runtime.text.codec import TextCodec
 
 WINDOW = 256
 _FEWEST_TOKENS = 32

@@ -15,12 +15,12 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from stages.errors import InputError, StageError, UnsupportedError
 from stages.evaluate.scoring import Pair, log_probabilities, predict
-from stages.lib.runtime.conversation import Conversation
-from stages.lib.runtime.decoding import Decoding
 from stages.lib.runtime.generation import cancelling
 from stages.lib.runtime.program import Program
-from stages.lib.runtime.sampling import Sampling
+from stages.lib.runtime.sampling.decoding import Decoding
+from stages.lib.runtime.sampling.sampler import Sampling
 from stages.lib.runtime.spans import Span
+from stages.lib.runtime.text.conversation import Conversation
 from stages.lib.uses import require_generation
 from stages.progress import Progress
 

@@ -13,7 +13,7 @@ from stages.evaluate.options import TextOptions
 from stages.evaluate.settings import FIELD_KEY
 from stages.lib.corpus import Document, encode, read_documents
 from stages.lib.models.facts import ModelFacts
-from stages.lib.runtime.text import TextCodec
+from stages.lib.runtime.text.codec import TextCodec
 from stages.progress import Progress
 from stages.records import Record
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.hub import configure
 from tests.pipeline.toy import Toy
+from tests.support.hub import configure
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import shutil
 from contextlib import closing
 from pathlib import Path
 
-from pipeline import checkpoints
+from pipeline.building import checkpoints
 from pipeline.engine.cache.store import Store
 from pipeline.engine.code import CodeReader
 from stages.lib.settings import ModelConfig

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 import pipeline
-from pipeline import preflight
+from pipeline.building import preflight
 from tests.pipeline.toy import ARTIFACTS, STAGES, artifacts, having, manifests, write_checkpoint
 
 

@@ -10,8 +10,8 @@ import pytest
 
 import pipeline
 from pipeline.engine.cache import index
-from tests.checkpoints import edit_json, miniature
 from tests.pipeline.toy import REPOSITORY, STAGES, having, write_checkpoint, write_snapshot
+from tests.support.checkpoints import edit_json, miniature
 
 SMALL = ("prefill_seq_len=16", "ctx_len=64")
 CARD = ("hw=ai100", "hw.sdk_version=1.20")

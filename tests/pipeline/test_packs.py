@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 import pipeline
-from pipeline import packs as pack
-from pipeline.provenance import Provenance
-from pipeline.verdicts import Verdict
+from pipeline.programs import packs as pack
+from pipeline.programs.provenance import Provenance
+from pipeline.programs.verdicts import Verdict
 from stages.lib.runtime.bundle import Bundle, PartFiles
 from stages.progress import Progress
 from stages.records import decode

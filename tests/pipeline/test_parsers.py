@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import InputError
+from pipeline.building.lockfile import Lockfile
 from pipeline.commands.generate import token_ids
 from pipeline.config import files
 from pipeline.config.composition import Composer
 from pipeline.config.conversion import leaves
 from pipeline.config.overrides import expand
 from pipeline.engine.cache.remote_files import redact
-from pipeline.lockfile import Lockfile
 from pipeline.units import parse_duration
 from stages.lib.sizes import parse_size
 from tests.pipeline.strategies import documents

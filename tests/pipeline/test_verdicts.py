@@ -9,14 +9,14 @@ import pytest
 from PIL import Image
 
 import pipeline
-from pipeline.provenance import CheckpointIdentity, Provenance
-from pipeline.verdicts import Runner, Verdict, refuse_if_failed
+from pipeline.programs.provenance import CheckpointIdentity, Provenance
+from pipeline.programs.verdicts import Runner, Verdict, refuse_if_failed
 from stages.lib.models.checkpoints.files import MINIATURE
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets import find_target
 from stages.lib.targets.ai100.session import CardSession
 from stages.lib.uses.generate import short_probe
-from tests.checkpoints import miniature, read_tensors, resized, write_tensors
+from tests.support.checkpoints import miniature, read_tensors, resized, write_tensors
 
 SMALL = ("prefill_seq_len=16", "ctx_len=128")
 GENERATE = ("generate", "--token-ids=5,6,7", "--max-new-tokens=2", "--json")

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from tests.hub import configure
 from tests.pipeline.server.running import in_thread
 from tests.pipeline.toy import manifests, write_snapshot
 from tests.released.write_archive import BUILD, COMMIT
+from tests.support.hub import configure
 
 RANDOM = "validate.random_weights=true"
 

@@ -14,8 +14,8 @@ from stages.lib.models.portable_math import PortableMath
 from stages.progress import Progress
 from stages.transform import stage as transform
 from stages.transform.options import TransformOptions
-from tests.checkpoints import edit_config, load, miniature, remove_weights
-from tests.parts import PARTS
+from tests.support.checkpoints import edit_config, load, miniature, remove_weights
+from tests.support.parts import PARTS
 
 ROOT = Path(__file__).parents[2]
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 from stages.errors import InputError, UnsupportedError
 from stages.lib.corpus.files import read_bytes, records_in
 from stages.lib.corpus.forms import content_of, is_instruction
-from stages.lib.runtime.conversation import Conversation, parts
+from stages.lib.runtime.text.conversation import Conversation, parts
 
 if TYPE_CHECKING:
-    from stages.lib.runtime.text import TextCodec
+    from stages.lib.runtime.text.codec import TextCodec
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from stages.errors import InputError, UnsupportedError
-from stages.lib.runtime.conversation import ROLES, Conversation, usual_role
+from stages.lib.runtime.text.conversation import ROLES, Conversation, usual_role
 
 MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 CONTENT_FIELDS = frozenset({*MESSAGE_FIELDS, "text", "prompt", "instruction", "role"})

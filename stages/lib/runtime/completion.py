@@ -7,13 +7,13 @@ from typing import Protocol
 
 import numpy as np
 
-from stages.lib.runtime.decoding import Decoding
 from stages.lib.runtime.forks import HomeProcess
-from stages.lib.runtime.logprobs import token_logprobs
 from stages.lib.runtime.results import FinishReason, Output, TokenLogprobs
-from stages.lib.runtime.sampling import Constraint, Sampler
+from stages.lib.runtime.sampling.decoding import Decoding
+from stages.lib.runtime.sampling.logprobs import token_logprobs
+from stages.lib.runtime.sampling.sampler import Constraint, Sampler
 from stages.lib.runtime.spans import Span
-from stages.lib.runtime.stop_strings import StopStrings
+from stages.lib.runtime.text.stop_strings import StopStrings
 
 
 @dataclass(slots=True)

@@ -14,13 +14,9 @@ from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.base_program import BaseProgram
 from stages.lib.runtime.bundle import Bundle, PartFiles, read_generation_config
-from stages.lib.runtime.checkpoint_settings import CheckpointSettings
 from stages.lib.runtime.completion import Completion, Update
-from stages.lib.runtime.conversation import Conversation
-from stages.lib.runtime.decoding import Decoding
 from stages.lib.runtime.generation import cancelling, metrics, relay
 from stages.lib.runtime.options import RunOptions
-from stages.lib.runtime.pictures import Picture, PictureReader, tower_runs
 from stages.lib.runtime.prompts import (
     Prompt,
     Prompts,
@@ -31,16 +27,20 @@ from stages.lib.runtime.prompts import (
     tokenize,
 )
 from stages.lib.runtime.results import Generation, Load
-from stages.lib.runtime.sampling import Constraint, Sampling
+from stages.lib.runtime.sampling.checkpoint_settings import CheckpointSettings
+from stages.lib.runtime.sampling.decoding import Decoding
+from stages.lib.runtime.sampling.sampler import Constraint, Sampling
 from stages.lib.runtime.scheduling.batcher import Batcher
 from stages.lib.runtime.scheduling.worker import Worker
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Features, Span, image_span, join_features
 from stages.lib.runtime.state.budget import default_budget
-from stages.lib.runtime.text import TextCodec
-from stages.lib.runtime.text_stream import TextStream
-from stages.lib.runtime.tower import encode_image, fixed_grids, max_patches
+from stages.lib.runtime.text.codec import TextCodec
+from stages.lib.runtime.text.conversation import Conversation
+from stages.lib.runtime.text.stream import TextStream
+from stages.lib.runtime.vision.pictures import Picture, PictureReader, tower_runs
+from stages.lib.runtime.vision.tower import encode_image, fixed_grids, max_patches
 from stages.progress import Progress
 
 

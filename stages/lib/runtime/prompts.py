@@ -12,10 +12,10 @@ import numpy as np
 
 from stages.errors import InputError
 from stages.lib.models.facts import ModelFacts, VisionFacts, image_grids
-from stages.lib.runtime.conversation import Conversation, Message
-from stages.lib.runtime.pictures import Picture, PictureReader, place_pictures
-from stages.lib.runtime.text import TextCodec
-from stages.lib.runtime.text_stream import TextStream
+from stages.lib.runtime.text.codec import TextCodec
+from stages.lib.runtime.text.conversation import Conversation, Message
+from stages.lib.runtime.text.stream import TextStream
+from stages.lib.runtime.vision.pictures import Picture, PictureReader, place_pictures
 
 Prompt = str | Sequence[int] | Conversation
 Prompts = str | Message | Conversation | Sequence[Prompt | Message | Sequence[Message]]

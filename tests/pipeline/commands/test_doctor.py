@@ -4,8 +4,8 @@ from contextlib import chdir, redirect_stderr, redirect_stdout
 
 import pytest
 
-from stages.lib.targets.ai100 import ladder
-from stages.lib.targets.ai100.rungs import RUNGS
+from stages.lib.targets.ai100.doctor import ladder
+from stages.lib.targets.ai100.doctor.rungs import RUNGS
 from tests.stages.lib.targets.ai100.standin import compiler as standin
 
 
@@ -37,7 +37,7 @@ def compiles_in_this_process(sdk, monkeypatch):
             except SystemExit as ending:
                 return ending.code
 
-    monkeypatch.setattr("stages.lib.targets.ai100.compiler.run_guarded", run)
+    monkeypatch.setattr("stages.lib.targets.ai100.compiler.running.run_guarded", run)
 
 
 def statuses(checks):
@@ -52,7 +52,7 @@ def test_without_an_sdk_it_says_what_to_install_and_does_not_fail(doctor, tmp_pa
 
 
 def test_without_overrides_every_target_is_checked(doctor, monkeypatch):
-    monkeypatch.setattr("stages.lib.targets.ai100.checks.sdk_root", lambda settings: "absent")
+    monkeypatch.setattr("stages.lib.targets.ai100.doctor.checks.sdk_root", lambda settings: "absent")
     assert doctor()[1]["SDK"]["target"] == "ai100"
 
 

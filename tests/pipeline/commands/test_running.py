@@ -13,8 +13,8 @@ import pytest
 from transformers import AutoTokenizer
 
 import pipeline
-from tests import tokenizer_layouts
-from tests.checkpoints import resized
+from tests.support import tokenizer_layouts
+from tests.support.checkpoints import resized
 
 SMALL = ("prefill_seq_len=16", "ctx_len=256")
 SETTINGS = {"eos_token_id": 505, "repetition_penalty": 1.5}
@@ -245,7 +245,7 @@ def test_a_text_prompt_imports_nothing_heavy(checkpoint, pack, is_given):
     ran = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
     assert "onnxruntime" in imported and not imported & HEAVY
-    assert ("pipeline.workspace" in imported) != is_given
+    assert ("pipeline.building.workspace" in imported) != is_given
 
 
 def test_chat_samples_as_the_checkpoint_says_under_its_own_flags(cli, pack, monkeypatch):

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from pipeline.building.executor import Executor, Policy
+from pipeline.building.workspace import Invocation, Workspace
 from pipeline.engine.execution.calls import call_for
-from pipeline.executor import Executor, Policy
-from pipeline.workspace import Invocation, Workspace
 from stages.progress import Progress
 from tests.pipeline.toy import REPOSITORY
 

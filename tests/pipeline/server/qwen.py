@@ -4,7 +4,7 @@ import json
 
 from tokenizers import Tokenizer
 
-from tests.checkpoints import resized
+from tests.support.checkpoints import resized
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 _TEMPLATE = """\

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from PIL import Image
 
 import pipeline
-from tests import forgeries, tokenizer_layouts
-from tests.checkpoints import miniature
 from tests.pipeline.server.running import in_thread
+from tests.support import forgeries, tokenizer_layouts
+from tests.support.checkpoints import miniature
 
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<|vision_start|>", "<|image_pad|>"]
 IMAGES = (

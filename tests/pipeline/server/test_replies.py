@@ -14,7 +14,7 @@ from pipeline.server.grammars import ToolUse, reply_grammar
 from pipeline.server.replies import Reasoning, ReplyParser, Thinking
 from pipeline.server.tool_formats import ToolCall
 from stages.lib.models.miniatures.tokenizer import SPECIAL_IDS, STOP_TOKEN_IDS, _tokenizer
-from stages.lib.runtime.grammar import GrammarCompiler
+from stages.lib.runtime.sampling.grammar import GrammarCompiler
 from tests.pipeline.server.qwen import MARKERS, TEMPLATES, TOOLS, tool
 
 JSON_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}\n</tool_call>'

@@ -1,7 +1,7 @@
 import torch
 
 from stages.calibrate.openings import openings
-from stages.lib.runtime.text import TextCodec
+from stages.lib.runtime.text.codec import TextCodec
 
 
 def test_a_quarter_of_the_passages_open_in_other_languages(build):

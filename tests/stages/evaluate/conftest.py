@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 
 import pipeline
-from tests.checkpoints import miniature
+from tests.support.checkpoints import miniature
 
 
 class Journal(pipeline.Progress):

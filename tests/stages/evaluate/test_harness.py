@@ -10,7 +10,7 @@ import yaml
 import pipeline
 from stages.evaluate.options import Suite
 from stages.evaluate.task_files import files_of
-from tests.checkpoints import miniature, short_hybrid
+from tests.support.checkpoints import miniature, short_hybrid
 
 pytest.importorskip("lm_eval", reason="the eval extra is not installed")
 

@@ -8,7 +8,7 @@ import yaml
 
 import pipeline
 from stages.evaluate.options import Suite
-from tests.hub import NAME, configure, serving
+from tests.support.hub import NAME, configure, serving
 
 pytest.importorskip("lm_eval", reason="the eval extra is not installed")
 

@@ -18,8 +18,8 @@ from stages.evaluate.report import judge
 from stages.evaluate.settings import Budgets
 from stages.evaluate.text import measure_text
 from stages.evaluate.windows import Passage, Window, Windows, cut_text
-from stages.lib.runtime.text import TextCodec
-from tests.checkpoints import pretrained
+from stages.lib.runtime.text.codec import TextCodec
+from tests.support.checkpoints import pretrained
 
 TEXT = "".join(f"Line {n} of the notes tells of {n * 37 % 11} <b>sheep</b> | goats.\n" for n in range(1, 9))
 TURNS = [{"role": "user", "content": "How many?"}, {"role": "assistant", "content": "Seven, or so."}]

@@ -5,7 +5,7 @@ import onnxruntime as ort
 import pytest
 
 from stages.lib.ir.interface import Interface
-from tests.checkpoints import one_pass, pretrained, resized
+from tests.support.checkpoints import one_pass, pretrained, resized
 
 
 @pytest.mark.slow

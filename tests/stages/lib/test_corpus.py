@@ -9,8 +9,8 @@ import pytest
 from pipeline.cli.prompting import read_conversation
 from stages.errors import InputError
 from stages.lib.corpus import Conversation, Document, encode, read_documents
-from stages.lib.runtime.text import TextCodec
-from tests.checkpoints import miniature
+from stages.lib.runtime.text.codec import TextCodec
+from tests.support.checkpoints import miniature
 
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Grüß dich"}]
 SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Grüß dich"}]

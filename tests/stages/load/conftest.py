@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from tests import checkpoints
+from tests.support import checkpoints
 
 
 @pytest.fixture

@@ -17,11 +17,11 @@ from stages.lib.models.checkpoints.parameters import ParameterIndex, Parameters
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.load import adapter_config
 from stages.progress import Progress
-from tests import checkpoints
-from tests.adapters import ATTENTION, PROMPTS, edit_adapter_config, logits, write_adapter
-from tests.checkpoints import pretrained
-from tests.hub import NAME, serving
-from tests.quantised import quantised
+from tests.support import checkpoints
+from tests.support.adapters import ATTENTION, PROMPTS, edit_adapter_config, logits, write_adapter
+from tests.support.checkpoints import pretrained
+from tests.support.hub import NAME, serving
+from tests.support.quantised import quantised
 
 WEIGHTS = "adapter_model.safetensors"
 DENSE, MOE = "qwen2", "qwen3_moe"

@@ -12,8 +12,8 @@ from stages.lib.models.miniatures.tokenizer import SPECIAL_IDS
 from stages.load.options import LoadOptions
 from stages.load.stage import describe
 from stages.progress import Progress
-from tests.checkpoints import CONFIGS, Memo, edit_config, needs_configs, read_config, write_config
-from tests.layouts import interval_for_layer_types, older_rope_keys
+from tests.support.checkpoints import CONFIGS, Memo, edit_config, needs_configs, read_config, write_config
+from tests.support.layouts import interval_for_layer_types, older_rope_keys
 
 LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 2048}

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from stages.errors import InputError, StageError, UnsupportedError
 from stages.lib.models.checkpoints.opening import open_checkpoint, open_miniature
 from stages.progress import Progress
-from tests.checkpoints import Memo, assert_same_tensors, read_tensors, remove_weights
+from tests.support.checkpoints import Memo, assert_same_tensors, read_tensors, remove_weights
 
 INDEX = "model.safetensors.index.json"
 SHARD = "model.safetensors-00002-of-00003.safetensors"

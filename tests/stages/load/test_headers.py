@@ -15,7 +15,7 @@ from stages.lib.models.checkpoints.headers import stored_tensors
 from stages.lib.models.checkpoints.opening import open_checkpoint
 from stages.lib.models.checkpoints.parameters import WeightFiles
 from stages.progress import Progress
-from tests.checkpoints import Memo, assert_same_tensors, remove_weights
+from tests.support.checkpoints import Memo, assert_same_tensors, remove_weights
 
 WRITERS = {
     "safetensors": lambda tensors, folder: safetensors.torch.save_file(tensors, folder / "model.safetensors"),

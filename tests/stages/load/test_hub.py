@@ -16,8 +16,8 @@ from stages.errors import BuildError, InputError, StageError
 from stages.lib.models.checkpoints import verification
 from stages.lib.models.checkpoints.opening import open_checkpoint
 from stages.progress import Progress
-from tests.checkpoints import Memo, assert_same_tensors, edit_config
-from tests.hub import COMMIT, HTML, LISTING, NAME, WEIGHTS, configure, serving
+from tests.support.checkpoints import Memo, assert_same_tensors, edit_config
+from tests.support.hub import COMMIT, HTML, LISTING, NAME, WEIGHTS, configure, serving
 
 
 class Notes(Progress, list):

@@ -6,7 +6,7 @@ import torch
 from stages.errors import InputError
 from stages.lib.models.miniatures import write_checkpoint
 from stages.load.names import bare
-from tests.checkpoints import (
+from tests.support.checkpoints import (
     assert_same_tensors,
     edit_config,
     pretrained,
@@ -14,7 +14,7 @@ from tests.checkpoints import (
     read_tensors,
     write_tensors,
 )
-from tests.layouts import LAYOUTS, experts_one_by_one
+from tests.support.layouts import LAYOUTS, experts_one_by_one
 
 LAYER = "model.language_model.layers.1."
 

@@ -7,7 +7,7 @@ import pytest
 from stages.lib.ir import data_file, weight_source
 from stages.lib.quantize import blocks, schemes
 from stages.lib.quantize.blocks import Blocks
-from tests.checkpoints import read_tensors, resized, write_tensors
+from tests.support.checkpoints import read_tensors, resized, write_tensors
 
 
 def scales_too_large(patch):

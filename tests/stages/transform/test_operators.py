@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from stages.lib.ir.builder import OPSET, attributes
 from stages.lib.ir.patterns import rewrite
 from stages.lib.ir.weight_spec import KERNELS
-from stages.lib.targets.ai100.operators import STANDARD
+from stages.lib.targets.ai100.graph.operators import STANDARD
 from stages.lib.targets.shared.kernels import arithmetic
 from stages.lib.tracing.markers import choose_markers
 from stages.lib.tracing.patches.rotary import Phase

@@ -23,9 +23,9 @@ from stages.lib.tracing.tracer import Tracer
 from stages.progress import Progress
 from stages.transform import stage
 from stages.transform.options import TransformOptions
-from tests.checkpoints import CONFIGS, load, needs_configs, write_config
-from tests.checkpoints import read_config as published
-from tests.parts import PARTS
+from tests.support.checkpoints import CONFIGS, load, needs_configs, write_config
+from tests.support.checkpoints import read_config as published
+from tests.support.parts import PARTS
 
 
 @pytest.fixture

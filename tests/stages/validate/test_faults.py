@@ -10,7 +10,7 @@ from stages.lib.ir import relowering
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.layers import layer_calls
 from stages.lib.probes.measures import TOLERANCE
-from tests.checkpoints import miniature, overflowing, read_tensors, resized, write_tensors
+from tests.support.checkpoints import miniature, overflowing, read_tensors, resized, write_tensors
 
 TARGETS = ["cpu", "ai100"]
 

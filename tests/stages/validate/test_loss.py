@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 
 from stages.lib.models.checkpoints.files import MINIATURE
 from stages.lib.uses.generate.outputs import ReferenceIndex
-from tests.checkpoints import miniature, pretrained, read_tensors, write_tensors
+from tests.support.checkpoints import miniature, pretrained, read_tensors, write_tensors
 
 DEAD = "no better than chance"
 

@@ -9,7 +9,14 @@ from stages.lib.targets import find_target
 from stages.lib.targets.shared import host
 from stages.lib.targets.shared.host import HostSession
 from stages.reference import tasks as reference_tasks
-from tests.checkpoints import edit_config, miniature, read_config, read_tensors, resized, write_tensors
+from tests.support.checkpoints import (
+    edit_config,
+    miniature,
+    read_config,
+    read_tensors,
+    resized,
+    write_tensors,
+)
 
 HYBRID = ("model=qwen3_5_moe", "model.layers=3", "model.vision=false", "ctx_len=128")
 SMALL_IMAGES = ("image_sizes=[[96,160]]", "prefill_seq_len=16", "ctx_len=512", "model.layers=3")

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
-from stages.lib.targets.ai100.node_precision import NODE_PRECISION, read_fp32_nodes
-from stages.lib.targets.ai100.simulation import Arithmetic, simulate
+from stages.lib.targets.ai100.compiler.node_precision import NODE_PRECISION, read_fp32_nodes
+from stages.lib.targets.ai100.precision.simulation import Arithmetic, simulate
 from stages.lib.targets.inspection import InspectedProgram, Inspection
 from stages.lib.targets.shared.host import HostSession
 from stages.lib.targets.shared.inspecting import inspect_graph

@@ -17,7 +17,7 @@ from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.ir.weights import Weight
 from stages.lib.quantize.blocks import Blocks
 from stages.lib.quantize.precision import Role
-from stages.lib.targets.ai100.operators import CONTRIB
+from stages.lib.targets.ai100.graph.operators import CONTRIB
 from stages.lib.targets.shared.kernels import linear as portable
 
 

@@ -9,9 +9,9 @@ from typing import Any, Final, Literal, cast, get_args
 from stages.errors import InputError
 from stages.lib.parts import Part
 from stages.lib.runtime.options import RunOptions
-from stages.lib.targets.ai100 import sdk
-from stages.lib.targets.ai100.placement import Placement
-from stages.lib.targets.ai100.sdk import DEFAULT_ROOT
+from stages.lib.targets.ai100.device import sdk
+from stages.lib.targets.ai100.device.placement import Placement
+from stages.lib.targets.ai100.device.sdk import DEFAULT_ROOT
 
 ExpertChoice = Literal["auto", "gathered", "dense", "packed"]
 MAX_DEVICES = 16

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from stages.lib.ir.program_spec import ProgramNotes, ProgramSpec
-from stages.lib.targets.ai100.contract import check_contract
-from stages.lib.targets.ai100.inputs import write_inputs
+from stages.lib.targets.ai100.compiler.inputs import write_inputs
+from stages.lib.targets.ai100.compiler.script import write_script
+from stages.lib.targets.ai100.device.placement import Placement
+from stages.lib.targets.ai100.graph.contract import check_contract
 from stages.lib.targets.ai100.options import Hardware
-from stages.lib.targets.ai100.placement import Placement
-from stages.lib.targets.ai100.script import write_script
 from stages.lib.targets.ai100.vllm import write_vllm_settings
 from stages.progress import Progress
 

@@ -15,10 +15,10 @@ from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.forks import HomeProcess, never_freed_in_forks
 from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.session import Session, Tensors
-from stages.lib.targets.ai100 import sdk
-from stages.lib.targets.ai100.driver import LoadedProgram, Shape
-from stages.lib.targets.ai100.inputs import BINARY
-from stages.lib.targets.ai100.placement import Placement
+from stages.lib.targets.ai100.compiler.inputs import BINARY
+from stages.lib.targets.ai100.device import sdk
+from stages.lib.targets.ai100.device.driver import LoadedProgram, Shape
+from stages.lib.targets.ai100.device.placement import Placement
 
 _loaded: WeakSet["CardSession"] = WeakSet()
 """This process's sessions on cards, which take turns where they share a device."""

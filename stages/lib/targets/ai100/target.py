@@ -13,10 +13,13 @@ from stages.lib.parts import Part
 from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
-from stages.lib.targets.ai100 import arguments, inputs, memory, options, sdk
-from stages.lib.targets.ai100.forms import choose_forms
-from stages.lib.targets.ai100.operators import FP16_MAX
+from stages.lib.targets.ai100 import options
+from stages.lib.targets.ai100.compiler import arguments, inputs
+from stages.lib.targets.ai100.device import sdk
+from stages.lib.targets.ai100.graph.forms import choose_forms
+from stages.lib.targets.ai100.graph.operators import FP16_MAX
 from stages.lib.targets.ai100.options import MAX_DEVICES, Hardware, Settings
+from stages.lib.targets.ai100.sizing import memory
 from stages.lib.targets.checks import Check
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
 from stages.lib.targets.inspection import InspectedProgram, Inspection
@@ -37,9 +40,9 @@ class Ai100(Target[Settings, Hardware]):
     graph = inputs.GRAPH
     code = MappingProxyType(
         {
-            "export": Code((f"{__package__}.dialect",)),
+            "export": Code((f"{__package__}.graph.dialect",)),
             "prepare": Code(
-                (f"{__package__}.prepare", f"{__package__}.dialect"), ("onnx", "onnx-ir", "numpy")
+                (f"{__package__}.prepare", f"{__package__}.graph.dialect"), ("onnx", "onnx-ir", "numpy")
             ),
             "validate": Code(
                 (f"{__package__}.session", f"{__package__}.inspecting"),
@@ -66,7 +69,7 @@ class Ai100(Target[Settings, Hardware]):
         return sdk.driver_version(options.sdk_root or sdk.DEFAULT_ROOT) or ""
 
     def checks(self, settings: Settings, scratch: Path) -> Iterable[Check]:
-        from stages.lib.targets.ai100.checks import checks
+        from stages.lib.targets.ai100.doctor.checks import checks
 
         return checks(settings, scratch)
 
@@ -83,7 +86,7 @@ class Ai100(Target[Settings, Hardware]):
         memory.check_fit(facts, options)
 
     def dialect(self) -> "Dialect":
-        from stages.lib.targets.ai100.dialect import DIALECT
+        from stages.lib.targets.ai100.graph.dialect import DIALECT
 
         return DIALECT
 
@@ -98,11 +101,11 @@ class Ai100(Target[Settings, Hardware]):
         prepare(out, export, spec, hardware, progress)
 
     def tuning_code(self, options: CompileOptions[Hardware]) -> Code | None:
-        code = Code((f"{__package__}.tuning",), ("onnxruntime", "tokenizers", "transformers"))
+        code = Code((f"{__package__}.precision.tuning",), ("onnxruntime", "tokenizers", "transformers"))
         return code if options.hardware.finds_fp32_nodes else None
 
     def tune(self, prepared: Path, model: Path, progress: Progress) -> None:
-        from stages.lib.targets.ai100.tuning import keep_lossy_nodes_in_fp32
+        from stages.lib.targets.ai100.precision.tuning import keep_lossy_nodes_in_fp32
 
         keep_lossy_nodes_in_fp32(prepared, model, progress)
 
@@ -110,7 +113,7 @@ class Ai100(Target[Settings, Hardware]):
         return arguments.vendor_call(settings, options)
 
     def compile(self, out: Path, options: VendorOptions, arguments: list[str], progress: Progress) -> None:
-        from stages.lib.targets.ai100.compiler import compile_program
+        from stages.lib.targets.ai100.compiler.running import compile_program
 
         compile_program(out, options, arguments, progress)
 

@@ -12,7 +12,7 @@ from stages.lib.runtime.bundle import Bundle
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Features, join_features
-from stages.lib.runtime.tower import compiled_grids, encode_image
+from stages.lib.runtime.vision.tower import compiled_grids, encode_image
 from stages.lib.targets import find_target
 from stages.lib.targets.inspection import Inspection, router_of
 from stages.lib.uses.generate.outputs import ReferenceIndex, route_names

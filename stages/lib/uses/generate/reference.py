@@ -13,7 +13,7 @@ from stages.lib.probes.arrays import ORIGINAL, ROUNDED, save_arrays
 from stages.lib.probes.comparison import ReferenceRun
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.lib.probes.statistics import Mean, token_losses
-from stages.lib.runtime.text import TextCodec
+from stages.lib.runtime.text.codec import TextCodec
 from stages.lib.uses.generate.outputs import ReferenceIndex, save_predictions
 from stages.lib.uses.generate.passes import Pass
 from stages.lib.uses.generate.predictions import Predictions

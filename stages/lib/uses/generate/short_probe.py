@@ -19,7 +19,7 @@ from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.program import Program
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.spans import Span
-from stages.lib.runtime.tower import encode_image
+from stages.lib.runtime.vision.tower import encode_image
 from stages.lib.targets import open_session
 from stages.lib.uses.generate.probes import Grid, seeded_pixels
 from stages.records import Record

@@ -14,7 +14,7 @@ from stages.lib.ir.lowering import lower
 from stages.lib.ir.scope import GraphOptions
 from stages.lib.ir.weight_spec import KERNELS
 from stages.lib.quantize.schemes import FP16
-from stages.lib.targets.ai100.dialect import DIALECT
+from stages.lib.targets.ai100.graph.dialect import DIALECT
 
 HEADS, KEY, VALUE = 2, 16, 8
 FLOAT = ir.DataType.FLOAT

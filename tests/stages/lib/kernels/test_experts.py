@@ -10,7 +10,7 @@ from stages.lib.ir.lowering import lower, serialised
 from stages.lib.ir.scope import GraphOptions
 from stages.lib.ir.weight_spec import KERNELS, WeightSpec
 from stages.lib.quantize.schemes import FP32
-from stages.lib.targets.ai100.dialect import DIALECT
+from stages.lib.targets.ai100.graph.dialect import DIALECT
 from stages.lib.targets.shared.host import ort
 from stages.lib.tracing.trace_graph import weight_node
 

@@ -12,7 +12,7 @@ from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.lowering import lower, serialised
 from stages.lib.ir.scope import GraphOptions
 from stages.lib.ir.weight_spec import KERNELS
-from stages.lib.targets.ai100.dialect import DIALECT
+from stages.lib.targets.ai100.graph.dialect import DIALECT
 from stages.lib.targets.shared.host import ort
 
 INT64, EOS = ir.DataType.INT64, 248044

@@ -4,12 +4,20 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from benchmarks.checkpoints import seeded, write_seeded
 from stages.errors import InputError, UnsupportedError
 from stages.lib.models.miniatures import write_miniature
 from stages.lib.models.miniatures.shrink import miniature_config
 from stages.lib.models.miniatures.writer import checkpoint_bytes, dense_tensors
-from tests.checkpoints import CONFIGS, load, miniature, needs_configs, read_config, read_tensors, write_config
+from tests.support.checkpoints import (
+    CONFIGS,
+    load,
+    miniature,
+    needs_configs,
+    read_config,
+    read_tensors,
+    write_config,
+)
+from tests.support.seeded import seeded, write_seeded
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 from stages.lib.probes import attention_blocks
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.progress import Progress
-from tests.checkpoints import load, miniature
+from tests.support.checkpoints import load, miniature
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss"])

@@ -6,8 +6,8 @@ from stages.lib.models.facts import ModelFacts, Sizes, VisionFacts
 from stages.lib.models.miniatures.tokenizer import SPECIAL_IDS, VOCAB_SIZE
 from stages.lib.runtime.scheduling import prefixes
 from stages.lib.runtime.state import kinds, pages
-from tests.checkpoints import load, miniature
 from tests.stages.lib.runtime.toy import PAGE
+from tests.support.checkpoints import load, miniature
 
 
 @pytest.fixture(scope="session")

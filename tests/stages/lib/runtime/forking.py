@@ -11,7 +11,7 @@ from threading import Event
 
 import pipeline
 from stages.errors import InputError
-from stages.lib.runtime.decoding import Decoding
+from stages.lib.runtime.sampling.decoding import Decoding
 
 PROMPT, WATCHDOG_S = [5, 6, 7], 120
 

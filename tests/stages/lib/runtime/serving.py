@@ -6,8 +6,8 @@ import numpy as np
 
 from stages.errors import InputError
 from stages.lib.runtime.completion import Completion
-from stages.lib.runtime.decoding import Decoding
-from stages.lib.runtime.sampling import Sampling
+from stages.lib.runtime.sampling.decoding import Decoding
+from stages.lib.runtime.sampling.sampler import Sampling
 from stages.lib.runtime.spans import Span
 
 TURN_END = 7

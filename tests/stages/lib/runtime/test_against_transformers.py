@@ -13,8 +13,8 @@ from stages.lib.probes.measures import TOLERANCE
 from stages.lib.probes.statistics import relative_error
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.state.kinds import Window
-from tests.checkpoints import miniature, one_pass, pretrained, resized, short_hybrid
 from tests.stages.lib.runtime.histories import play
+from tests.support.checkpoints import miniature, one_pass, pretrained, resized, short_hybrid
 
 CHUNK, CTX_LEN = 8, 72
 MODELS = {

@@ -6,7 +6,7 @@ import pytest
 from stages.errors import StageError
 from stages.lib.runtime.generation import metrics
 from stages.lib.runtime.results import Metrics
-from stages.lib.runtime.sampling import Sampler, Sampling
+from stages.lib.runtime.sampling.sampler import Sampler, Sampling
 from stages.lib.runtime.scheduling import batcher as batching
 from stages.lib.runtime.scheduling.batcher import Batcher
 from tests.stages.lib.runtime.serving import TURN_END, drain, least_budget, request, serve, traffic

@@ -6,11 +6,11 @@ import pytest
 from transformers import AutoTokenizer
 
 from stages.errors import InputError
-from stages.lib.runtime.chat_template import ChatTemplate
-from stages.lib.runtime.control_tokens import ControlTokens
-from stages.lib.runtime.conversation import Conversation
-from tests import tokenizer_layouts as layouts
-from tests.tokenizer_layouts import new_checkpoint, stored
+from stages.lib.runtime.text.chat_template import ChatTemplate
+from stages.lib.runtime.text.control_tokens import ControlTokens
+from stages.lib.runtime.text.conversation import Conversation
+from tests.support import tokenizer_layouts as layouts
+from tests.support.tokenizer_layouts import new_checkpoint, stored
 
 EVERY_FEATURE = """\
 {%- set state = namespace(turns=0) %}

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
 from stages.errors import InputError, UnsupportedError
-from stages.lib.runtime.checkpoint_settings import CheckpointSettings
-from stages.lib.runtime.sampling import Sampling
-from tests.checkpoints import resized
+from stages.lib.runtime.sampling.checkpoint_settings import CheckpointSettings
+from stages.lib.runtime.sampling.sampler import Sampling
+from tests.support.checkpoints import resized
 
 PROMPT = np.random.default_rng(0).integers(0, 500, 9).tolist()
 FEW_TOKENS = {"suppress_tokens": list(range(24, 500))}

@@ -12,10 +12,10 @@ from transformers import AutoTokenizer
 
 from stages.errors import InputError
 from stages.lib.models.text_facts import TextFacts
-from stages.lib.runtime.conversation import Conversation
-from tests import forgeries
-from tests import tokenizer_layouts as layouts
-from tests.tokenizer_layouts import new_checkpoint, stored
+from stages.lib.runtime.text.conversation import Conversation
+from tests.support import forgeries
+from tests.support import tokenizer_layouts as layouts
+from tests.support.tokenizer_layouts import new_checkpoint, stored
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "<\uff5cUser\uff5c>"]
 """Tokenizers add these without calling them special."""

@@ -8,9 +8,9 @@ from PIL import ExifTags, Image, ImageOps
 from transformers import AutoImageProcessor
 
 from stages.errors import InputError
-from stages.lib.runtime import images
-from stages.lib.runtime.images import read_image
-from stages.lib.runtime.pictures import PictureReader
+from stages.lib.runtime.vision import images
+from stages.lib.runtime.vision.images import read_image
+from stages.lib.runtime.vision.pictures import PictureReader
 
 HEIGHT, WIDTH = 64, 96
 

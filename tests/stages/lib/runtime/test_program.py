@@ -11,8 +11,8 @@ from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForI
 
 import pipeline
 from stages.lib.models.miniatures import write_miniature
-from tests.matrices import matrix
 from tests.pipeline.server.running import as_command
+from tests.support.matrices import matrix
 
 SHAPES = ("prefill_seq_len=16", "ctx_len=256", "image_sizes=[[64,96],[128,64]]")
 PROMPTS = [np.random.default_rng(length).integers(0, 500, length).tolist() for length in (37, 1, 16, 50, 5)]

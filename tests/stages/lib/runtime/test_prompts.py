@@ -4,10 +4,10 @@ import pytest
 from PIL import Image
 
 from stages.errors import InputError
-from stages.lib.runtime.conversation import Conversation
-from stages.lib.runtime.pictures import Picture
 from stages.lib.runtime.prompts import check_prompts, images_of, listed, new_token_budget, tokenize
-from stages.lib.runtime.text import TextCodec
+from stages.lib.runtime.text.codec import TextCodec
+from stages.lib.runtime.text.conversation import Conversation
+from stages.lib.runtime.vision.pictures import Picture
 
 
 def pictures(facts, *grids):

@@ -3,8 +3,8 @@
 import pytest
 
 import pipeline
-from tests.checkpoints import short_hybrid
 from tests.pipeline.server.running import as_command
+from tests.support.checkpoints import short_hybrid
 
 PROMPTS = [list(range(100, 100 + length)) for length in (70, 3, 41)]
 

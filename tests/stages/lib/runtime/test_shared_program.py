@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
-from tests.checkpoints import miniature
+from tests.support.checkpoints import miniature
 
 CTX_LEN = 160
 MODELS = {"dense": ("llama", 1), "hybrid": ("qwen3_5", 3)}

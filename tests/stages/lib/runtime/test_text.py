@@ -8,12 +8,12 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from stages.errors import InputError
-from stages.lib.runtime.conversation import Conversation
 from stages.lib.runtime.prompts import answer_stream
-from stages.lib.runtime.text import TextCodec
-from tests import tokenizer_layouts as layouts
-from tests.checkpoints import edit_config
-from tests.tokenizer_layouts import new_checkpoint, stored
+from stages.lib.runtime.text.codec import TextCodec
+from stages.lib.runtime.text.conversation import Conversation
+from tests.support import tokenizer_layouts as layouts
+from tests.support.checkpoints import edit_config
+from tests.support.tokenizer_layouts import new_checkpoint, stored
 
 TEXTS = [
     "the sky is blue , is n't it ? It 's !",

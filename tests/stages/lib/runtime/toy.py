@@ -11,7 +11,7 @@ from stages.lib.models.facts import VisionFacts
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.specializations import specializations
-from tests.parts import PARTS
+from tests.support.parts import PARTS
 
 VOCABULARY, HIDDEN, CTX_LEN, CHUNK, WINDOW, PAGE = 50, 3, 48, 4, 5, 4
 STATES = {"past_key.0": "full", "past_key.1": "window", "recurrent_state.2": "recurrent"}

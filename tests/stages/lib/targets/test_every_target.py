@@ -21,8 +21,8 @@ from stages.lib.probes.statistics import relative_error
 from stages.lib.targets import find_target, target_names
 from stages.lib.targets.protocol import Step
 from stages.records import decode
-from tests.checkpoints import miniature, one_pass, pretrained
-from tests.parts import PARTS
+from tests.support.checkpoints import miniature, one_pass, pretrained
+from tests.support.parts import PARTS
 from tests.test_docs import ROOT
 
 PRESETS = {name: name for name in target_names()} | {"toy_target": "toy"}

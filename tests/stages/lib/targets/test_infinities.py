@@ -9,7 +9,7 @@ import pipeline
 from stages.errors import InputError
 from stages.lib.targets.cpu.library import choose_kernels
 from stages.lib.targets.shared.host import HostSession
-from tests.checkpoints import edit_config, miniature, read_config, read_tensors, write_tensors
+from tests.support.checkpoints import edit_config, miniature, read_config, read_tensors, write_tensors
 
 INFINITE = 77
 """The token whose embedding is NaN, as an infinity is after a norm. An export in fp16 would clip one."""

@@ -10,7 +10,7 @@ from transformers import AutoModelForImageTextToText
 import pipeline
 from stages.errors import InputError
 from stages.lib.models.miniatures.tokenizer import SPECIAL_IDS
-from tests.checkpoints import miniature
+from tests.support.checkpoints import miniature
 from tests.test_towers import chat_inputs, noise, processor_of
 
 

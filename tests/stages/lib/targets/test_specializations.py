@@ -6,7 +6,7 @@ from stages.lib.ir.program_spec import Shapes
 from stages.lib.models.facts import VisionFacts
 from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.specializations import specializations
-from tests.parts import PARTS
+from tests.support.parts import PARTS
 
 VISION = VisionFacts(16, 2, 2, deepstack_layers=3, image_token_id=1, start_token_id=2, end_token_id=3)
 

@@ -11,8 +11,8 @@ import pipeline
 from stages.lib.runtime.scheduling.batcher import Batcher
 from stages.lib.runtime.scheduling.scheduler import RequestScheduler
 from stages.lib.runtime.state.pages import PageAllocator
-from tests.checkpoints import resized, short_hybrid
 from tests.stages.lib.runtime.serving import TURN_END, request, serve, traffic
+from tests.support.checkpoints import resized, short_hybrid
 
 CTX_LEN = 128
 MODELS = {

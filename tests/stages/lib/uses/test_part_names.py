@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from stages.lib.ir.program_spec import ProgramSpec
-from tests.parts import PARTS
+from tests.support.parts import PARTS
 from tests.test_docs import ROOT
 
 EXCUSED = {

@@ -14,8 +14,8 @@ from stages.lib import uses
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.probes.statistics import relative_error
 from stages.lib.targets import find_target
-from tests.checkpoints import edit_config
 from tests.stages.lib.uses.conftest import forget
+from tests.support.checkpoints import edit_config
 
 TEXTS = [[5, 6, 7], list(range(3, 53)), [8]]
 
@@ -126,12 +126,12 @@ def test_it_cannot_be_resized_when_it_is_opened(build, toy):
 
 def test_its_short_probe_is_run_on_other_kernels(build, toy, tmp_path, monkeypatch):
     path = build(*toy, "hw.kernels=stock", "ctx_len=48").programs["encoder_qpc_path"]
-    monkeypatch.setattr("pipeline.opening.runner_version", lambda *_: "another version")
+    monkeypatch.setattr("pipeline.programs.opening.runner_version", lambda *_: "another version")
     monkeypatch.setattr(sys.modules["pooling.program"].Encoder, "run", lambda _, batch: np.ones((1, 64)))
     with pytest.raises(pipeline.ValidationError, match="Its output on a short probe"):
         pipeline.load_program(path)
     monkeypatch.undo()
-    monkeypatch.setattr("pipeline.opening.runner_version", lambda *_: "a third version")
+    monkeypatch.setattr("pipeline.programs.opening.runner_version", lambda *_: "a third version")
     pipeline.load_program(path).close()
 
 

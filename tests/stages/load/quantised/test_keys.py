@@ -8,8 +8,8 @@ import transformers
 
 from stages.errors import UnsupportedError
 from stages.lib.models.checkpoints.quantisation import read_quantisation
-from tests.checkpoints import CONFIGS, edit_config, needs_configs, read_config
-from tests.quantised import FORMATS, quantised
+from tests.support.checkpoints import CONFIGS, edit_config, needs_configs, read_config
+from tests.support.quantised import FORMATS, quantised
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}

@@ -22,8 +22,8 @@ from stages.lib.quantize.blocks import Blocks
 from stages.load.names import bare
 from stages.load.quantised import gather_quantised
 from stages.progress import Progress
-from tests.checkpoints import Memo, assert_same_tensors, write_config
-from tests.quantised import quantised
+from tests.support.checkpoints import Memo, assert_same_tensors, write_config
+from tests.support.quantised import quantised
 
 SAMPLES = Path(__file__).with_name("samples.safetensors")
 SCHEMES = {

@@ -5,13 +5,13 @@ import torch
 
 from stages.errors import InputError, UnsupportedError
 from stages.lib.models.checkpoints.quantisation import read_quantisation
-from tests.checkpoints import (
+from tests.support.checkpoints import (
     assert_same_tensors,
     edit_config,
     read_tensors,
     write_tensors,
 )
-from tests.layouts import experts_one_by_one, quantise
+from tests.support.layouts import experts_one_by_one, quantise
 
 MATRIX = "model.layers.0.mlp.up_proj.weight"
 

@@ -13,11 +13,11 @@ from stages.lib.probes.measures import TOLERANCE
 from stages.lib.probes.statistics import relative_error
 from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.spans import Span
-from stages.lib.targets.ai100.context import choose_context, comp_ctx_lengths, kv_copies
+from stages.lib.targets.ai100.graph.context import choose_context, comp_ctx_lengths, kv_copies
 from stages.lib.targets.ai100.options import Hardware
 from stages.lib.targets.compile_options import CompileOptions
-from tests.checkpoints import miniature, one_pass, pretrained, short_hybrid
-from tests.parts import PARTS
+from tests.support.checkpoints import miniature, one_pass, pretrained, short_hybrid
+from tests.support.parts import PARTS
 
 WINDOW = 24
 """This is the sliding window of every miniature that has one."""

@@ -4,7 +4,7 @@ import pytest
 
 from stages.errors import InputError, StageError
 from stages.lib.ir.program_spec import ProgramNotes, ProgramSpec
-from stages.lib.targets.ai100.contract import check_contract
+from stages.lib.targets.ai100.graph.contract import check_contract
 from stages.lib.targets.ai100.options import Hardware
 from tests.stages.lib.targets.ai100.toy import compile_export, write_export
 

@@ -10,7 +10,7 @@ from stages.lib.probes.measures import TOLERANCE
 from stages.lib.probes.statistics import relative_error
 from stages.lib.runtime.spans import Span
 from stages.lib.targets.shared import host
-from tests.checkpoints import miniature, one_pass, pretrained, short_hybrid
+from tests.support.checkpoints import miniature, one_pass, pretrained, short_hybrid
 
 
 @pytest.fixture(scope="module")

@@ -14,10 +14,10 @@ from stages.lib.ir.forms import Forms
 from stages.lib.ir.lowering import serialised
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.relowering import lower_again
-from stages.lib.targets.ai100 import operators
-from stages.lib.targets.ai100.dialect import DIALECT
-from tests.matrices import matrix
+from stages.lib.targets.ai100.graph import operators
+from stages.lib.targets.ai100.graph.dialect import DIALECT
 from tests.stages.lib.targets.ai100.second_compiler import at_static_shapes, feeds_for, run_on_both
+from tests.support.matrices import matrix
 
 SMALL = ("hw=ai100", "prefill_seq_len=16", "ctx_len=256")
 LAYOUTS = [

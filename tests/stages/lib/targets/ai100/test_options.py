@@ -7,8 +7,8 @@ import yaml
 from stages.errors import InputError
 from stages.lib.targets.ai100.options import Settings, card, run_options, sdk_version
 from stages.lib.targets.ai100.target import TARGET
-from tests.parts import PARTS
 from tests.stages.lib.targets.ai100.toy import settings
+from tests.support.parts import PARTS
 
 
 @pytest.fixture

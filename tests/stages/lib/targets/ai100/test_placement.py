@@ -1,8 +1,8 @@
 import pytest
 
 from stages.errors import InputError
-from stages.lib.targets.ai100.placement import Placement
-from stages.lib.targets.ai100.sdk import parse_devices
+from stages.lib.targets.ai100.device.placement import Placement
+from stages.lib.targets.ai100.device.sdk import parse_devices
 
 READY = parse_devices(
     """LRT QC_IMAGE_VERSION: LRT.AIC.1.22

@@ -8,7 +8,7 @@ from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.layers import LAYERS, name_call
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.quantize.microscaling import round_to_mxfp6
-from stages.lib.targets.ai100.simulation import Arithmetic, simulate, to_mxint8
+from stages.lib.targets.ai100.precision.simulation import Arithmetic, simulate, to_mxint8
 from stages.lib.targets.shared.host import ort
 
 X = np.random.RandomState(0).randn(6, 40).astype(np.float32)

@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from stages.lib.targets.ai100.losses import Losses
+from stages.lib.targets.ai100.precision.losses import Losses
 from stages.lib.targets.shared.host import ort
-from tests.checkpoints import overflowing
 from tests.stages.lib.targets.ai100.test_simulation import X, model_of
+from tests.support.checkpoints import overflowing
 
 SMALL = ("hw=ai100", "prefill_seq_len=16", "ctx_len=32")
 

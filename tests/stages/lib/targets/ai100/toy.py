@@ -11,7 +11,7 @@ from stages.lib.targets.ai100.target import TARGET
 from stages.lib.targets.compile_options import CompileOptions
 from stages.progress import Progress
 from stages.records import decode
-from tests.parts import PARTS
+from tests.support.parts import PARTS
 
 GRAPH = """
 <ir_version: 10, opset_import: ["": 17, "com.qualcomm.cloud": 1, "layers": 1]>

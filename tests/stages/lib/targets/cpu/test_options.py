@@ -2,7 +2,7 @@ import pytest
 
 from stages.errors import InputError
 from stages.lib.targets.cpu.target import TARGET, Settings
-from tests.parts import PARTS
+from tests.support.parts import PARTS
 
 
 def test_threads_are_chosen_at_run_time_and_not_compiled_in():

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from stages.lib.models.miniatures.writer import write_checkpoint
-from tests.checkpoints import miniature, read_config, remove_weights
+from tests.support.checkpoints import miniature, read_config, remove_weights
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.usefixtures("adapter")]
 SHAPES = ("hw=gpu", "batch_size=2", "ctx_len=128", "image_sizes=[[96,128]]")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.checkpoints import resized
-from tests.quantised import quantised
+from tests.support.checkpoints import resized
+from tests.support.quantised import quantised
 
 pytestmark = pytest.mark.usefixtures("adapter")
 SIZES = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "hidden_size": 96}

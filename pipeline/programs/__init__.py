@@ -1,0 +1,1 @@
+"""Finds, checks, opens and packs the programs that builds have made."""

@@ -1,0 +1,1 @@
+"""Chooses each next token from a model's logits."""

@@ -1,0 +1,47 @@
+"""Turns tokens into text one at a time."""
+
+from collections.abc import Sequence
+
+from stages.lib.runtime.text.vocabulary import Decoder
+
+
+class TextStream:
+    """Gives text as its tokens arrive, and holds back what a later token could change.
+
+    The pieces add up to the text of all the tokens. `after` is the prompt, if the text continues it: a
+    tokenizer like Llama 2's drops the space before a text's first word, which a continuation needs.
+    """
+
+    def __init__(self, decoder: Decoder, after: Sequence[int] = ()) -> None:
+        self._decoder = decoder
+        shown = ([int(token)] for token in reversed(after) if decoder.is_shown(int(token)))
+        self._start_after(next((one for one in shown if decoder.settled(one) == decoder.decode(one)), []))
+
+    def push(self, token: int) -> str:
+        """Take the next token, and return the text that it completes, which may be empty."""
+        if not self._held and (piece := self._decoder.fixed_text(token)) is not None:
+            return piece
+        if not self._decoder.is_shown(token):
+            return ""
+        self._held.append(token)
+        tokens = self._context + self._held
+        settled = self._decoder.settled(tokens)
+        piece = self._take(settled)
+        if piece and settled == self._decoder.decode(tokens):
+            self._start_after(self._held)
+        return piece
+
+    def flush(self) -> str:
+        """Return the text that is still held back, once no more tokens will come."""
+        return self._take(self._decoder.decode(self._context + self._held))
+
+    def _take(self, text: str) -> str:
+        piece = text[self._given :]
+        self._given += len(piece)
+        return piece
+
+    def _start_after(self, context: list[int]) -> None:
+        """Only the latest tokens are decoded again, since a token's spelling depends on the one before."""
+        self._context = context
+        self._held: list[int] = []
+        self._given: int = len(self._decoder.decode(context))

@@ -1,0 +1,1 @@
+"""Turns images into the features that a language program reads."""

@@ -1,0 +1,64 @@
+"""Writes the files that the compiler reads beside the graph."""
+
+import json
+from pathlib import Path
+
+from stages.lib.ir.interface import RETAINED, Interface
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.targets.ai100.compiler.node_precision import write_fp32_nodes
+from stages.lib.targets.ai100.options import Hardware
+
+GRAPH = "program.onnx"
+SPECIALIZATIONS = "specializations.json"
+CUSTOM_IO = "custom_io.yaml"
+QPC = "qpc"
+BINARY = "programqpc.bin"
+
+
+def write_inputs(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
+    files = {SPECIALIZATIONS: _specializations(spec), CUSTOM_IO: _custom_io(spec, hardware)}
+    if hardware.num_devices > 1:
+        files[partition_file(hardware)] = _partition(hardware)
+    if hardware.has_fp32_nodes:
+        write_fp32_nodes(out, hardware.fp32_nodes)
+    for name, text in files.items():
+        (out / name).write_bytes(text.encode())
+
+
+def _specializations(spec: ProgramSpec) -> str:
+    """Return the specializations in the flat form, because older compilers reject the named one."""
+    variants = [{name: str(value) for name, value in symbols.items()} for symbols in spec.specializations]
+    return json.dumps({"specializations": variants}, indent=4) + "\n"
+
+
+def _custom_io(spec: ProgramSpec, hardware: Hardware) -> str:
+    caches = {port.name for port in spec.interface.states if port.holds_keys_or_values}
+
+    def precision(name: str) -> str:
+        return "mxint8" if hardware.mxint8_kv_cache and name.removesuffix(RETAINED) in caches else "float16"
+
+    names = (_retained_ports if spec.part.graph.keeps_state else _float_ports)(spec.interface)
+    return "".join(f" - IOName: {name}\n   Precision: {precision(name)}\n\n" for name in names)
+
+
+def _float_ports(interface: Interface) -> list[str]:
+    return [port.name for port in interface.inputs + interface.outputs if port.dtype.startswith("float")]
+
+
+def _retained_ports(interface: Interface) -> list[str]:
+    outputs = [port.name for port in interface.outputs if port.name.endswith(RETAINED)]
+    return [name.removesuffix(RETAINED) for name in outputs] + outputs
+
+
+def partition_file(hardware: Hardware) -> str:
+    return f"mdp_ts_{hardware.num_devices}.json"
+
+
+def _partition(hardware: Hardware) -> str:
+    ids = list(range(hardware.num_devices))
+    devices = [{"deviceId": number, "numCores": hardware.num_cores} for number in ids]
+    layout = {
+        "connections": [{"devices": ids, "type": "p2p"}],
+        "partitions": [{"name": "Partition0", "devices": devices}],
+    }
+    return json.dumps(layout, indent=4) + "\n"

@@ -1,0 +1,1 @@
+"""Finds the SDK and its cards, and runs a compiled program on them."""

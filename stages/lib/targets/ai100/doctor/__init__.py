@@ -1,0 +1,1 @@
+"""Checks a machine's SDK and cards for the `doctor` command."""

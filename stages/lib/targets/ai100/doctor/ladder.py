@@ -1,0 +1,165 @@
+"""Compiles each rung's tiny program as a build would, and compares its results on a card with the host's."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from stages.errors import BuildError
+from stages.lib.ir.interface import Interface
+from stages.lib.ir.layers import LAYERS
+from stages.lib.ir.lowering import lower, serialised
+from stages.lib.ir.ports import describe
+from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.ir.scope import GraphOptions
+from stages.lib.quantize.choice import SchemeChooser
+from stages.lib.runtime.options import RunOptions
+from stages.lib.runtime.sequences import Sequences
+from stages.lib.runtime.session import Session
+from stages.lib.runtime.spans import Span, image_span
+from stages.lib.runtime.vision.tower import encode_image
+from stages.lib.targets.ai100.compiler import arguments, inputs
+from stages.lib.targets.ai100.compiler.node_precision import write_fp32_nodes
+from stages.lib.targets.ai100.compiler.running import compile_program
+from stages.lib.targets.ai100.device.driver import LoadedProgram
+from stages.lib.targets.ai100.device.placement import Placement
+from stages.lib.targets.ai100.device.sdk import Device
+from stages.lib.targets.ai100.doctor import tiny_graphs
+from stages.lib.targets.ai100.doctor.rungs import RUNGS, Rung
+from stages.lib.targets.ai100.graph.contract import check_contract
+from stages.lib.targets.ai100.graph.dialect import DIALECT
+from stages.lib.targets.ai100.graph.forms import choose_forms
+from stages.lib.targets.ai100.options import Hardware, Settings, sdk_root
+from stages.lib.targets.ai100.precision.values import node_name
+from stages.lib.targets.ai100.session import CardSession
+from stages.lib.targets.checks import Check
+from stages.lib.targets.compile_options import CompileOptions
+from stages.lib.targets.shared.host import HostSession
+from stages.lib.targets.specializations import specializations
+from stages.progress import Progress
+
+_PROMPT, _STEPS = 150, 4
+"""The prompt crosses a chunk, a block of attention, a context length and the window, and ends in padding."""
+
+
+def climb(settings: Settings, scratch: Path, devices: Sequence[Device]) -> Iterator[Check]:
+    """Yield a check for each rung. If the first fails, so would all the others, and they are not tried."""
+    cores = min([settings.num_cores, *(device.cores for device in devices)])
+    if settings.device_ids:
+        devices = [device for device in devices if device.id in settings.device_ids]
+    for number, rung in enumerate(RUNGS):
+        own = replace(rung, hardware=replace(rung.hardware, num_cores=cores))
+        yield (check := _try(own, settings, scratch / f"rung{number}" / "program", devices))
+        if check.status == "failed" and not number:
+            return
+
+
+def _try(rung: Rung, settings: Settings, folder: Path, devices: Sequence[Device]) -> Check:
+    name = f"Form: {rung.form}"
+
+    def failure(finding: str, log: str | None = None) -> Check:
+        remedy = f"Avoid it with {rung.avoided_by}." if rung.avoided_by else "No option avoids it."
+        return Check(name, "failed", finding, f"{remedy} The bug report has the details.", log)
+
+    try:
+        _compile(settings, write_program(rung, folder), folder)
+    except BuildError as error:
+        return failure("It does not compile.", str(error))
+    if not (ids := Placement.read(folder).choose(devices, (), ())):
+        return Check(name, "ok", f"It compiles. It was not run, which takes {Placement.read(folder)}.")
+    spec = ProgramSpec.read(folder)
+    expected = results(spec, HostSession(folder, RunOptions()))
+    # The SDK's runtime raises what it likes, and the report must still be written.
+    try:
+        actual = results(spec, CardSession(LoadedProgram(folder / inputs.QPC, ids, sdk_root(settings)), spec))
+    except Exception as error:
+        return failure("It compiles, but does not run on the card.", str(error))
+    difference = float(np.abs(actual - expected).max() / np.abs(expected).max())
+    if not difference <= rung.tolerance:
+        return failure(f"The card's results differ from the host's by {difference:.1%} of their size.")
+    return Check(name, "ok", f"It compiles, and the card agrees with the host within {difference:.2%}.")
+
+
+def write_program(rung: Rung, folder: Path) -> CompileOptions[Hardware]:
+    """Write the compiler's inputs into `folder` and the weights beside it, with the kernels of any build."""
+    options = CompileOptions(
+        "ai100",
+        rung.part,
+        rung.precision,
+        rung.hardware,
+        rung.shapes,
+        (tiny_graphs.IMAGE_SIZE,) * rung.has_images,
+        comp_ctx_lengths=rung.comp_ctx_lengths,
+    )
+    options = replace(options, forms=(forms := choose_forms(tiny_graphs.FACTS, options)))
+    has_slots = bool(rung.shapes and rung.shapes.full_batch_size)
+    weights = tiny_graphs.SeededWeights()
+    chooser = SchemeChooser(rung.precision, weights, DIALECT.holds, DIALECT.floats)
+    lowering = GraphOptions(chooser.choose, has_slots, forms)
+    is_tower = rung.part.graph.is_tower
+    source = (
+        tiny_graphs.tower()
+        if is_tower
+        else tiny_graphs.language_model(rung.mixer, rung.window, has_images=rung.has_images)
+    )
+    model, data = lower(source, DIALECT, lowering)
+    folder.mkdir(parents=True)
+    data.write(folder.parent, weights, Progress())
+    (folder / inputs.GRAPH).write_bytes(serialised(model))
+    takes, gives = (tuple(map(describe, ports)) for ports in (model.graph.inputs, model.graph.outputs))
+    interface = Interface(
+        takes, gives, tiny_graphs.VISION if rung.has_images else None, weights=0, matmul_weights=0
+    )
+    spec = ProgramSpec(
+        target=options.target,
+        part=options.part,
+        precision=options.precision,
+        shapes=options.shapes,
+        specializations=specializations(options, interface),
+        interface=interface,
+        graph=inputs.GRAPH,
+        static_shapes=True,
+        known_forms_only=not is_tower,
+        context=forms.context,
+    )
+    spec.write(folder)
+    check_contract(folder / spec.graph, spec, rung.hardware)
+    inputs.write_inputs(folder, spec, rung.hardware)
+    Placement(rung.hardware.num_devices, rung.hardware.num_cores).write(folder)
+    if rung.hardware.finds_fp32_nodes:
+        (layer,) = (function for function in model.functions.values() if function.domain == LAYERS)
+        write_fp32_nodes(
+            folder, [node_name(node) for node in layer if node.op_type in ("CustomRMSNorm", "Softmax")]
+        )
+    return options
+
+
+def _compile(settings: Settings, options: CompileOptions[Hardware], folder: Path) -> None:
+    call = arguments.vendor_call(settings, options)
+    assert call is not None
+    graph = Path(shutil.copy(folder / inputs.GRAPH, folder.parent))  # It must lie beside its weights.
+    words = call.options.arguments({}, out=folder, export=folder.parent, prepared=folder, graph=graph)
+    compile_program(folder, call.options, words, Progress())
+
+
+def results(spec: ProgramSpec, session: Session) -> np.ndarray:
+    """Return a tower's features of an image, or the logits of a prompt and a few steps. Close the session."""
+    random, vision = np.random.RandomState(0), tiny_graphs.VISION
+    grid = vision.grid(*tiny_graphs.IMAGE_SIZE)
+    with closing(session):
+        if spec.part.graph.is_tower:
+            pixels = random.uniform(-1, 1, (grid[0] * grid[1], tiny_graphs.PATCH_WIDTH)).astype(np.float32)
+            return encode_image(session, spec, pixels, grid)["vision_embeds"]
+        text = Span(ids := random.randint(vision.image_token_id, size=_PROMPT + _STEPS))
+        if spec.interface.vision:
+            count = vision.tokens(grid)
+            ids[_PROMPT - count : _PROMPT] = vision.image_token_id
+            features = random.standard_normal((count, tiny_graphs.HIDDEN)).astype(np.float32)
+            text = image_span(ids, [grid], {"vision_embeds": features}, vision)
+        sequences = Sequences(spec, session, session)
+        slot = sequences.slots - 1
+        prompt = [sequences.extend({slot: text[:_PROMPT]})[slot]] if spec.part.prefills else []
+        return np.concatenate([*prompt, sequences.extend({slot: text[_PROMPT:]}, "all")[slot]])

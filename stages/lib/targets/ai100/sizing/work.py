@@ -1,0 +1,126 @@
+"""Calculates what one run of a language program computes, reads and holds, in the forms chosen for it."""
+
+from dataclasses import dataclass
+
+from stages.lib.ir.forms import Forms
+from stages.lib.models.facts import ModelFacts
+from stages.lib.quantize.precision import Precision
+from stages.lib.targets.ai100.graph.experts import expert_work
+from stages.lib.targets.ai100.options import Hardware
+from stages.lib.targets.compile_options import CompileOptions
+from stages.lib.targets.sizing import RunWork
+
+FP16_BYTES, FP32_BYTES, MXINT8_BYTES = 2, 4, 33 / 32
+BYTES_PER_S = 137e9
+"""The documented rate at which one device reads its memory."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Describes a prefill chunk or a decode step of one program."""
+
+    facts: ModelFacts
+    options: CompileOptions[Hardware]
+    rows: int
+    seq_len: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.seq_len
+
+    def work(self) -> RunWork:
+        lengths = self._read_lengths()
+        return RunWork(
+            tokens=self.tokens,
+            flops=self._flops(lengths[-1]),
+            bytes_read=self._bytes_read(lengths[-1]),
+            max_tokens_per_s=self._ceiling(lengths[0]),
+            max_tokens_per_s_at_full_context=self._ceiling(lengths[-1]),
+        )
+
+    def activation_bytes(self) -> int:
+        """Return the residual stream and the largest of the steps that read it, each with its operands."""
+        layout, context = self.facts.layout, self._forms.context
+        length = self._read_lengths()[-1]
+        block = -(-length // context.blocks(length))
+        cached = layout.kv_heads * context.kv_copies * layout.head_width
+        reads, rows = self._expert_work()
+        fetched = 0 if self._forms.experts.name == "dense" else reads * layout.hidden * layout.expert_width
+        steps = (
+            3 * self.tokens * layout.widest_product * FP16_BYTES,
+            2 * block * (self.tokens * layout.heads + self.rows * cached) * FP16_BYTES,
+            rows * (layout.hidden + 2 * layout.expert_width) * FP16_BYTES + fetched * self._fetched_bytes,
+            self.rows * self.facts.vocab_size * FP32_BYTES,
+        )
+        return round(2 * self.tokens * layout.hidden * FP16_BYTES + max(steps))
+
+    @property
+    def _forms(self) -> Forms:
+        return self.options.forms or Forms()
+
+    @property
+    def _weight_bytes(self) -> float:
+        return self.options.precision.bytes_per_weight
+
+    @property
+    def _fetched_bytes(self) -> float:
+        """The bytes of a gathered expert's weight as a product reads it. A 4-bit one is first unpacked."""
+        return FP16_BYTES if self.options.precision.quantises else self._weight_bytes
+
+    def _read_lengths(self) -> tuple[int, ...]:
+        assert self.options.shapes is not None
+        return self._forms.context.read_lengths(self.options.part, self.seq_len) or (
+            self.options.shapes.ctx_len,
+        )
+
+    def _expert_work(self) -> tuple[int, int]:
+        count, k = self.facts.experts, self.facts.layout.experts_per_token or 1
+        return expert_work(self._forms.experts, self.tokens, count, k) if count else (0, 0)
+
+    def _parameters(self) -> tuple[int, int, int]:
+        """Return the parameters that every token meets, those of the output matrix, and one expert's.
+
+        An expert's are summed over the layers.
+        """
+        sizes, routed = self.facts.sizes, self.facts.layout.expert_parameters
+        common = sizes.parameters - sizes.embedding * (1 if sizes.tied else 2) - routed
+        return common, sizes.embedding, routed // max(self.facts.experts, 1)
+
+    def _flops(self, length: int) -> int:
+        layout, (common, output, expert) = self.facts.layout, self._parameters()
+        products = self.tokens * common + self.rows * output + self._expert_work()[1] * expert
+        attention = 2 * layout.heads * layout.head_width * positions(self.facts, self._forms, length)
+        recurrence = 3 * self.facts.sizes.recurrent_state  # A token reads it twice and writes it once.
+        return 2 * (products + self.tokens * (attention + recurrence))
+
+    def _bytes_read(self, length: int) -> int:
+        common, output, expert = self._parameters()
+        weights = (common + self._expert_work()[0] * expert) * self._weight_bytes
+        weights += output * output_bytes(self.options.precision)
+        return round(weights + self.rows * slot_bytes(self.facts, self.options, length))
+
+    def _ceiling(self, length: int) -> float:
+        hardware = self.options.hardware
+        computing = self._flops(length) / (hardware.num_cores * hardware.core_tflops * 1e12)
+        return self.tokens * hardware.num_devices / max(computing, self._bytes_read(length) / BYTES_PER_S)
+
+
+def output_bytes(precision: Precision) -> float:
+    """Return the bytes of one weight of the output matrix, which an integer precision leaves in fp16."""
+    return FP16_BYTES if precision.quantises else precision.bytes_per_weight
+
+
+def positions(facts: ModelFacts, forms: Forms, length: int) -> int:
+    """Return the positions that all attention layers hold together, of a context of this length."""
+    window = facts.sliding_window or 0
+    windowed = facts.layout.window_layers if forms.context.keeps_only(window) else 0
+    return windowed * window + (facts.layout.attention_layers - windowed) * length
+
+
+def slot_bytes(facts: ModelFacts, options: CompileOptions[Hardware], length: int) -> float:
+    """Return the bytes of one sequence's state, for a context of this length."""
+    forms, sizes, layers = options.forms or Forms(), facts.sizes, facts.layout.attention_layers
+    mean_length = positions(facts, forms, length) / layers if layers else length
+    cached = sizes.kv_per_token * forms.context.kv_copies * mean_length
+    cache_bytes = MXINT8_BYTES if options.hardware.mxint8_kv_cache else FP16_BYTES
+    return cached * cache_bytes + sizes.recurrent_state * FP16_BYTES
