@@ -73,7 +73,7 @@ def traffic(batcher, sequences, seed, requests, sampled=True, after_step=lambda:
             sampling = Sampling(float(random.integers(2)) * sampled, seed=len(completions))
             joining = [
                 request(prompt(), int(random.integers(1, 9)), index, sampling=sampling)
-                for index in range(random.integers(1, 3))
+                for index in range(random.integers(1, 5))
             ]
             batcher.scheduler.add(joining)
             completions += joining
