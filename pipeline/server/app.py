@@ -1,49 +1,25 @@
-"""The ASGI application: its routes, and the life of a request that generates."""
-
-import traceback
-from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack, nullcontext
-from dataclasses import dataclass
-from time import monotonic
-from typing import Generic, TypeVar
+"""The ASGI application joins each API's routes with the server's own."""
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
 from pipeline.server.access import Access, Gate
-from pipeline.server.admission import SMALL_BODY, BodyReader, Queue
-from pipeline.server.bodies import Body, ChatBody, CompletionBody
-from pipeline.server.chat import prepare_chat
-from pipeline.server.completions import prepare_completion
+from pipeline.server.admission import BodyReader, Queue
 from pipeline.server.errors import ApiError, as_api_error
-from pipeline.server.exchange import Exchange, Names, event
 from pipeline.server.metrics import Metrics
-from pipeline.server.served import ServedModel, Work
+from pipeline.server.openai.routes import openai_routes
+from pipeline.server.served import ServedModel
 from pipeline.server.threads import Threads
-
-CHAT = Names("chatcmpl", "chat.completion", "chat.completion.chunk")
-COMPLETION = Names("cmpl", "text_completion", "text_completion")
-CLIENT_LEFT = 499
-B = TypeVar("B", bound=Body)
 
 
 def create_app(model: ServedModel, access: Access) -> Starlette:
     bodies, queue = BodyReader(model.limits), Queue(model.capacity)
     metrics = Metrics(model.program, queue, bodies)
-    shared = model, bodies, queue, metrics, Threads()
-
-    async def models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [model.description()]})
-
-    async def one_model(request: Request) -> Response:
-        model.check_name(request.path_params["name"])
-        return JSONResponse(model.description())
 
     async def health(request: Request) -> Response:
         if model.program.fault():  # That names a path, and this route demands no key.
@@ -58,14 +34,7 @@ def create_app(model: ServedModel, access: Access) -> Starlette:
         return as_api_error(error).response()
 
     routes = [
-        Route("/v1/chat/completions", Endpoint(*shared, CHAT, ChatBody, prepare_chat), methods=["POST"]),
-        Route(
-            "/v1/completions",
-            Endpoint(*shared, COMPLETION, CompletionBody, prepare_completion),
-            methods=["POST"],
-        ),
-        Route("/v1/models", models),
-        Route("/v1/models/{name:path}", one_model),
+        *openai_routes(model, bodies, queue, metrics, Threads()),
         Route("/health", health),
         Route("/metrics", scrape),
     ]
@@ -74,63 +43,3 @@ def create_app(model: ServedModel, access: Access) -> Starlette:
         middleware=[Middleware(Gate, access)],
         exception_handlers={ApiError: refuse, HTTPException: refuse},
     )
-
-
-@dataclass(frozen=True)
-class Endpoint(Generic[B]):
-    """Generates. It is an ASGI application, so that one scope holds a request until its last byte."""
-
-    model: ServedModel
-    bodies: BodyReader
-    queue: Queue
-    metrics: Metrics
-    threads: Threads
-    names: Names
-    body_type: type[B]
-    prepare: Callable[[B, ServedModel], Work]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        arrived, status, exchange = monotonic(), 200, None
-        try:
-            async with AsyncExitStack() as held:
-                exchange = await self._start(Request(scope, receive), held)
-                await exchange.respond(receive, send)
-            self.metrics.duration.observe(monotonic() - arrived)
-        except ClientDisconnect:
-            status = CLIENT_LEFT
-        except Exception as failure:
-            error = as_api_error(failure)
-            status = error.status
-            traceback.clear_frames(
-                failure.__traceback__
-            )  # They hold the request, until a garbage collection.
-            if exchange and exchange.has_begun:
-                await send({"type": "http.response.body", "body": event(error.document())})
-            else:
-                await error.response()(scope, receive, send)
-        finally:
-            self.metrics.requests.labels(scope["path"], status).inc()
-            if exchange:
-                exchange.close()
-                self.metrics.count_tokens(exchange.usage())
-                if exchange.updates.first_at:
-                    self.metrics.first_token.observe(exchange.updates.first_at - arrived)
-
-    async def _start(self, request: Request, held: AsyncExitStack) -> Exchange:
-        """Read, check and submit a request. Its share of the server's limits is added to `held`."""
-        data = await held.enter_async_context(self.bodies.holding(request))
-        is_large, prepare = len(data) > SMALL_BODY, self.threads.prepare
-        unparsed = held.enter_context(ExitStack())
-        unparsed.enter_context(
-            self.queue.holding(1)
-        )  # Until its number of answers is known, it counts as one.
-        async with self.threads.large_turn if is_large else nullcontext():
-            body = await prepare(lambda: self.body_type.parse(data), is_large=is_large)
-            self.model.check_name(body.model)
-            unparsed.close()
-            held.enter_context(self.queue.holding(body.answers))
-            is_large = is_large or body.images > 0  # An image is large once decoded, however small its file.
-            work = await prepare(lambda: self.prepare(body, self.model), is_large=is_large)
-            exchange = Exchange(self.model, self.names, body, work, self.threads)
-            await prepare(lambda: exchange.start(body.prefix_scope(request.auth)), is_large=is_large)
-        return exchange

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Send
 
-from pipeline.server.bodies import Body, JsonObject
+from pipeline.server.bodies import GenerationBody, JsonObject
 from pipeline.server.errors import ApiError
 from pipeline.server.served import ServedModel, Work
 from pipeline.server.threads import WRITE_BYTES, Threads
@@ -36,7 +36,9 @@ class Names:
 class Exchange:
     """A request from `start`, which gives its answers to the scheduler, to `close`, which cancels them."""
 
-    def __init__(self, model: ServedModel, names: Names, body: Body, work: Work, threads: Threads) -> None:
+    def __init__(
+        self, model: ServedModel, names: Names, body: GenerationBody, work: Work, threads: Threads
+    ) -> None:
         self._program, self._work, self._threads = model.program, work, threads
         # The body itself is not kept, since it may be large.
         self._n, self._is_plain = body.n, body.has_plain_answers

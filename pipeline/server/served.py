@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
-from pipeline.server.bodies import Body, JsonObject
+from pipeline.server.bodies import GenerationBody, JsonObject
 from pipeline.server.errors import ApiError
 from pipeline.server.limits import Limits
 from stages.lib.runtime.completion import Completion, Update
@@ -123,7 +123,7 @@ class ServedModel:
         return self.program.sampling(checkpoint_settings=is_applied, temperature=temperature, **given)
 
     def decoding(
-        self, body: Body, max_new_tokens: int, logprobs: int | None, *, echoed_tokens: int = 0
+        self, body: GenerationBody, max_new_tokens: int, logprobs: int | None, *, echoed_tokens: int = 0
     ) -> Decoding:
         """Return how to generate. With `echoed_tokens`, those of all the prompts, they get scores too."""
         if logprobs is not None and body.answers > 1:

@@ -16,7 +16,7 @@ from PIL import Image
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
-from pipeline.server.bodies import ChatBody, CompletionBody
+from pipeline.server.openai.bodies import ChatBody, CompletionBody
 from tests.pipeline.server.qwen import TOOLS, tool, write_checkpoint
 from tests.pipeline.server.running import in_thread
 

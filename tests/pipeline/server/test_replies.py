@@ -8,11 +8,12 @@ import jsonschema
 import numpy as np
 import pytest
 
-from pipeline.server.bodies import ChatBody
 from pipeline.server.errors import ApiError
-from pipeline.server.grammars import ToolUse, reply_grammar
-from pipeline.server.replies import Reasoning, ReplyParser, Thinking
-from pipeline.server.tool_formats import ToolCall
+from pipeline.server.openai.bodies import ChatBody
+from pipeline.server.openai.chat import tool_use
+from pipeline.server.replies.grammars import reply_grammar
+from pipeline.server.replies.parser import Reasoning, ReplyParser, Thinking
+from pipeline.server.replies.tool_calls import ToolCall
 from stages.lib.models.miniatures.tokenizer import SPECIAL_IDS, STOP_TOKEN_IDS, _tokenizer
 from stages.lib.runtime.sampling.grammar import GrammarCompiler
 from tests.pipeline.server.qwen import MARKERS, TEMPLATES, TOOLS, tool
@@ -97,7 +98,7 @@ REPLIES = {
 
 @pytest.mark.parametrize(("format", "thinking", "text", "expected"), REPLIES.values(), ids=REPLIES)
 def test_a_reply_reads_the_same_wherever_it_is_cut(format, thinking, text, expected):
-    tools = ToolUse.of(request(tools=TOOLS), TEMPLATES[format])
+    tools = tool_use(request(tools=TOOLS), TEMPLATES[format])
     for texts in (list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))):
         assert parsed(texts, Thinking[thinking], tools) == expected
 
@@ -123,7 +124,7 @@ def vocabulary(markers_are_tokens):
 
 
 def constraint(body, format, thinking, markers_are_tokens=True):
-    tools, (_, compiler) = ToolUse.of(body, TEMPLATES[format]), vocabulary(markers_are_tokens)
+    tools, (_, compiler) = tool_use(body, TEMPLATES[format]), vocabulary(markers_are_tokens)
     grammar = reply_grammar(body.answer_schema, tools, Thinking[thinking], compiler.special_token)
     return compiler.constraints(grammar, 1)[0]
 
@@ -195,7 +196,7 @@ def test_whatever_is_sampled_for_a_strict_tool_follows_its_schema(format):
                 logits[tokenizer.token_to_id(ending or '<"'[format == "json"])] += 30 if ending else 5
             ids.append(int(logits.argmax()))
             follower.accept(ids[-1])
-        (call,) = parsed([tokenizer.decode(ids)], Thinking.NEVER, ToolUse.of(body, TEMPLATES[format]))
+        (call,) = parsed([tokenizer.decode(ids)], Thinking.NEVER, tool_use(body, TEMPLATES[format]))
         jsonschema.validate(call.arguments, body.tools[0].function.parameters)
         names |= call.arguments.keys()
     assert len(names) >= 5

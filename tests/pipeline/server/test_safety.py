@@ -7,10 +7,11 @@ from uuid import uuid4
 
 import pytest
 
-from pipeline.server import chat, connections
+from pipeline.server import connections
 from pipeline.server.access import Access
-from pipeline.server.bodies import ChatBody
 from pipeline.server.limits import Limits
+from pipeline.server.openai import chat
+from pipeline.server.openai.bodies import ChatBody
 from tests.pipeline.server.hostile import CHAT, COMPLETIONS, HELLO, filled, unread_body
 from tests.pipeline.server.running import PATIENCE_S, in_thread, raw_request, read_to_end, wait_until
 

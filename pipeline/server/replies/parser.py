@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from pipeline.server.tool_formats import CALL_END, CALL_START, ToolCall
+from pipeline.server.replies.tool_calls import CALL_END, CALL_START, ToolCall
 
 THINK_START, THINK_END = "<think>", "</think>"
 

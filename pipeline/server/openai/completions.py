@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from pipeline.server.bodies import CompletionBody, JsonObject
+from pipeline.server.bodies import JsonObject
+from pipeline.server.openai.bodies import CompletionBody
 from pipeline.server.served import LEAST_LOGPROB, ServedModel, Work, spelling
 from stages.lib.runtime.completion import Completion, Update
 from stages.lib.runtime.results import TokenLogprobs

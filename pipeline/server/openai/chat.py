@@ -4,12 +4,14 @@ import json
 import secrets
 from collections.abc import Iterator, Sequence
 
-from pipeline.server.bodies import ChatBody, JsonObject
+from pipeline.server.bodies import JsonObject
 from pipeline.server.errors import ApiError, unsupported
-from pipeline.server.grammars import ToolUse, reply_grammar
-from pipeline.server.messages import template_messages
-from pipeline.server.replies import THINK_END, Piece, Reasoning, ReplyParser, Thinking
-from pipeline.server.schemas import check_grammar
+from pipeline.server.openai.bodies import AllowedTools, ChatBody, Tool, ToolMode
+from pipeline.server.openai.messages import template_messages
+from pipeline.server.replies.formats import tool_format
+from pipeline.server.replies.grammars import ToolUse, reply_grammar
+from pipeline.server.replies.parser import THINK_END, Piece, Reasoning, ReplyParser, Thinking
+from pipeline.server.replies.schemas import check_grammar
 from pipeline.server.served import LEAST_LOGPROB, ServedModel, Work, spelling
 from stages.lib.runtime.completion import Completion, Update
 from stages.lib.runtime.program import Program
@@ -36,7 +38,7 @@ def prepare_chat(body: ChatBody, model: ServedModel) -> Work:
     if (template := program.codec.template_source(conversation)) is None:
         raise ApiError("This model has no chat template. Use /v1/completions.", param="messages")
     _check_effort(body.reasoning_effort, template)
-    tools = ToolUse.of(body, template)
+    tools = tool_use(body, template)
     text = program.codec.render(conversation)
     model.check_length(text, "messages")
     thinking = Thinking.after(text, template)
@@ -69,6 +71,32 @@ def _check_effort(effort: str | None, template: str) -> None:
         raise unsupported(
             "reasoning_effort", "This model's chat template lacks that `reasoning_effort`. Leave it out."
         )
+
+
+def tool_use(body: ChatBody, template: str) -> ToolUse | None:
+    """Return what a request asks for, or None if its reply may call nothing."""
+    functions = {tool.function.name: tool.function for tool in body.tools}
+    parallel, names = body.parallel_tool_calls, list(functions)
+    match body.tool_choice:
+        case Tool(function=function):
+            mode, names, parallel = "required", [function.name], False
+        case AllowedTools(allowed_tools=subset):
+            mode, names = subset.mode, [tool.function.name for tool in subset.tools]
+        case ToolMode():
+            mode = body.tool_choice.type
+    if mode == "none" or (mode == "auto" and not names):
+        return None
+    if not names or not functions.keys() >= set(names):
+        raise ApiError("`tool_choice` asks for a function that `tools` lacks.", param="tool_choice")
+    if (format := tool_format(template)) is None:
+        raise unsupported(
+            "tools",
+            "This model's chat template has neither of Qwen's formats for tool calls. Leave out `tools`.",
+        )
+    allowed = {name: functions[name] for name in names}
+    is_free = mode == "auto" and parallel and allowed == functions
+    constrained = not is_free or any(function.strict for function in allowed.values())
+    return ToolUse(format, allowed, mode == "required", parallel, constrained)
 
 
 class ChatChoice:

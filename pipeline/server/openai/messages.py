@@ -6,10 +6,11 @@ import re
 
 from PIL import Image
 
-from pipeline.server.bodies import ChatBody, JsonObject, Message, TextPart
+from pipeline.server.bodies import JsonObject
 from pipeline.server.errors import ApiError
 from pipeline.server.json_limits import check_json
 from pipeline.server.limits import Limits
+from pipeline.server.openai.bodies import ChatBody, Message, TextPart
 from stages.lib.runtime.vision.images import FORMATS
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)

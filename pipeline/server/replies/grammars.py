@@ -1,14 +1,13 @@
-"""Writes the grammar of a reply from a request's `response_format`, `tools` and `tool_choice`."""
+"""Writes the grammar of a reply from the schema of its answer and the tools that it may call."""
 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pipeline.server.bodies import AllowedTools, ChatBody, Function, JsonObject, Tool, ToolMode
-from pipeline.server.errors import ApiError, unsupported
-from pipeline.server.replies import THINK_END, THINK_START, Thinking
-from pipeline.server.schemas import check_schemas, joined, json_rule
-from pipeline.server.tool_formats import CALL_END, CALL_START, ToolCall, ToolFormat, tool_format
+from pipeline.server.bodies import JsonObject
+from pipeline.server.replies.parser import THINK_END, THINK_START, Thinking
+from pipeline.server.replies.schemas import check_schemas, joined, json_rule
+from pipeline.server.replies.tool_calls import CALL_END, CALL_START, Function, ToolCall, ToolFormat
 
 
 @dataclass(frozen=True)
@@ -21,32 +20,6 @@ class ToolUse:
     parallel: bool
     constrained: bool
     """Whether the request promises the client something that only a grammar can guarantee."""
-
-    @classmethod
-    def of(cls, body: ChatBody, template: str) -> "ToolUse | None":
-        """Return what a request asks for, or None if its reply may call nothing."""
-        functions = {tool.function.name: tool.function for tool in body.tools}
-        parallel, names = body.parallel_tool_calls, list(functions)
-        match body.tool_choice:
-            case Tool(function=function):
-                mode, names, parallel = "required", [function.name], False
-            case AllowedTools(allowed_tools=subset):
-                mode, names = subset.mode, [tool.function.name for tool in subset.tools]
-            case ToolMode():
-                mode = body.tool_choice.type
-        if mode == "none" or (mode == "auto" and not names):
-            return None
-        if not names or not functions.keys() >= set(names):
-            raise ApiError("`tool_choice` asks for a function that `tools` lacks.", param="tool_choice")
-        if (format := tool_format(template)) is None:
-            raise unsupported(
-                "tools",
-                "This model's chat template has neither of Qwen's formats for tool calls. Leave out `tools`.",
-            )
-        allowed = {name: functions[name] for name in names}
-        is_free = mode == "auto" and parallel and allowed == functions
-        constrained = not is_free or any(function.strict for function in allowed.values())
-        return cls(format, allowed, mode == "required", parallel, constrained)
 
     def parse(self, text: str) -> ToolCall | None:
         return self.format.parse(text, self.functions)

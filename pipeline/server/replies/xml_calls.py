@@ -1,68 +1,14 @@
-"""The two ways in which Qwen's models write a call between `<tool_call>` and `</tool_call>`.
-
-A format reads a call that the model wrote, and gives the grammar that lets it write only right ones.
-Grammars are in llguidance's dialect of Lark.
-"""
+"""Reads and constrains tool calls that are written as XML."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
-from pydantic_core import from_json
-
-from pipeline.server.bodies import Function, JsonObject
+from pipeline.server.bodies import JsonObject
 from pipeline.server.errors import unsupported
-from pipeline.server.schemas import alternatives, joined, json_rule, member, type_of
-
-CALL_START, CALL_END = "<tool_call>", "</tool_call>"
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: JsonObject
-
-
-class ToolFormat(Protocol):
-    rules: str
-    """The definitions that its grammars refer to."""
-
-    def parse(self, text: str, functions: Mapping[str, Function]) -> ToolCall | None:
-        """Return the call that the text spells, or None if it spells none."""
-
-    def grammar(self, function: Function) -> str:
-        """Return an expression that matches the calls of one function."""
-
-
-def tool_format(template: str) -> ToolFormat | None:
-    """Return the format that a chat template teaches the model, if it is one of ours."""
-    if CALL_START not in template:
-        return None
-    if "<function=" in template and "<parameter=" in template:
-        return XmlFormat()
-    return JsonFormat() if re.search(r'"arguments\\?"', template) else None
-
-
-class JsonFormat:
-    """`{"name": "f", "arguments": {"x": 1}}`, as Qwen2.5, Qwen3, Qwen3-Next and Qwen3-VL write it."""
-
-    rules = ""
-
-    def parse(self, text: str, functions: Mapping[str, Function]) -> ToolCall | None:
-        match _json_or(text, None):
-            case {"name": str(name), **rest}:
-                arguments = rest.get("arguments", {})
-                if isinstance(arguments, str):
-                    arguments = _json_or(arguments, None)
-                return ToolCall(name, arguments) if isinstance(arguments, dict) else None
-        return None
-
-    def grammar(self, function: Function) -> str:
-        opening = json.dumps(f'{{"name": "{function.name}", "arguments": ')
-        arguments = json_rule({**function.parameters, "type": "object"}, strict=function.strict)
-        return f'{opening} {arguments} "}}"'
+from pipeline.server.replies.schemas import alternatives, joined, json_rule, member, type_of
+from pipeline.server.replies.tool_calls import Function, ToolCall, json_or
 
 
 class XmlFormat:
@@ -117,16 +63,9 @@ class XmlFormat:
 
 def _typed(text: str, schemas: list[JsonObject]) -> Any:
     """Return the value of a parameter. The template teaches Python's spelling of true, false and null."""
-    value = _json_or({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text), text)
+    value = json_or({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text), text)
     types = [schema.get("type") for schema in schemas]
     if "string" not in types:
         return value
     fits = type_of(value) in types or (type_of(value) == "integer" and "number" in types)
     return value if fits and not isinstance(value, str) else text
-
-
-def _json_or(text: str, default: Any) -> Any:
-    try:
-        return from_json(text, allow_inf_nan=False)
-    except ValueError:
-        return default

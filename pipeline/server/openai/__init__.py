@@ -1,0 +1,1 @@
+"""OpenAI's API: its routes, the bodies of its requests, and the answers of each endpoint."""
