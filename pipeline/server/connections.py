@@ -112,15 +112,18 @@ class Connection(HttpToolsProtocol):
         self._head_timer = self.loop.call_later(within_s, self.transport.close)
 
     def _make_room(self) -> None:
-        """Of the connections that owe us a request or a body, drop the one that has been silent longest."""
-        owing = (
+        """Of the connections that owe us a request or a body, drop the tenth that has been silent longest.
+
+        Dropping only one would mean a search for every new connection of a flood.
+        """
+        owing = [
             each
             for each in self.connections
             if isinstance(each, Connection) and (not each._is_answering or each.cycle.more_body)
-        )
-        silent = min(owing, key=lambda each: each._heard_at)
-        self.connections.discard(silent)
-        silent.transport.abort()
+        ]
+        for silent in sorted(owing, key=lambda each: each._heard_at)[: len(owing) // 10 + 1]:
+            self.connections.discard(silent)
+            silent.transport.abort()
 
 
 def _cancel(timer: asyncio.TimerHandle | None) -> None:

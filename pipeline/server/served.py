@@ -22,7 +22,7 @@ LEAST_LOGPROB = -9999.0
 """JSON has no minus infinity, and OpenAI writes this in its place."""
 MAX_CHARACTERS_PER_TOKEN = 64
 """A text that is longer than this for each token of the context is refused without being tokenized."""
-MAX_LOGPROBS = 2_000_000
+MAX_LOGPROBS = 1_000_000
 """A request's log-probabilities stay in memory until its last answer ends, at about 200 bytes each."""
 _COUNTED_CHARACTERS = 2**15
 

@@ -103,11 +103,11 @@ def long_prompts(server, scale):
 
 
 def many_logprobs(server, scale):
-    fields = {"n": 100, "max_tokens": 90 * scale, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+    fields = {"n": 100, "max_tokens": 45 * scale, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
     refused(server, CHAT, HELLO | fields | {"n": 1000}, "Lower `n`")
     refused(server, CHAT, HELLO | fields | {"max_tokens": None}, "log-probabilities")
     with server.send(CHAT, HELLO | fields).getresponse() as response:
-        assert (response.status, response.read().count(b'"top_logprobs"') >= 8900 * scale) == (200, True)
+        assert (response.status, response.read().count(b'"top_logprobs"') >= 4400 * scale) == (200, True)
 
 
 def with_tools(*schemas):
