@@ -19,7 +19,8 @@ from tests.pipeline.server.running import raw_request, read_to_end, wait_until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 CTX_LEN, SLOTS = 8192, 4
-SHAPES = [f"ctx_len={CTX_LEN}", f"full_batch_size={SLOTS}"]
+SHAPES = [f"ctx_len={CTX_LEN}", f"full_batch_size={SLOTS}", "hw.state_memory=64MB"]
+"""The cap counts all the memory that is set aside for state, which by default follows the machine's."""
 ANSWERS = SLOTS + Limits.max_queue
 LARGEST = Limits.max_body_mb * 10**6
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
