@@ -1,14 +1,14 @@
-"""Faults are planted in the graph as it is exported, and the command must fail on each."""
+"""Faults are planted in the graph that compile lowers to be run, and the command must fail on each."""
 
 import shutil
 
 import onnx_ir as ir
 import pytest
 
-from stages.export import stage as export
 from stages.lib.ir import relowering
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.layers import layer_calls
+from stages.lib.ir.paging import SPANS
 from stages.lib.probes.measures import TOLERANCE
 from tests.support.checkpoints import miniature, overflowing, read_tensors, resized, write_tensors
 
@@ -19,9 +19,9 @@ def port(model, name):
     return next(value for value in model.graph.inputs if value.name == name)
 
 
-def distort(model, value, change):
-    """Every reader of `value` gets `change(op, value)` in its place."""
-    op, readers = GraphBuilder("fault/"), list(value.uses())
+def distort(model, value, change, only=None):
+    """Every reader of `value`, or only one, gets `change(op, value)` in its place."""
+    op, readers = GraphBuilder("fault/"), [use for use in value.uses() if only in (None, use.node)]
     wrong = change(op, value)
     model.graph.insert_before(model.graph[0], op.nodes)
     for reader, index in readers:
@@ -37,7 +37,11 @@ def position_off_by_one(model):
 
 def dropped(name):
     def drop(model):
-        distort(model, port(model, name), lambda op, state: op.Mul(state, 0.0))
+        if any(value.name == name for value in model.graph.inputs):
+            distort(model, port(model, name), lambda op, state: op.Mul(state, 0.0))
+        else:  # A paged graph has no port for one state, so its layer is told that every span is a first one.
+            layer = layer_calls(model.graph)[int(name.partition(".")[2])]
+            distort(model, port(model, SPANS), lambda op, spans: op.Mul(spans, [1, 1, 0, 1, 1, 1]), layer)
 
     return drop
 
@@ -70,7 +74,7 @@ def cache(tmp_path_factory):
 @pytest.fixture
 def build_with(cli, cache, monkeypatch):
     """Only the exports are thrown away between tests, so each reference runs once."""
-    lower = export.lower
+    lower = relowering.lower
 
     def run(fault, *overrides, part="lang"):
         def faulty(*arguments):
@@ -79,8 +83,7 @@ def build_with(cli, cache, monkeypatch):
                 fault(model)
             return model, data
 
-        # On ai100 the export stays right, since only the graph that the compiler gets is judged.
-        monkeypatch.setattr(relowering if "hw=ai100" in overrides else export, "lower", faulty)
+        monkeypatch.setattr(relowering, "lower", faulty)
         ran = cli("ctx_len=512", "image_sizes=[[96,160]]", *overrides, f"cache.dir={cache}", "--json")
         assert ran.status == 1
         (build,) = ran.json["builds"]
@@ -138,7 +141,7 @@ def test_an_indexer_s_ties_are_excused_and_its_wrong_choices_are_not(build_with,
 def test_a_long_sliding_window_that_was_dropped_is_caught(build_with, tmp_path):
     def drop(model):
         for node in (node for function in model.functions.values() for node in function):
-            node.attributes.pop("local_window_size", None)
+            node.attributes.pop("window", None)
 
     folder = resized("mistral", tmp_path, num_hidden_layers=1, sliding_window=1500)
     error = build_with(drop, f"model={folder}", "ctx_len=2048")
