@@ -62,7 +62,8 @@ def _fuse_residuals(graph: ir.Graph) -> None:
 
 def _is_only_term(product: Any, total: ir.Value) -> bool:
     """Say whether a product has no residual yet, and reaches nothing but the sum."""
-    (reader, _), linear = *product.uses(), product.producer()
+    [(reader, _)] = product.uses()
+    linear = product.producer()
     return len(linear.inputs) <= _RESIDUAL and (
         reader is total.producer() or len(reader.outputs[0].uses()) == 1
     )
