@@ -13,6 +13,9 @@ class Session(Protocol):
 
     States go by the names of their inputs and hold every slot. Their type and layout are the session's own,
     except that axis 0 is the slot and that keys and values have their positions on `POSITION_AXIS`.
+
+    A session may instead have `pools`, as stages/lib/ir/paging.py describes. It then keeps no state: the
+    runtime owns that, and feeds it to each run.
     """
 
     runner: str
