@@ -25,7 +25,6 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import pipeline
-from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.bundle import PartFiles
 from stages.lib.targets.cpu.inspecting import uncovered_operators
 
@@ -62,12 +61,15 @@ def try_type(model_type: str, targets: Sequence[str] = TARGETS) -> Row:
             f"cache.dir='{cache}'",
         )
         builds = pipeline.build(overrides, multirun=True).builds
-        return {target: _outcome(model_type, build) for target, build in zip(targets, builds, strict=True)}
+        return {
+            target: _outcome(model_type, target, build) for target, build in zip(targets, builds, strict=True)
+        }
 
 
-def _outcome(model_type: str, build: pipeline.Build) -> Outcome:
+def _outcome(model_type: str, target: str, build: pipeline.Build) -> Outcome:
     if build.ok and build.validation:
-        return Outcome("validated", f"{build.validation['max_error']:.0e}{_left_to_stock(build)}")
+        stock = _left_to_stock(build) if target == "cpu" else ""
+        return Outcome("validated", f"{build.validation['max_error']:.0e}{stock}")
     cause = re.sub(r"^Model type \S+ cannot be built: | \(in \S+, \S+\)| See docs/.*", "", str(build.error))
     cause = re.sub(r"(?s)(?<=does not shrink) \(.*\)| Choose a wider precision.*|\sSee /.*", "", cause)
     cause = re.sub(rf"^{re.escape(model_type)} ", "it ", " ".join(cause.split()))
@@ -77,9 +79,7 @@ def _outcome(model_type: str, build: pipeline.Build) -> Outcome:
 
 def _left_to_stock(build: pipeline.Build) -> str:
     """Name the costly operators of a `cpu` build that our kernels do not cover, in any of its programs."""
-    parts = [PartFiles.at(path.parent) for path in build.programs.values()]
-    if ProgramSpec.read(parts[0].folder).target != "cpu":
-        return ""
+    parts = [PartFiles.at(path.parent) for path in build.programs.values() if path]
     names = sorted({name for part in parts for name in uncovered_operators(part)})
     return f"; stock {', '.join(names)}" if names else ""
 
