@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import pipeline
-from stages.lib.probes.measures import TOLERANCE
-from stages.lib.probes.statistics import relative_error
+from stages.lib.probes.statistics import TOLERANCE, relative_error
 from tests.support.checkpoints import edit_config, miniature, one_pass, pretrained, short_hybrid
 from tests.support.matrices import matrix
 

@@ -13,7 +13,7 @@ from pipeline.building.recording import record_provenance
 from pipeline.building.workspace import SweepBuild, Workspace
 from pipeline.engine.cache.pusher import Pusher
 from pipeline.engine.declaration import shown_names
-from pipeline.engine.execution.runners import Runner, SerialRunner
+from pipeline.engine.execution.runners import ActionRunner, SerialRunner
 from pipeline.engine.execution.scheduler import Scheduler
 from pipeline.engine.execution.survey import Survey
 from pipeline.engine.nodes import Node
@@ -73,7 +73,7 @@ class Executor:
             self._pusher.finish()
 
     def _settle(
-        self, builds: Sequence[SweepBuild], add_nodes: Callable[[SweepBuild], None], runner: Runner
+        self, builds: Sequence[SweepBuild], add_nodes: Callable[[SweepBuild], None], runner: ActionRunner
     ) -> None:
         """Give the builds more nodes, and run them. A build that has failed is left out."""
         for build in _alive(builds):
@@ -82,7 +82,7 @@ class Executor:
         self._admit(builds)
         self._scheduler.run(_alive(builds), runner)
 
-    def _build_companions(self, build: SweepBuild, runner: Runner) -> None:
+    def _build_companions(self, build: SweepBuild, runner: ActionRunner) -> None:
         def add_rest(other: SweepBuild) -> None:
             self._add_facts(other)
             check_companion(other.request)
@@ -128,7 +128,7 @@ class Executor:
             for build in (build for build, forecasts in missing.items() if forecasts):
                 workspace.fail(build, error)
 
-    def _open_runner(self) -> Runner:
+    def _open_runner(self) -> ActionRunner:
         machine, store = self._workspace.machine, self._workspace.store
         if machine.executor == "ray":
             from pipeline.engine.execution.cluster import RayRunner

@@ -17,7 +17,7 @@ from pipeline.engine.actions import Action
 from pipeline.engine.declaration import function
 from pipeline.engine.execution.calls import call_for
 from pipeline.engine.execution.producer import describe
-from pipeline.engine.execution.survey import Finding, Forecast, Survey
+from pipeline.engine.execution.survey import Forecast, Survey, Whereabouts
 from pipeline.engine.nodes import Node, with_inner_steps
 from pipeline.engine.reasons import why_missing
 from stages.lib.estimates import device_bytes, token_capacity
@@ -144,7 +144,7 @@ class Planner:
             out = Path(scratch)
             digests = call_for(action, workspace.store.root, out)(workspace.progress)
             manifest = describe(action, out, digests, workspace.progress)
-            self._survey.revise(action, Finding("miss", manifest, finding.reason))
+            self._survey.revise(action, Whereabouts("miss", manifest, finding.reason))
             return ModelFacts.read(out)
 
     def _step(self, forecasts: Sequence[Forecast]) -> PlannedStep:

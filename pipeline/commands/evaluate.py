@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
 
 def _run_given(arguments: argparse.Namespace, console: Console) -> int:
     from pipeline.cli.given_program import given_program
-    from stages.evaluate.options import Device
+    from stages.evaluate.options import RunsOn
     from stages.evaluate.standalone import evaluate
 
     with given_program(arguments, console, evaluate=EvaluateSettings) as given:
@@ -58,7 +58,7 @@ def _run_given(arguments: argparse.Namespace, console: Console) -> int:
         with open_stored(given.stored, given.run_options, arguments, console) as program:
             card, done = given.card, replace(given.as_build(), notes=list(program.notes))
         simulates = card is None and given.target.narrow_floats(()) is not None
-        device = Device(given.stored.bundle.main_spec.target, card, simulates, given.run_options)
+        device = RunsOn(given.stored.bundle.main_spec.target, card, simulates, given.run_options)
         try:
             report = evaluate(given.stored.bundle, device, settings, console.progress)
         except ValidationError as error:

@@ -9,7 +9,7 @@ from pipeline.engine.cache.index import Index
 from pipeline.engine.keys import hash_of
 from pipeline.programs.finding import StoredProgram
 from pipeline.programs.provenance import runner_version
-from pipeline.programs.verdicts import ALLOW_FAILED, Runner, refuse_if_failed
+from pipeline.programs.verdicts import ALLOW_FAILED, RunnerIdentity, refuse_if_failed
 from stages.errors import InputError, StageError, ValidationError
 from stages.lib.ir.interface import WEIGHTS_FILES
 from stages.lib.runtime.base_program import BaseProgram
@@ -31,7 +31,7 @@ def open_program(
     open_part = partial(_open_session, options=options)
     program = stored.use.open(replace(stored.bundle, notes=notes), open_part, options, progress)
     try:
-        runner = Runner(program.runner, runner_version(stored.target, options))
+        runner = RunnerIdentity(program.runner, runner_version(stored.target, options))
         verdicts = stored.provenance.verdicts if stored.provenance else ()
         if not allow_failed:
             refuse_if_failed(verdicts, runner, ALLOW_FAILED)
@@ -53,7 +53,7 @@ def _probe_once(
     stored: StoredProgram,
     program: BaseProgram,
     options: RunOptions,
-    runner: Runner,
+    runner: RunnerIdentity,
     progress: Progress,
 ) -> str | None:
     """Return what the program's probe found wrong on this runner. Only the first load runs it."""

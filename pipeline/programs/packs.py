@@ -121,8 +121,8 @@ def _folder_of(spec: ProgramSpec) -> PurePosixPath:
     return PurePosixPath(graph.pack_folder or graph.name, spec.part.name)
 
 
-def _layout(bundle: Bundle, root: PurePosixPath = ROOT) -> "Layout":
-    return Layout(
+def _layout(bundle: Bundle, root: PurePosixPath = ROOT) -> "PackLayout":
+    return PackLayout(
         str(root / MODEL), {name: str(root / _folder_of(spec)) for name, spec in bundle.specs.items()}
     )
 
@@ -207,7 +207,7 @@ def _write(path: Path, source: Path | bytes, advance: Advance) -> str:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PackLayout:
     """Says where a pack keeps one model, and each of its programs."""
 
     model: str
@@ -229,14 +229,14 @@ class PackIndex(Record):
     programs: dict[str, str]
     sizes: dict[str, int]
     """The size of every packed file. Their digests are in SHA256SUMS."""
-    companions: dict[str, Layout] = field(default_factory=dict)
+    companions: dict[str, PackLayout] = field(default_factory=dict)
 
 
 def read_pack(folder: Path, progress: Progress) -> Bundle:
     """Open a pack of any format, and refuse one whose bytes are not those that were packed."""
     index = PackIndex.read(folder)
     companions = {name: layout.bundle(folder) for name, layout in index.companions.items()}
-    bundle = replace(Layout(index.model, index.programs).bundle(folder), companions=companions)
+    bundle = replace(PackLayout(index.model, index.programs).bundle(folder), companions=companions)
     for name, size in index.sizes.items():
         path = _inside(folder, name)
         if not path.is_file() or path.stat().st_size != size:

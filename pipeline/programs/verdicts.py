@@ -15,13 +15,13 @@ ALLOW_FAILED = "To run it all the same, give --allow-failed, or allow_failed=Tru
 
 
 @dataclass(frozen=True)
-class Runner:
+class RunnerIdentity:
     name: str
     """What ran the program, in the words of its session."""
     version: str = ""
     """The versions of whatever else decides its results, such as our own code and a driver."""
 
-    def is_same_kind(self, other: "Runner") -> bool:
+    def is_same_kind(self, other: "RunnerIdentity") -> bool:
         """Say whether the two are the same kernels or device, perhaps in other versions."""
         return _without_versions(self.name) == _without_versions(other.name)
 
@@ -32,13 +32,16 @@ class Verdict:
     """Whether the program is right. One that only missed a budget is."""
     summary: str
     report: dict[str, Any]
-    runner: Runner
+    runner: RunnerIdentity
 
     @classmethod
     def of(cls, report: dict[str, Any], summary: str, runner_version: str) -> Self:
         ok = bool(report.get("ok")) or report.get("failure") == "budget"
         return cls(
-            ok, summary, report, Runner(str(report.get("runner", "an unknown runner")), runner_version)
+            ok,
+            summary,
+            report,
+            RunnerIdentity(str(report.get("runner", "an unknown runner")), runner_version),
         )
 
     @property
@@ -67,10 +70,10 @@ class Verdict:
 class MissedBudget:
     max_kl: float | None
     summary: str
-    runner: Runner
+    runner: RunnerIdentity
 
 
-def refuse_if_failed(verdicts: Sequence[Verdict], runner: Runner, remedy: str) -> None:
+def refuse_if_failed(verdicts: Sequence[Verdict], runner: RunnerIdentity, remedy: str) -> None:
     """Raise if the program is known to be wrong on this runner.
 
     A failure on another runner counts too, until a pass shows that the fault lay with that runner.

@@ -11,7 +11,7 @@ from starlette.routing import Route
 from pipeline.server.access import Access, Gate
 from pipeline.server.admission import BodyReader, Queue
 from pipeline.server.errors import ApiError, as_api_error
-from pipeline.server.metrics import Metrics
+from pipeline.server.metrics import ServerMetrics
 from pipeline.server.openai.routes import openai_routes
 from pipeline.server.served import ServedModel
 from pipeline.server.threads import Threads
@@ -19,7 +19,7 @@ from pipeline.server.threads import Threads
 
 def create_app(model: ServedModel, access: Access) -> Starlette:
     bodies, queue = BodyReader(model.limits), Queue(model.capacity)
-    metrics = Metrics(model.program, queue, bodies)
+    metrics = ServerMetrics(model.program, queue, bodies)
 
     async def health(request: Request) -> Response:
         if model.program.fault():  # That names a path, and this route demands no key.

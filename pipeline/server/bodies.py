@@ -1,22 +1,27 @@
-"""Parses a request's body, and declares the fields that steer generation.
+"""Measures and parses a request's body, and declares the fields that steer generation.
 
 A field that is not declared is refused.
 """
 
 import hashlib
 from codecs import BOM_UTF8
+from collections.abc import Iterable
+from itertools import accumulate
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json, to_json
 
 from pipeline.server.errors import ApiError, unsupported
-from pipeline.server.json_limits import check_json
 
 JsonObject = dict[str, Any]
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
 """A list whose check ends at the first wrong item. An error takes a thousand times an item's memory."""
+MAX_VALUES = 100_000
+MAX_DEPTH = 100
+"""A chat template may indent what it is given, which multiplies its size by its depth."""
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 class Fields(BaseModel):
@@ -113,3 +118,26 @@ class GenerationBody(Fields):
         if fault["type"] == "model_type":
             raise ApiError(f"{param or 'The body'} must be a JSON object.", param=param or None)
         raise ApiError(f"{param}: {fault['msg']}.", param=param)
+
+
+def check_json(texts: Iterable[bytes | bytearray], subject: str, max_numbers: int = 0) -> None:
+    """Refuse texts that have too many values between them, or nest them too deep. They need not be valid.
+
+    Parsing makes an object of 60 bytes or more from as few as 3, and holds Python's lock until it is done, so
+    no other thread runs meanwhile. Counting the punctuation takes neither the time nor the memory.
+    Numbers are small in memory, so there may be `max_numbers` more of those.
+    """
+    numbers = f", or {max_numbers} token ids" if max_numbers else ""
+    too_many = f"{subject} has more than {MAX_VALUES} JSON values{numbers}. Send fewer."
+    objects = commas = 0
+    for text in texts:
+        unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        if (objects := objects + unescaped.count(b'"') // 2) > MAX_VALUES:
+            raise ApiError(too_many)
+        outside_strings = b"".join(unescaped.split(b'"')[::2])
+        brackets = outside_strings.translate(None, _NOT_BRACKETS)
+        objects, commas = objects + len(brackets) // 2, commas + outside_strings.count(b",")
+        if objects > MAX_VALUES or commas >= MAX_VALUES + max_numbers:
+            raise ApiError(too_many)
+        if max(accumulate(1 if each in b"[{" else -1 for each in brackets), default=0) > MAX_DEPTH:
+            raise ApiError(f"{subject} is nested more than {MAX_DEPTH} deep. Flatten it.")

@@ -14,7 +14,7 @@ from pipeline.server.admission import SMALL_BODY, BodyReader, Queue
 from pipeline.server.bodies import GenerationBody
 from pipeline.server.errors import as_api_error
 from pipeline.server.exchange import Exchange, Names, event
-from pipeline.server.metrics import Metrics
+from pipeline.server.metrics import ServerMetrics
 from pipeline.server.served import ServedModel, Work
 from pipeline.server.threads import Threads
 
@@ -29,7 +29,7 @@ class Endpoint(Generic[B]):
     model: ServedModel
     bodies: BodyReader
     queue: Queue
-    metrics: Metrics
+    metrics: ServerMetrics
     threads: Threads
     names: Names
     body_type: type[B]

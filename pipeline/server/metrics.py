@@ -11,7 +11,7 @@ from stages.lib.runtime.program import Program
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 
-class Metrics:
+class ServerMetrics:
     def __init__(self, program: Program, queue: Queue, bodies: BodyReader) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)

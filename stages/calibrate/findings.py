@@ -10,7 +10,7 @@ FEEDBACK_DATA = "feedback.data"
 
 
 @dataclass(frozen=True)
-class Finding:
+class WeightFinding:
     """What is known of one weight."""
 
     spec: WeightSpec
@@ -21,10 +21,10 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Findings(Record):
+class WeightFindings(Record):
     FILE = "findings.json"
 
     tokens: int
     sampled: bool
     """Whether the model wrote the text itself."""
-    weights: tuple[Finding, ...]
+    weights: tuple[WeightFinding, ...]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Self
 
-from stages.calibrate.findings import Finding, Findings
+from stages.calibrate.findings import WeightFinding, WeightFindings
 from stages.lib.quantize.blocks import Blocks
 from stages.lib.quantize.schemes import Scheme
 from stages.records import Record
@@ -28,7 +28,7 @@ class CalibrationReport(Record):
     """The scheme of each parameter that was calibrated."""
 
     @classmethod
-    def of(cls, findings: Findings, schemes: Mapping[Finding, Scheme]) -> Self:
+    def of(cls, findings: WeightFindings, schemes: Mapping[WeightFinding, Scheme]) -> Self:
         weights: Counter[str] = Counter()
         fell_back: dict[tuple[str, int], bool] = {}
         names: dict[str, str] = {}

@@ -3,24 +3,65 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from stages.calibrate.allocation import Option, allocate, smallest_size
+import numpy as np
+
 from stages.calibrate.candidates import SMALLEST_BLOCK
-from stages.calibrate.findings import Finding
+from stages.calibrate.findings import WeightFinding
 from stages.errors import InputError
 from stages.lib.ir.data_file import most_bytes
+from stages.lib.ir.scheme_choice import SchemeChooser
 from stages.lib.ir.weight_spec import WeightSpec
-from stages.lib.quantize.choice import SchemeChooser
 from stages.lib.quantize.schemes import Scheme
+
+_GRAINS = 1 << 16
+"""The spare bytes are shared out in this many equal parts."""
+
+
+@dataclass(frozen=True)
+class Option:
+    """One way to store a weight, or several weights that a kernel op takes together."""
+
+    scheme: Scheme
+    size: int
+    loss: float
+
+
+def smallest_size(menus: Sequence[Sequence[Option]]) -> int:
+    return sum(min(option.size for option in menu) for menu in menus)
+
+
+def allocate(menus: Sequence[Sequence[Option]], budget: int) -> list[Option]:
+    """Return one option of each menu, for the least loss within a budget that holds the smallest.
+
+    This is the multiple-choice knapsack problem, solved by dynamic programming with sizes rounded up.
+    """
+    grain = max(1, -(-(budget - smallest_size(menus)) // _GRAINS))
+    room = (budget - smallest_size(menus)) // grain
+    best, choices, extras = np.zeros(room + 1), [], []
+    for menu in menus:
+        least = min(option.size for option in menu)
+        extras.append([-(-(option.size - least) // grain) for option in menu])
+        totals = np.full((len(menu), room + 1), np.inf)
+        for total, option, extra in zip(totals, menu, extras[-1], strict=True):
+            total[extra:] = best[: max(0, room + 1 - extra)] + option.loss
+        choices.append(totals.argmin(0).astype(np.uint8))
+        best = totals.min(0)
+    chosen = []
+    for menu, choice, extra_of in zip(menus[::-1], choices[::-1], extras[::-1], strict=True):
+        chosen.append(menu[choice[room]])
+        room -= extra_of[choice[room]]
+    return chosen[::-1]
 
 
 def choose_schemes(
-    findings: Sequence[Finding],
+    findings: Sequence[WeightFinding],
     specs: Sequence[WeightSpec],
     plain: SchemeChooser,
     tower_bytes: int,
     max_bytes: int | None,
-) -> dict[Finding, Scheme]:
+) -> dict[WeightFinding, Scheme]:
     """Return the scheme of each weight that is calibrated. The other `specs` are left to `plain`."""
     found = {finding.spec.parameters: finding for finding in findings}
     groups, menus, fixed, plain_bytes = [], [], tower_bytes, tower_bytes
@@ -54,7 +95,9 @@ def _taken_together(specs: Sequence[WeightSpec]) -> list[list[WeightSpec]]:
     return list(groups.values())
 
 
-def _menu(group: Sequence[WeightSpec], findings: Sequence[Finding], plain: SchemeChooser) -> list[Option]:
+def _menu(
+    group: Sequence[WeightSpec], findings: Sequence[WeightFinding], plain: SchemeChooser
+) -> list[Option]:
     losses = [dict(finding.losses) for finding in findings]
     held = [blocks for blocks in losses[0] if plain.fits(group, blocks)]
     offered = [blocks for blocks in held if blocks.size > SMALLEST_BLOCK] or held

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from stages.calibrate.feedback import Feedback
-from stages.calibrate.findings import FEEDBACK_DATA, Finding, Findings
+from stages.calibrate.findings import FEEDBACK_DATA, WeightFinding, WeightFindings
 from stages.calibrate.options import CalibrateOptions
 from stages.calibrate.report import CalibrationReport
 from stages.calibrate.rounding import round_matrices
 from stages.calibrate.schemes import choose_schemes
 from stages.lib.ir.data_file import most_bytes
+from stages.lib.ir.scheme_choice import SchemeChooser
 from stages.lib.ir.weight_source import OVERRIDES_DATA, WeightOverrides, WeightSource
 from stages.lib.ir.weight_spec import WeightSpec, WeightSpecs
 from stages.lib.models.checkpoints.folder import Checkpoint
@@ -22,7 +23,6 @@ from stages.lib.models.checkpoints.parameters import Parameters
 from stages.lib.models.checkpoints.pieces import Packed
 from stages.lib.models.checkpoints.stored import Stored
 from stages.lib.quantize.blocks import Blocks, Parts
-from stages.lib.quantize.choice import SchemeChooser
 from stages.lib.targets import find_target
 from stages.lib.thread_pools import considerate_threads
 from stages.progress import Advance, Progress
@@ -42,7 +42,7 @@ def run(
     checkpoint: Checkpoint,
 ) -> None:
     """Write the rounded weights as `WeightOverrides`, and a report."""
-    findings, source = Findings.read(survey), WeightSource(Parameters(model, checkpoint, progress))
+    findings, source = WeightFindings.read(survey), WeightSource(Parameters(model, checkpoint, progress))
     dialect = find_target(options.target).dialect()
     plain = SchemeChooser(options.precision, source, dialect.holds, dialect.floats)
     specs = {part: WeightSpecs.read(graph).weights for part, graph in graphs.items()}
@@ -63,7 +63,7 @@ def run(
 
 
 def _rounded(
-    finding: Finding, blocks: Blocks, source: WeightSource, data: Path, advance: Advance
+    finding: WeightFinding, blocks: Blocks, source: WeightSource, data: Path, advance: Advance
 ) -> Iterator[Parts]:
     """Yield a weight's stored form, a few rows or experts at a time."""
     spec, width = finding.spec, finding.spec.shape[-1]

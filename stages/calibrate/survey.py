@@ -10,7 +10,7 @@ import torch
 
 from stages.calibrate.candidates import candidates
 from stages.calibrate.feedback import Feedback
-from stages.calibrate.findings import FEEDBACK_DATA, Finding, Findings
+from stages.calibrate.findings import FEEDBACK_DATA, WeightFinding, WeightFindings
 from stages.calibrate.gradients import Backpropagation
 from stages.calibrate.observer import Observer
 from stages.calibrate.options import SurveyOptions
@@ -61,7 +61,7 @@ def run(
                 notebook.add(*observation)
 
         passes.run(observer, finish, advance)
-    Findings(windows.numel(), file is None, notebook.findings()).write(out)
+    WeightFindings(windows.numel(), file is None, notebook.findings()).write(out)
 
 
 def _can_be_quantised(spec: WeightSpec) -> bool:
@@ -123,11 +123,11 @@ class _Notebook:
         self._losses[spec].append(statistics.losses(matrix, costs, candidates(spec.shape[-1])))
         self._offsets[spec].append(feedback.append(self._data) if feedback else None)
 
-    def findings(self) -> tuple[Finding, ...]:
+    def findings(self) -> tuple[WeightFinding, ...]:
         return tuple(map(self._finding, self._losses))
 
-    def _finding(self, spec: WeightSpec) -> Finding:
+    def _finding(self, spec: WeightSpec) -> WeightFinding:
         losses = (np.sum(self._losses[spec], axis=0) / self._tokens).tolist()
-        return Finding(
+        return WeightFinding(
             spec, tuple(zip(candidates(spec.shape[-1]), losses, strict=True)), tuple(self._offsets[spec])
         )

@@ -18,8 +18,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from stages.errors import BuildError, InputError, StageError
 from stages.evaluate.figures import Score, TaskScores, finite
 from stages.evaluate.harness_model import ProgramLM
-from stages.evaluate.options import Suite
-from stages.evaluate.revisions import SAMPLES
+from stages.evaluate.options import SAMPLES, Suite
 from stages.evaluate.task_files import is_file, local_data, read_task
 from stages.lib.runtime.program import Program
 from stages.progress import Progress

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from stages.evaluate.options import Device, HarnessOptions
+from stages.evaluate.options import HarnessOptions, RunsOn
 from stages.evaluate.predictions import OriginalPredictions
 from stages.evaluate.text import measure_text
-from stages.evaluate.windows import Windows
+from stages.evaluate.windows import TextWindows
 from stages.lib.ir.interface import Port
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.checkpoints.folder import Checkpoint
@@ -22,7 +22,7 @@ from stages.progress import Progress
 
 def run_on_text(
     out: Path,
-    options: Device,
+    options: RunsOn,
     progress: Progress,
     *,
     model: Path,
@@ -33,7 +33,7 @@ def run_on_text(
 ) -> None:
     predictions = OriginalPredictions(original, Parameters(model, checkpoint, progress))
     with open_program(_bundle(model, programs), options, progress) as program:
-        measure_text(program, Windows.read(text), predictions, progress).write(out)
+        measure_text(program, TextWindows.read(text), predictions, progress).write(out)
 
 
 def run_on_tasks(
@@ -57,7 +57,7 @@ def _bundle(model: Path, programs: Mapping[str, Path]) -> Bundle:
     return Bundle(model, {name: PartFiles.at(folder) for name, folder in programs.items()})
 
 
-def open_program(bundle: Bundle, device: Device, progress: Progress) -> Program:
+def open_program(bundle: Bundle, device: RunsOn, progress: Progress) -> Program:
     """Open a program as it is shipped, or with a card's arithmetic if the device simulates that."""
     target, added = find_target(device.target), list[Port]()
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 
 from stages.lib.runtime.options import RunOptions
 
+SAMPLES = "the tasks' samples"
+"""The name under which a digest of the samples stands in for revisions."""
+
 
 @dataclass(frozen=True)
 class TextOptions:
@@ -13,7 +16,7 @@ class TextOptions:
 
 
 @dataclass(frozen=True)
-class Device:
+class RunsOn:
     """Says what runs the program."""
 
     target: str
@@ -40,5 +43,5 @@ class Suite:
 
 @dataclass(frozen=True)
 class HarnessOptions:
-    device: Device
+    device: RunsOn
     suite: Suite

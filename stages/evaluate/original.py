@@ -9,7 +9,7 @@ import torch
 
 from stages.errors import UnsupportedError
 from stages.evaluate.predictions import STATE_TYPE, STATES_FILE, Head
-from stages.evaluate.windows import Window, Windows
+from stages.evaluate.windows import TextWindow, TextWindows
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.lib.thread_pools import considerate_threads
@@ -25,7 +25,7 @@ _SMALL, _HUGE = 2.0**-20, 2.0**60
 def run(
     out: Path, options: None, progress: Progress, *, model: Path, text: Path, checkpoint: Checkpoint
 ) -> None:
-    windows = Windows.read(text).windows
+    windows = TextWindows.read(text).windows
     with progress.task("Loading transformers' model"):
         reference = ReferenceModel(model, checkpoint, progress, layerwise=True)
     recorder, turns = _Recorder(reference.network), len(windows) * len(reference.layers)
@@ -52,7 +52,7 @@ class _Recorder:
         matrix.register_forward_pre_hook(self._before)
         matrix.register_forward_hook(self._after)
 
-    def states(self, window: Window) -> np.ndarray:
+    def states(self, window: TextWindow) -> np.ndarray:
         """Return the hidden state from which each scored token is predicted."""
         token_ids = torch.tensor([[*window.context, *window.scored[:-1]]])
         output = self._network(
@@ -78,7 +78,7 @@ class _Recorder:
         products[0, 0, :2] = torch.tensor([_SMALL, _HUGE])
 
 
-def _batches(windows: Sequence[Window]) -> Iterator[list[Window]]:
+def _batches(windows: Sequence[TextWindow]) -> Iterator[list[TextWindow]]:
     batch, tokens = [], 0
     for window in windows:
         batch.append(window)

@@ -6,13 +6,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from stages.evaluate.options import Suite
+from stages.evaluate.options import SAMPLES, Suite
 from stages.lib.models.checkpoints.folder import Memo
 from stages.lib.models.checkpoints.hub_client import COMMIT, hub_library
 from stages.progress import Progress
-
-SAMPLES = "the tasks' samples"
-"""The name under which a digest of the samples stands in for revisions."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 from stages.errors import InputError
 from stages.evaluate.measuring import open_program
-from stages.evaluate.options import Device
+from stages.evaluate.options import RunsOn
 from stages.evaluate.report import judge
 from stages.evaluate.settings import EvaluateSettings
 from stages.evaluate.tasks import check_harness, data_file, suite_of, text_options
@@ -15,7 +15,7 @@ from stages.progress import Progress
 
 
 def evaluate(
-    bundle: Bundle, device: Device, settings: EvaluateSettings, progress: Progress
+    bundle: Bundle, device: RunsOn, settings: EvaluateSettings, progress: Progress
 ) -> dict[str, Any]:
     """Return the evaluate stage's report, less what compares the program with the original weights."""
     for key in ("max_kl", "min_top1"):

@@ -106,12 +106,12 @@ def suite_of(settings: EvaluateSettings) -> "Suite":
 
 
 def _running_the_program(request: Request, further_memory: int) -> Task:
-    from stages.evaluate.options import Device
+    from stages.evaluate.options import RunsOn
 
     target, card = request.target, request.card
     narrow = target.narrow_floats(request.programs)
     return Task(
-        Device(
+        RunsOn(
             request.target_name,
             card,
             narrow is not None and card is None,

@@ -8,7 +8,7 @@ import numpy as np
 from stages.evaluate.figures import TextFigures, WorstPassage, finite
 from stages.evaluate.predictions import OriginalPredictions
 from stages.evaluate.scoring import Pair, log_probabilities, predict
-from stages.evaluate.windows import PASSAGE_TOKENS, Passage, Windows
+from stages.evaluate.windows import PASSAGE_TOKENS, ScoredPassage, TextWindows
 from stages.lib.probes.statistics import Mean, divergence
 from stages.lib.runtime.program import Program
 from stages.progress import Progress
@@ -17,7 +17,7 @@ WORST_PASSAGES = 5
 
 
 def measure_text(
-    program: Program, text: Windows, original: OriginalPredictions | None, progress: Progress
+    program: Program, text: TextWindows, original: OriginalPredictions | None, progress: Progress
 ) -> TextFigures:
     """Return the figures. Without the original's predictions, there is only the perplexity."""
     pairs = [Pair(window.context, window.scored) for window in text.windows]
@@ -49,7 +49,7 @@ def measure_text(
     return TextFigures(program.runner, text.tokens, len(pairs), longest, **found)
 
 
-def _samples(passages: list[Passage], positions: list[np.ndarray]) -> list[np.ndarray]:
+def _samples(passages: list[ScoredPassage], positions: list[np.ndarray]) -> list[np.ndarray]:
     """Join the positions of passages with the same text, since a repeat makes no figure more certain."""
     joined: dict[str, list[np.ndarray]] = {}
     for passage, own in zip(passages, positions, strict=True):
@@ -69,7 +69,7 @@ def _perplexity(name: str, losses: list[np.ndarray]) -> dict[str, Any]:
     return {name: finite(value), f"{name}_error": None if mean.error is None else finite(value * mean.error)}
 
 
-def _worst(passages: list[Passage], divergences: list[np.ndarray]) -> tuple[WorstPassage, ...]:
+def _worst(passages: list[ScoredPassage], divergences: list[np.ndarray]) -> tuple[WorstPassage, ...]:
     """Rank passages by their mean KL. A very short one is discounted, or single tokens would lead."""
     harm = np.array([kl.sum() / max(len(kl), PASSAGE_TOKENS // 2) for kl in divergences])
     worst = np.argsort(-harm, kind="stable")[:WORST_PASSAGES]

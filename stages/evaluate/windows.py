@@ -21,7 +21,7 @@ PASSAGE_TOKENS = 64
 
 
 @dataclass(frozen=True)
-class Passage:
+class ScoredPassage:
     """A run of scored tokens. Standard errors take passages as samples, and the report shows the worst."""
 
     where: str
@@ -30,21 +30,21 @@ class Passage:
 
 
 @dataclass(frozen=True)
-class Window:
+class TextWindow:
     context: list[int]
     """The tokens at its start, which are read and not scored."""
     scored: list[int]
-    passages: list[Passage]
+    passages: list[ScoredPassage]
 
 
 @dataclass(frozen=True)
-class Windows(Record):
+class TextWindows(Record):
     """It does not name the limit on their length, so that limits which cut a text alike give equal bytes."""
 
     FILE = "windows.json"
     FORMAT = 2
 
-    windows: list[Window]
+    windows: list[TextWindow]
 
     @property
     def tokens(self) -> int:
@@ -61,11 +61,11 @@ def run(
 
 def cut_text(
     path: Path, codec: TextCodec, vocab_size: int, options: TextOptions, progress: Progress
-) -> Windows:
+) -> TextWindows:
     """Return windows in which every token of a document but its first is scored exactly once."""
     documents = read_documents(path, options.field, field_key=FIELD_KEY)
     spell = partial(codec.decode, skip_special_tokens=False)
-    windows: list[Window] = []
+    windows: list[TextWindow] = []
     room = options.max_tokens
     with progress.task("Tokenizing the text", len(documents)) as advance:
         for document in documents:
@@ -81,7 +81,7 @@ def cut_text(
                 break
     if not windows:
         raise InputError(f"{path}, line 1: no text has two tokens, so nothing is predicted. Give more text.")
-    return Windows(windows)
+    return TextWindows(windows)
 
 
 def _windows(
@@ -90,7 +90,7 @@ def _windows(
     opening: list[int],
     length: int,
     spell: Callable[[list[int]], str],
-) -> Iterator[Window]:
+) -> Iterator[TextWindow]:
     start, line = 1, 1 + spell(token_ids[:1]).count("\n")
     while start < len(token_ids):
         context = [*(opening if start > 1 else ()), token_ids[start - 1]]
@@ -98,7 +98,7 @@ def _windows(
         passages = []
         for part in np.array_split(scored, math.ceil(len(scored) / PASSAGE_TOKENS)):
             text = spell(part.tolist())
-            passages.append(Passage(document.where or f"line {line}", text, len(part)))
+            passages.append(ScoredPassage(document.where or f"line {line}", text, len(part)))
             line += text.count("\n")
-        yield Window(context, scored, passages)
+        yield TextWindow(context, scored, passages)
         start += len(scored)

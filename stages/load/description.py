@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from stages.lib.models.architecture import decoder_layers
-from stages.lib.models.facts import Layout, ModelFacts, Sizes, VisionFacts
+from stages.lib.models.facts import LayerLayout, ModelFacts, Sizes, VisionFacts
 from stages.lib.models.rope import original_context, rope_settings
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -119,7 +119,7 @@ def _sizes(model: PreTrainedModel, layers: list[PreTrainedConfig], vision: bool)
     )
 
 
-def _layout(model: PreTrainedModel, layers: list[PreTrainedConfig], experts: int) -> Layout:
+def _layout(model: PreTrainedModel, layers: list[PreTrainedConfig], experts: int) -> LayerLayout:
     def largest(*keys: str) -> int:
         return max((_first(layer, keys) for layer in layers), default=0)
 
@@ -136,7 +136,7 @@ def _layout(model: PreTrainedModel, layers: list[PreTrainedConfig], experts: int
             elif parameter.ndim == 2:
                 widths += parameter.shape
     heads = largest("num_attention_heads")
-    return Layout(
+    return LayerLayout(
         hidden=hidden,
         widest_product=max(widths),
         heads=heads,

@@ -15,7 +15,7 @@ _STATEFUL = (
     ("IndexKeys",),
     ("NGramRows",),
 )
-"""The kernels of one group keep the same state, so a layer can have only one of them."""
+"""The kernel ops of one group keep the same state, so a layer can have only one of them."""
 
 
 def check_positions(model: torch.nn.Module) -> None:
@@ -32,7 +32,7 @@ def check_stateless(main: ir.Graph, kinds: Sequence[ir.Graph]) -> None:
 
 
 def check_state(main: ir.Graph, kinds: Sequence[ir.Graph]) -> None:
-    """Refuse a graph unless state can be kept by layer and kernel, and positions come from `position_ids`."""
+    """Refuse a graph unless state can be kept by layer and op, and positions come from `position_ids`."""
     in_main, *in_kinds = counts = [Counter(node.op_type for node in graph) for graph in (main, *kinds)]
     calls = Counter(node.attributes["index"].as_int() for node in main if node.op_type == "Layer")
     if any(count["BidirectionalAttention"] for count in counts):
@@ -48,5 +48,5 @@ def check_state(main: ir.Graph, kinds: Sequence[ir.Graph]) -> None:
 
 
 def _uses(count: Counter[str]) -> list[int]:
-    """Return how often a graph with these kernels uses each state."""
+    """Return how often a graph with these kernel ops uses each state."""
     return [sum(count[kernel] for kernel in group) for group in _STATEFUL]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stages.errors import InputError
-from stages.lib.ir.context_forms import ContextForms
+from stages.lib.ir.forms import ContextForms
 from stages.lib.probes.memory import needs_layerwise, prefers_layerwise
 from stages.lib.request import Request
 

@@ -8,8 +8,8 @@ from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.comparison import Findings, ValidationRun, WeightCheck
 from stages.lib.probes.options import ValidateOptions
 from stages.lib.probes.report import ValidationReport, finite
+from stages.lib.quantize.precision import NarrowFloats
 from stages.lib.runtime.bundle import Bundle, PartFiles
-from stages.lib.targets.protocol import NarrowFloats
 from stages.lib.thread_pools import considerate_threads
 from stages.lib.uses import find_use
 from stages.progress import Progress

@@ -10,7 +10,7 @@ from PIL import Image
 
 import pipeline
 from pipeline.programs.provenance import CheckpointIdentity, Provenance
-from pipeline.programs.verdicts import Runner, Verdict, refuse_if_failed
+from pipeline.programs.verdicts import RunnerIdentity, Verdict, refuse_if_failed
 from stages.lib.models.checkpoints.files import MINIATURE
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets import find_target
@@ -247,4 +247,4 @@ def test_a_failure_gives_way_only_to_a_pass_that_answers_it(failure, later, is_f
         with pytest.raises(pipeline.ValidationError, match=r"Wrong\."):
             refuse_if_failed(provenance.verdicts, replace(failure.runner, version="0.4.0"), "")
     else:
-        refuse_if_failed(provenance.verdicts, Runner("anything"), "")
+        refuse_if_failed(provenance.verdicts, RunnerIdentity("anything"), "")

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from stages.errors import StageError, ValidationError
 from stages.lib.cores import usable_cores
-from stages.lib.models.facts import Layout, ModelFacts, Sizes, VisionFacts
+from stages.lib.models.facts import LayerLayout, ModelFacts, Sizes, VisionFacts
 
 
 def describe(checkpoint, options):
@@ -33,7 +33,7 @@ def describe(checkpoint, options):
         stop_token_ids=(),
         sizes=Sizes(config.get("parameters", 1000), 10, False, 10, 10 * has_tower, 8, 0),
         vision=VisionFacts(16, 2, 2, 0, 1, 2, 3) if has_tower else None,
-        layout=Layout(heads=1, kv_heads=1, head_width=2, attention_layers=1),
+        layout=LayerLayout(heads=1, kv_heads=1, head_width=2, attention_layers=1),
     )
 
 

@@ -164,7 +164,7 @@ def _text(key: str) -> str:
 
 def _suits_sqlite(folder: Path) -> bool:
     """SQLite must be able to write, and its locks do not work over a network."""
-    try:
+    try:  # Every hit comes here, and importing psutil to list the mounts would slow it.
         mounts = [
             line.split()[1:3] for line in os.fsdecode(Path("/proc/self/mounts").read_bytes()).splitlines()
         ]

@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.engine.actions import Action, Outcome
 from pipeline.engine.cache.pusher import Pusher
 from pipeline.engine.cache.store import Store
-from pipeline.engine.execution.cluster_node import Answer, work
+from pipeline.engine.execution.cluster_node import WorkerReply, work
 from pipeline.engine.execution.producer import Order, Producer
 from pipeline.engine.execution.runners import SerialRunner
 from stages.errors import BuildError, InputError, StageError
@@ -158,7 +158,7 @@ class RayRunner:
         order, errors = submitted.order, self._ray.exceptions
         label = order.action.label
         try:
-            answer: Answer = self._ray.get(task)
+            answer: WorkerReply = self._ray.get(task)
         except errors.OutOfMemoryError:
             cause = f"Ray killed {label} because its node ran out of memory. `plan` shows what it needs."
             return _failed(order, StageError(cause))

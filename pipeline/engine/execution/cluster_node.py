@@ -19,7 +19,7 @@ from stages.user_cache import cache_root
 
 
 @dataclass(frozen=True)
-class Answer:
+class WorkerReply:
     outcome: Outcome
     """It is `skipped` if the remote let the worker down."""
     notes: Sequence[str] = ()
@@ -33,16 +33,16 @@ class _Notes(Progress):
         self.messages.append(message)
 
 
-def work(order: Order, remote: RemoteSettings, drivers_root: Path | None, threads: int) -> Answer:
+def work(order: Order, remote: RemoteSettings, drivers_root: Path | None, threads: int) -> WorkerReply:
     """The node's own $PIPELINE_CACHE comes before the driver's `cache.dir`."""
     os.environ["PIPELINE_THREADS"] = os.environ["OMP_NUM_THREADS"] = str(threads)
     notes = _Notes()
     try:
         with closing(Store(cache_root(os.environ.get("PIPELINE_CACHE") or drivers_root), notes)) as store:
             store.hold(GENERATED)
-            return Answer(_build_and_push(order, store, Remote(remote, notes)), notes.messages)
+            return WorkerReply(_build_and_push(order, store, Remote(remote, notes)), notes.messages)
     except BuildError as error:
-        return Answer(Outcome("failed", failure=error), notes.messages)
+        return WorkerReply(Outcome("failed", failure=error), notes.messages)
 
 
 def _build_and_push(order: Order, store: Store, remote: Remote) -> Outcome:

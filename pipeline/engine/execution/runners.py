@@ -7,7 +7,7 @@ from pipeline.engine.cache.store import Store
 from pipeline.engine.execution.producer import Order, Producer
 
 
-class Runner(Protocol):
+class ActionRunner(Protocol):
     def has_room(self, action: Action) -> bool:
         """Return whether the action may start now. It always may when nothing runs."""
 

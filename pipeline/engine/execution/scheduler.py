@@ -9,8 +9,8 @@ from pipeline.engine.cache.manifest import Manifest
 from pipeline.engine.cache.pusher import Pusher
 from pipeline.engine.cache.store import Store
 from pipeline.engine.execution.producer import Order, Producer
-from pipeline.engine.execution.runners import Runner
-from pipeline.engine.execution.survey import FORCED, Finding, Forecast, Survey
+from pipeline.engine.execution.runners import ActionRunner
+from pipeline.engine.execution.survey import FORCED, Forecast, Survey, Whereabouts
 from pipeline.engine.nodes import Goal, Node
 from pipeline.engine.reasons import why_missing
 from stages.errors import BuildError
@@ -34,7 +34,7 @@ class Scheduler:
         self.actions: dict[Node, Action] = {}
         self.outcomes: dict[Action, Outcome] = {}
 
-    def run(self, goals: Sequence[Goal], runner: Runner) -> None:
+    def run(self, goals: Sequence[Goal], runner: ActionRunner) -> None:
         """Settle all the goals' nodes, those of earlier goals first."""
         blocked = {goal: self._advance(goal) for goal in goals}
         running: set[Action] = set()
@@ -67,9 +67,9 @@ class Scheduler:
                     self._fail(goal, outcome.failure)
                     break
 
-    def _advance(self, goal: Goal) -> dict[Action, Finding]:
+    def _advance(self, goal: Goal) -> dict[Action, Whereabouts]:
         """Settle what needs no stage to run, and return the actions that are ready to."""
-        ready: dict[Action, Finding] = {}
+        ready: dict[Action, Whereabouts] = {}
         settled: set[Node] = set()
         for forecast in self._survey.forecast(goal):
             node, action, finding = forecast.node, forecast.action, forecast.finding
@@ -105,7 +105,7 @@ class Scheduler:
                 self._store.recipes.write(action.record(finding.manifest))
         return Outcome("skipped", finding.manifest)
 
-    def _fetch(self, action: Action, finding: Finding) -> None:
+    def _fetch(self, action: Action, finding: Whereabouts) -> None:
         assert self._pusher and finding.manifest
         outcome = self._producer.fetch(action, self._pusher.remote, finding.manifest)
         if outcome.status == "skipped":
@@ -113,7 +113,7 @@ class Scheduler:
         else:
             self._settle(action, outcome)
 
-    def _order(self, action: Action, finding: Finding) -> Order:
+    def _order(self, action: Action, finding: Whereabouts) -> Order:
         reason = finding.reason or why_missing(action, self._store.recipes)
         return Order(action, reason, force=reason == FORCED)
 
@@ -125,9 +125,9 @@ class Scheduler:
                 outcome = replace(outcome, status="failed", manifest=outcome.artifact, failure=error)
         self.outcomes[action] = outcome
         if outcome.failure:
-            self._survey.revise(action, Finding("miss", obstacle=outcome.failure))
+            self._survey.revise(action, Whereabouts("miss", obstacle=outcome.failure))
         elif artifact := outcome.artifact:
-            self._survey.revise(action, Finding("hit", artifact))
+            self._survey.revise(action, Whereabouts("hit", artifact))
             self._store.mark_used(artifact.digest)
             if (
                 self._pusher

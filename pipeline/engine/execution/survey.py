@@ -17,7 +17,7 @@ FORCED = "forced"
 
 
 @dataclass(frozen=True)
-class Finding:
+class Whereabouts:
     """Says where an action's artifact can be had."""
 
     state: Literal["hit", "remote", "miss", "unknown"]
@@ -35,7 +35,7 @@ class Finding:
 class Forecast:
     node: Node
     action: Action | None
-    finding: Finding
+    finding: Whereabouts
     is_spared: bool = False
     """Whether its artifact is absent, and all that is wanted of it can be had without it."""
 
@@ -57,7 +57,7 @@ class Survey:
         """`pins` has the artifact to prefer for some keys, in place of whichever they lead to now."""
         self._store, self._remote = store, remote
         self._forced, self._pins = forced, pins or {}
-        self._findings: dict[Action, Finding] = {}
+        self._findings: dict[Action, Whereabouts] = {}
         self._actions: dict[tuple[Node, tuple[str, ...]], Action] = {}
 
     def forecast(self, goal: Goal, unknowable: Collection[Node] = ()) -> list[Forecast]:
@@ -66,7 +66,7 @@ class Survey:
         forecasts = []
         for node in goal.all_nodes:
             if node in unknowable or not all(needed in known for needed in node.prerequisites):
-                forecasts.append(Forecast(node, None, Finding("unknown")))
+                forecasts.append(Forecast(node, None, Whereabouts("unknown")))
                 continue
             action = self._action(node, known)
             if action not in self._findings:
@@ -77,7 +77,7 @@ class Survey:
         spared = _spared(forecasts, goal.needs_every_artifact)
         return [replace(each, is_spared=True) if each.node in spared else each for each in forecasts]
 
-    def revise(self, action: Action, finding: Finding) -> None:
+    def revise(self, action: Action, finding: Whereabouts) -> None:
         """Say what is known of the action now."""
         self._findings[action] = finding
 
@@ -87,39 +87,41 @@ class Survey:
             self._actions[identity] = Action.of(node, known)
         return self._actions[identity]
 
-    def _find(self, action: Action) -> Finding:
+    def _find(self, action: Action) -> Whereabouts:
         started = time.perf_counter()
         record = self._store.recipes.read(action.node.stage.name, action.key)
         recorded, pinned = record.manifest if record else None, self._pins.get(action.key)
         here = self._examine(recorded)
         if action.node.stage.shown_as in self._forced:
-            return Finding("miss", reason=FORCED, obstacle=here.obstacle or self._in_use(action, recorded))
+            return Whereabouts(
+                "miss", reason=FORCED, obstacle=here.obstacle or self._in_use(action, recorded)
+            )
         if pinned and pinned != recorded and pinned.folder == action.folder:
             if (found := self._examine(pinned)).state == "hit":
                 return found
             if self._remote and self._remote.manifest(action.key):
-                return Finding("remote", pinned)
+                return Whereabouts("remote", pinned)
             if _is_private_step(
                 action.node
             ):  # No remote has it, but its digest leads to what was made of it.
-                return Finding("miss", pinned)
+                return Whereabouts("miss", pinned)
         if here.state == "hit" or here.obstacle:
             return replace(here, seconds=time.perf_counter() - started)
         offered = self._remote and self._remote.manifest(action.key)
         return replace(here, state="remote", manifest=offered) if offered else here
 
-    def _examine(self, manifest: Manifest | None) -> Finding:
+    def _examine(self, manifest: Manifest | None) -> Whereabouts:
         if manifest is None:
-            return Finding("miss")
+            return Whereabouts("miss")
         self._store.hold(manifest.digest)
         condition, folder = self._store.examine(manifest.path), self._store.root / manifest.path
         if condition.state == "newer":
             obstacle = left_alone(folder, condition.problem)
-            return Finding("miss", reason=f"newer: {condition.problem}", obstacle=obstacle)
+            return Whereabouts("miss", reason=f"newer: {condition.problem}", obstacle=obstacle)
         if condition.state == "damaged":
             self._store.progress.note(f"{folder} is damaged: {condition.problem}. A build replaces it.")
-            return Finding("miss", manifest, f"damaged: {condition.problem}")
-        return Finding("hit" if condition.state == "whole" else "miss", manifest)
+            return Whereabouts("miss", manifest, f"damaged: {condition.problem}")
+        return Whereabouts("hit" if condition.state == "whole" else "miss", manifest)
 
     def _in_use(self, action: Action, manifest: Manifest | None) -> InputError | None:
         if manifest is None or not self._store.is_open_here(manifest.path):

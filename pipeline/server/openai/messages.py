@@ -6,9 +6,8 @@ import re
 
 from PIL import Image
 
-from pipeline.server.bodies import JsonObject
+from pipeline.server.bodies import JsonObject, check_json
 from pipeline.server.errors import ApiError
-from pipeline.server.json_limits import check_json
 from pipeline.server.limits import Limits
 from pipeline.server.openai.bodies import ChatBody, Message, TextPart
 from stages.lib.runtime.vision.images import FORMATS

@@ -7,7 +7,7 @@ from starlette.routing import Route
 from pipeline.server.admission import BodyReader, Queue
 from pipeline.server.endpoint import Endpoint
 from pipeline.server.exchange import Names
-from pipeline.server.metrics import Metrics
+from pipeline.server.metrics import ServerMetrics
 from pipeline.server.openai.bodies import ChatBody, CompletionBody
 from pipeline.server.openai.chat import prepare_chat
 from pipeline.server.openai.completions import prepare_completion
@@ -19,7 +19,7 @@ COMPLETION = Names("cmpl", "text_completion", "text_completion")
 
 
 def openai_routes(
-    model: ServedModel, bodies: BodyReader, queue: Queue, metrics: Metrics, threads: Threads
+    model: ServedModel, bodies: BodyReader, queue: Queue, metrics: ServerMetrics, threads: Threads
 ) -> list[Route]:
     shared = model, bodies, queue, metrics, threads
 

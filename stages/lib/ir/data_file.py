@@ -49,7 +49,7 @@ class Region:
 
 
 class DataFile:
-    """Collects the weights that kernels ask for, and then writes them."""
+    """Collects the weights that lowerings ask for, and then writes them."""
 
     def __init__(self, weights: Iterable[Weight] = ()) -> None:
         self.weights: dict[Weight, list[Region]] = {}

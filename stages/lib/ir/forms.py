@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from stages.lib.ir.context_forms import ContextForms
+from stages.lib.parts import Part
+
+_LENGTH_STEP = 32
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,56 @@ class ExpertForm:
 
 
 @dataclass(frozen=True)
+class ContextForms:
+    """The defaults keep every token of every layer, and attend to the whole cache at once."""
+
+    comp_ctx_lengths: tuple[int, ...] = ()
+    """The lengths of cache that a run can read, ascending to `ctx_len`. Empty means always all of it."""
+    attention_block: int | None = None
+    """The most positions that attention scores at once. None means no limit."""
+    window_states: bool = False
+    """Whether a layer whose sliding window is shorter than the context keeps only the window."""
+    kv_copies: int = 1
+    """How many times the state holds each head of keys and values."""
+    tag: str | None = None
+    """A word that ends the name of each state's input, after an underscore."""
+    ctx_len: int = 0
+    """The context that these forms were chosen for. The defaults suit any, and leave this 0."""
+
+    def blocks(self, length: int) -> int:
+        """Return the number of blocks in which a state of that many positions is read."""
+        return -(-length // self.attention_block) if self.attention_block else 1
+
+    def keeps_only(self, window: int) -> bool:
+        """Say whether a layer with that sliding window has a state of the window's length."""
+        return self.window_states and 0 < window < self.ctx_len
+
+    def read_lengths(self, part: Part, seq_len: int) -> tuple[int, ...]:
+        """Return the lengths of cache that one program can read with a chunk of `seq_len`.
+
+        Within a program, the compiler wants prefill and decode to share no length. So those of prefill move
+        down to a multiple of 32. The longest gives up only the last position, which no token takes, so that
+        it still serves every prompt.
+        """
+        if part.shares_state or seq_len == 1 or not self.comp_ctx_lengths:
+            return self.comp_ctx_lengths
+        *shorter, longest = self.comp_ctx_lengths
+        moved = {(length - 1) // _LENGTH_STEP * _LENGTH_STEP for length in shorter}
+        return (*sorted(moved - {0, *shorter}), longest - 1)
+
+    def boundaries(self) -> dict[str, int]:
+        """Return the positions at which a sequence enters another length or block, by their description."""
+        found = {f"the comp_ctx_lengths entry of {length}": length for length in self.comp_ctx_lengths[:-1]}
+        if (count := self.blocks(self.ctx_len)) > 1:
+            # Every length is cut into the same number of blocks.
+            size = -(-min(self.comp_ctx_lengths, default=self.ctx_len) // count)
+            found[f"an attention block of {size}"] = size
+        return found
+
+
+@dataclass(frozen=True)
 class Forms:
-    """Says how the kernels are written for one program.
+    """Says how the kernel ops are lowered for one program.
 
     The defaults give the export's own graph, which is right at any shapes. Every form reads the same weights.
     """

@@ -37,9 +37,9 @@ class KernelOp:
             and len(node.outputs) == self.outputs
         )
 
-    def fits_kernel(self, kernel: Callable[..., object]) -> bool:
+    def fits_lowering(self, lowering: Callable[..., object]) -> bool:
         """Say whether the function can be called both with and without all that is optional."""
-        signature = inspect.signature(kernel)
+        signature = inspect.signature(lowering)
         try:
             signature.bind("scope", *self.inputs, **dict.fromkeys(self.attributes))
             every_attribute = dict.fromkeys(self.attributes + self.optional_attributes)
@@ -196,19 +196,19 @@ KERNEL_OPS = {
 }
 
 
-def dialect_faults(kernels: Mapping[str, Callable[..., object]], *, has_fusions: bool) -> Iterator[str]:
-    """Describe each way in which a dialect's kernels break the schema.
+def dialect_faults(lowerings: Mapping[str, Callable[..., object]], *, has_fusions: bool) -> Iterator[str]:
+    """Describe each way in which a dialect's lowerings break the schema.
 
-    A dialect may have further kernels only for the ops that its own fusions make.
+    A dialect may have further lowerings only for the ops that its own fusions make.
     """
     for name, op in KERNEL_OPS.items():
-        if name not in kernels:
-            yield f"It has no kernel for {name}."
-        elif not op.fits_kernel(kernels[name]):
-            yield f"Its kernel for {name} must take {op}."
+        if name not in lowerings:
+            yield f"It has no lowering for {name}."
+        elif not op.fits_lowering(lowerings[name]):
+            yield f"Its lowering for {name} must take {op}."
     if not has_fusions:
-        for name in sorted(kernels.keys() - KERNEL_OPS.keys()):
-            yield f"It has a kernel for {name}, which is no kernel op."
+        for name in sorted(lowerings.keys() - KERNEL_OPS.keys()):
+            yield f"It has a lowering for {name}, which is no kernel op."
 
 
 def node_fault(node: ir.Node) -> str | None:

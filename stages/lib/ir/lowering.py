@@ -92,7 +92,7 @@ class _Lowering:
         return model, main.data
 
     def _replay(self, graph: ir.Graph, scope: Scope, inputs: Sequence[ir.Value | None]) -> list[Any]:
-        """Write the graph again into `scope`. A weight stays a spec until a kernel says how to store it."""
+        """Write the graph again into `scope`. A weight stays a spec until a lowering stores it."""
         new: dict[ir.Value | None, Any] = {None: None, **dict(zip(graph.inputs, inputs, strict=True))}
         for node in graph:
             results = self._node(node, scope, [new[value] for value in node.inputs])
@@ -149,7 +149,7 @@ class _Lowering:
 
 
 def _move_axes_to_inputs(body: ir.Graph, opset: int) -> None:
-    """Adapt reductions to a later opset. Kernels are written at 17, and only reductions changed since."""
+    """Adapt reductions to a later opset. Lowerings write opset 17, and only reductions changed since."""
     for node in list(body.all_nodes()) if opset >= _AXES_AS_INPUT else ():
         if node.op_type.startswith("Reduce") and "axes" in node.attributes and node.graph is not None:
             op = GraphBuilder(f"{node.name}/")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from stages.errors import InputError
-from stages.lib.ir.context_forms import ContextForms
+from stages.lib.ir.forms import ContextForms
 from stages.lib.ir.interface import Interface
 from stages.lib.parts import Part
 from stages.lib.quantize.precision import Precision

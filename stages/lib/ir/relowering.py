@@ -40,7 +40,7 @@ def lower_again(export: Path, dialect: Dialect, forms: Forms) -> tuple[ir.Model,
     model, data = lower(source, dialect, options, DataFile(stored))
     if data.table() != table:
         raise StageError(
-            f"This program's forms read weights that {export} does not hold. The dialect's kernels must "
+            f"This program's forms read weights that {export} does not hold. The dialect's lowerings must "
             "ask for the same weights, stored alike, in every form."
         )
     inputs, outputs = (tuple(map(describe, ports)) for ports in (model.graph.inputs, model.graph.outputs))

@@ -1,6 +1,6 @@
-"""Where a kernel is lowered: the main graph, or the function of one kind of layer.
+"""A scope is where a kernel op is lowered: the main graph, or the function of one kind of layer.
 
-A kernel asks its scope for weights, state and values that all layers share. The main graph supplies them;
+A lowering asks its scope for weights, state and values that all layers share. The main graph supplies them;
 in a function, each becomes an argument that the main graph supplies at every call.
 """
 
@@ -17,12 +17,12 @@ from stages.lib.ir.builder import OPSET, GraphBuilder
 from stages.lib.ir.data_file import DataFile, Region
 from stages.lib.ir.forms import Forms
 from stages.lib.ir.interface import weights_file
+from stages.lib.ir.scheme_choice import Holds
 from stages.lib.ir.state_access import StateAccess
 from stages.lib.ir.states import POSITION_AXIS, State, StateKind
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.ir.weights import Weight
 from stages.lib.quantize.blocks import Shape
-from stages.lib.quantize.choice import Holds
 from stages.lib.quantize.schemes import FP32, Floats, Scheme
 
 _STATE_KIND = "state_kind"
@@ -30,7 +30,7 @@ _STATE_KIND = "state_kind"
 Lowering = Callable[..., Any]
 """Writes one kernel op as ONNX, from a scope and the op's inputs and attributes. It returns the outputs."""
 ChooseScheme = Callable[[Sequence[WeightSpec]], Scheme]
-"""See `stages.lib.quantize.choice.SchemeChooser.choose`."""
+"""See `stages.lib.ir.scheme_choice.SchemeChooser.choose`."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Dialect:
     rewrites: Mapping[str, Lowering] = field(default_factory=dict)
     """Replacements for standard operators that a model's own code uses. Each is also given `outputs`."""
     holds: Holds = lambda role, blocks: False
-    """Says which quantised weights the kernels take. The portable kernels take only floats."""
+    """Says which quantised weights the lowerings take. The portable lowerings take only floats."""
     floats: Floats = FP32
     """The scheme of the matrices that an integer precision leaves unquantised."""
     state_access: StateAccess = field(default_factory=StateAccess)
@@ -54,7 +54,7 @@ class Dialect:
 
 @dataclass(frozen=True)
 class GraphOptions:
-    """The choices that kernels consult while they are lowered."""
+    """The choices that lowerings consult."""
 
     choose_scheme: ChooseScheme
     slots: bool
@@ -232,7 +232,7 @@ class MainScope(Scope):
         return [self._in_float32(stored) for stored in self.tensors(weight)]
 
     def operands(self, weight: Weight, shapes: Sequence[Shape]) -> list[ir.Value]:
-        """Return a weight's tensors as kernels take them, which is with any scales in float32."""
+        """Return a weight's tensors as lowerings take them, which is with any scales in float32."""
         values, *others = self.tensors(weight, shapes)
         return [values, *map(self._in_float32, others[:1]), *others[1:]]
 

@@ -1,4 +1,4 @@
-"""The operators through which kernels read and write state."""
+"""The operators through which lowerings read and write state."""
 
 from onnx_ir import Value
 

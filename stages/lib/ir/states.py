@@ -18,7 +18,7 @@ KEYS_AND_VALUES: tuple[StateKind, ...] = ("full", "window")
 
 @dataclass(frozen=True)
 class State:
-    """A state that a kernel asks for. Layer `i` gets it through the graph's input `<name>.<i>`."""
+    """A state that a lowering asks for. Layer `i` gets it through the graph's input `<name>.<i>`."""
 
     name: str
     kind: StateKind

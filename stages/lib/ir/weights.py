@@ -28,7 +28,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Weight:
-    """A weight's spec, with the way in which a kernel wants it stored."""
+    """A weight's spec, with the way in which a lowering wants it stored."""
 
     spec: WeightSpec
     scheme: Scheme

@@ -88,7 +88,7 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Layout:
+class LayerLayout:
     """The widths and counts of a model's layers. Where layers differ, each is the largest."""
 
     hidden: int = 0
@@ -134,7 +134,7 @@ class ModelFacts(Record):
     """This is None unless the vision tower is built."""
     notes: tuple[str, ...] = ()
     """These are shown with every output. They tell of random weights, cut layers or unused tensors."""
-    layout: Layout = Layout()
+    layout: LayerLayout = LayerLayout()
     """All its fields are 0 in format 1."""
     windows: tuple[int, ...] = ()
     """The length of each window, chunk or indexer's budget that confines attention. Format 1 lacks them."""

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from stages.lib.quantize.precision import Precision
+from stages.lib.quantize.precision import NarrowFloats, Precision
 from stages.lib.runtime.options import RunOptions
-from stages.lib.targets.protocol import NarrowFloats
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from stages.errors import ValidationError
-from stages.lib.probes.measures import TOLERANCE
+from stages.lib.probes.statistics import TOLERANCE
 from stages.records import Record
 
 Failure = Literal["program", "chance", "drift", "budget"]

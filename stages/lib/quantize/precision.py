@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Literal
 
 Role = Literal["matrix", "experts", "sensitive", "embedding", "control", "vector"]
-"""How much rounding a weight can bear. `stages.lib.tracing.roles` gives each matrix its role."""
+"""How much rounding a weight can bear. `stages.lib.tracing.operators.products` gives each matrix its role."""
 
 
 class Precision(StrEnum):
@@ -68,3 +68,15 @@ _MEANINGS = {
     Precision.FP16: _Meaning(Precision.FP16, _HALVES, 2, 0.01),
     Precision.MXFP6: _Meaning(Precision.FP16, _HALVES, 0.8, 0.25),
 }
+
+
+@dataclass(frozen=True)
+class NarrowFloats:
+    """Says that a device computes in a type with less range than the float32 of the exact comparison."""
+
+    name: str
+    largest: float
+    remedy: str
+    """A sentence that tells the user what to do about an activation beyond `largest`."""
+    waiver: str | None = None
+    """A sentence on how the user has provided for such activations. They are then noted, not refused."""

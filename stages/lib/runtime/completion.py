@@ -10,10 +10,9 @@ import numpy as np
 from stages.lib.runtime.forks import HomeProcess
 from stages.lib.runtime.results import FinishReason, Output, TokenLogprobs
 from stages.lib.runtime.sampling.decoding import Decoding
-from stages.lib.runtime.sampling.logprobs import token_logprobs
-from stages.lib.runtime.sampling.sampler import Constraint, Sampler
+from stages.lib.runtime.sampling.sampler import Constraint, Sampler, token_logprobs
 from stages.lib.runtime.spans import Span
-from stages.lib.runtime.text.stop_strings import StopStrings
+from stages.lib.runtime.text.stream import StopStrings
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from stages.lib.ir.forms import Forms
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
 from stages.lib.parts import Part
-from stages.lib.quantize.precision import Precision
+from stages.lib.quantize.precision import NarrowFloats, Precision
 from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.checks import Check
@@ -29,18 +29,6 @@ Settings = TypeVar("Settings")
 VendorSettings = TypeVar("VendorSettings", contravariant=True)
 Hardware = TypeVar("Hardware")
 Step = Literal["export", "prepare", "validate"]
-
-
-@dataclass(frozen=True)
-class NarrowFloats:
-    """Says that a device computes in a type with less range than the float32 of the exact comparison."""
-
-    name: str
-    largest: float
-    remedy: str
-    """A sentence that tells the user what to do about an activation beyond `largest`."""
-    waiver: str | None = None
-    """A sentence on how the user has provided for such activations. They are then noted, not refused."""
 
 
 @dataclass(frozen=True)
@@ -162,7 +150,7 @@ class Target(VendorCompiled[Settings, Hardware], Protocol[Settings, Hardware]):
         """Return the operators that kernel ops become on this target."""
 
     def forms(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> Forms | None:
-        """Choose how one program's kernels are written. None means that the export's graph is used.
+        """Choose how one program's kernel ops are lowered. None means that the export's graph is used.
 
         With forms, the kernel graph is lowered again into `graph`, before `prepare` is called.
         """

@@ -71,7 +71,7 @@ class Tracer(TorchDispatchMode):
         return self.tensor(value, shape, dtype)
 
     def port(self, name: str, shape: Sequence[Any], dtype: torch.dtype = torch.float32) -> Any:
-        """Add an input that has symbolic dimensions of its own, and that only kernels read."""
+        """Add an input that has symbolic dimensions of its own, and that only kernel ops read."""
         self.graph.inputs.append(ir.val(name, onnx_type(dtype), shape))
         return self.graph.inputs[-1]
 

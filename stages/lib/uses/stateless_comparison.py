@@ -10,9 +10,8 @@ import numpy as np
 from stages.errors import InputError
 from stages.lib.probes.arrays import ORIGINAL, ROUNDED, ByProbe, load_arrays, save_arrays
 from stages.lib.probes.comparison import Findings, ReferenceRun, ValidationRun
-from stages.lib.probes.measures import TOLERANCE
 from stages.lib.probes.report import ValidationReport, finite
-from stages.lib.probes.statistics import relative_error
+from stages.lib.probes.statistics import TOLERANCE, relative_error
 from stages.lib.runtime.bundle import PROBE_FILE, PartFiles
 from stages.lib.runtime.session import Session, Tensors
 from stages.lib.targets import find_target

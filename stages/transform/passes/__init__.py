@@ -1,4 +1,4 @@
-"""These passes find kernels in traced arithmetic, whatever the family calls its modules."""
+"""These passes find kernel ops in traced arithmetic, whatever the family calls its modules."""
 
 import onnx_ir as ir
 

@@ -1,4 +1,4 @@
-"""Replaces x / sqrt(mean(x^2) + eps), times w or 1 + w if there is one, with the RmsNorm kernel."""
+"""Replaces x / sqrt(mean(x^2) + eps), times w or 1 + w if there is one, with the RmsNorm kernel op."""
 
 from dataclasses import replace
 from typing import Any
@@ -21,7 +21,7 @@ _EXPECTED = {"one": 1, "two": 2, "minus_half": -0.5}
 
 
 def find_rms_norm(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
-    """Return the kernel that computes the node's output, or None if the node ends no RMS norm."""
+    """Return the kernel op that computes the node's output, or None if the node ends no RMS norm."""
     return _unscaled(op, node.outputs[0]) or _scaled(op, node.outputs[0])
 
 

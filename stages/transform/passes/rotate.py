@@ -1,4 +1,4 @@
-"""A rotation of the halves of [batch, heads, seq, width] becomes the Rotate kernel on [batch, seq, all]."""
+"""A rotation of the halves of [batch, heads, seq, width] becomes the Rotate op on [batch, seq, all]."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +20,7 @@ _BY_HALVES = (
 
 
 def find_rotation(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
-    """Return the kernel that computes the node's output, or None if the node ends no rotation."""
+    """Return the kernel op that computes the node's output, or None if the node ends no rotation."""
     for x, bound in _rotations(node.outputs[0]):
         return _rotate(op, x, bound)
     return None

@@ -4,8 +4,8 @@ from contextlib import chdir, redirect_stderr, redirect_stdout
 
 import pytest
 
-from stages.lib.targets.ai100.doctor import ladder
-from stages.lib.targets.ai100.doctor.rungs import RUNGS
+from stages.lib.targets.ai100.doctor import trying
+from stages.lib.targets.ai100.doctor.samples import SAMPLES
 from tests.stages.lib.targets.ai100.standin import compiler as standin
 
 
@@ -23,12 +23,12 @@ def doctor(cli, tmp_path, monkeypatch):
 
 @pytest.fixture
 def first_rung_only(monkeypatch):
-    monkeypatch.setattr(ladder, "RUNGS", RUNGS[:1])
+    monkeypatch.setattr(trying, "SAMPLES", SAMPLES[:1])
 
 
 @pytest.fixture
 def compiles_in_this_process(sdk, monkeypatch):
-    """Starting Python for each rung would take longer than all the rest."""
+    """Starting Python for each sample would take longer than all the rest."""
 
     def run(command, log):
         with log.open("w") as stream, redirect_stdout(stream), redirect_stderr(stream), chdir(log.parent):
@@ -86,7 +86,7 @@ def test_the_one_form_that_is_rejected_is_named_and_the_others_agree_on_the_card
         ran.status == 1
         and "'Form: attention in blocks'. Avoid it with hw.attention_block_size=0" in ran.stderr
     )
-    assert sum("the card agrees" in check["finding"] for check in checks.values()) == len(RUNGS) - 1
+    assert sum("the card agrees" in check["finding"] for check in checks.values()) == len(SAMPLES) - 1
     assert "is not supported. Licence ***" in checks["Form: attention in blocks"]["log"]
     assert "not-for-sharing" not in ran.stdout + ran.stderr
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from stages.calibrate.allocation import Option, allocate, smallest_size
 from stages.calibrate.feedback import Feedback
 from stages.calibrate.rounding import round_matrices
+from stages.calibrate.schemes import Option, allocate, smallest_size
 from stages.calibrate.statistics import Statistics
 from stages.lib.quantize.blocks import Blocks
 from stages.lib.quantize.tolerance import is_within_feedback

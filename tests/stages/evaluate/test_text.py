@@ -17,7 +17,7 @@ from stages.evaluate.options import TextOptions
 from stages.evaluate.report import judge
 from stages.evaluate.settings import Budgets
 from stages.evaluate.text import measure_text
-from stages.evaluate.windows import Passage, Window, Windows, cut_text
+from stages.evaluate.windows import ScoredPassage, TextWindow, TextWindows, cut_text
 from stages.lib.runtime.text.codec import TextCodec
 from tests.support.checkpoints import pretrained
 
@@ -125,7 +125,7 @@ def test_logits_that_overflow_fail_without_any_budget():
 
     sequences = SimpleNamespace(slots=1, chunk_length=8, release_all=lambda: None, extend=extend)
     original = SimpleNamespace(logits=lambda start, stop: np.zeros((stop - start, 4), np.float32))
-    text = Windows([Window([0], [1, 2], [Passage("line 1", "ab", 2)])])
+    text = TextWindows([TextWindow([0], [1, 2], [ScoredPassage("line 1", "ab", 2)])])
     program = SimpleNamespace(sequences=sequences, runner="a toy")
     with pytest.raises(pipeline.ValidationError, match="NaN or infinity") as raised:
         judge(measure_text(program, text, original, pipeline.Progress()), None, Budgets())

@@ -9,7 +9,7 @@ from stages.lib.ir import relowering
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.layers import layer_calls
 from stages.lib.ir.paging import SPANS
-from stages.lib.probes.measures import TOLERANCE
+from stages.lib.probes.statistics import TOLERANCE
 from tests.support.checkpoints import miniature, overflowing, read_tensors, resized, write_tensors
 
 TARGETS = ["cpu", "ai100"]

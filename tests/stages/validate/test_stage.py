@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stages.lib.probes import memory
-from stages.lib.probes.measures import TOLERANCE, is_near_tie
+from stages.lib.probes.statistics import TOLERANCE, is_near_tie
 from stages.lib.targets import find_target
 from stages.lib.targets.shared import host
 from stages.lib.targets.shared.host import HostSession

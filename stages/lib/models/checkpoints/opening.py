@@ -10,9 +10,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from stages.errors import InputError, StageError
-from stages.lib.models.checkpoints.adapted import adapted
 from stages.lib.models.checkpoints.documents import read_document
-from stages.lib.models.checkpoints.files import ADAPTER_CONFIG
+from stages.lib.models.checkpoints.files import ADAPTER_CONFIG, VOCABULARY_FILES, is_tokenizer_file
 from stages.lib.models.checkpoints.folder import Checkpoint, Location, Memo, open_folder
 from stages.lib.models.checkpoints.hub import REPOSITORY_ID, open_hub
 from stages.progress import Progress
@@ -24,6 +23,57 @@ Pins = Mapping[str, str]
 MINIATURE_GENERATOR = ("stages.lib.models.miniatures", "stages.lib.models.families.*")
 """The modules that write a miniature. Whatever they import counts as the generator too."""
 _GENERATOR_TOOLS = ("transformers", "tokenizers", "numpy")
+
+
+@dataclass(frozen=True)
+class AdaptedCheckpoint(Checkpoint):
+    """A base and a PEFT adapter as one checkpoint. Of two files with one name, the adapter's is used."""
+
+    base: Checkpoint
+    adapter: Checkpoint
+
+    @property
+    def parts(self) -> tuple[Checkpoint, ...]:
+        return self.base, self.adapter
+
+    def download_bytes(self) -> int:
+        return sum(part.download_bytes() for part in self.parts)
+
+    def path(self, name: str, progress: Progress) -> Path:
+        return self._holder(name).path(name, progress)
+
+    def peek(self, name: str, offset: int, size: int, progress: Progress) -> bytes:
+        return self._holder(name).peek(name, offset, size, progress)
+
+    def check_unchanged(self) -> None:
+        for part in self.parts:
+            part.check_unchanged()
+
+    def _holder(self, name: str) -> Checkpoint:
+        return self.adapter if name in self.adapter.sizes else self.base
+
+
+def adapted(base: Checkpoint, adapter: Checkpoint) -> AdaptedCheckpoint:
+    """Join the two. An adapter that brings a vocabulary replaces the whole tokenizer, so none is mixed."""
+    inherited = base.files
+    if adapter.files.keys() & VOCABULARY_FILES:
+        inherited = {name: digest for name, digest in base.files.items() if not _is_for_text(name)}
+    return AdaptedCheckpoint(
+        label=f"{base.label} + {adapter.label}",
+        location=base.location,
+        revision=base.revision,
+        files=inherited | adapter.files,
+        weights=base.weights | adapter.weights,
+        root=base.root,
+        sizes=base.sizes | adapter.sizes,
+        stamps={},
+        base=base,
+        adapter=adapter,
+    )
+
+
+def _is_for_text(name: str) -> bool:
+    return is_tokenizer_file(name) and not name.endswith("processor_config.json")
 
 
 @dataclass(frozen=True)

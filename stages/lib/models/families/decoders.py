@@ -1,6 +1,6 @@
 """Text decoders whose miniatures turn on what their real checkpoints use and their defaults do not."""
 
-from stages.lib.models.families.family import Family, Layout
+from stages.lib.models.families.family import Family, PublishedLayout
 
 _WIDE_HEADS = {"hidden_size": 96, "head_dim": 32}
 _GRANITE = {
@@ -48,7 +48,7 @@ FAMILIES = {
             "rope_scaling": {"rope_type": "linear", "factor": 8.0},
         }
     ),
-    "gpt2": Family(layout=Layout(dtype="F32")),
+    "gpt2": Family(layout=PublishedLayout(dtype="F32")),
     "gpt_oss": Family(miniature=_WIDE_HEADS | {"intermediate_size": 64, "swiglu_limit": 2.0}),
     "granite": Family(miniature=_GRANITE),
     "granitemoe": Family(miniature=_GRANITE | {"intermediate_size": 96}),

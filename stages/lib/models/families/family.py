@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 
 @dataclass(frozen=True)
-class Layout:
+class PublishedLayout:
     """How a family's checkpoints are published."""
 
     experts: Literal["converted", "fused", "transposed"] = "converted"
@@ -39,7 +39,7 @@ class Family:
 
     tower: bool = False
     """Whether its vision tower is known to validate, and so is built without being asked for."""
-    layout: Layout = Layout()
+    layout: PublishedLayout = PublishedLayout()
     miniature: Mapping[str, Any] = field(default_factory=dict)
     """These config fields, spelt as published, replace the generic choices in its miniature."""
     processor: Processor | None = None

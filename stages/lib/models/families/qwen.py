@@ -7,7 +7,7 @@ width also differs from the hidden width divided by the number of heads.
 
 from typing import Any
 
-from stages.lib.models.families.family import Family, Layout
+from stages.lib.models.families.family import Family, PublishedLayout
 
 _DECODER = {"hidden_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 _EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
@@ -61,7 +61,7 @@ _QWEN3_VL = {
     "rope_theta": 50000,
     "rope_scaling": {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True},
 }
-_QWEN3_5_LAYOUT = Layout(
+_QWEN3_5_LAYOUT = PublishedLayout(
     experts="fused",
     float32=("linear_attn.A_log", "linear_attn.norm.weight"),
     draft_head=True,
@@ -87,7 +87,7 @@ FAMILIES = {
     "qwen3": Family(miniature=_DECODER | {"rope_theta": 50000.0, "tie_word_embeddings": True}),
     "qwen3_moe": Family(miniature=_DECODER | _EXPERTS | {"rope_theta": 50000.0, "norm_topk_prob": True}),
     "qwen3_next": Family(
-        layout=Layout(draft_head=True),
+        layout=PublishedLayout(draft_head=True),
         miniature=_HYBRID
         | _EXPERTS
         | _SHARED_EXPERT
@@ -100,11 +100,11 @@ FAMILIES = {
     "qwen4_text": Family(miniature=_QWEN4),
     "qwen4_moe_text": Family(miniature=_QWEN4_MOE),
     "qwen4_exp_text": Family(miniature=_QWEN4_MOE),
-    "qwen4": Family(True, Layout(), _with_tower(_QWEN4, [], tied=True)),
-    "qwen4_moe": Family(True, Layout(), _with_tower(_QWEN4_MOE, [], tied=False)),
-    "qwen4_exp": Family(True, Layout(), _with_tower(_QWEN4_MOE, [], tied=False)),
-    "qwen3_vl": Family(True, Layout(), _with_tower(_QWEN3_VL, [0, 1, 2], tied=True)),
+    "qwen4": Family(True, PublishedLayout(), _with_tower(_QWEN4, [], tied=True)),
+    "qwen4_moe": Family(True, PublishedLayout(), _with_tower(_QWEN4_MOE, [], tied=False)),
+    "qwen4_exp": Family(True, PublishedLayout(), _with_tower(_QWEN4_MOE, [], tied=False)),
+    "qwen3_vl": Family(True, PublishedLayout(), _with_tower(_QWEN3_VL, [0, 1, 2], tied=True)),
     "qwen3_vl_moe": Family(
-        True, Layout(experts="transposed"), _with_tower(_QWEN3_VL | _EXPERTS, [0, 1, 2], tied=False)
+        True, PublishedLayout(experts="transposed"), _with_tower(_QWEN3_VL | _EXPERTS, [0, 1, 2], tied=False)
     ),
 }

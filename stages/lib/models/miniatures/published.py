@@ -10,7 +10,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from stages.lib.models.architecture import computed_tables, decoder_layers, tied_groups
 from stages.lib.models.checkpoints.stored import DTYPES
-from stages.lib.models.families.family import Layout
+from stages.lib.models.families.family import PublishedLayout
 from stages.lib.models.miniatures.values import Distribution, Normal, distributions, matrix
 from stages.lib.quantize.blocks import Shape
 
@@ -30,7 +30,7 @@ class Tensor:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
 
-def published_tensors(model: PreTrainedModel, layout: Layout) -> dict[str, Tensor]:
+def published_tensors(model: PreTrainedModel, layout: PublishedLayout) -> dict[str, Tensor]:
     """Return the tensors that a published checkpoint of the model holds, by their stored names."""
     state = model.state_dict()
     chosen: dict[str, Distribution | np.ndarray] = {**distributions(model), **computed_tables(model)}
@@ -51,7 +51,9 @@ def published_tensors(model: PreTrainedModel, layout: Layout) -> dict[str, Tenso
     return tensors | (_draft_head(model, tensors, layout) if layout.draft_head else {})
 
 
-def _draft_head(model: PreTrainedModel, tensors: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+def _draft_head(
+    model: PreTrainedModel, tensors: dict[str, Tensor], layout: PublishedLayout
+) -> dict[str, Tensor]:
     """Return Qwen's `mtp.*` tensors: a layer like the last, with separate experts, and what feeds it."""
     stack = decoder_layers(model)
     last = next(f"{name}." for name, module in model.named_modules() if module is stack[-1])

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from stages.errors import InputError, StageError
+from stages.lib.runtime.results import TokenLogprobs
 
 NOT_FINITE = (
     "The program's logits are not finite: its activations overflow at this precision. "
@@ -225,6 +226,25 @@ class Sampler:
             tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
         drawn = _index_at(weights, self._random.random())
         return drawn if tokens is None else int(tokens[drawn])
+
+
+def token_logprobs(logits: np.ndarray, token_id: int, alternatives: int) -> TokenLogprobs:
+    """Return the log-probability of a token, with those of the likeliest tokens in its place.
+
+    The logits are the model's own, before any penalty, mask or temperature.
+    """
+    if not math.isfinite(highest := float(logits.max())):
+        raise StageError(NOT_FINITE)
+    normaliser = highest + math.log(np.exp(np.subtract(logits, highest, dtype=np.float32)).sum())
+    top: list[int] = []
+    if alternatives:
+        tokens = likeliest(logits, min(alternatives, len(logits)))
+        top = tokens[np.argsort(-logits[tokens], kind="stable")[:alternatives]].tolist()
+    return TokenLogprobs(
+        token_id,
+        float(logits[token_id]) - normaliser,
+        tuple((token, float(logits[token]) - normaliser) for token in top),
+    )
 
 
 def likeliest(logits: np.ndarray, count: int) -> np.ndarray:

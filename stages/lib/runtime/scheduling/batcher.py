@@ -6,7 +6,7 @@ from time import perf_counter
 import numpy as np
 
 from stages.lib.runtime.completion import Completion, Update
-from stages.lib.runtime.scheduling.scheduler import Request, RequestScheduler, Step
+from stages.lib.runtime.scheduling.scheduler import RequestScheduler, ScheduledRequest, Step
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.spans import Span
 
@@ -69,7 +69,7 @@ class Batcher:
             if update is not None or request.completion.error is not None:
                 self._report(request, update)
 
-    def _advance(self, request: Request, logits: np.ndarray) -> Update | None:
+    def _advance(self, request: ScheduledRequest, logits: np.ndarray) -> Update | None:
         """Give a completion its logits, and return its next update. If it fails, the others go on."""
         completion, computed = request.completion, self._cursors[request.slot].length
         try:
@@ -80,7 +80,7 @@ class Batcher:
             completion.error = error
             return None
 
-    def _report(self, request: Request, update: Update | None) -> None:
+    def _report(self, request: ScheduledRequest, update: Update | None) -> None:
         """Pass an update on, or the completion's error. An answer's slot is free before its end is known."""
         completion = request.completion
         if update is not None:

@@ -33,7 +33,7 @@ class Call:
 
 
 @dataclass(eq=False, slots=True)
-class Request:
+class ScheduledRequest:
     """A completion, with what the scheduler knows of it."""
 
     completion: Completion
@@ -60,7 +60,7 @@ class Request:
         return wanted and len(self.completion.prompt_logprobs) < self.prompt_length - 1
 
 
-Step = dict[Request, int]
+Step = dict[ScheduledRequest, int]
 """How many tokens each request's slot takes next."""
 
 
@@ -75,8 +75,8 @@ class RequestScheduler:
         self, allocator: Allocator[Any], limits: StepLimits, turn_ends: Collection[int] = ()
     ) -> None:
         self.prefixes = PrefixCache(allocator, turn_ends)
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
+        self.waiting: deque[ScheduledRequest] = deque()
+        self.running: list[ScheduledRequest] = []
         """The requests that have a slot, in the order in which they got it."""
         self._allocator, self._limits = allocator, limits
         self._free = list(range(allocator.slots))
@@ -93,7 +93,9 @@ class RequestScheduler:
         if not self.running and (any(each.length for each in cursors) or not all(s.key for s in snapshots)):
             self._allocator.clear()  # A caller has driven the slots itself.
         call, self._is_full = Call(len(completions)), False
-        self.waiting.extend(Request(completion, call, len(completion.prompt)) for completion in completions)
+        self.waiting.extend(
+            ScheduledRequest(completion, call, len(completion.prompt)) for completion in completions
+        )
 
     def schedule(self) -> Step:
         """Return the next step. The allocator has reserved its state."""
@@ -114,7 +116,7 @@ class RequestScheduler:
         self.prefixes.trim()
         return step
 
-    def remove(self, request: Request, *, keep: bool = True) -> None:
+    def remove(self, request: ScheduledRequest, *, keep: bool = True) -> None:
         """Free a request's slot or its place in the queue. With `keep`, others may reuse what it computed."""
         self._is_full = False
         if (slot := request.slot) == NO_SLOT:
@@ -130,24 +132,24 @@ class RequestScheduler:
         request.slot = NO_SLOT
         request.call.running -= 1
 
-    def rewind(self, request: Request, length: int) -> None:
+    def rewind(self, request: ScheduledRequest, length: int) -> None:
         """Make a request's slot forget all after `length`. If its state cannot, the request starts again."""
         if self._allocator.can_rewind(self._allocator.cursors[request.slot], length):
             self._allocator.rewind(request.slot, length)
         else:
             self._set_aside(request, keep=False)
 
-    def _computed(self, request: Request) -> int:
+    def _computed(self, request: ScheduledRequest) -> int:
         return self._allocator.cursors[request.slot].length
 
-    def _key(self, request: Request) -> PrefixKey:
+    def _key(self, request: ScheduledRequest) -> PrefixKey:
         return PrefixKey(request.completion.decoding.prefix_scope, self._allocator.is_long(request.length))
 
-    def _keep(self, request: Request, scope: Hashable) -> None:
+    def _keep(self, request: ScheduledRequest, scope: Hashable) -> None:
         if request.completion.decoding.reuse_prefix and self._computed(request):
             self.prefixes.keep(request.slot, scope)
 
-    def _prepare(self, request: Request) -> None:
+    def _prepare(self, request: ScheduledRequest) -> None:
         """Keep a sequence that has reached a branch, and empty one whose keys LongRoPE now rotates anew."""
         allocator, cursor = self._allocator, self._allocator.cursors[request.slot]
         if request.branches and request.branches[0] <= cursor.length:
@@ -156,7 +158,7 @@ class RequestScheduler:
         if cursor.length and allocator.is_long(cursor.run_for) != allocator.is_long(request.length):
             allocator.rewind(request.slot, 0)
 
-    def _add_prompts(self, behind: list[Request]) -> None:
+    def _add_prompts(self, behind: list[ScheduledRequest]) -> None:
         """Share the step's tokens out: to the requests that are behind, and then to those that wait."""
         limits, step, answers = self._limits, self._step, list(self._step)
         answered, spent = {request.call for request in answers}, 0
@@ -178,7 +180,7 @@ class RequestScheduler:
             for request in answers:
                 step.pop(request, None)
 
-    def _next_in_turn(self) -> Request | None:
+    def _next_in_turn(self) -> ScheduledRequest | None:
         """Return the first waiting request of the call that has the fewest slots."""
         if self._is_full or not self.waiting:
             return None
@@ -186,7 +188,7 @@ class RequestScheduler:
             return self.waiting[0]
         return min(self.waiting, key=lambda each: (each.call.running, each.call is self._last_admitted))
 
-    def _admit(self, request: Request) -> bool:
+    def _admit(self, request: ScheduledRequest) -> bool:
         """Give the request a slot that holds its longest kept prefix, if the rest of it fits."""
         completion, keys, key = request.completion, request.keys, self._key(request)
         # The last token is always run, for its logits.
@@ -222,7 +224,7 @@ class RequestScheduler:
         kept = self.prefixes.sources(prefix, key).values() if any(coming) else ()
         return max(coming, default=0) >= max(kept, default=0) + self._allocator.least_shared
 
-    def _slot_for(self, request: Request, prefix: np.ndarray) -> int | None:
+    def _slot_for(self, request: ScheduledRequest, prefix: np.ndarray) -> int | None:
         if not self._free:
             return None
         key, sources = self._key(request), self.prefixes.sources
@@ -234,7 +236,7 @@ class RequestScheduler:
                 return None
         return slot
 
-    def _make_room(self, request: Request, length: int) -> bool:
+    def _make_room(self, request: ScheduledRequest, length: int) -> bool:
         """Reserve state for a running request, and say whether it was not itself set aside for that."""
         while request.slot != NO_SLOT and not self._allocator.reserve(request.slot, length):
             if not self.prefixes.drop_oldest(even_if_shared=True):
@@ -242,11 +244,11 @@ class RequestScheduler:
                 self._is_full = True
         return request.slot != NO_SLOT
 
-    def _last_of_largest_call(self) -> Request:
+    def _last_of_largest_call(self) -> ScheduledRequest:
         """Return the request to set aside. It is never the oldest of several, so that one always goes on."""
         return max(reversed(self.running), key=lambda request: request.call.running)
 
-    def _set_aside(self, request: Request, *, keep: bool = True) -> None:
+    def _set_aside(self, request: ScheduledRequest, *, keep: bool = True) -> None:
         if keep:  # Another client can choose where this cuts the sequence, so only its own call may reuse it.
             self._keep(request, scope=request.call)
         self._step.pop(request, None)

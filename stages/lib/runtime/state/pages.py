@@ -20,7 +20,7 @@ _MOST_SPARE_BYTES = 256 << 20
 """Fresh memory is slow to touch, so up to this much stays resident after it is freed."""
 
 
-class Move(NamedTuple):
+class PageMove(NamedTuple):
     """Asks for an entry to be overwritten with another. With no source, its memory is given back."""
 
     pool: Pool
@@ -28,7 +28,7 @@ class Move(NamedTuple):
     source: int | None = None
 
 
-class Table:
+class PageTable:
     """Says which entries of a pool each slot has, and who else holds them."""
 
     def __init__(self, pools: Sequence[Pool], slots: int, max_length: int) -> None:
@@ -60,12 +60,12 @@ class PageAllocator(Allocator[list[np.ndarray]]):
         assert spec.shapes is not None
         slots, pending = spec.shapes.slots, [pool for pool in pools if pool.name == PENDING]
         self.tables = [
-            Table([pool, *pending] if pool.kind == "recurrent" else [pool], slots, spec.shapes.ctx_len)
+            PageTable([pool, *pending] if pool.kind == "recurrent" else [pool], slots, spec.shapes.ctx_len)
             for pool in pools
             if pool not in pending
         ]
         super().__init__(spec, [table.kind for table in self.tables], slots, budget)
-        self.moves: list[Move] = []
+        self.moves: list[PageMove] = []
         self._wrote_last_page = [False] * slots
         """Whether each slot wrote the last tokens of its last page, so that no other holder reads further."""
         check_budget(budget, self._bytes_for(self.max_length), f"one request of {self.max_length + 1} tokens")
@@ -107,7 +107,7 @@ class PageAllocator(Allocator[list[np.ndarray]]):
     def _bytes_for(self, length: int) -> int:
         return sum(t.kind.most_entries(length, self.chunk_length) * t.entry_bytes for t in self.tables)
 
-    def _must_copy(self, table: Table, slot: int) -> bool:
+    def _must_copy(self, table: PageTable, slot: int) -> bool:
         """Say whether the slot's next token would change an entry that another holder reads."""
         entry = int(table.rows[slot, table.kind.written_column(self.cursors[slot].length)])
         return table.holders[entry] > 1 and not (table.kind.only_appends and self._wrote_last_page[slot])
@@ -126,7 +126,7 @@ class PageAllocator(Allocator[list[np.ndarray]]):
                 entry, shared = table.free_entry(), int(table.rows[slot, column])
                 if shared != NO_ENTRY:
                     pools = table.pools if self.cursors[slot].tentative else table.pools[:1]
-                    self.moves += [Move(pool, entry, shared) for pool in pools]
+                    self.moves += [PageMove(pool, entry, shared) for pool in pools]
                     self._free_columns(table, slot, slice(column, column + 1))
                 table.rows[slot, column] = entry
                 self._count(table, table.rows[slot, column : column + 1], 1, in_slot=True)
@@ -147,11 +147,11 @@ class PageAllocator(Allocator[list[np.ndarray]]):
             table.rows[slot, :stop] = row[:stop]
             self._count(table, row[:stop], 1, in_slot=True)
 
-    def _free_columns(self, table: Table, slot: int, columns: slice) -> None:
+    def _free_columns(self, table: PageTable, slot: int, columns: slice) -> None:
         self._count(table, table.rows[slot, columns], -1, in_slot=True)
         table.rows[slot, columns] = NO_ENTRY
 
-    def _count(self, table: Table, row: np.ndarray, change: int, *, in_slot: bool) -> None:
+    def _count(self, table: PageTable, row: np.ndarray, change: int, *, in_slot: bool) -> None:
         """Add a holder to each entry of the row, or take one away."""
         for entry in _entries(row):
             for counts in (table.holders, table.in_slots) if in_slot else (table.holders,):
@@ -172,7 +172,7 @@ class PageAllocator(Allocator[list[np.ndarray]]):
         for table in self.tables:
             while excess > 0 and table.spare:
                 table.given_back.append(entry := table.spare.pop())
-                self.moves += [Move(pool, entry) for pool in table.pools]
+                self.moves += [PageMove(pool, entry) for pool in table.pools]
                 excess -= table.entry_bytes
 
 

@@ -32,7 +32,7 @@ class HostCopy:
     states: Tensors = field(default_factory=dict, repr=False)
 
 
-class Move(NamedTuple):
+class SlotMove(NamedTuple):
     """Asks for a slot's fixed states, or its first `length` keys and values, to be saved or loaded."""
 
     saves: bool
@@ -68,7 +68,7 @@ class SlotAllocator(Allocator[_Copies]):
         self.copies_cheaply = on_host
         if not on_host:
             self.least_shared = max(self.chunk_length, slots * self.max_length // _COPIES_PER_PREFILL)
-        self.moves: list[Move] = []
+        self.moves: list[SlotMove] = []
         self._resident: list[list[Snapshot]] = [[] for _ in range(slots)]
         """For each slot, the snapshots whose keys and values it holds."""
 
@@ -80,7 +80,7 @@ class SlotAllocator(Allocator[_Copies]):
         """Return how many of the slot's positions hold something that its sequence or a snapshot needs."""
         return max([self.cursors[slot].length, *(snapshot.length for snapshot in self._resident[slot])])
 
-    def take_moves(self) -> list[Move]:
+    def take_moves(self) -> list[SlotMove]:
         """Return the moves that are due, but for saves whose snapshots have been dropped since."""
         moves, self.moves = self.moves, []
         needed = self._live_copies() | {move.copy for move in moves if not move.saves}
@@ -146,11 +146,13 @@ class SlotAllocator(Allocator[_Copies]):
         if not in_place:
             home = next((at for at, resident in enumerate(self._resident) if snapshot in resident), -1)
             copies.fixed = copies.fixed or self._saved(home)
-            self.moves.append(Move(False, slot, copies.keys_and_values or self._saved(home, length), length))
+            self.moves.append(
+                SlotMove(False, slot, copies.keys_and_values or self._saved(home, length), length)
+            )
             if length == snapshot.length:
                 self._resident[slot].append(snapshot)
         assert copies.fixed is not None
-        self.moves.append(Move(False, slot, copies.fixed))
+        self.moves.append(SlotMove(False, slot, copies.fixed))
         self._count()
 
     def _save_before_writing(self, slot: int, position: int) -> None:
@@ -169,7 +171,7 @@ class SlotAllocator(Allocator[_Copies]):
 
     def _saved(self, slot: int, length: int | None = None) -> HostCopy:
         copy = HostCopy(self._fixed_bytes if length is None else length * self._token_bytes)
-        self.moves.append(Move(True, slot, copy, length))
+        self.moves.append(SlotMove(True, slot, copy, length))
         return copy
 
     def _live_copies(self) -> set[HostCopy]:

@@ -10,7 +10,7 @@ from stages.lib.ir.forms import Forms
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
 from stages.lib.parts import Part
-from stages.lib.quantize.precision import Precision
+from stages.lib.quantize.precision import NarrowFloats, Precision
 from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.ai100 import options
@@ -23,7 +23,7 @@ from stages.lib.targets.ai100.sizing import memory
 from stages.lib.targets.checks import Check
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
 from stages.lib.targets.inspection import InspectedProgram, Inspection
-from stages.lib.targets.protocol import NarrowFloats, Target
+from stages.lib.targets.protocol import Target
 from stages.lib.targets.sizing import Sizing
 from stages.progress import Progress
 from stages.tasks import Code

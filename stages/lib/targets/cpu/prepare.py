@@ -21,7 +21,7 @@ from stages.lib.targets.cpu import own
 from stages.lib.targets.cpu.caches import narrow_caches
 from stages.lib.targets.cpu.library import LAYERED_GRAPH, OWN_GRAPH
 from stages.lib.targets.cpu.own.operators import flattened
-from stages.lib.targets.cpu.own.states import Pools, Rows
+from stages.lib.targets.cpu.own.states import PaddedRows, Pools
 
 _FIXED = ("grid_width", "num_feature_layers")
 
@@ -48,7 +48,7 @@ def prepare(out: Path, export: Path, spec: ProgramSpec, *, fp16_cache: bool) -> 
 
 def _lower(export: Path, *, paged: bool) -> ir.Model | None:
     """Lower with our own dialect. If any state is left to other operators, then all of it lies in rows."""
-    if (lowered := lower_again(export, own.dialect(Pools() if paged else Rows()), Forms())) is None:
+    if (lowered := lower_again(export, own.dialect(Pools() if paged else PaddedRows()), Forms())) is None:
         return None
     model, interface = lowered
     if paged and (interface.states or SPANS not in interface.names):

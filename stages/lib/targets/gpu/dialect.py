@@ -1,7 +1,7 @@
 """Lowers kernel ops to the WebGPU provider's fused operators, and to the portable kernels elsewhere."""
 
 from stages.lib.ir.scope import Dialect
-from stages.lib.targets.gpu.kernels import attention, experts, products, recurrence
+from stages.lib.targets.gpu.lowerings import attention, experts, products, recurrence
 from stages.lib.targets.shared.contrib import norms, stateless
 from stages.lib.targets.shared.kernels import PORTABLE, tokens
 

@@ -17,7 +17,7 @@ _TYPE_FROM_INPUT = {"Where": 1, "GatherBlockQuantized": 2}
 
 
 @dataclass(frozen=True)
-class Origin:
+class ValueOrigin:
     """Describes a value. One that follows from shapes alone is worked out on the host."""
 
     source: Source
@@ -26,17 +26,17 @@ class Origin:
     """Whether it is known to have one element."""
 
 
-class Origins(dict[ir.Value | None, Origin]):
+class Origins(dict[ir.Value | None, ValueOrigin]):
     """Maps the values of a model, and of its functions, to their origins."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
         for value in model.graph.initializers.values():
             assert value.const_value is not None
-            self[value] = Origin("constant", value.const_value.dtype, value.const_value.size == 1)
+            self[value] = ValueOrigin("constant", value.const_value.dtype, value.const_value.size == 1)
         for value in model.graph.inputs:
             is_count = value.name == NUM_LOGITS
-            self[value] = Origin("shape" if is_count else "device", value.dtype, is_count)
+            self[value] = ValueOrigin("shape" if is_count else "device", value.dtype, is_count)
         self._nodes = list(self._follow(model.graph))
 
     def nodes(self, source: Source) -> list[ir.Node]:
@@ -55,23 +55,23 @@ class Origins(dict[ir.Value | None, Origin]):
                 yield from self._follow(function.graph)
             self.update(zip(node.outputs, (self[own] for own in function.outputs), strict=True))
 
-    def _of(self, node: ir.Node, output: int) -> Origin:
+    def _of(self, node: ir.Node, output: int) -> ValueOrigin:
         kind, inputs = node.op_type, [self[value] for value in node.inputs if value is not None]
         if (array := constant(node.outputs[0])) is not None:
-            return Origin("constant", ir.DataType.from_numpy(array.dtype), array.size == 1)
+            return ValueOrigin("constant", ir.DataType.from_numpy(array.dtype), array.size == 1)
         if kind in ("Shape", "Size"):
-            return Origin("shape", ir.DataType.INT64, kind == "Size")
+            return ValueOrigin("shape", ir.DataType.INT64, kind == "Size")
         dtype, sources = _dtype(node, output, inputs), {each.source for each in inputs}
         # These read their sizes on the host, and write their results on the device.
         if "device" in sources or ("shape" in sources and kind in ("Range", "Expand", "ConstantOfShape")):
-            return Origin("device", dtype)
+            return ValueOrigin("device", dtype)
         sized_by = inputs if kind in ELEMENTWISE else inputs[:1] if kind in _KEEP_SIZE else []
         is_single = all(each.is_single for each in sized_by) if sized_by else False
         is_single |= kind == "Gather" and inputs[1].is_single and inputs[0].source == "shape"
-        return Origin("shape" if "shape" in sources else "constant", dtype, is_single)
+        return ValueOrigin("shape" if "shape" in sources else "constant", dtype, is_single)
 
 
-def _dtype(node: ir.Node, output: int, inputs: list[Origin]) -> ir.DataType | None:
+def _dtype(node: ir.Node, output: int, inputs: list[ValueOrigin]) -> ir.DataType | None:
     if node.op_type == "Cast":
         return ir.DataType(node.attributes["to"].as_int())
     if node.op_type == "ConstantOfShape":

@@ -7,8 +7,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from stages.errors import InputError
-from stages.lib.ir.context_forms import ContextForms
-from stages.lib.ir.forms import Forms
+from stages.lib.ir.forms import ContextForms, Forms
 from stages.lib.ir.interface import GRAPH_FILE
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts

@@ -1,4 +1,4 @@
-"""Translates the convolutions with which a vision tower projects its patches. They become Linear kernels."""
+"""Translates the convolutions with which a vision tower projects its patches. They become Linear ops."""
 
 import math
 from collections.abc import Sequence

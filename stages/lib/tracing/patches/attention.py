@@ -1,4 +1,4 @@
-"""Implements transformers' attention and mask interfaces with the Attention kernels."""
+"""Implements transformers' attention and mask interfaces with the Attention kernel ops."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,7 +68,7 @@ def attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Emit an attention kernel, which keeps the keys and values itself if it is causal."""
+    """Emit an attention kernel op, which keeps the keys and values itself if it is causal."""
     for name, argument in others.items():
         if isinstance(argument, Tensor) and name != "position_ids":
             raise UntraceableError(f"its attention takes `{name}`, for which the kernel has no input")

@@ -12,7 +12,7 @@ from stages.lib.tracing.tracer import Tracer
 def causal_conv(
     conv: Any, x: Tensor, _cache: Any, _layer: Any, activation: str | None = None, **_: Any
 ) -> Tensor:
-    """Emit the CausalConv kernel for [batch, channels, seq]."""
+    """Emit the CausalConv kernel op for [batch, channels, seq]."""
     tracer, by_token = Tracer.current(), x.transpose(1, 2)
     mixed = tracer.kernel("CausalConv", by_token, conv.weight, groups=1, silu=0)
     return _finish(tracer.tensor(mixed, by_token.shape), conv.bias, activation)

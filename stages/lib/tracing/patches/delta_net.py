@@ -1,4 +1,4 @@
-"""Traces the gated delta net of Qwen3.5, Qwen3-Next and OLMo Hybrid as CausalConv and DeltaRule kernels."""
+"""Traces the gated delta net of Qwen3.5, Qwen3-Next and OLMo Hybrid as the ops CausalConv and DeltaRule."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Implements transformers' experts interface with the Experts and PlainExperts kernels."""
+"""Implements transformers' experts interface with the Experts and PlainExperts kernel ops."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from stages.lib.tracing.tracer import Tracer
 
 
 def experts(module: Any, hidden_states: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:
-    """Emit a kernel for the experts that the model's own router chose."""
+    """Emit a kernel op for the experts that the model's own router chose."""
     if module.has_post_expert_norm:
         raise UntraceableError("its experts end in a norm")
     if not module.has_gate:
@@ -36,7 +36,7 @@ def gated_experts(
     interleaved: bool = False,
     biases: Sequence[Tensor] = (),
 ) -> Tensor:
-    """Emit the Experts kernel for the module's two stacks. `gate` is what it computes between them."""
+    """Emit the Experts kernel op for the module's two stacks. `gate` is what it computes between them."""
     tracer = Tracer.current()
     with tracer.paused():
         activation = _activation(module, gate, interleaved)

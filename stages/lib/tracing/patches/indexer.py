@@ -48,7 +48,7 @@ class _Cache:
 
 
 def indexer(module: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run the module's own forward, with the kernels as its cache."""
+    """Run the module's own forward, with the kernel ops as its cache."""
     return type(module).forward(module, *args, **kwargs | {"cache": _Cache()})
 
 
@@ -60,7 +60,7 @@ def group_tokens(states: Tensor, _mask: Any, group_size: int, **_: Any) -> tuple
 def select(
     scores: Tensor, _mask: Any, budget: int, group_size: int = 1, include_tail: bool = True, **_: Any
 ) -> Selection:
-    """Emit the kernel that keeps the best candidates, of `budget` tokens in all."""
+    """Emit the kernel op that keeps the best candidates, of `budget` tokens in all."""
     if not include_tail:
         raise UntraceableError("its indexer hides the tokens of an unfinished group")
     tracer = Tracer.current()

@@ -1,4 +1,4 @@
-"""Traces the scan of a Mamba-2 layer as the LinearAttention kernel, which is the same recurrence."""
+"""Traces the scan of a Mamba-2 layer as the LinearAttention kernel op, which is the same recurrence."""
 
 import math
 from typing import Any

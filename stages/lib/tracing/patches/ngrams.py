@@ -1,4 +1,4 @@
-"""Traces Qwen4's n-gram embedding as the NGramRows kernel, and a look-up in the module's own table."""
+"""Traces Qwen4's n-gram embedding as the NGramRows kernel op, and a look-up in the module's own table."""
 
 from typing import Any
 

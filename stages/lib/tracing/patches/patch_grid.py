@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stages.lib.tracing.patches.tower_attention import Windows
+from stages.lib.tracing.patches.tower_attention import PatchWindows
 from stages.lib.tracing.trace_graph import UntraceableError
 from stages.lib.tracing.tracer import Tracer
 
@@ -46,7 +46,7 @@ def _neighbours(
 
 
 class _SameOrder:
-    """Takes the place of the order that sorts patches by window, and moves none: the kernel finds them."""
+    """Takes the place of the order that sorts patches by window, and moves none: the op finds them."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,14 +57,14 @@ class _SameOrder:
 
 def _windows(
     grid_thw: Tensor, spatial_merge_size: int, window_size: int, patch_size: int, **_: Any
-) -> tuple[_SameOrder, Windows]:
+) -> tuple[_SameOrder, PatchWindows]:
     tokens = window_size // spatial_merge_size // patch_size
-    return _SameOrder(), Windows(tokens * spatial_merge_size, spatial_merge_size)
+    return _SameOrder(), PatchWindows(tokens * spatial_merge_size, spatial_merge_size)
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "get_max_seqlen": lambda *_, **__: None,
-    "get_vision_attention_seqlens": lambda *_, **__: (Windows(), None),
+    "get_vision_attention_seqlens": lambda *_, **__: (PatchWindows(), None),
     "get_vision_interpolation_indices_and_weights": _neighbours,
     "get_vision_position_ids": _positions,
     "get_vision_window_index": _windows,

@@ -1,4 +1,4 @@
-"""Traces rotary embeddings as the Angles kernel, whose settings are measured from the module itself.
+"""Traces rotary embeddings as the Angles kernel op, whose settings are measured from the module itself.
 
 Tracing them would not do: the scaled kinds branch on the positions, and a product of position and
 frequency cannot be held in fp16.

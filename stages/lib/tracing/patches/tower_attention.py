@@ -17,7 +17,7 @@ IMPLEMENTATION = "pipeline_flash_kernels"
 
 
 @dataclass(frozen=True)
-class Windows:
+class PatchWindows:
     """Takes the place of those bounds. A patch sees its square of `side` patches, or with 0 all of them."""
 
     side: int = 0
@@ -46,12 +46,17 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None = None,
     scaling: float | None = None,
-    cu_seq_lens_q: Windows | None = None,
+    cu_seq_lens_q: PatchWindows | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    windows = Windows() if cu_seq_lens_q is None else cu_seq_lens_q
+    windows = PatchWindows() if cu_seq_lens_q is None else cu_seq_lens_q
     is_plain = attention_mask is None and not any(isinstance(each, Tensor) for each in others.values())
-    if not is_plain or others.get("is_causal") or others.get("softcap") or not isinstance(windows, Windows):
+    if (
+        not is_plain
+        or others.get("is_causal")
+        or others.get("softcap")
+        or not isinstance(windows, PatchWindows)
+    ):
         raise UntraceableError("its vision tower's attention has a mask or a bias")
     if len(query) != 1 or not query.shape == key.shape == value.shape:
         raise UntraceableError("its vision tower's queries, keys and values are not those of one image")

@@ -11,8 +11,8 @@ from stages.lib.ir.interface import FEATURES
 from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.arrays import load_arrays
 from stages.lib.probes.comparison import Findings, ValidationRun
-from stages.lib.probes.measures import tolerance_for
 from stages.lib.probes.report import ValidationReport
+from stages.lib.probes.statistics import tolerance_for
 from stages.lib.targets.inspection import WHOLE, Segment, by_layer
 from stages.lib.uses.generate.correctness import Correctness
 from stages.lib.uses.generate.cost import Cost, CostRun

@@ -8,8 +8,7 @@ import numpy as np
 from stages.errors import UnsupportedError
 from stages.lib.ir.interface import FEATURES
 from stages.lib.probes.arrays import ORIGINAL, ROUNDED, ByProbe, load_arrays
-from stages.lib.probes.measures import is_near_tie
-from stages.lib.probes.statistics import relative_error
+from stages.lib.probes.statistics import is_near_tie, relative_error
 from stages.lib.runtime.spans import Features
 from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, WHOLE, Inspection, Segment, router_of
 from stages.lib.uses.generate.harness import Harness

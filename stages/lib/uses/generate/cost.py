@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from stages.lib.probes.arrays import ORIGINAL, ROUNDED, ByProbe, load_arrays
+from stages.lib.probes.inputs import Passage
 from stages.lib.probes.statistics import Mean, divergence
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.spans import Features, Span
 from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, WHOLE, Inspection, Segment
 from stages.lib.uses.generate.harness import Harness
 from stages.lib.uses.generate.outputs import load_predictions
-from stages.lib.uses.generate.probes import Passage
 from stages.lib.uses.generate.recording import Recording
 from stages.lib.uses.generate.trials import Trial
 from stages.progress import Advance

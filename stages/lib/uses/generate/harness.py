@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.probes.arrays import ByProbe, load_arrays
+from stages.lib.probes.inputs import probe_pixels
 from stages.lib.probes.options import ValidateOptions
 from stages.lib.runtime.bundle import Bundle
 from stages.lib.runtime.sequences import Sequences
@@ -16,7 +17,6 @@ from stages.lib.runtime.vision.tower import compiled_grids, encode_image
 from stages.lib.targets import find_target
 from stages.lib.targets.inspection import Inspection, router_of
 from stages.lib.uses.generate.outputs import ReferenceIndex, route_names
-from stages.lib.uses.generate.probes import probe_pixels
 from stages.lib.uses.generate.recording import Recording, RecordingSession
 from stages.lib.uses.generate.trials import Trial, fit_trials, rounds, run_round
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stages.lib.probes.arrays import load_arrays, save_arrays
+from stages.lib.probes.inputs import Passage, Probe
 from stages.lib.uses.generate.predictions import Predictions
-from stages.lib.uses.generate.probes import Passage, Probe
 from stages.records import Record
 
 

@@ -11,13 +11,13 @@ from stages.errors import InputError
 from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.arrays import ORIGINAL, ROUNDED, save_arrays
 from stages.lib.probes.comparison import ReferenceRun
+from stages.lib.probes.inputs import Passage, make_passages, make_probes
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.lib.probes.statistics import Mean, token_losses
 from stages.lib.runtime.text.codec import TextCodec
 from stages.lib.uses.generate.outputs import ReferenceIndex, save_predictions
 from stages.lib.uses.generate.passes import Pass
 from stages.lib.uses.generate.predictions import Predictions
-from stages.lib.uses.generate.probes import Passage, make_passages, make_probes
 
 _LOGITS_AT_ONCE = 1 << 25
 

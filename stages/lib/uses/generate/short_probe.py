@@ -13,6 +13,7 @@ from typing import Self
 import numpy as np
 
 from stages.lib.ir.interface import FEATURES
+from stages.lib.probes.inputs import Grid, seeded_pixels
 from stages.lib.probes.statistics import log_softmax, relative_error
 from stages.lib.runtime.bundle import PROBE_FILE
 from stages.lib.runtime.options import RunOptions
@@ -21,7 +22,6 @@ from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.vision.tower import encode_image
 from stages.lib.targets import open_session
-from stages.lib.uses.generate.probes import Grid, seeded_pixels
 from stages.records import Record
 
 ANSWERS = 12

@@ -8,9 +8,9 @@ import numpy as np
 
 from stages.lib.models.facts import VisionFacts
 from stages.lib.probes.arrays import ByProbe
+from stages.lib.probes.inputs import Probe
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.spans import Features, Span, image_span
-from stages.lib.uses.generate.probes import Probe
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,6 @@ def test_an_unknown_op_is_named():
 
 def test_a_kernel_must_work_with_and_without_what_is_optional():
     linear = KERNEL_OPS["Linear"]
-    assert linear.fits_kernel(lambda op, x, matrix, bias=None: x)
-    assert not linear.fits_kernel(lambda op, x, matrix: x)
-    assert not linear.fits_kernel(lambda op, x, matrix, bias: x)
+    assert linear.fits_lowering(lambda op, x, matrix, bias=None: x)
+    assert not linear.fits_lowering(lambda op, x, matrix: x)
+    assert not linear.fits_lowering(lambda op, x, matrix, bias: x)

@@ -9,8 +9,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import pipeline
-from stages.lib.probes.measures import TOLERANCE
-from stages.lib.probes.statistics import relative_error
+from stages.lib.probes.statistics import TOLERANCE, relative_error
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.state.kinds import Window
 from tests.stages.lib.runtime.histories import play

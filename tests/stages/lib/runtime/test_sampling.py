@@ -10,7 +10,7 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig
 
 from stages.errors import InputError, StageError
 from stages.lib.runtime.sampling.sampler import Sampler, Sampling
-from stages.lib.runtime.text.stop_strings import StopStrings
+from stages.lib.runtime.text.stream import StopStrings
 
 SHARES = np.array([0.05, 0.5, 0.15, 0.3])
 

@@ -16,8 +16,7 @@ import yaml
 import pipeline
 from stages.errors import ValidationError
 from stages.lib.ir.kernel_ops import dialect_faults
-from stages.lib.probes.measures import TOLERANCE
-from stages.lib.probes.statistics import relative_error
+from stages.lib.probes.statistics import TOLERANCE, relative_error
 from stages.lib.targets import find_target, target_names
 from stages.lib.targets.protocol import Step
 from stages.records import decode

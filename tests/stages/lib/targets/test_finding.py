@@ -68,7 +68,7 @@ def test_export_refuses_a_dialect_that_breaks_the_schema(build_toy, monkeypatch)
     monkeypatch.setattr(target, "dialect", lambda: replace(dialect, kernels=kernels))
     with pytest.raises(StageError) as raised:
         build_toy("until=export", force="export")
-    for fault in ("must take (scope, x, weight, *, epsilon)", "no kernel for Rotate", "Rope, which is no"):
+    for fault in ("must take (scope, x, weight, *, epsilon)", "no lowering for Rotate", "Rope, which is no"):
         assert fault in str(raised.value)
 
 

@@ -26,9 +26,9 @@ def checks(settings: Settings, scratch: Path) -> Iterator[Check]:
     if compiler.status != "ok":
         yield Check("Forms", "skipped", "The graphs that try each form need the compiler.")
         return
-    from stages.lib.targets.ai100.doctor.ladder import climb
+    from stages.lib.targets.ai100.doctor.trying import try_forms
 
-    yield from climb(settings, scratch, sdk.parse_devices(listing or "") if python.status == "ok" else ())
+    yield from try_forms(settings, scratch, sdk.parse_devices(listing or "") if python.status == "ok" else ())
 
 
 def _compiler(settings: Settings, root: str) -> Check:

@@ -9,14 +9,29 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from stages.lib.ir.builder import GraphBuilder
+from stages.lib.ir.interface import COMP_CTX_LENGTHS
 from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_spec import KERNELS, WeightSpec
-from stages.lib.models.facts import Layout, ModelFacts, Sizes, VisionFacts
+from stages.lib.models.facts import LayerLayout, ModelFacts, Sizes, VisionFacts
+from stages.lib.parts import Graph, Part
 from stages.lib.quantize.precision import Role
-from stages.lib.uses.generate import parts
 
 VOCABULARY, HIDDEN, HEADS, KV_HEADS, WIDTH, WINDOW = 256, 128, 4, 2, 32, 24
 EXPERTS, CHOSEN = 8, 2
+_DECODER = Graph(
+    "decoder",
+    "",
+    ("input_ids", "position_ids"),
+    ("logits",),
+    optional_ports=("vision_embeds", "image_idx", "image_idx_output", "batch_index", COMP_CTX_LENGTHS),
+    keeps_state=True,
+)
+COMBINED = Part("combined", _DECODER, prefills=True, decodes=True)
+DECODE_ONLY = Part("decode_only", _DECODER, decodes=True)
+TOWER = Part(
+    "tower", Graph("tower", "", ("pixel_values", "image_grid_thw"), ("vision_embeds",), is_tower=True)
+)
+"""These graphs are written by hand, so they name no wrapper to trace."""
 VISION = VisionFacts(
     patch_size=4,
     temporal_patch_size=2,
@@ -40,12 +55,14 @@ FACTS = ModelFacts(
     stop_token_ids=(),
     sizes=Sizes(0, 0, False, 0, 0, 0, 0),
     vision=None,
-    layout=Layout(hidden=HIDDEN, heads=HEADS, kv_heads=KV_HEADS, head_width=WIDTH, experts_per_token=CHOSEN),
+    layout=LayerLayout(
+        hidden=HIDDEN, heads=HEADS, kv_heads=KV_HEADS, head_width=WIDTH, experts_per_token=CHOSEN
+    ),
 )
 """This is as much of a tiny model's facts as the choice of forms reads."""
 
 
-class Kernels(GraphBuilder):
+class KernelGraphBuilder(GraphBuilder):
     """Builds a graph of kernel ops, as transform would leave it."""
 
     def kernel(self, name: str, *inputs: Any, **attributes: Any) -> Any:
@@ -58,15 +75,15 @@ class Kernels(GraphBuilder):
         return self.kernel("Linear", x, self.weight(name, "matrix", columns, HIDDEN))
 
 
-Mixer = Callable[[Kernels, Value, Value], Value]
+Mixer = Callable[[KernelGraphBuilder, Value, Value], Value]
 """Takes the hidden state and the tokens' scores for the experts, and gives what is added to the former."""
 
 
-def nothing(op: Kernels, x: Value, scores: Value) -> Value:
+def nothing(op: KernelGraphBuilder, x: Value, scores: Value) -> Value:
     return x
 
 
-def experts(op: Kernels, x: Value, scores: Value) -> Value:
+def experts(op: KernelGraphBuilder, x: Value, scores: Value) -> Value:
     best, chosen = op.TopK(op.Reshape(scores, [-1, EXPERTS]), [CHOSEN], axis=-1, outputs=2)
     stacks = (
         op.weight("gate_up", "experts", EXPERTS, 2 * WIDTH, HIDDEN),
@@ -79,7 +96,7 @@ def experts(op: Kernels, x: Value, scores: Value) -> Value:
     return result
 
 
-def delta_net(op: Kernels, x: Value, scores: Value) -> Value:
+def delta_net(op: KernelGraphBuilder, x: Value, scores: Value) -> Value:
     channels = (2 * KV_HEADS + HEADS) * WIDTH
     taps = op.weight("convolution", "vector", channels, 1, 4)
     qkv = op.kernel("CausalConv", op.linear(x, "qkv", channels), taps, groups=KV_HEADS)
@@ -93,7 +110,7 @@ def delta_net(op: Kernels, x: Value, scores: Value) -> Value:
 
 def language_model(mixer: Mixer, window: int, *, has_images: bool) -> ir.Model:
     """Return a model whose layer attends within that window, or to everything for 0, and then mixes."""
-    op, chunk = Kernels(), ["batch_size", "seq_len"]
+    op, chunk = KernelGraphBuilder(), ["batch_size", "seq_len"]
     ids = ir.val("input_ids", ir.DataType.INT64, chunk)
     positions = ir.val("position_ids", ir.DataType.INT64, [4, *chunk] if has_images else chunk)
     inputs, outputs = [ids, positions], []
@@ -116,14 +133,12 @@ def language_model(mixer: Mixer, window: int, *, has_images: bool) -> ir.Model:
     hidden = op.kernel("Layer", hidden, cos, sin, scores, kind="Layer0", prefix="", index=0)
     logits = op.linear(op.kernel("LastToken", hidden), "output", VOCABULARY)
     outputs.insert(0, _output(logits, "logits", ["batch_size", 1, VOCABULARY]))
-    return ir.Model(
-        op.graph(inputs, outputs, parts.LANG.name), ir_version=8, functions=[_layer(mixer, window)]
-    )
+    return ir.Model(op.graph(inputs, outputs, _DECODER.name), ir_version=8, functions=[_layer(mixer, window)])
 
 
 def tower() -> ir.Model:
     """Return a vision tower that places its patches, lets them attend to each other, and merges them."""
-    op, merge = Kernels(), VISION.merge_size
+    op, merge = KernelGraphBuilder(), VISION.merge_size
     pixels = ir.val("pixel_values", ir.DataType.FLOAT, ["grid_height", "grid_width"])
     grid = ir.val("image_grid_thw", ir.DataType.INT64, ["batch_size", "time", "grid_h", "grid_w"])
     corners, weights = op.kernel("PatchNeighbours", grid, merge=merge, side=_TABLE_SIDE, outputs=2)
@@ -136,7 +151,7 @@ def tower() -> ir.Model:
     merged = op.kernel("Gelu", op.Reshape(hidden, [1, -1, merge**2 * HIDDEN]), tanh=1)
     features = op.kernel("Linear", merged, op.weight("merger", "matrix", HIDDEN, merge**2 * HIDDEN))
     outputs = [_output(features, "vision_embeds", ["batch_size", "vision_size", HIDDEN])]
-    return ir.Model(op.graph([pixels, grid], outputs, parts.VISION.name), ir_version=8)
+    return ir.Model(op.graph([pixels, grid], outputs, TOWER.name), ir_version=8)
 
 
 def _output(value: Value, name: str, shape: list[Any], dtype: ir.DataType = ir.DataType.FLOAT) -> Value:
@@ -145,7 +160,7 @@ def _output(value: Value, name: str, shape: list[Any], dtype: ir.DataType = ir.D
 
 
 def _layer(mixer: Mixer, window: int) -> ir.Function:
-    op = Kernels()
+    op = KernelGraphBuilder()
     hidden, cos, sin, scores = inputs = [op.input("input") for _ in range(4)]
     x = op.kernel("RmsNorm", hidden, op.weight("norm", "vector", HIDDEN), epsilon=1e-6)
     query, key = (

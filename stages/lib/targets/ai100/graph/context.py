@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from stages.lib.ir.context_forms import ContextForms
+from stages.lib.ir.forms import ContextForms
 from stages.lib.ir.program_spec import Shapes
 from stages.lib.models.facts import ModelFacts
 from stages.lib.parts import Part

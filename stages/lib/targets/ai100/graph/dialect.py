@@ -1,4 +1,4 @@
-"""Lowers kernel ops to the portable kernels, and to the compiler's own operators for norms and the cache.
+"""Lowers kernel ops to standard ONNX, and to the compiler's own operators for norms and the cache.
 
 The graph computes in float32 over narrow weights, and the compiler's `-convert-to-fp16` narrows the rest.
 No index is ever out of range, so ONNX Runtime runs the very same file.

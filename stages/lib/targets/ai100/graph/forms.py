@@ -1,4 +1,4 @@
-"""Chooses how the kernels of one program are written, from its shapes and options."""
+"""Chooses how the kernel ops of one program are lowered, from its shapes and options."""
 
 from stages.lib.ir.forms import Forms
 from stages.lib.models.facts import ModelFacts

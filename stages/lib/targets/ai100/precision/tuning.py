@@ -12,6 +12,7 @@ from stages.lib.ir.layers import layer_calls
 from stages.lib.ir.lowering import serialised
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
+from stages.lib.probes.inputs import Probe, make_probes, probe_pixels
 from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Tensors
@@ -23,7 +24,6 @@ from stages.lib.targets.ai100.precision.losses import Losses
 from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, WHOLE, Segment, by_layer
 from stages.lib.targets.shared import segments
 from stages.lib.targets.shared.host import HostSession
-from stages.lib.uses.generate.probes import Probe, make_probes, probe_pixels
 from stages.progress import Progress
 
 _PROMPT_TOKENS, _DECODED_TOKENS = 256, 8

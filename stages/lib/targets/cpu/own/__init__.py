@@ -9,7 +9,7 @@ from stages.lib.targets.cpu.own import fusions, mixers, states, tokenwise
 from stages.lib.targets.cpu.stock.products import SQUARED_RELU
 
 
-def dialect(layout: states.Rows) -> Dialect:
+def dialect(layout: states.PaddedRows) -> Dialect:
     """Return the dialect for one way of laying out tokens and state."""
     lowerings: dict[str, Lowering] = {
         "Angles": tokenwise.angles,

@@ -8,7 +8,7 @@ from stages.lib.ir.scope import LayerScope
 from stages.lib.ir.states import CONVOLUTION, RECURRENT
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.targets.cpu.own.operators import emit
-from stages.lib.targets.cpu.own.states import Rows
+from stages.lib.targets.cpu.own.states import PaddedRows
 from stages.lib.targets.cpu.stock.attention import common_width, resize
 from stages.lib.targets.shared.kernels.convolution import causal_conv
 
@@ -16,7 +16,7 @@ _MOST_TAPS = 8
 
 
 def attention(
-    layout: Rows,
+    layout: PaddedRows,
     op: LayerScope,
     query: Value,
     key: Value,
@@ -38,7 +38,7 @@ def attention(
 
 
 def convolution(
-    layout: Rows, op: LayerScope, x: Value, weight: WeightSpec, *, groups: int, silu: int = 1
+    layout: PaddedRows, op: LayerScope, x: Value, weight: WeightSpec, *, groups: int, silu: int = 1
 ) -> Value:
     channels, _, taps = weight.shape
     if taps > _MOST_TAPS:
@@ -48,19 +48,24 @@ def convolution(
 
 
 def delta_rule(
-    layout: Rows, op: LayerScope, qkv: Value, log_decay: Value, strength: Value, **sizes: int
+    layout: PaddedRows, op: LayerScope, qkv: Value, log_decay: Value, strength: Value, **sizes: int
 ) -> Value:
     keys = sizes["key_heads"] * sizes["key_width"]
     inputs = qkv, qkv, qkv, log_decay, strength
     return _recurrence(layout, op, *inputs, key_offset=keys, value_offset=2 * keys, **sizes)
 
 
-def linear_attention(layout: Rows, op: LayerScope, *inputs: Value, **sizes: int) -> Value:
+def linear_attention(layout: PaddedRows, op: LayerScope, *inputs: Value, **sizes: int) -> Value:
     return _recurrence(layout, op, *inputs, None, **sizes)
 
 
 def _recurrence(
-    layout: Rows, op: LayerScope, *inputs: Value | None, key_heads: int, value_heads: int, **settings: int
+    layout: PaddedRows,
+    op: LayerScope,
+    *inputs: Value | None,
+    key_heads: int,
+    value_heads: int,
+    **settings: int,
 ) -> Value:
     widths = settings["key_width"], settings["value_width"]
     # The declared shape is the stock operator's, which for the delta rule has the values first.

@@ -17,7 +17,7 @@ _LINE = 32
 _USED = "used"
 
 
-class Rows:
+class PaddedRows:
     """Keeps the plain graph's ports, with a padded row for each slot. It can stand beside stock operators."""
 
     def cache(self, op: LayerScope, heads: int, width: int, window: int) -> Sequence[Value | None]:
@@ -38,7 +38,7 @@ class Rows:
         return rotary.by_length(op, short, long, length=length)
 
 
-class Pools(Rows):
+class Pools(PaddedRows):
     """Gives the graph the ports of `stages.lib.ir.paging`. All of a run's tokens make up one row."""
 
     def cache(self, op: LayerScope, heads: int, width: int, window: int) -> Sequence[Value | None]:

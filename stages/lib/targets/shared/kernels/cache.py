@@ -20,7 +20,7 @@ EMPTY = 2**30
 
 
 @dataclass(frozen=True)
-class Stored:
+class StateBlock:
     """One of `count` equal blocks of a state. `window` is the state's length, or 0 if it has every token."""
 
     index: int
@@ -43,7 +43,7 @@ class Displaced:
         return _or_empty(main, main.Sub(main.once(tokens.positions), self.window))
 
 
-Block = Stored | Displaced
+Block = StateBlock | Displaced
 Reader = Callable[[Block], Value]
 """Gives a block's keys or values, as [batch, heads, places, width]."""
 
@@ -54,7 +54,7 @@ class FullCache:
     def __init__(self, op: LayerScope) -> None:
         self._op = op
         count = op.options.forms.context.blocks(op.options.forms.context.ctx_len)
-        self.blocks: list[Block] = [Stored(index, count) for index in range(count)]
+        self.blocks: list[Block] = [StateBlock(index, count) for index in range(count)]
 
     def add(self, state: State, chunk: Value, heads: int, width: int) -> Reader:
         """Write a chunk [batch, heads, seq, width] into the state."""
@@ -68,7 +68,7 @@ class WindowCache:
     def __init__(self, op: LayerScope, window: int) -> None:
         self._op, self._window = op, window
         count = op.options.forms.context.blocks(window)
-        self.blocks: list[Block] = [*(Stored(n, count, window) for n in range(count)), Displaced(window)]
+        self.blocks: list[Block] = [*(StateBlock(n, count, window) for n in range(count)), Displaced(window)]
 
     def add(self, state: State, chunk: Value, heads: int, width: int) -> Reader:
         """Write a chunk [batch, heads, seq, width] into the state. It may be longer than the window.
@@ -97,24 +97,24 @@ def write_at_positions(op: LayerScope, state: State, chunk: Value, heads: int, w
     return new
 
 
-def groups_of_places(main: MainScope, block: Stored, group: int) -> Value:
+def groups_of_places(main: MainScope, block: StateBlock, group: int) -> Value:
     """Return the run of `group` places that each of the block's lies in. None lies past the last run."""
     return main.Div(main.at_most(main.once(_places, block), main.Sub(main.once(read_length), 1)), group)
 
 
 def _read(op: LayerScope, state: Value, block: Block) -> Value:
-    assert isinstance(block, Stored)
+    assert isinstance(block, StateBlock)
     access = op.options.state_access
     read = access.read_block if block.count > 1 else access.read
     return read(op, state, tokens.slots_of(op), op.shared(_read_places, block))
 
 
-def _read_places(main: MainScope, block: Stored) -> Value:
+def _read_places(main: MainScope, block: StateBlock) -> Value:
     """Return the places to read, as [batch, 1, places]. Place 0 stands in for the empty ones."""
     return main.Unsqueeze(main.Where(main.Equal(block.held(main), EMPTY), 0, main.once(_places, block)), [1])
 
 
-def _places(main: MainScope, block: Stored) -> Value:
+def _places(main: MainScope, block: StateBlock) -> Value:
     """Return the block's places. The last of them may lie past the state's end, and are then empty."""
     offsets = main.once(_offsets, block.count, block.window)
     return main.Add(offsets, main.Mul(main.Shape(offsets), block.index)) if block.index else offsets
@@ -139,12 +139,12 @@ def _full_places(main: MainScope) -> Value:
     return main.Where(main.Less(positions, 0), main.Sub(main.once(MainScope.context_length), 1), positions)
 
 
-def _held_in_full(main: MainScope, block: Stored) -> Value:
+def _held_in_full(main: MainScope, block: StateBlock) -> Value:
     places = main.once(_places, block)
     return main.Where(main.Greater(places, main.once(tokens.last_position)), EMPTY, places)
 
 
-def _held_in_window(main: MainScope, block: Stored) -> Value:
+def _held_in_window(main: MainScope, block: StateBlock) -> Value:
     places, last = main.once(_places, block), main.once(tokens.last_position)
     held = main.Sub(last, _distance(main, places, last, block.window))
     return main.Where(main.Less(places, block.window), _or_empty(main, held), EMPTY)

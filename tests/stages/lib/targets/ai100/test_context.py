@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 import pipeline
-from stages.lib.ir.context_forms import ContextForms
+from stages.lib.ir.forms import ContextForms
 from stages.lib.ir.program_spec import ProgramSpec, Shapes
-from stages.lib.models.facts import Layout
-from stages.lib.probes.measures import TOLERANCE
-from stages.lib.probes.statistics import relative_error
+from stages.lib.models.facts import LayerLayout
+from stages.lib.probes.statistics import TOLERANCE, relative_error
 from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.spans import Span
 from stages.lib.targets.ai100.graph.context import choose_context, comp_ctx_lengths, kv_copies
@@ -120,7 +119,7 @@ def test_kv_heads_are_copied_only_where_devices_and_query_heads_then_divide(head
     ],
 )
 def test_the_blocks_of_qwen3_5_35b_on_an_ultra(part, shapes, block):
-    facts = SimpleNamespace(layout=Layout(heads=16, kv_heads=2, head_width=256), sliding_window=None)
+    facts = SimpleNamespace(layout=LayerLayout(heads=16, kv_heads=2, head_width=256), sliding_window=None)
     options = CompileOptions("ai100", PARTS[part], Precision.MXFP6, Hardware(num_devices=4), shapes)
     assert choose_context(facts, options).attention_block == block
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import pipeline
-from stages.lib.probes.measures import TOLERANCE
-from stages.lib.probes.statistics import relative_error
+from stages.lib.probes.statistics import TOLERANCE, relative_error
 from stages.lib.runtime.spans import Span
 from stages.lib.targets.shared import host
 from tests.support.checkpoints import miniature, one_pass, pretrained, short_hybrid

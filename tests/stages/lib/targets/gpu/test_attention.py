@@ -5,7 +5,7 @@ import pytest
 
 from stages.lib.probes.statistics import relative_error
 from stages.lib.targets.gpu import provider
-from stages.lib.targets.gpu.kernels.attention import patch_attention
+from stages.lib.targets.gpu.lowerings.attention import patch_attention
 from stages.lib.targets.gpu.options import LONGEST_CHUNK
 from stages.lib.targets.shared.contrib import CONTRIB
 

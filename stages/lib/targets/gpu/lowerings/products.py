@@ -22,7 +22,7 @@ _INT8_ACTIVATIONS = 4
 
 
 def holds(role: Role, blocks: Blocks) -> bool:
-    """Return whether the kernels take these blocks. Two 4-bit zero points in one byte limit them."""
+    """Return whether the lowerings take these blocks. Two 4-bit zero points in one byte limit them."""
     shares_bytes = blocks.zero_points and blocks.bits == 4
     if shares_bytes and (role == "embedding" or (role == "experts" and blocks.size == 16)):
         return False

@@ -1,4 +1,4 @@
-"""Compiles each rung's tiny program as a build would, and compares its results on a card with the host's."""
+"""Compiles each sample program as a build would, and compares its results on a card with the host's."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -14,8 +14,8 @@ from stages.lib.ir.layers import LAYERS
 from stages.lib.ir.lowering import lower, serialised
 from stages.lib.ir.ports import describe
 from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.ir.scheme_choice import SchemeChooser
 from stages.lib.ir.scope import GraphOptions
-from stages.lib.quantize.choice import SchemeChooser
 from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
@@ -28,7 +28,7 @@ from stages.lib.targets.ai100.device.driver import LoadedProgram
 from stages.lib.targets.ai100.device.placement import Placement
 from stages.lib.targets.ai100.device.sdk import Device
 from stages.lib.targets.ai100.doctor import tiny_graphs
-from stages.lib.targets.ai100.doctor.rungs import RUNGS, Rung
+from stages.lib.targets.ai100.doctor.samples import SAMPLES, Sample
 from stages.lib.targets.ai100.graph.contract import check_contract
 from stages.lib.targets.ai100.graph.dialect import DIALECT
 from stages.lib.targets.ai100.graph.forms import choose_forms
@@ -45,27 +45,27 @@ _PROMPT, _STEPS = 150, 4
 """The prompt crosses a chunk, a block of attention, a context length and the window, and ends in padding."""
 
 
-def climb(settings: Settings, scratch: Path, devices: Sequence[Device]) -> Iterator[Check]:
-    """Yield a check for each rung. If the first fails, so would all the others, and they are not tried."""
+def try_forms(settings: Settings, scratch: Path, devices: Sequence[Device]) -> Iterator[Check]:
+    """Yield a check for each sample. If the first fails, so would all the others, and they are not tried."""
     cores = min([settings.num_cores, *(device.cores for device in devices)])
     if settings.device_ids:
         devices = [device for device in devices if device.id in settings.device_ids]
-    for number, rung in enumerate(RUNGS):
-        own = replace(rung, hardware=replace(rung.hardware, num_cores=cores))
-        yield (check := _try(own, settings, scratch / f"rung{number}" / "program", devices))
+    for number, sample in enumerate(SAMPLES):
+        own = replace(sample, hardware=replace(sample.hardware, num_cores=cores))
+        yield (check := _try(own, settings, scratch / f"sample{number}" / "program", devices))
         if check.status == "failed" and not number:
             return
 
 
-def _try(rung: Rung, settings: Settings, folder: Path, devices: Sequence[Device]) -> Check:
-    name = f"Form: {rung.form}"
+def _try(sample: Sample, settings: Settings, folder: Path, devices: Sequence[Device]) -> Check:
+    name = f"Form: {sample.form}"
 
     def failure(finding: str, log: str | None = None) -> Check:
-        remedy = f"Avoid it with {rung.avoided_by}." if rung.avoided_by else "No option avoids it."
+        remedy = f"Avoid it with {sample.avoided_by}." if sample.avoided_by else "No option avoids it."
         return Check(name, "failed", finding, f"{remedy} The bug report has the details.", log)
 
     try:
-        _compile(settings, write_program(rung, folder), folder)
+        _compile(settings, write_program(sample, folder), folder)
     except BuildError as error:
         return failure("It does not compile.", str(error))
     if not (ids := Placement.read(folder).choose(devices, (), ())):
@@ -78,32 +78,32 @@ def _try(rung: Rung, settings: Settings, folder: Path, devices: Sequence[Device]
     except Exception as error:
         return failure("It compiles, but does not run on the card.", str(error))
     difference = float(np.abs(actual - expected).max() / np.abs(expected).max())
-    if not difference <= rung.tolerance:
+    if not difference <= sample.tolerance:
         return failure(f"The card's results differ from the host's by {difference:.1%} of their size.")
     return Check(name, "ok", f"It compiles, and the card agrees with the host within {difference:.2%}.")
 
 
-def write_program(rung: Rung, folder: Path) -> CompileOptions[Hardware]:
-    """Write the compiler's inputs into `folder` and the weights beside it, with the kernels of any build."""
+def write_program(sample: Sample, folder: Path) -> CompileOptions[Hardware]:
+    """Write the compiler's inputs into `folder` and the weights beside it, as any build lowers them."""
     options = CompileOptions(
         "ai100",
-        rung.part,
-        rung.precision,
-        rung.hardware,
-        rung.shapes,
-        (tiny_graphs.IMAGE_SIZE,) * rung.has_images,
-        comp_ctx_lengths=rung.comp_ctx_lengths,
+        sample.part,
+        sample.precision,
+        sample.hardware,
+        sample.shapes,
+        (tiny_graphs.IMAGE_SIZE,) * sample.has_images,
+        comp_ctx_lengths=sample.comp_ctx_lengths,
     )
     options = replace(options, forms=(forms := choose_forms(tiny_graphs.FACTS, options)))
-    has_slots = bool(rung.shapes and rung.shapes.full_batch_size)
+    has_slots = bool(sample.shapes and sample.shapes.full_batch_size)
     weights = tiny_graphs.SeededWeights()
-    chooser = SchemeChooser(rung.precision, weights, DIALECT.holds, DIALECT.floats)
+    chooser = SchemeChooser(sample.precision, weights, DIALECT.holds, DIALECT.floats)
     lowering = GraphOptions(chooser.choose, has_slots, forms)
-    is_tower = rung.part.graph.is_tower
+    is_tower = sample.part.graph.is_tower
     source = (
         tiny_graphs.tower()
         if is_tower
-        else tiny_graphs.language_model(rung.mixer, rung.window, has_images=rung.has_images)
+        else tiny_graphs.language_model(sample.mixer, sample.window, has_images=sample.has_images)
     )
     model, data = lower(source, DIALECT, lowering)
     folder.mkdir(parents=True)
@@ -111,7 +111,7 @@ def write_program(rung: Rung, folder: Path) -> CompileOptions[Hardware]:
     (folder / inputs.GRAPH).write_bytes(serialised(model))
     takes, gives = (tuple(map(describe, ports)) for ports in (model.graph.inputs, model.graph.outputs))
     interface = Interface(
-        takes, gives, tiny_graphs.VISION if rung.has_images else None, weights=0, matmul_weights=0
+        takes, gives, tiny_graphs.VISION if sample.has_images else None, weights=0, matmul_weights=0
     )
     spec = ProgramSpec(
         target=options.target,
@@ -126,10 +126,10 @@ def write_program(rung: Rung, folder: Path) -> CompileOptions[Hardware]:
         context=forms.context,
     )
     spec.write(folder)
-    check_contract(folder / spec.graph, spec, rung.hardware)
-    inputs.write_inputs(folder, spec, rung.hardware)
-    Placement(rung.hardware.num_devices, rung.hardware.num_cores).write(folder)
-    if rung.hardware.finds_fp32_nodes:
+    check_contract(folder / spec.graph, spec, sample.hardware)
+    inputs.write_inputs(folder, spec, sample.hardware)
+    Placement(sample.hardware.num_devices, sample.hardware.num_cores).write(folder)
+    if sample.hardware.finds_fp32_nodes:
         (layer,) = (function for function in model.functions.values() if function.domain == LAYERS)
         write_fp32_nodes(
             folder, [node_name(node) for node in layer if node.op_type in ("CustomRMSNorm", "Softmax")]

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import pytest
 
 from stages.errors import InputError, UnsupportedError
+from stages.lib.ir.scheme_choice import SchemeChooser
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.quantize.blocks import Blocks
-from stages.lib.quantize.choice import SchemeChooser
 from stages.lib.quantize.precision import Precision
 from stages.lib.quantize.schemes import FP16, FP32
 from stages.lib.targets.cpu.stock import products

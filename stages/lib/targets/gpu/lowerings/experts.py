@@ -19,7 +19,7 @@ from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.ir.weights import Weight
 from stages.lib.quantize.blocks import Blocks
 from stages.lib.quantize.schemes import Scheme
-from stages.lib.targets.gpu.kernels.products import multiply, operands, pieces
+from stages.lib.targets.gpu.lowerings.products import multiply, operands, pieces
 from stages.lib.targets.shared.contrib import CONTRIB
 
 Activation = Callable[[Value], Value]

@@ -12,7 +12,7 @@ from stages.lib.quantize.precision import Precision, Role
 from stages.lib.quantize.schemes import FP16, FP32, Floats, Scheme
 
 Holds = Callable[[Role, Blocks], bool]
-"""Says whether a target's kernels can take a weight of this role in these blocks."""
+"""Says whether a target's lowerings can take a weight of this role in these blocks."""
 
 _SMALLEST_BLOCK = 16
 _MULTIPLIED: tuple[Role, ...] = ("matrix", "sensitive")
@@ -36,10 +36,10 @@ class SchemeChooser:
     """The scheme of the matrices that an integer precision leaves unquantised."""
 
     def choose(self, specs: Sequence[WeightSpec]) -> Scheme:
-        """Return one scheme for weights of one role that a kernel takes together, or for a single weight."""
+        """Return one scheme for a single weight, or for those of one role that an op takes together."""
         demands = {self.source.demanded(spec) for spec in specs}
         if len(demands) > 1:
-            raise InputError(f"One kernel takes {_names(specs)}, so they must be given one scheme.")
+            raise InputError(f"One kernel op takes {_names(specs)}, so they must be given one scheme.")
         if demanded := demands.pop():
             self._check_demand(specs, demanded)
             return demanded

@@ -18,7 +18,7 @@ _WIDTH_MULTIPLE = 8
 def attention(
     op: LayerScope, query: Value, key: Value, value: Value, sinks: Any = None, **settings: Any
 ) -> Value:
-    """Use the portable kernel where the operator would ignore a soft cap or, in a captured step, a window."""
+    """Lower to standard ONNX where the operator would ignore a soft cap or, in a captured step, a window."""
     width, window, ctx_len = settings["key_width"], settings["window"], op.options.forms.context.ctx_len
     slides = window and not 0 < ctx_len <= window
     if slides or settings["softcap"] or width != settings["value_width"] or width % _WIDTH_MULTIPLE:
