@@ -7,7 +7,6 @@ import os
 import sys
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,8 +14,6 @@ from hypothesis import HealthCheck, settings
 import pipeline
 from pipeline.cli.main import main
 from tests.stages.lib.targets.ai100.standin.sdk import StandInSdk
-
-SHARED = Path(__file__).parents[2] / "shared"
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve the processes that tests start
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -94,14 +91,6 @@ def cli():
         return Ran(status, stdout.getvalue(), stderr.getvalue())
 
     return run
-
-
-@pytest.fixture(scope="session")
-def shared():
-    """The folder of outside files, such as real models' configs, that lies beside the checkout."""
-    if not SHARED.is_dir():
-        pytest.skip(f"{SHARED} is absent; it holds outside files that are not part of the project")
-    return SHARED
 
 
 @pytest.fixture

@@ -14,7 +14,16 @@ from stages.lib.ir.weight_table import WeightTable
 from stages.lib.models.checkpoints.parameters import ParameterIndex
 from stages.lib.targets.ai100.graph.operators import KNOWN_RANK
 from stages.lib.targets.shared import host
-from tests.support.checkpoints import load, one_pass, pretrained, read_config, resized, write_config
+from tests.support.checkpoints import (
+    CONFIGS,
+    load,
+    needs_configs,
+    one_pass,
+    pretrained,
+    read_config,
+    resized,
+    write_config,
+)
 from tests.support.packed import PRESETS
 from tests.support.quantised import FORMATS, quantised
 from tests.support.seeded import write_seeded
@@ -215,8 +224,9 @@ def test_ai100_rounds_any_checkpoint_to_matmulnbits(checkpoint, build):
 
 @pytest.mark.parametrize("name", PUBLISHED)
 @pytest.mark.slow
-def test_published_quantised_configs_are_planned(name, shared, cli):
-    ran = cli("plan", f"model={shared / 'configs' / name}", "precision=int4", "--json")
+@needs_configs
+def test_published_quantised_configs_are_planned(name, cli):
+    ran = cli("plan", f"model={CONFIGS / name}", "precision=int4", "--json")
     assert ran.status == 0, ran.stderr
 
 

@@ -1,4 +1,7 @@
-"""Plain values are checked against dataclasses, with errors that name the key and the remedy."""
+"""Plain values are checked against dataclasses, with errors that name the key and the remedy.
+
+This reads what people type, so it is lenient. `stages.records.decode` reads stored data, exactly and fast.
+"""
 
 import dataclasses
 import math

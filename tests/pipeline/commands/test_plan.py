@@ -1,6 +1,8 @@
 import shutil
 
 from tests.pipeline.toy import STAGES, artifacts, write_checkpoint
+from tests.support.checkpoints import write_config
+from tests.support.real_sizes import REAL_SIZES
 
 
 def steps(ran, member=0):
@@ -52,8 +54,8 @@ def test_a_plan_sees_the_remote_and_fetches_nothing_into_the_cache(toy, toy_cli)
     assert artifacts(toy.cache) == {}
 
 
-def test_a_real_config_gets_figures_and_the_devices_that_it_needs(cli, shared, tmp_path):
-    shutil.copy(shared / "configs/Qwen--Qwen3.5-35B-A3B/config.json", tmp_path / "config.json")
+def test_a_real_config_gets_figures_and_the_devices_that_it_needs(cli, tmp_path):
+    write_config(tmp_path, REAL_SIZES["Qwen3.5-35B-A3B"])
     ran = cli("plan", f"model={tmp_path}", "hw=ai100", "--json")
     (plan,) = ran.json["builds"]
     assert 68e9 < plan["device_weights_bytes"] < 72e9

@@ -12,8 +12,9 @@ from stages.lib.models.miniatures.tokenizer import SPECIAL_IDS
 from stages.load.options import LoadOptions
 from stages.load.stage import describe
 from stages.progress import Progress
-from tests.support.checkpoints import CONFIGS, Memo, edit_config, needs_configs, read_config, write_config
+from tests.support.checkpoints import Memo, edit_config, read_config, write_config
 from tests.support.layouts import interval_for_layer_types, older_rope_keys
+from tests.support.real_sizes import REAL_SIZES
 
 LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 2048}
@@ -157,9 +158,8 @@ def test_stop_tokens_come_from_every_source(miniature, load):
     assert load(folder).facts.stop_token_ids == (3, 4, 5, SPECIAL_IDS["im_end"])
 
 
-@needs_configs
-def test_the_sizes_of_a_published_model_are_known_from_its_config():
-    facts = facts_of(CONFIGS / "Qwen--Qwen3.5-35B-A3B")
+def test_the_sizes_of_a_published_model_are_known_from_its_config(tmp_path):
+    facts = facts_of(write_config(tmp_path, REAL_SIZES["Qwen3.5-35B-A3B"]))
     assert (facts.architecture, facts.family) == ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5Moe")
     assert (facts.layers, facts.experts, round(facts.sizes.parameters / 1e9)) == (40, 256, 35)
     assert facts.sizes.kv_per_token == 10 * 2 * 2 * 256

@@ -23,9 +23,9 @@ from stages.lib.tracing.tracer import Tracer
 from stages.progress import Progress
 from stages.transform import stage
 from stages.transform.options import TransformOptions
-from tests.support.checkpoints import CONFIGS, load, needs_configs, write_config
-from tests.support.checkpoints import read_config as published
+from tests.support.checkpoints import load, write_config
 from tests.support.parts import PARTS
+from tests.support.real_sizes import REAL_SIZES
 
 
 @pytest.fixture
@@ -114,10 +114,9 @@ def test_tracing_is_reproducible_and_leaves_transformers_as_it_was(transform):
     assert torch.equal(plain(ids).logits, before)
 
 
-@needs_configs
-@pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "Qwen3.5-397B-A17B", "Qwen3.8-2.4T-A95B-FP8"])
+@pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "Qwen3.5-397B-A17B", "Qwen3.8-2.4T-A95B"])
 def test_a_published_config_is_two_kinds_of_layer(name, transform):
-    assert len(kinds(transform(published(CONFIGS / f"Qwen--{name}"))[1])) == 2
+    assert len(kinds(transform(REAL_SIZES[name])[1])) == 2
 
 
 @pytest.mark.parametrize(

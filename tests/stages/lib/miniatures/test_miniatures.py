@@ -9,14 +9,13 @@ from stages.lib.models.miniatures import write_miniature
 from stages.lib.models.miniatures.shrink import miniature_config
 from stages.lib.models.miniatures.writer import checkpoint_bytes, dense_tensors
 from tests.support.checkpoints import (
-    CONFIGS,
     load,
     miniature,
-    needs_configs,
     read_config,
     read_tensors,
     write_config,
 )
+from tests.support.real_sizes import REAL_SIZES
 from tests.support.seeded import seeded, write_seeded
 
 
@@ -102,10 +101,9 @@ def test_an_unknown_type_gets_the_nearest_name(tmp_path):
         write_miniature("qwen35_moe", tmp_path)
 
 
-@needs_configs
 @pytest.mark.parametrize(("name", "size"), [("35B-A3B", 71_903_655_008), ("0.8B", 1_746_882_752)])
 def test_a_real_config_gives_the_size_of_the_published_checkpoint(name, size):
-    assert checkpoint_bytes(dense_tensors(read_config(CONFIGS / f"Qwen--Qwen3.5-{name}"))) == size
+    assert checkpoint_bytes(dense_tensors(REAL_SIZES[f"Qwen3.5-{name}"])) == size
 
 
 def test_a_seeded_checkpoint_has_any_depth_and_sparse_experts_and_is_cleaned_up(qwen, tmp_path):

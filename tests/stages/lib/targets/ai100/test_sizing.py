@@ -3,19 +3,19 @@
 import csv
 import json
 import math
-import shutil
 
 import pytest
 
 from stages.lib.ir.program_spec import ProgramSpec
+from tests.support.checkpoints import write_config
+from tests.support.real_sizes import REAL_SIZES
 
 LONG = ("hw=ai100_ultra", "ctx_len=32768", "mode=disaggregated", "precision=mxfp6")
 
 
 @pytest.fixture(scope="module")
-def plan(cli, shared, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("35b")
-    shutil.copy(shared / "configs/Qwen--Qwen3.5-35B-A3B/config.json", folder)
+def plan(cli, tmp_path_factory):
+    folder = write_config(tmp_path_factory.mktemp("35b"), REAL_SIZES["Qwen3.5-35B-A3B"])
     return lambda *words: cli("plan", f"model={folder}", *words, "--json")
 
 
