@@ -19,11 +19,9 @@ import pipeline
 from tests.pipeline.server.running import as_command
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import miniature
+from tests.support.manual import BLOCK, FILE, ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^( *)```(\w+)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
-FILE = re.compile(r"(?:# @package \w+\n)?# ([\w/]+\.(?:yaml|py))\n")
 COMMAND = re.compile(r"(?:\.venv/bin/)?python -m pipeline\b(.*)|make run(?: ARGS=([\"'])(.*)\2)?")
 ELSEWHERE = re.compile(r"\w://|executor=ray|hw\.sdk_version|hw\.sdk=required")
 STAND_IN = "model=llama"
@@ -33,15 +31,6 @@ CHEAPER = {
     "image_sizes=[[64,96]]": {"image_sizes"},
 }
 """Each is added to a command that sets none of these keys."""
-
-
-def write_files(page, folder):
-    """Write the files that a page tells its reader to write, and return their folder."""
-    for _, _, indented in BLOCK.findall((ROOT / "docs" / page).read_text()):
-        if file := FILE.match(block := textwrap.dedent(indented)):
-            (folder / file[1]).parent.mkdir(parents=True, exist_ok=True)
-            (folder / file[1]).write_text(block)
-    return folder
 
 
 def is_downloaded(model):

@@ -26,7 +26,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import pipeline
 from stages.lib.runtime.bundle import PartFiles
-from stages.lib.targets.cpu.inspecting import uncovered_operators
+from tests.support.uncovered import uncovered_operators
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARKER = "<!-- `make models` writes everything below this line. -->\n"

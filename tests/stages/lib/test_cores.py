@@ -13,7 +13,7 @@ from stages.lib import cgroups
 from stages.lib.cores import usable_cores
 from stages.lib.runtime.state.budget import default_budget
 from stages.lib.thread_pools import considerate_threads
-from tests.test_docs import ROOT
+from tests.support.manual import ROOT
 
 V2, V1 = "cgroup2 cgroup2 rw,nsdelegate", "cgroup cgroup rw,cpu,cpuacct"
 

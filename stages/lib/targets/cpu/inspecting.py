@@ -1,26 +1,19 @@
-"""Opens a CPU program for validation. It also lists what our kernels leave to the stock operators."""
+"""Opens a CPU program for validation."""
 
-from collections import Counter
 from typing import Any
 
 import onnx_ir as ir
-from onnx import ModelProto
 
 from stages.lib.ir.builder import GraphBuilder, attributes
-from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.cpu.caches import widen_caches
-from stages.lib.targets.cpu.library import LAYERED_GRAPH, OWN_GRAPH, kernels_for
+from stages.lib.targets.cpu.library import LAYERED_GRAPH, kernels_for
 from stages.lib.targets.cpu.own.operators import flattened
 from stages.lib.targets.cpu.session import CpuSession
 from stages.lib.targets.inspection import InspectedProgram, Inspection
 from stages.lib.targets.shared.inspecting import inspect_graph
 
-_COSTLY = {
-    *("MatMul", "FusedMatMul", "MatMulNBits", "Gemm", "Einsum", "MoE", "QMoE", "Conv", "RMSNormalization"),
-    *("GroupQueryAttention", "MultiHeadAttention", "GatedDeltaNet", "LinearAttention"),
-}
 _EXACT_TERMS = 3
 """An activation that is the sum of so many int8 terms has the accuracy of float32."""
 
@@ -35,13 +28,6 @@ def open_inspected(part: PartFiles, options: RunOptions, inspection: Inspection)
         make_exact=_widen,
         graph=LAYERED_GRAPH if is_ours else None,
     )
-
-
-def uncovered_operators(part: PartFiles) -> dict[str, int]:
-    """Count, by type, the costly operators that stay ONNX Runtime's when our kernels run this program."""
-    name = OWN_GRAPH if (part.folder / OWN_GRAPH).is_file() else ProgramSpec.read(part.folder).graph
-    model = ir.from_proto(ModelProto.FromString(flattened((part.folder / name).read_bytes())))
-    return dict(Counter(node.op_type for node in model.graph.all_nodes() if node.op_type in _COSTLY))
 
 
 def _widen(model: ir.Model) -> bool:

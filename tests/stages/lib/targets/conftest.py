@@ -6,7 +6,7 @@ import pytest
 from stages.lib.targets.gpu import discovery
 from stages.lib.targets.gpu.options import ALLOW_SOFTWARE
 from tests.pipeline.servers import missing, package
-from tests.test_docs import ROOT, write_files
+from tests.support.manual import ROOT, write_files
 
 
 @pytest.fixture(scope="module")

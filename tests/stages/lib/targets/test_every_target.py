@@ -21,8 +21,8 @@ from stages.lib.targets import find_target, target_names
 from stages.lib.targets.protocol import Step
 from stages.records import decode
 from tests.support.checkpoints import miniature, one_pass, pretrained
+from tests.support.manual import ROOT
 from tests.support.parts import PARTS
-from tests.test_docs import ROOT
 
 PRESETS = {name: name for name in target_names()} | {"toy_target": "toy"}
 SHAPES = ("prefill_seq_len=16", "ctx_len=256")

@@ -9,7 +9,7 @@ import pytest
 
 import pipeline
 from tests.stages.lib.runtime.forking import outcome, tokens
-from tests.test_docs import ROOT
+from tests.support.manual import ROOT
 
 
 @pytest.mark.parametrize("target", ["cpu", "gpu"])

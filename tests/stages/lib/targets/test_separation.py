@@ -8,7 +8,7 @@ import pytest
 
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets import find_target, target_names
-from tests.test_docs import ROOT
+from tests.support.manual import ROOT
 
 TARGETS = ROOT / "stages" / "lib" / "targets"
 SCHEMES = ROOT / "stages" / "lib" / "quantize"

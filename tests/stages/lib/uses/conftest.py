@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import BertConfig, BertModel
 
-from tests.test_docs import write_files
+from tests.support.manual import write_files
 
 
 @pytest.fixture(scope="module")

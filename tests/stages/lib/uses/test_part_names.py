@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from stages.lib.ir.program_spec import ProgramSpec
+from tests.support.manual import ROOT
 from tests.support.parts import PARTS
-from tests.test_docs import ROOT
 
 EXCUSED = {
     "stages/lib/uses/generate/parts.py",  # It gives the names.

@@ -14,10 +14,10 @@ import pipeline
 from stages.errors import InputError, ValidationError
 from stages.lib.runtime.bundle import PartFiles
 from stages.lib.targets.cpu import compilation, inspecting, library
-from stages.lib.targets.cpu.inspecting import uncovered_operators
 from stages.lib.targets.cpu.library import OPERATOR_SET, OWN_GRAPH
 from stages.lib.targets.cpu.own import mixers
 from tests.stages.lib.targets.cpu.operators import each_instruction_set, run, runs_here
+from tests.support.uncovered import uncovered_operators
 
 pytestmark = pytest.mark.skipif(not runs_here("avx2"), reason="our kernels cannot run here")
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from stages.lib.targets.shared.process import run_guarded
-from tests.test_docs import ROOT
+from tests.support.manual import ROOT
 
 CALLER = """
 import signal, sys
