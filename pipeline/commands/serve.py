@@ -1,6 +1,7 @@
 """Build if need be, or open --program, then answer OpenAI's API over HTTP."""
 
 import argparse
+import gc
 import os
 import re
 from importlib.util import find_spec
@@ -77,6 +78,8 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
                 f"{program.token_capacity:,} tokens fit, in {program.slots} slot{'s' * (program.slots > 1)}."
             )
             console.document({"ok": True, "url": url, "model": name, "runner": program.runner, **room})
+            # The command line collects garbage seldom, to start sooner. A server's would pile up.
+            gc.set_threshold(700)
             server.run([listener])
     return 0
 
