@@ -168,7 +168,9 @@ def unread_body(answers, tokens):
 
 def unread_stream(server, scale):
     left = server.metric("requests_total", status="499")
-    with server.connect(raw_request(COMPLETIONS, unread_body(ANSWERS, 70 * scale))):
+    # A longer stream has fewer log-probabilities for each token, to stay within their limit.
+    body = unread_body(ANSWERS, 70 * scale) | {"logprobs": 20 // scale}
+    with server.connect(raw_request(COMPLETIONS, body)):
         wait_until(lambda: server.metric("requests_total", status="499") > left)
 
 
