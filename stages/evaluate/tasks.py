@@ -116,7 +116,7 @@ def _running_the_program(request: Request, further_memory: int) -> Task:
             card,
             narrow is not None and card is None,
             request.run_options,
-            request.kernels.title,
+            request.kernels.identity,
         ),
         memory=400 * MIB + further_memory + (0 if card else sum(device_bytes(request))),
         resource=target.card_resource if card else None,

@@ -29,7 +29,7 @@ def tasks(request: Request) -> list[Task]:
         boundaries=tuple(boundaries(request).items()),
         may_run_whole=may_run_whole(request),
         card=request.card,
-        kernels=request.kernels.title,
+        kernels=request.kernels.identity,
         narrow_floats=request.target.narrow_floats(programs),
         overflow_cause=request.target.overflow_cause(programs),
         random_weights=settings.random_weights,

@@ -248,3 +248,14 @@ def test_a_failure_gives_way_only_to_a_pass_that_answers_it(failure, later, is_f
             refuse_if_failed(provenance.verdicts, replace(failure.runner, version="0.4.0"), "")
     else:
         refuse_if_failed(provenance.verdicts, RunnerIdentity("anything"), "")
+
+
+@needs_our_kernels
+def test_a_pass_says_nothing_of_kernels_that_have_changed_since(cli, spoil, monkeypatch):
+    model = "model=llama", "precision=int8", *SMALL
+    assert cli(*model).status == 0
+    kernels = find_target("cpu").host_kernels(RunOptions())
+    changed = replace(kernels, library=kernels.library.with_stem("of other sources"))
+    monkeypatch.setattr(type(find_target("cpu")), "host_kernels", lambda *_: changed)
+    spoil(np.negative)
+    assert cli(*GENERATE, *model).status == 1

@@ -40,6 +40,11 @@ class Kernels:
     note: str | None = None
     """Why the stock operators run although nobody chose them."""
 
+    @property
+    def identity(self) -> str:
+        """What a key holds of them. A library's name holds the digest of its sources."""
+        return self.library.stem if self.library else self.title
+
 
 class VendorCompiled(Protocol[VendorSettings, Hardware]):
     """Groups the members for a target whose programs a vendor's compiler fixes for one card.
