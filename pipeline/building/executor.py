@@ -55,6 +55,16 @@ class Executor:
 
     def run(self) -> None:
         """Fill in the workspace's builds and outcomes."""
+        try:
+            self._build()
+        finally:  # A sweep that is interrupted may have found a program to be wrong already.
+            for build in self._workspace.builds:
+                for each in (*build.companions.values(), build):
+                    record_provenance(self._workspace, each)
+        if self._pusher:
+            self._pusher.finish()
+
+    def _build(self) -> None:
         workspace = self._workspace
         with closing(self._open_runner()) as runner:
             self._settle(workspace.builds, self._add_load, runner)
@@ -66,11 +76,6 @@ class Executor:
             self._settle(workspace.builds, self._add_later, runner)
         if self._policy.check:
             self._scheduler.check(workspace.alive)
-        for build in workspace.builds:
-            for each in (*build.companions.values(), build):
-                record_provenance(workspace, each)
-        if self._pusher:
-            self._pusher.finish()
 
     def _settle(
         self, builds: Sequence[SweepBuild], add_nodes: Callable[[SweepBuild], None], runner: ActionRunner

@@ -37,11 +37,12 @@ class StoredProgram:
     index: Path
     """The folder of the index that remembers what its probe found on each runner."""
     provenance: Provenance | None = None
-    """Format 1 has none."""
+    """Format 1 has none, and nor has a program whose build was killed."""
     probe: Path | None = None
     """Its short probe. A program that never passed validation has none, and nor do formats 1 and 2."""
     companions: tuple[Provenance, ...] = ()
     """What is on record of the further models that it runs with."""
+    is_format_1: bool = False
 
     @classmethod
     def in_cache(cls, store: Store, bundle: Bundle, digest: str, provenance: Provenance | None) -> Self:
@@ -63,9 +64,9 @@ class StoredProgram:
     @property
     def warnings(self) -> list[str]:
         """What its builds found that whoever runs it should know."""
-        if (provenance := self.provenance) is None:
+        if self.is_format_1:
             return []
-        if provenance.verdict is None:
+        if (provenance := self.provenance) is None or provenance.verdict is None:
             return ["This program has not been validated."]
         return [*provenance.objections, *provenance.verdict.report.get("warnings", ())]
 
@@ -78,7 +79,8 @@ def find_program(path: Path, locks: ExitStack, progress: Progress) -> StoredProg
     provenance = Provenance.read(path) if Provenance.FILE in files else None
     probe = path / PROBE_FILE if PROBE_FILE in files else None
     companions = tuple(Provenance.read(other.model.parent) for other in bundle.companions.values())
-    return StoredProgram(bundle, hash_of(files), pack_index_folder(), provenance, probe, companions)
+    digest, index = hash_of(files), pack_index_folder()
+    return StoredProgram(bundle, digest, index, provenance, probe, companions, is_format_1=provenance is None)
 
 
 def _hold_bundle(folder: Path, locks: ExitStack, progress: Progress) -> StoredProgram:
@@ -96,9 +98,8 @@ def _hold_bundle(folder: Path, locks: ExitStack, progress: Progress) -> StoredPr
         if (root := next((at for at in folder.parents if (at / STATE).is_dir()), None)) is None:
             raise not_a_program
         store = locks.enter_context(closing(Store(root, progress)))
-        return StoredProgram.in_cache(
-            store, _hold_format_1(store, folder, manifest, locks), manifest.key, None
-        )
+        bundle = _hold_format_1(store, folder, manifest, locks)
+        return StoredProgram(bundle, manifest.key, store.state / "index", is_format_1=True)
     if Parts.FILE not in manifest.files or not folder.as_posix().endswith(f"/{manifest.path}"):
         raise not_a_program
     root = folder.parents[manifest.path.count("/")]

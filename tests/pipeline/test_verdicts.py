@@ -1,6 +1,7 @@
 """No way of building, packing or opening a program gets around what validation found."""
 
 import json
+import shutil
 import subprocess
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import pytest
 from PIL import Image
 
 import pipeline
+from pipeline.engine.cache.store import Store
 from pipeline.programs.provenance import CheckpointIdentity, Provenance
 from pipeline.programs.verdicts import RunnerIdentity, Verdict, refuse_if_failed
 from stages.lib.models.checkpoints.files import MINIATURE
@@ -16,6 +18,7 @@ from stages.lib.runtime.options import RunOptions
 from stages.lib.targets import find_target
 from stages.lib.targets.ai100.session import CardSession
 from stages.lib.uses.generate import short_probe
+from stages.lib.uses.generate.comparison import LogitComparison
 from tests.support.checkpoints import miniature, read_tensors, resized, write_tensors
 
 SMALL = ("prefill_seq_len=16", "ctx_len=128")
@@ -259,3 +262,26 @@ def test_a_pass_says_nothing_of_kernels_that_have_changed_since(cli, spoil, monk
     monkeypatch.setattr(type(find_target("cpu")), "host_kernels", lambda *_: changed)
     spoil(np.negative)
     assert cli(*GENERATE, *model).status == 1
+
+
+def test_a_sweep_that_is_interrupted_keeps_the_verdicts_that_it_had_reached(cli, tmp_path, monkeypatch):
+    (folder := miniature("llama", tmp_path)).joinpath(MINIATURE).unlink()
+    compare, compared = LogitComparison.compare, []
+
+    def interrupted_the_second_time(self):
+        if compared:
+            raise KeyboardInterrupt
+        compared.append(self)
+        return compare(self)
+
+    monkeypatch.setattr(LogitComparison, "compare", interrupted_the_second_time)
+    assert cli("-m", f"model={folder}", "prefill_seq_len=16", "ctx_len=64,128").status == 130
+    said = ""
+    for parts in (tmp_path / "cache").rglob("parts.json"):
+        said += cli(*GENERATE, "--program", parts.parent).stderr
+    assert "failed validation" in said and "has not been validated" in said
+
+    shutil.rmtree(
+        Store(tmp_path / "cache", pipeline.Progress()).provenance
+    )  # A killed build records nothing.
+    assert "has not been validated" in cli(*GENERATE, "--program", parts.parent).stderr
