@@ -57,21 +57,17 @@ def write_pack(
     progress: Progress,
 ) -> None:
     """Write the pack whole, or not at all. `companions` has the provenance of each of the bundle's."""
-    verdict, *_ = map(_passing_verdict, (provenance, *companions.values()))
+    report, *_ = (_passing_verdict(each).report for each in (provenance, *companions.values()))
     check_destination(out)
-    files = _contents(bundle) | {
-        PurePosixPath(VALIDATION): f"{json.dumps(verdict.report, indent=1)}\n".encode(),
-        PurePosixPath(Provenance.FILE): provenance.for_shipping().encode(),
-    }
-    for companion, other in companions.items():
-        files[COMPANIONS / companion / Provenance.FILE] = other.for_shipping().encode()
+    files = _model_files(bundle, provenance, ROOT)
+    for companion, other in bundle.companions.items():
+        files |= _model_files(other, companions[companion], COMPANIONS / companion)
+    files |= _script_for_all(files) | {ROOT / VALIDATION: f"{json.dumps(report, indent=1)}\n".encode()}
     if probe:
-        files[PurePosixPath(PROBE_FILE)] = probe
+        files[ROOT / PROBE_FILE] = probe
     sizes = {str(name): _size(source) for name, source in sorted(files.items())}
-    own, others = (
-        _layout(bundle),
-        {name: _layout(each, COMPANIONS / name) for name, each in bundle.companions.items()},
-    )
+    own = _layout(bundle, ROOT)
+    others = {name: _layout(each, COMPANIONS / name) for name, each in bundle.companions.items()}
     try:
         out = out.resolve()
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -121,36 +117,32 @@ def _folder_of(spec: ProgramSpec) -> PurePosixPath:
     return PurePosixPath(graph.pack_folder or graph.name, spec.part.name)
 
 
-def _layout(bundle: Bundle, root: PurePosixPath = ROOT) -> "PackLayout":
+def _layout(bundle: Bundle, root: PurePosixPath) -> "PackLayout":
     return PackLayout(
         str(root / MODEL), {name: str(root / _folder_of(spec)) for name, spec in bundle.specs.items()}
     )
 
 
-def _model_files(bundle: Bundle) -> Files:
+def _model_files(bundle: Bundle, provenance: Provenance, root: PurePosixPath) -> Files:
     model = [
         bundle.model / ModelFacts.FILE,
         bundle.model / "config.json",
         *bundle.model.glob(GENERATION_CONFIG),
         *_tree(bundle.model / TOKENIZER_FOLDER),
     ]
-    files: Files = {MODEL / path.relative_to(bundle.model).as_posix(): path for path in model}
+    files: Files = {root / MODEL / path.relative_to(bundle.model).as_posix(): path for path in model}
     for name, own in bundle.programs.items():
-        files |= _program(own.folder, _folder_of(bundle.specs[name]))
-    return files
+        files |= _program(own.folder, root / _folder_of(bundle.specs[name]))
+    return files | {root / Provenance.FILE: provenance.for_shipping().encode()}
 
 
-def _contents(bundle: Bundle) -> Files:
-    files = _model_files(bundle)
-    for companion, other in bundle.companions.items():
-        files |= {COMPANIONS / companion / name: source for name, source in _model_files(other).items()}
-    if scripts := sorted(name for name in files if name.name == SCRIPT):
-        calls = "".join(f'sh "$here"/{shlex.quote(str(name))} "$@"\n' for name in scripts)
-        heading = (
-            f"#!/bin/sh\n# Compiles every program of this pack.\n# Usage: {SCRIPT} [SDK folder]\nset -eu\n"
-        )
-        files[PurePosixPath(SCRIPT)] = f'{heading}here=$(dirname -- "$0")\n{calls}'.encode()
-    return files
+def _script_for_all(files: Files) -> Files:
+    """Return the script that calls those of the programs, if they have any."""
+    if not (scripts := sorted(name for name in files if name.name == SCRIPT)):
+        return {}
+    calls = "".join(f'sh "$here"/{shlex.quote(str(name))} "$@"\n' for name in scripts)
+    heading = f"#!/bin/sh\n# Compiles every program of this pack.\n# Usage: {SCRIPT} [SDK folder]\nset -eu\n"
+    return {ROOT / SCRIPT: f'{heading}here=$(dirname -- "$0")\n{calls}'.encode()}
 
 
 def _program(folder: Path, packed: PurePosixPath) -> Files:
