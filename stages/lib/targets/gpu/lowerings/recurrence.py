@@ -3,11 +3,12 @@
 import numpy as np
 from onnx_ir import Value
 
-from stages.lib.ir.scope import LayerScope, MainScope
+from stages.lib.ir.scope import LayerScope
 from stages.lib.ir.states import CONVOLUTION, RECURRENT
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.targets.shared.contrib import CONTRIB
 from stages.lib.targets.shared.kernels import tokens
+from stages.lib.targets.shared.kernels.convolution import newest_columns
 
 _EPSILON = 1e-6
 
@@ -21,7 +22,7 @@ def causal_conv(op: LayerScope, x: Value, weight: WeightSpec, *, groups: int, si
         x, weight, None, before, domain=CONTRIB, outputs=2, activation="silu" if silu else "none"
     )
     if op.options.forms.rows != 1:  # The operator's own state would take in the padding.
-        newest = op.shared(_newest_columns, channels, taps - 1)
+        newest = op.shared(newest_columns, channels, taps - 1)
         after = op.GatherElements(op.Concat(before, x, axis=2), newest, axis=2)
     op.retain(CONVOLUTION, after)
     return op.Transpose(mixed, perm=[0, 2, 1])
@@ -93,8 +94,3 @@ def _state(op: LayerScope, *shape: int) -> Value:
 def _unless_padding(op: LayerScope, x: Value) -> Value:
     """Give padding zeros, with which it leaves the state alone. A single row is never padded."""
     return x if op.options.forms.rows == 1 else op.Where(op.shared(tokens.is_real), x, 0.0)
-
-
-def _newest_columns(main: MainScope, channels: int, count: int) -> Value:
-    """Return the columns of the last real tokens in state and chunk joined, as [batch, channels, count]."""
-    return main.Expand(main.Add(main.once(tokens.real_count), np.arange(count)), [1, channels, 1])
