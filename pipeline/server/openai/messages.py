@@ -1,16 +1,15 @@
 """Turns a request's messages into a conversation. An image comes only from the request's own bytes."""
 
 import base64
-import io
+import math
 import re
-
-from PIL import Image
 
 from pipeline.server.bodies import JsonObject, check_json
 from pipeline.server.errors import ApiError
 from pipeline.server.limits import Limits
 from pipeline.server.openai.bodies import ChatBody, Message, TextPart
-from stages.lib.runtime.vision.images import FORMATS
+from stages.errors import InputError
+from stages.lib.runtime.vision.images import ImageTooLargeError, image_size
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
@@ -58,12 +57,11 @@ def _image(url: str, param: str, limits: Limits) -> bytes:
         )
     try:
         data = base64.b64decode(url[prefix.end() :])
-        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
-            fits = image.width * image.height <= limits.max_image_megapixels * 1e6
-    except Image.DecompressionBombError:
+        fits = math.prod(image_size(data)) <= limits.max_image_megapixels * 1e6
+    except ImageTooLargeError:
         fits = False
-    except Exception:  # Each of Pillow's readers has its own errors.
-        message = f"{param} is not the base64 of an image in one of: {', '.join(FORMATS)}."
+    except (InputError, ValueError) as error:
+        message = f"{param} is not the base64 of an image that can be read. {error}"
         raise ApiError(message, param=param, code="invalid_image") from None
     if not fits:
         raise ApiError(

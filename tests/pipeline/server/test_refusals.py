@@ -31,8 +31,8 @@ def with_images(*urls):
     }
 
 
-def png(side):
-    Image.new("1", (side, side)).save(file := io.BytesIO(), "PNG")
+def png(side, **metadata):
+    Image.new("1", (side, side)).save(file := io.BytesIO(), "PNG", **metadata)
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
@@ -87,6 +87,7 @@ BAD = {
     "a large image": (CHAT, with_images(png(5001)), 400, "25 megapixels"),
     "many images": (CHAT, with_images(*[png(1)] * 9), 400, "9 images"),
     "a text model": (CHAT, with_images(png(1)), 400, "text only"),
+    "a long profile is no damage": (CHAT, with_images(png(1, icc_profile=bytes(2 << 20))), 400, "text only"),
     "a path": ("/v1/embeddings", {}, 404, "/v1/completions"),
     "a method": (CHAT, None, 405, "POST"),
 }
@@ -96,6 +97,11 @@ BAD = {
 def test_a_bad_request_is_refused_in_openai_form(server, path, body, status, words):
     given, error = refusal(server, path, body)
     assert (given, words in error.message) == (status, True), error.message
+
+
+def test_an_image_past_any_limit_is_called_too_large(server, monkeypatch):
+    monkeypatch.setattr("stages.lib.runtime.vision.images.MAX_PIXELS", 10**6)
+    assert refusal(server, CHAT, with_images(png(5001)))[1].code == "image_too_large"
 
 
 def test_fields_that_change_nothing_are_accepted(server):

@@ -35,6 +35,10 @@ _TURNS = {
 """What sets an image upright, for each EXIF orientation."""
 
 
+class ImageTooLargeError(InputError):
+    """The image has more than `MAX_PIXELS`."""
+
+
 def image_name(source: ImageSource) -> str:
     """Return what a message calls the image, at the start of a sentence."""
     return f"The image {source}" if isinstance(source, str | Path) else "The image"
@@ -69,7 +73,7 @@ def _read(source: ImageSource, take: Callable[[Image.Image], Taken]) -> Taken:
                         raise
                     return take(_checked(Image.open(bare, formats=FORMATS), name))
     except Image.DecompressionBombError as error:
-        raise InputError(f"{name} {_TOO_LARGE}") from error
+        raise ImageTooLargeError(f"{name} {_TOO_LARGE}") from error
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise InputError(f"Cannot read the image {source!s}: {error.strerror}.") from error
     except UnidentifiedImageError as error:
@@ -80,7 +84,7 @@ def _read(source: ImageSource, take: Callable[[Image.Image], Taken]) -> Taken:
 
 def _checked(image: Image.Image, name: str) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
-        raise InputError(f"{name} {_TOO_LARGE}")
+        raise ImageTooLargeError(f"{name} {_TOO_LARGE}")
     if not image.width * image.height:
         raise InputError(f"{name} has no pixels.")
     if image.mode in ("I", "F"):
