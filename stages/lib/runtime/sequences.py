@@ -14,7 +14,7 @@ from stages.lib.runtime.runners.slots import SlotRunner
 from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.state.allocator import Allocator, Snapshot
-from stages.lib.runtime.state.budget import NO_BUDGET, default_budget
+from stages.lib.runtime.state.budget import NO_BUDGET
 from stages.lib.runtime.state.cursor import Cursor
 from stages.lib.runtime.state.pages import PageAllocator
 from stages.lib.runtime.state.slots import SlotAllocator
@@ -35,7 +35,7 @@ class Sequences:
         self.runner: Runner
         # A user's own target need not know of paging.
         if pools := getattr(decode, "pools", ()):
-            self.allocator = pages = PageAllocator(spec, pools, budget or default_budget(0))
+            self.allocator = pages = PageAllocator(spec, pools, budget)
             self.runner = PageRunner(spec, pages, decode)
         else:
             self.allocator = slots = SlotAllocator(spec, budget or NO_BUDGET, on_host=prefill.state_on_host)

@@ -203,3 +203,11 @@ def test_only_a_near_tie_excuses_another_expert():
         True,
         False,
     ]
+
+
+def test_a_program_for_a_larger_machine_is_validated_on_this_one(cli, tmp_path, monkeypatch):
+    folder = resized("llama", tmp_path, num_hidden_layers=1, max_position_embeddings=2**20)
+    monkeypatch.setattr("stages.lib.runtime.state.budget.usable_memory", lambda: 2**24)
+    model = f"model={folder}", f"ctx_len={2**20}"
+    assert cli(*model).status == 0
+    assert "one request of 1048576 tokens" in cli("generate", *model, "--token-ids=5").stderr

@@ -12,7 +12,7 @@ import numpy as np
 from stages.lib.ir.paging import PAGE_TOKENS, PENDING, Pool
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.state.allocator import Allocator, Snapshot
-from stages.lib.runtime.state.budget import check_budget
+from stages.lib.runtime.state.budget import check_budget, default_budget
 from stages.lib.runtime.state.kinds import Full, Kind, Recurrent, Window
 
 NO_ENTRY = -1
@@ -56,7 +56,8 @@ class PageAllocator(Allocator[list[np.ndarray]]):
 
     takes_tentative = True
 
-    def __init__(self, spec: ProgramSpec, pools: Sequence[Pool], budget: int) -> None:
+    def __init__(self, spec: ProgramSpec, pools: Sequence[Pool], budget: int | None) -> None:
+        """Without a budget, no whole request need fit. So a small machine can validate a long context."""
         assert spec.shapes is not None
         slots, pending = spec.shapes.slots, [pool for pool in pools if pool.name == PENDING]
         self.tables = [
@@ -64,11 +65,13 @@ class PageAllocator(Allocator[list[np.ndarray]]):
             for pool in pools
             if pool not in pending
         ]
-        super().__init__(spec, [table.kind for table in self.tables], slots, budget)
+        super().__init__(spec, [table.kind for table in self.tables], slots, budget or default_budget(0))
         self.moves: list[PageMove] = []
         self._wrote_last_page = [False] * slots
         """Whether each slot wrote the last tokens of its last page, so that no other holder reads further."""
-        check_budget(budget, self._bytes_for(self.max_length), f"one request of {self.max_length + 1} tokens")
+        if budget:
+            whole = self._bytes_for(self.max_length)
+            check_budget(budget, whole, f"one request of {self.max_length + 1} tokens")
 
     @property
     def capacity(self) -> int:
