@@ -53,6 +53,7 @@ class Harness:
         spec, features = self._tower, {}
         assert spec.interface.vision is not None
         with closing(self._open(spec, inspection, recording)) as session:
+            self.runner = session.runner  # A fault in the tower ends validation, and is held against this.
             for probe in self.probes:
                 images = zip(probe_pixels(probe, spec.interface.vision), probe.grids, strict=True)
                 if encoded := [encode_image(session, spec, *image) for image in images]:
