@@ -11,6 +11,11 @@ comp_ctx_lengths: null # the lengths of cache that a step on a card can read; nu
 image_sizes: [[354, 536]]  # the heights and widths of image that are validated, and compiled where shapes are static
 until: null            # the last stage to run
 
+speculation:           # guess tokens ahead, and check several in one run
+  method: auto         # or off, lookup or draft; auto guesses only where that cannot change a token
+  model: null          # the draft: a smaller checkpoint with the same vocabulary
+  precision: null      # the draft's; null is the model's
+
 quantize:
   calibration: null    # self, or a file of text: round int4 and int8 weights so that they lose least on it
   max_size: null       # such as 92MB, for the weights; null is the size that the precision has uncalibrated

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from pipeline.results import Result
+from stages.lib.parts import Speculation
 from stages.lib.runtime.options import RunOptions
 from stages.progress import Progress
 
@@ -56,6 +57,7 @@ def load_program(
     ctx_len: int | None = None,
     full_batch_size: int | None = None,
     state_memory: str | int | None = None,
+    speculation: Speculation | None = None,
     allow_failed: bool = False,
     progress: Progress | None = None,
 ) -> "Program":
@@ -76,6 +78,7 @@ def load_program(
         state_memory=state_memory,
         ctx_len=ctx_len,
         slots=full_batch_size,
+        speculation=speculation,
     )
     progress = progress or Progress()
     with ExitStack() as locks:

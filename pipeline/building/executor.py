@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 from pipeline.building import preflight
 from pipeline.building.checkpoints import Checkpoints
@@ -88,15 +89,18 @@ class Executor:
         self._scheduler.run(_alive(builds), runner)
 
     def _build_companions(self, build: SweepBuild, runner: ActionRunner) -> None:
-        def add_rest(other: SweepBuild) -> None:
+        def add_rest(name: str, other: SweepBuild) -> None:
             self._add_facts(other)
             check_companion(other.request)
+            build.request.use.check_companion(
+                name, *(self._workspace.folder(b.nodes[0]) for b in (build, other))
+            )
             self._add_later(other)
 
         for name, other in build.companions.items():
             with blaming(name):
                 self._settle([other], self._add_load, runner)
-                self._settle([other], add_rest, runner)
+                self._settle([other], partial(add_rest, name), runner)
                 if other.failure:
                     raise other.failure
 

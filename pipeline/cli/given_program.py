@@ -13,18 +13,25 @@ from pipeline.results import Build
 from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import ModelFacts
+from stages.lib.parts import Speculation
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.protocol import Target
 
 _BUILDING_FLAGS = ("multirun", "force", "check", "locked", "config_dir", "config_name")
 
 
+@dataclass(frozen=True)
+class _Speculation:
+    method: Speculation | None = None
+
+
 @dataclass
-class _Sizes:
-    """The keys of a build that a resizable program takes again when it is opened."""
+class _Reopening:
+    """The keys of a build that a program takes again when it is opened. The sizes need a resizable one."""
 
     ctx_len: int | None = None
     full_batch_size: int | None = None
+    speculation: _Speculation = _Speculation()
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class GivenProgram:
     target: Target[Any, Any]
     sections: dict[str, Any]
     """The config's `hw` section, and any other that the command takes."""
-    sizes: _Sizes
+    reopening: _Reopening
 
     @property
     def spec(self) -> ProgramSpec:
@@ -59,7 +66,10 @@ class GivenProgram:
     @property
     def run_options(self) -> RunOptions:
         options = self.target.run_options(self.sections["hw"])
-        return replace(options, ctx_len=self.sizes.ctx_len, slots=self.sizes.full_batch_size)
+        given = self.reopening
+        return replace(
+            options, ctx_len=given.ctx_len, slots=given.full_batch_size, speculation=given.speculation.method
+        )
 
     @property
     def card(self) -> str | None:
@@ -89,38 +99,42 @@ def given_program(arguments: argparse.Namespace, console: Console, **schemas: ty
     with ExitStack() as locks:
         stored = find_program(path, locks, console.progress)
         target = stored.target
-        overrides, sections, sizes = _read_overrides(arguments.overrides, target, schemas)
-        yield GivenProgram(path, stored, overrides, target, sections, sizes)
+        overrides, sections, reopening = _read_overrides(arguments.overrides, target, schemas)
+        yield GivenProgram(path, stored, overrides, target, sections, reopening)
 
 
 def _read_overrides(
     overrides: list[str], target: Target[Any, Any], schemas: dict[str, type]
-) -> tuple[list[str], dict[str, Any], _Sizes]:
+) -> tuple[list[str], dict[str, Any], _Reopening]:
     """Return the overrides that apply, and what they give. Refuse any that would need a build."""
     if not overrides and not schemas:
-        return [], {"hw": target.settings()}, _Sizes()
-    from pipeline.config.conversion import Converter
+        return [], {"hw": target.settings()}, _Reopening()
+    from pipeline.config.conversion import Converter, leaves
     from pipeline.config.overrides import apply_setting, expand, is_for_machine
 
     used = [override for override in overrides if not is_for_machine(override)]
     (settings,) = expand(used, multirun=False, presets=lambda group: [])
     converter = Converter(texts={setting.key: setting.text for setting in settings})
     tree: dict[str, Any] = {}
-    sizes = vars(_Sizes())
+    again = dict(leaves(_Reopening))
     running = {*vars(target.run_options(target.settings()))}
     for setting in settings:
         section, *rest = setting.key.split(".")
         if (
             section not in schemas
-            and setting.key not in sizes
+            and setting.key not in again
             and not (section == "hw" and rest and rest[-1] in running)
         ):
             keys = [f"hw.{name}" for name in vars(target.settings()) if name in running]
             raise InputError(
                 f"--program runs what is already built, so it cannot take {setting.key}. "
-                f"It takes {', '.join([*keys, *sizes, *(f'{name}.*' for name in schemas)])}."
+                f"It takes {', '.join([*keys, *again, *(f'{name}.*' for name in schemas)])}."
             )
         apply_setting(setting, tree)
     kinds = {"hw": target.settings, **schemas}
     sections = {name: converter.convert(kind, tree.get(name), name) for name, kind in kinds.items()}
-    return used, sections, converter.convert(_Sizes, {name: tree.get(name) for name in sizes})
+    return (
+        used,
+        sections,
+        converter.convert(_Reopening, {name: tree.get(name) for name in vars(_Reopening())}),
+    )

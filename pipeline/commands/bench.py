@@ -80,4 +80,9 @@ def _bench(program: "Program", title: str, options: BenchOptions, console: Conso
     console.say(title)
     console.say(table([SPEED_COLUMNS, *map(speed_row, bench.measurements)]))
     console.say(f"  The median of {options.repeats} runs (least to most), on {bench.runner}")
+    if any(measurement.accepted_tokens for measurement in bench.measurements):
+        console.say(
+            "  The prompts are random tokens, whose answers may be easier to guess than real ones. "
+            "speculation.method=off times plain decoding."
+        )
     return bench

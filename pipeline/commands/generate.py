@@ -17,7 +17,7 @@ from pipeline.cli.prompting import (
     template_keywords,
 )
 from stages.errors import InputError
-from stages.lib.runtime.results import Generation, Metrics, TokenLogprobs
+from stages.lib.runtime.results import Generation, TokenLogprobs
 from stages.lib.runtime.text.conversation import Conversation
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         if not console.json:
             _show(generation, program.codec, console, streamed=streamed)
     notes = [*program.notes, *generation.notes]
-    for line in (*(f"Note: {note}" for note in notes), f"{_speed(generation.metrics)}, on {program.runner}"):
+    for line in (*(f"Note: {note}" for note in notes), f"{_speed(generation)}, on {program.runner}"):
         console.aside(line)
     about = {"runner": program.runner, "notes": notes, "provenance": opened.provenance}
     console.document({"ok": True, **asdict(generation), **about})
@@ -128,8 +128,10 @@ def _logprobs_row(chosen: TokenLogprobs, codec: "TextCodec") -> list[str]:
     return [spell(chosen.token_id), f"{chosen.logprob:.3f}", likeliest]
 
 
-def _speed(metrics: Metrics) -> str:
+def _speed(generation: Generation) -> str:
+    metrics, outputs = generation.metrics, generation.outputs
+    drafted, accepted = sum(o.draft_tokens for o in outputs), sum(o.accepted_tokens for o in outputs)
     return (
         f"TTFT {metrics.ttft_s:.3f} s, decode {metrics.decode_tokens_per_s:.1f} tokens/s, "
         f"total {metrics.total_tokens_per_s:.1f} tokens/s, end to end {metrics.e2e_s:.2f} s"
-    )
+    ) + f", {accepted} of {drafted} guesses accepted" * bool(drafted)

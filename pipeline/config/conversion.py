@@ -42,6 +42,8 @@ class Converter:
         if origin in (UnionType, Union):
             return self._union(arguments, value, key)
         if origin is Literal:
+            if value is False and "off" in arguments:  # YAML reads a bare `off` as false.
+                return "off"
             if str(value).strip().lower() not in arguments:
                 raise InputError(f"{key} cannot be {value!r}. {hint(str(value), arguments)}")
             return str(value).strip().lower()

@@ -62,6 +62,12 @@ class StoredProgram:
         return stored_use(self.use_name)
 
     @property
+    def has_same_bits(self) -> bool:
+        """Whether a validation has shown that guessing tokens ahead changes no logit."""
+        verdicts = self.provenance.verdicts if self.provenance else ()
+        return any(verdict.report.get("same_bits_with_guesses") for verdict in verdicts)
+
+    @property
     def warnings(self) -> list[str]:
         """What its builds found that whoever runs it should know."""
         if self.is_format_1:

@@ -29,7 +29,8 @@ def open_program(
     kernels = stored.target.host_kernels(options, next(iter(stored.bundle.programs.values())))
     notes = (*stored.warnings, *filter(None, [kernels.note]))
     open_part = partial(_open_session, options=options)
-    program = stored.use.open(replace(stored.bundle, notes=notes), open_part, options, progress)
+    bundle = replace(stored.bundle, notes=notes, has_same_bits=stored.has_same_bits)
+    program = stored.use.open(bundle, open_part, options, progress)
     try:
         runner = RunnerIdentity(program.runner, runner_version(stored.target, options))
         verdicts = stored.provenance.verdicts if stored.provenance else ()

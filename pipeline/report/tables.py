@@ -17,7 +17,7 @@ METRICS = {
     "total_tokens_per_s": "Total, tokens/s",
     "e2e_s": "End to end, s",
 }
-SPEED_COLUMNS = ["Prompt + new tokens", *METRICS.values()]
+SPEED_COLUMNS = ["Prompt + new tokens", *METRICS.values(), "Guesses accepted"]
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ def tables(report: SweepReport) -> list[Table]:
 def speed_row(measurement: Measurement) -> list[str]:
     rows = f", {measurement.rows} at once" if measurement.rows > 1 else ""
     work = f"{measurement.prompt_tokens} + {measurement.new_tokens}{rows}"
-    return [work, *(_spread(measurement.metrics[name]) for name in METRICS)]
+    guesses = f"{measurement.accepted_tokens} of {measurement.draft_tokens}"
+    return [work, *(_spread(measurement.metrics[name]) for name in METRICS), guesses]
 
 
 def _spread(spread: Spread) -> str:

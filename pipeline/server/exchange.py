@@ -134,7 +134,11 @@ class Exchange:
             "completion_tokens": new,
             "total_tokens": prompt + new,
             "prompt_tokens_details": {"cached_tokens": cached},
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
+            "completion_tokens_details": {
+                "reasoning_tokens": reasoning,
+                "draft_tokens": sum(completion.draft_tokens for completion in self._completions),
+                "accepted_tokens": sum(completion.accepted_tokens for completion in self._completions),
+            },
         }
 
     async def _batches(self) -> AsyncIterator[list[Update]]:

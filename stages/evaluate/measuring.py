@@ -71,4 +71,4 @@ def open_program(bundle: Bundle, device: RunsOn, progress: Progress) -> Program:
     def as_opened(spec: ProgramSpec) -> ProgramSpec:
         return replace(spec, interface=replace(spec.interface, inputs=(*spec.interface.inputs, *added)))
 
-    return Program(bundle, open_session, progress, as_opened, device.run)
+    return Program(bundle, open_session, progress, as_opened, replace(device.run, speculation="off"))

@@ -4,7 +4,10 @@ A use lists them. Stages and targets read their fields, and never decide anythin
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+Speculation = Literal["auto", "off", "lookup", "draft"]
+"""The ways of guessing tokens ahead, which docs/speculation.md describes."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class Part:
     """Whether a graph with state is compiled for one token of every slot."""
     variants: tuple[dict[str, int], ...] = field(default=(), hash=False)
     """For a graph that has no state and is no tower, each set of values that its symbolic dimensions take."""
+    speculation: Speculation = "auto"
+    """How a part that decodes guesses tokens ahead, unless whoever opens the program chooses otherwise."""
 
     @property
     def shares_state(self) -> bool:

@@ -11,7 +11,7 @@ from stages.lib.models.facts import ModelFacts
 from stages.lib.parts import Graph, Part
 from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.options import RunOptions
-from stages.lib.settings import Config
+from stages.lib.settings import Config, SpeculationConfig
 from stages.lib.targets import find_target
 from stages.lib.targets.compile_options import CompileOptions, VendorCall
 from stages.lib.targets.protocol import Kernels, Step, Target
@@ -36,6 +36,8 @@ class Request:
     def check(self) -> None:
         """Raise whatever is wrong with the request, as far as can be told yet."""
         _ = self.precision, self.shapes, self.run_options, self.use
+        if self.config.speculation != SpeculationConfig():
+            self._check_speculation()
         if self.known_facts is None and self.use_name != DEFAULT_USE:
             return  # Only the default use can list its parts before the model is known.
         for part in self.parts:
@@ -43,6 +45,19 @@ class Request:
         for key in () if self.stateful_parts else _STATE_KEYS:
             if getattr(self.config, key) != getattr(Config, key):
                 raise InputError(f"{key} is set, but the use {self.use_name!r} keeps no state. Remove it.")
+
+    def _check_speculation(self) -> None:
+        settings = self.config.speculation
+        if settings.method == "off" and not settings.model:
+            return
+        if not self.use.generates:
+            self.require_generation("speculation")
+        if self.target.static_shapes:
+            what = "model" if settings.model else f"method={settings.method}"
+            raise InputError(
+                f"speculation.{what} is not supported on {self.target_name}, whose programs give the logits "
+                "of one token in a run. Leave it out."
+            )
 
     @property
     def facts(self) -> ModelFacts:

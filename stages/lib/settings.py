@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stages.errors import InputError
+from stages.lib.parts import Speculation
 from stages.user_cache import cache_root
 
 MAX_COUNT = 2**24
@@ -51,6 +52,21 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
+class SpeculationConfig:
+    method: Speculation = "auto"
+    model: str | None = None
+    precision: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.model and (self.method == "draft" or self.precision):
+            key = "precision" if self.precision else "method=draft"
+            raise InputError(
+                f"speculation.{key} needs a draft. Add speculation.model=CHECKPOINT, a smaller model with "
+                "the same vocabulary."
+            )
+
+
+@dataclass(frozen=True)
 class CacheConfig:
     dir: str | None = None
     remote: str | None = None
@@ -82,6 +98,7 @@ class Config:
     mode: Literal["combined", "disaggregated"] = "combined"
     image_sizes: tuple[tuple[int, int], ...] = ()
     until: str | None = None
+    speculation: SpeculationConfig = field(default_factory=SpeculationConfig)
     cache: CacheConfig = field(default_factory=CacheConfig)
     executor: Literal["local", "ray"] = "local"
     jobs: int = 1

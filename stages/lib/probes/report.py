@@ -56,6 +56,8 @@ class ValidationReport(Record):
     """Why the model need not do better than chance, if it need not."""
     figures: dict[str, float | None] = field(default_factory=dict)
     """What the precision costs in the use's own terms, where that is not KL."""
+    same_bits_with_guesses: bool = False
+    """Whether speculative decoding was shown to change no logit."""
     failure: Failure | None = None
 
     def having_tried(self, cases: Mapping[str, bool]) -> Self:

@@ -28,10 +28,11 @@ class BaseProgram:
         """This is closed after the sessions. It can hold the locks that keep gc away."""
         self._sessions = ExitStack()
 
-    def open_part(self, spec: ProgramSpec) -> Session:
-        """Load one of the bundle's programs. Its session is closed with this object."""
-        with self._progress.task(f"Loading the {spec.part.name} program"), self._files.opening():
-            session = self._open_session(self.bundle.programs[spec.part.name])
+    def open_part(self, spec: ProgramSpec, companion: str = "") -> Session:
+        """Load one of the bundle's programs, or a companion's. Its session is closed with this object."""
+        bundle = self.bundle.companions[companion] if companion else self.bundle
+        with self._progress.task(f"Loading the {companion or spec.part.name} program"), self._files.opening():
+            session = self._open_session(bundle.programs[spec.part.name])
         self._sessions.callback(session.close)
         self.runner = self.runner or session.runner
         return session

@@ -29,10 +29,14 @@ def measure(program: Program, options: BenchOptions, progress: Progress) -> list
                     reuse_prefix=False,
                     checkpoint_settings=False,
                 )
-                runs.append(generation.metrics)
+                runs.append(generation)
                 advance(1)
-        metrics = _spreads(runs[options.warmup :])
-        measurements.append(Measurement(name, length, new_tokens, program.slots, options.repeats, metrics))
+        del runs[: options.warmup]
+        metrics, outputs = _spreads([run.metrics for run in runs]), [o for run in runs for o in run.outputs]
+        guesses = sum(o.draft_tokens for o in outputs), sum(o.accepted_tokens for o in outputs)
+        measurements.append(
+            Measurement(name, length, new_tokens, program.slots, options.repeats, metrics, *guesses)
+        )
     return measurements
 
 

@@ -14,6 +14,8 @@ from stages.records import Record
 BINARY_FOLDER = "qpc"
 GENERATION_CONFIG = "generation_config.json"
 PROBE_FILE = "probe.json"
+DRAFT = "draft"
+"""The name of the companion that guesses tokens ahead."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Bundle:
     """What whoever runs it should know, such as that it failed validation."""
     companions: Mapping[str, "Bundle"] = field(default_factory=dict)
     """The further models that it runs with, such as a draft, by the names that its use gave them."""
+    has_same_bits: bool = False
+    """Whether validation has shown that guessing tokens ahead changes no logit, where state is in pages."""
 
     @cached_property
     def specs(self) -> dict[str, ProgramSpec]:

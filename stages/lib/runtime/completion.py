@@ -1,6 +1,6 @@
 """A completion is one answer in the making. It turns the logits that it is given into tokens and text."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from threading import Event
 from typing import Protocol
@@ -63,6 +63,9 @@ class Completion:
         """The logits after the prompt. Only a completion that is to have no tokens keeps them."""
         self.cached_tokens = 0
         """How many of the prompt's tokens did not have to be computed."""
+        self.draft_tokens = self.accepted_tokens = 0
+        """How many tokens were guessed ahead and checked, and how many of those were right."""
+        self.constraint = constraint
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
         self.decode_clock = [0.0, 0.0]
@@ -91,6 +94,8 @@ class Completion:
             self.cached_tokens,
             None if self.decoding.logprobs is None else self.logprobs,
             None if self.decoding.prompt_logprobs is None else self.prompt_logprobs,
+            self.draft_tokens,
+            self.accepted_tokens,
         )
 
     def cancel(self) -> None:
@@ -128,6 +133,19 @@ class Completion:
         return Update(
             self.index, token, text, logprobs, "stop" if is_stop or self._stop_strings.found else "length"
         )
+
+    def verify(self, guesses: Sequence[int], logits: np.ndarray) -> Iterator[Update]:
+        """Choose tokens for as long as each is the one that was guessed. Row i follows the first i guesses.
+
+        Each is drawn just as it would be with no guesses, so equal logits give equal tokens.
+        """
+        self.draft_tokens += len(guesses)
+        for row, guess in zip(logits, (*guesses, None), strict=True):
+            update = self.advance(row)
+            self.accepted_tokens += update.token_id == guess
+            yield update
+            if update.token_id != guess or update.finish_reason is not None:
+                return
 
     def report(self, update: Update) -> None:
         """Pass an update on. What the listener raises becomes this completion's error."""

@@ -1,8 +1,10 @@
 """Declares the options for running and for timing a program."""
 
 from dataclasses import dataclass
+from typing import get_args
 
 from stages.errors import InputError
+from stages.lib.parts import Speculation
 from stages.lib.sizes import parse_size
 
 SHORT_PROMPT = DEFAULT_BENCH_TOKENS = 32
@@ -27,6 +29,8 @@ class RunOptions:
     ctx_len: int | None = None
     """This and `slots` replace the sizes that a program was built with, where it can be resized."""
     slots: int | None = None
+    speculation: Speculation | None = None
+    """How to guess tokens ahead. None is the method that the program was built with."""
 
     def __post_init__(self) -> None:
         sizes = {
@@ -36,6 +40,8 @@ class RunOptions:
         for name, (value, least, most) in sizes.items():
             if value is not None and not (type(value) is int and least <= value <= most):
                 raise InputError(f"{name} is {value!r}. Give a whole number from {least} to {most}.")
+        if self.speculation not in (None, *(methods := get_args(Speculation))):
+            raise InputError(f"speculation is {self.speculation!r}. Give one of {', '.join(methods)}.")
         if self.state_bytes == 0:
             raise InputError("hw.state_memory is 0. Give a size such as 2GB, or null to follow the machine.")
 

@@ -47,9 +47,10 @@ class ProgramFiles:
     def of(cls, bundle: Bundle) -> Self:
         """Hold all that a program may read after it has been loaded."""
         paths = [bundle.model / "config.json", *(bundle.model / TOKENIZER_FOLDER).rglob("*")]
-        for name, part in bundle.programs.items():
-            graph = part.folder / bundle.specs[name].graph
-            paths += [graph, *part.binary.rglob("*"), *part.folder.absolute().parent.glob(WEIGHTS_FILES)]
+        for model in (bundle, *bundle.companions.values()):
+            for name, part in model.programs.items():
+                graph = part.folder / model.specs[name].graph
+                paths += [graph, *part.binary.rglob("*"), *part.folder.absolute().parent.glob(WEIGHTS_FILES)]
         return cls(filter(Path.is_file, paths))
 
     def fault(self) -> str | None:

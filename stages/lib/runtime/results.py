@@ -33,6 +33,10 @@ class Output:
     """One for each new token, if they were asked for."""
     prompt_logprobs: list[TokenLogprobs] | None = None
     """One for each token of the prompt but the first, if they were asked for."""
+    draft_tokens: int = field(default=0, compare=False)
+    """How many tokens were guessed ahead and checked."""
+    accepted_tokens: int = field(default=0, compare=False)
+    """How many of those guesses were right. Each spared a run."""
 
 
 @dataclass(frozen=True)
@@ -91,3 +95,6 @@ class Measurement:
     repeats: int
     metrics: dict[str, Spread]
     """The keys are the names of the fields of `Metrics`."""
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    """These two count the guesses that were checked and that were right, over all the counted runs."""

@@ -45,6 +45,12 @@ class Sequences:
         """The most tokens that a slot holds."""
         self.chunk_length = self.allocator.chunk_length
         """The most tokens of a slot that one run takes."""
+        self.most_tentative = min(MOST_TENTATIVE, self.chunk_length - 1)
+        """The most guesses that one run can check after a token."""
+        self.why_no_guesses = self.runner.why_no_guesses or "its prefill_seq_len is 1" * (
+            self.chunk_length == 1
+        )
+        """A clause on why the program cannot check guesses, if it cannot."""
         self._takes_images = spec.interface.vision is not None
 
     def length(self, slot: int) -> int:

@@ -62,6 +62,10 @@ class Use(ABC):
         """
         return {}
 
+    def check_companion(self, name: str, model: Path, companion: Path) -> None:
+        """Raise an `InputError` if a companion does not suit the model. Both are the load stage's folders."""
+        return
+
     @abstractmethod
     def record_reference(self, run: "ReferenceRun") -> None:
         """Run transformers on the use's probes, and store the outputs for `comparison`."""

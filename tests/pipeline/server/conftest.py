@@ -21,7 +21,8 @@ def served(build, checkpoint):
 
         @cache
         def start(format):
-            built = build(f"model={checkpoint(format)}", "ctx_len=256", "full_batch_size=2", "until=compile")
+            settings = "ctx_len=256", "full_batch_size=2", "speculation.method=lookup", "until=compile"
+            built = build(f"model={checkpoint(format)}", *settings)
             program = stack.enter_context(
                 pipeline.load_program(built.step("compile", "lang").path, threads=1)
             )

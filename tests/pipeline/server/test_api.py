@@ -326,6 +326,15 @@ def test_a_second_turn_shows_its_cached_tokens(server):
     assert server.metric("cached_tokens_total") - before == cached
 
 
+def test_guesses_are_counted_in_the_usage_and_the_metrics(server, program):
+    names = "draft_tokens", "accepted_tokens"
+    before = [server.metric(f"{name}_total") for name in names]
+    details = complete(server, [70] * 20, max_tokens=30, logit_bias={70: 100}).usage.completion_tokens_details
+    counts = [getattr(details, name) for name in names]
+    assert all(counts) == bool(program.speculation)
+    assert [server.metric(f"{name}_total") - was for name, was in zip(names, before, strict=True)] == counts
+
+
 @pytest.mark.slow
 def test_a_hybrid_model_caches_its_turns_and_sees_images(build):
     built = build("model=qwen3_5", "ctx_len=256", "image_sizes=[[64,96]]", "until=compile")

@@ -32,6 +32,8 @@ class Runner(ABC):
     """Runs tokens through a program, on the state that its allocator has reserved for them."""
 
     limits: StepLimits
+    why_no_guesses = ""
+    """A clause on why one run cannot check several guessed tokens, if it cannot."""
 
     @abstractmethod
     def run(self, spans: Mapping[int, Span], wanted: Mapping[int, int]) -> dict[int, np.ndarray]:

@@ -56,6 +56,14 @@ class SlotRunner(Runner):
         # Prompts go together only where a run pays for every row anyway.
         in_all = turn if self._prefills_singly or self._skips_idle_rows else turn * allocator.slots
         self.limits = StepLimits(in_all, turn, in_all, allocator.chunk_length if spec.static_shapes else 1)
+        if not self._feeds.has_num_logits:
+            self.why_no_guesses = "it gives the logits of one token in a run"
+        elif prefill is not decode:
+            self.why_no_guesses = "with mode=disaggregated its state would move at every guess"
+        elif not allocator.is_trimmable(allocator.max_length):
+            self.why_no_guesses = (
+                f"on {decode.runner} its recurrent state or sliding window cannot drop a token"
+            )
 
     def run(self, spans: Mapping[int, Span], wanted: Mapping[int, int]) -> dict[int, np.ndarray]:
         if self._allocator.moves:

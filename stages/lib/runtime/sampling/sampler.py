@@ -92,7 +92,10 @@ class Sampling:
 
 
 class Constraint(Protocol):
-    """Limits one answer to certain tokens, as a grammar does. It ends it by allowing only a stop token."""
+    """Limits one answer to certain tokens, as a grammar does. It ends it by allowing only a stop token.
+
+    It may also have a method `forced(most)`, which returns up to so many tokens that are likely to come next.
+    """
 
     def mask(self, logits: np.ndarray) -> None:
         """Set the float32 logits of the tokens that cannot come next to minus infinity, in place."""

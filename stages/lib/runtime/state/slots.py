@@ -182,6 +182,14 @@ class SlotAllocator(Allocator[_Copies]):
         self.used_bytes = self._slots_bytes + self.kept_bytes
 
 
+def whole_state_bytes(spec: ProgramSpec) -> int:
+    """Return what one sequence of `ctx_len` tokens takes. A model and its drafter share memory by this."""
+    assert spec.shapes is not None
+    return sum(
+        _bytes(port) * (spec.shapes.ctx_len if port.state == "full" else 1) for port in spec.interface.states
+    )
+
+
 def _is_most_of(part: int, whole: int) -> bool:
     """Say whether computing the rest again would cost less than a copy of the whole."""
     return (whole - part) * _COPIES_PER_PREFILL <= whole

@@ -16,6 +16,7 @@ from stages.lib.probes.statistics import tolerance_for
 from stages.lib.targets.inspection import WHOLE, Segment, by_layer
 from stages.lib.uses.generate.correctness import Correctness
 from stages.lib.uses.generate.cost import Cost, CostRun
+from stages.lib.uses.generate.guessing import judge_guessing
 from stages.lib.uses.generate.harness import Harness
 from stages.lib.uses.generate.outputs import ReferenceIndex
 from stages.lib.uses.generate.short_probe import ShortProbe, TowerAnswer
@@ -49,7 +50,8 @@ class LogitComparison:
         report = judge_loss(report, self._facts, self._index, options)
         cost = self._measure_cost()
         report = replace(report, runner=harness.runner, kl_is_estimate=options.simulates)
-        return judge_cost(report, cost, harness.spec.precision, options)
+        report = judge_cost(report, cost, harness.spec.precision, options)
+        return judge_guessing(report, harness, drift_budget(options, harness.spec.precision))
 
     def short_probe(self) -> ShortProbe:
         return _short_probe(self._harness, self._shipped, self._reference)

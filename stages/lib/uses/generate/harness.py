@@ -29,7 +29,7 @@ class Harness:
         self._target = find_target(options.target)
         self.has_card = options.card is not None
         self._language, self._tower = bundle.stateful_specs, bundle.tower_spec
-        self.spec = self._language[0]
+        self.spec, self.decode_spec = self._language[0], self._language[-1]
         assert self.spec.shapes is not None
         self.shapes = self.spec.shapes
         index = ReferenceIndex.read(reference)
@@ -41,6 +41,8 @@ class Harness:
         self.grids = set(compiled_grids(self._tower)) if self._tower else set()
         self.runner = ""
         """What ran the language half last."""
+        self.is_paged = False
+        """Whether its state was then in pages."""
         self.computes_as_shipped = True
         """Whether every inspection so far has kept the shipped program's arithmetic."""
         self.notes: list[str] = []
@@ -72,7 +74,9 @@ class Harness:
             if isinstance(sessions[0], RecordingSession) and sessions[0].added_inputs:
                 inputs = (*spec.interface.inputs, *sessions[0].added_inputs)
                 spec = replace(spec, interface=replace(spec.interface, inputs=inputs))
-            yield Sequences(spec, sessions[0], sessions[-1])
+            sequences = Sequences(spec, sessions[0], sessions[-1])
+            self.is_paged = sequences.allocator.takes_tentative
+            yield sequences
 
     def run_trials(
         self,

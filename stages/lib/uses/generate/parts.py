@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from stages.lib.ir.interface import COMP_CTX_LENGTHS, FEATURES, SEQUENCE_LENGTHS
 from stages.lib.models.facts import VisionFacts
-from stages.lib.parts import Graph, Part
+from stages.lib.parts import Graph, Part, Speculation
 
 _LANGUAGE = Graph(
     "lang",
@@ -38,9 +38,12 @@ DECODE = Part("decode", _LANGUAGE, decodes=True)
 VISION = Part("vision", _TOWER)
 
 
-def generation_parts(vision: VisionFacts | None, *, disaggregated: bool) -> tuple[Part, ...]:
+def generation_parts(
+    vision: VisionFacts | None, speculation: Speculation = "auto", *, disaggregated: bool
+) -> tuple[Part, ...]:
     """Return the language half's parts, and then the tower's if the model is built with one."""
-    language = (PREFILL, DECODE) if disaggregated else (LANG,)
+    language: tuple[Part, ...] = (PREFILL, DECODE) if disaggregated else (LANG,)
+    language = (*language[:-1], replace(language[-1], speculation=speculation))
     if vision is None:
         return language
     with_images = replace(_LANGUAGE, arguments={"takes_images": True})

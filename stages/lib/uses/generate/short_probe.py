@@ -124,7 +124,7 @@ def check_program(path: Path, program: Program, options: RunOptions) -> str:
     probe = ShortProbe.read_file(path)
     if (needed := len(probe.prompt) + len(probe.steps) + 1) <= program.ctx_len:
         return _fault(probe, program, options)
-    options = replace(options, ctx_len=needed, slots=1, state_memory=None)
+    options = replace(options, ctx_len=needed, slots=1, state_memory=None, speculation="off")
     with Program(program.bundle, partial(open_session, options=options), options=options) as longer:
         return _fault(probe, longer, options)
 

@@ -1,11 +1,12 @@
 """Defines generation as a use."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from stages.lib.parts import Part
-from stages.lib.runtime.bundle import Bundle
+from stages.lib.runtime.bundle import DRAFT, Bundle
 from stages.lib.runtime.options import RunOptions
 from stages.lib.uses.generate.parts import generation_parts
 from stages.lib.uses.protocol import OpenSession, Use
@@ -36,7 +37,22 @@ class Generate(Use):
 
     def parts(self, request: "Request") -> tuple[Part, ...]:
         vision = request.known_facts.vision if request.known_facts else None
-        return generation_parts(vision, disaggregated=request.config.mode == "disaggregated")
+        config = request.config
+        return generation_parts(
+            vision, config.speculation.method, disaggregated=config.mode == "disaggregated"
+        )
+
+    def companions(self, request: "Request") -> Mapping[str, Sequence[str]]:
+        settings = request.config.speculation
+        overrides = [f"model={settings.model}", "model.vision=false", "mode=combined"]
+        overrides += [f"precision={settings.precision}"] if settings.precision else []
+        return {DRAFT: overrides} if settings.model else {}
+
+    def check_companion(self, name: str, model: Path, companion: Path) -> None:
+        from stages.lib.uses.generate.vocabularies import check_same_vocabulary
+
+        if name == DRAFT:
+            check_same_vocabulary(model, companion)
 
     def record_reference(self, run: "ReferenceRun") -> None:
         from stages.lib.uses.generate.reference import record_reference

@@ -1,0 +1,47 @@
+"""Settles which methods of guessing a program gets when it is opened, or says why it cannot have one."""
+
+from collections.abc import Sequence
+
+from stages.errors import InputError
+from stages.lib.parts import Speculation
+
+_BUILD_WITH = {"draft": "a draft. Build it with speculation.model=CHECKPOINT"}
+
+
+def choose_methods(
+    built: Speculation,
+    asked: Speculation | None,
+    drafters: Sequence[str],
+    why_not: str,
+    *,
+    has_same_bits: bool,
+) -> tuple[tuple[str, ...], str]:
+    """Return the methods that will guess, and a note for the user if there is one.
+
+    `drafters` names those that the program has, the best first. `why_not` is a clause on why it cannot check
+    guesses here. That is an error only if whoever opens it asked, so that a pack runs wherever it is taken.
+    """
+    method = asked or built
+    if method == "auto":
+        if has_same_bits and not why_not:
+            return ("lookup", *drafters[:1]), ""
+        note = (
+            "The draft is not used, since it could decide a near-tie here. speculation.method=draft uses it."
+        )
+        return (), note * ("draft" in drafters and not why_not)
+    if method == "off":
+        return (), ""
+    if method != "lookup" and method not in drafters:
+        raise InputError(f"speculation.method={method} needs a program that has {_BUILD_WITH[method]}.")
+    if why_not and not asked:
+        return (), f"speculation.method={method} is off here, because {why_not}."
+    check_takes_guesses(method, why_not)
+    return (method,), ""
+
+
+def check_takes_guesses(method: str, why_not: str, whose: str = "this program") -> None:
+    if why_not:
+        raise InputError(
+            f"speculation.method={method} is not supported for {whose}, because {why_not}. "
+            "Give speculation.method=off."
+        )
