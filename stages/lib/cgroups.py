@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -33,8 +34,10 @@ def folders(controller: str) -> Iterator[Path]:
 
 
 def usable_memory() -> int:
-    """Return the bytes of the machine's memory, or the limit of its container if that is less."""
+    """Return the bytes of the machine's memory, or less if a container or `ulimit` allows less."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]  # Importing psutil would slow a hit.
+    own = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    limits += [limit for limit in own if limit != resource.RLIM_INFINITY]
     for folder in folders("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):  # The group has no such file, or no limit.

@@ -1,6 +1,7 @@
 """Threads follow the CPU quota, and state the memory limit. The cgroups are folders that tests write."""
 
 import os
+import resource
 import subprocess
 import sys
 from functools import partial
@@ -119,3 +120,9 @@ def test_the_budget_for_state_is_half_of_what_the_weights_leave_of_a_container(
 ):
     container(files, membership, kind)
     assert [default_budget(weights) for weights in (0, 2**25, 2**30)] == [2**25, 2**24, 2**22]
+
+
+@pytest.mark.parametrize("capped", [resource.RLIMIT_AS, resource.RLIMIT_DATA])
+def test_the_budget_for_state_follows_ulimit(monkeypatch, capped):
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (2**26 if kind == capped else -1, -1))
+    assert default_budget(0) == 2**25
