@@ -160,16 +160,17 @@ class Lockfile:
                 [
                     f"The build does not match {self._path}, which was written with other source code:",
                     *lines,
-                    f"If that is all meant, lock it again with `{self._relock_command()}`.",
+                    f"If that is all meant, lock it again with `{self._relock_command(build)}`.",
                 ]
             )
         )
 
-    def _relock_command(self) -> str:
+    def _relock_command(self, build: SweepBuild) -> str:
         locked = self._contents
         commits = list(locked.revisions.values())
         words = ["python", "-m", "pipeline", "lock", *["-m"] * locked.multirun, *locked.overrides]
-        words += [f"model.revision={commits[0]}"] if len(commits) == 1 else []
+        if build.checkpoint and commits == [build.checkpoint.parts[0].revision]:
+            words.append(f"model.revision={commits[0]}")
         for flag, value in {"--config-dir": locked.config_dir, "--config-name": locked.config_name}.items():
             words += [flag, value] if value else []
         return shlex.join(words + ([] if self._path == LOCK_FILE else ["--lock-file", str(self._path)]))
