@@ -16,7 +16,7 @@ from stages.lib.ir.program_spec import ProgramSpec
 
 def main(path: Path, runs: int) -> None:
     """Print each run's rates, and the memory that neither a mapped file nor the state accounts for."""
-    with pipeline.load_program(path, threads=THREADS, speculation="off") as program:
+    with pipeline.load_program(path, threads=THREADS) as program:
         prompts = [random.Random(seed).choices(range(100, 5000), k=PROMPT_TOKENS) for seed in range(runs)]
         settings = {
             "max_new_tokens": NEW_TOKENS,

@@ -65,7 +65,14 @@ def run(*command: object, cwd: Path = ROOT) -> Run:
 
 
 def ours(checkpoint: Path | str, cache: Path, *overrides: str, until: str = "compile") -> Run:
-    settings = (f"model={checkpoint}", f"cache.dir={cache}", f"until={until}", *overrides)
+    """Build with no speculation and no draft head, as the peers do, unless the overrides say otherwise."""
+    settings = (
+        f"model={checkpoint}",
+        f"cache.dir={cache}",
+        f"until={until}",
+        "speculation.method=off",
+        *overrides,
+    )
     return run(sys.executable, "-m", "pipeline", *settings, "--json")
 
 
@@ -103,11 +110,14 @@ def config_of(model_id: str) -> Path | None:
     return None
 
 
-def qwen_config(folder: Path) -> bool:
-    """Write Qwen3.5-35B-A3B's config if it is here, with a tenth of its vocabulary to suit four layers."""
+def qwen_config(folder: Path, layers: int = 4) -> bool:
+    """Write Qwen3.5-35B-A3B's config if it is here, with its vocabulary cut to suit so many layers."""
     if config := config_of("Qwen/Qwen3.5-35B-A3B"):
         text = json.loads((config / "config.json").read_bytes())["text_config"]
-        text |= {"architectures": ["Qwen3_5MoeForCausalLM"], "vocab_size": text["vocab_size"] // 10}
+        text |= {
+            "architectures": ["Qwen3_5MoeForCausalLM"],
+            "vocab_size": text["vocab_size"] * layers // text["num_hidden_layers"],
+        }
         (folder / "config.json").write_text(json.dumps(text | {"eos_token_id": 0}))
     return config is not None
 

@@ -41,7 +41,7 @@ def text_ids(checkpoint: Path) -> list[int]:
 
 class Ours:
     def __init__(self, program: str, kernels: str = "auto") -> None:
-        self.program = pipeline.load_program(program, threads=THREADS, kernels=kernels, speculation="off")
+        self.program = pipeline.load_program(program, threads=THREADS, kernels=kernels)
 
     def speed(self, *prompts: Sequence[int]) -> Speed:
         sleep(_SETTLE_S)

@@ -12,7 +12,7 @@ image_sizes: [[354, 536]]  # the heights and widths of image that are validated,
 until: null            # the last stage to run
 
 speculation:           # guess tokens ahead, and check several in one run
-  method: auto         # or off, lookup or draft; auto guesses only where that cannot change a token
+  method: auto         # or off, lookup, mtp or draft; auto guesses only where that cannot change a token
   model: null          # the draft: a smaller checkpoint with the same vocabulary
   precision: null      # the draft's; null is the model's
 

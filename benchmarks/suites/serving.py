@@ -121,16 +121,7 @@ def serving() -> Iterator[Figure]:
         (gguf,) = llama_cpp.convert(checkpoint, folder, ["Q4_0"]).values()
         peer = (llama_cpp.program("llama-server"), "--model", gguf)
         shapes = ("--threads", THREADS, "--parallel", CLIENTS, "--ctx-size", CLIENTS * CTX_LEN)
-        serve = (
-            sys.executable,
-            "-m",
-            "pipeline",
-            "serve",
-            "--program",
-            program,
-            f"hw.threads={THREADS}",
-            "speculation.method=off",
-        )
+        serve = (sys.executable, "-m", "pipeline", "serve", "--program", program, f"hw.threads={THREADS}")
         with server(*serve) as own:
             with server(*peer, *shapes) as theirs:
                 rounds = race(
@@ -145,7 +136,7 @@ def serving() -> Iterator[Figure]:
             mine, other = ([each.ttft_ms for each in side] for side in rounds)
             yield Figure(f"{work}: TTFT", "ms", mine, "llama.cpp", other, at_most=1)
 
-            with pipeline.load_program(program, threads=THREADS, speculation="off") as loaded:
+            with pipeline.load_program(program, threads=THREADS) as loaded:
 
                 def call(prompt: str) -> float:
                     return loaded.generate(

@@ -16,7 +16,7 @@ from stages.lib.ir.relowering import keep_kernel_graph
 from stages.lib.ir.scheme_choice import SchemeChooser
 from stages.lib.ir.scope import GraphOptions
 from stages.lib.ir.weight_source import WeightSource
-from stages.lib.ir.weight_spec import KERNEL_GRAPH_FILE
+from stages.lib.ir.weight_spec import HEAD_GRAPH_FILE, KERNEL_GRAPH_FILE
 from stages.lib.ir.weights import Weight
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.parameters import Parameters
@@ -48,6 +48,14 @@ def run(
     lowered, data = lower(ir.load(kernels), dialect, GraphOptions(chooser.choose, options.slots))
     (out / GRAPH_FILE).write_bytes(serialised(lowered))
     keep_kernel_graph(out, ir.load(kernels))
+    head = None
+    if (head_kernels := graph / HEAD_GRAPH_FILE).is_file():
+        # This only places the head's weights beside those that it shares. The target lowers it again.
+        ports = lower(ir.load(head_kernels), dialect, GraphOptions(chooser.choose, options.slots), data)[
+            0
+        ].graph
+        head = Interface(tuple(map(describe, ports.inputs)), tuple(map(describe, ports.outputs)), None, 0, 0)
+        keep_kernel_graph(out, ir.load(head_kernels), HEAD_GRAPH_FILE)
     Interface(
         inputs=tuple(map(describe, lowered.graph.inputs)),
         outputs=tuple(map(describe, lowered.graph.outputs)),
@@ -55,6 +63,7 @@ def run(
         original_context=options.original_context,
         weights=sum(math.prod(weight.shape) for weight in data.weights),
         matmul_weights=sum(math.prod(weight.shape) for weight in data.weights if weight.transposed),
+        draft_head=head,
     ).write(out)
     data.table().write(out)
     _note_what_is_left_wide(data.weights, options.precision, source, progress)

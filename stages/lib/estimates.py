@@ -39,4 +39,5 @@ def weight_bytes(request: Request, graph: Graph, precision: Precision) -> int:
     """Return the bytes of one graph's weights at a precision."""
     sizes = request.facts.sizes
     count = sizes.vision_parameters if graph.is_tower else sizes.parameters
+    count += sizes.head_parameters if graph.draft_head else 0
     return round(count * precision.bytes_per_weight)

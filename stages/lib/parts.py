@@ -6,7 +6,7 @@ A use lists them. Stages and targets read their fields, and never decide anythin
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Speculation = Literal["auto", "off", "lookup", "draft"]
+Speculation = Literal["auto", "off", "lookup", "mtp", "draft"]
 """The ways of guessing tokens ahead, which docs/speculation.md describes."""
 
 
@@ -32,6 +32,8 @@ class Graph:
     """Whether it follows `precision` below 16 bits. If not, it keeps the target's own floats."""
     pack_folder: str | None = None
     """Its folder in a pack, if that is not named like the graph."""
+    draft_head: "Graph | None" = None
+    """A second graph that guesses tokens ahead. It is exported with this one, so the two share weights."""
 
     @property
     def wrapper_name(self) -> str:

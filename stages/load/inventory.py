@@ -10,9 +10,9 @@ from stages.errors import InputError
 from stages.lib.models.architecture import computed_tables, tied_groups
 from stages.lib.models.checkpoints.pieces import Piece
 from stages.lib.models.checkpoints.stored import ReadInto
+from stages.lib.models.draft_head import HEAD
 from stages.load.names import bare
 
-_DRAFT_HEAD = "mtp."
 # These are masks and tables that older releases of transformers saved, and that models now compute.
 _COMPUTED = r"(rotary_emb\.inv_freq|position_ids|\.(attn|attention)\.(masked_bias|bias|causal_mask))$"
 _ADDED_TERM = re.compile(r"(.+?)\.(bias|lora_.+)")
@@ -81,16 +81,12 @@ def refuse_lost_terms(model: PreTrainedModel, unused: Mapping[str, Piece], read_
 def leftover_notes(model: PreTrainedModel, unused: Iterable[str], layers: int | None) -> list[str]:
     """Return notes on the stored tensors that no parameter took. `layers` is set if the model was cut."""
     computed = re.compile("|".join([_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]))
-    draft, left = [], []
-    for name in unused:
-        if bare(name).startswith(_DRAFT_HEAD):
-            draft.append(name)
-        elif not computed.search(name) and not is_of_cut_layer(name, layers):
-            left.append(name)
-    notes = (
-        [f"Set aside the draft head for speculative decoding ({len(draft)} mtp.* tensors)."] if draft else []
-    )
-    return notes + ([f"Left over in the checkpoint, and not used: {summary(left)}."] if left else [])
+    left = [
+        name
+        for name in unused
+        if not (bare(name).startswith(f"{HEAD}.") or computed.search(name) or is_of_cut_layer(name, layers))
+    ]
+    return [f"Left over in the checkpoint, and not used: {summary(left)}."] if left else []
 
 
 def duplicate_notes(names: list[str]) -> list[str]:

@@ -1,8 +1,9 @@
 """The load stage. It reads configs and tensor headers, and leaves the weights where they are."""
 
 import json
+import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from stages.lib.uses import DEFAULT_USE, find_use, use_names
 from stages.load import inventory
 from stages.load.adapter_config import LoraConfig
 from stages.load.description import model_facts, tower_names
+from stages.load.draft_head import head_pieces
 from stages.load.merging import merge_adapter
 from stages.load.names import assign_tensors
 from stages.load.options import LoadOptions
@@ -51,6 +53,9 @@ class _Model:
     lora: LoraConfig | None
     untrained: str | None
     use: str
+    is_cut: bool
+    head: dict[str, Piece] = field(default_factory=dict)
+    """The parameters of its draft head."""
 
 
 def run(out: Path, options: LoadOptions, progress: Progress, *, checkpoint: Checkpoint) -> None:
@@ -67,7 +72,7 @@ def run(out: Path, options: LoadOptions, progress: Progress, *, checkpoint: Chec
     stops = stop_token_ids(checkpoint, parse_config(model.published), text, progress)
     replace(_facts(model, checkpoint, options, tower_stored, progress), stop_token_ids=stops).write(out)
     (out / CONFIG_FILE).write_bytes(f"{json.dumps(model.normalised, indent=1, sort_keys=True)}\n".encode())
-    ParameterIndex(pieces).write(out)
+    ParameterIndex(pieces, model.head).write(out)
 
 
 def describe(checkpoint: Checkpoint, options: LoadOptions) -> ModelFacts:
@@ -88,13 +93,15 @@ def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progres
     notes = _miniature_notes(checkpoint, progress)
     untrained = "it is a miniature with random weights" if notes else None
     notes += _rope_notes(published, text)
+    is_cut = False
     if options.layers is not None and options.layers != (total := text.num_hidden_layers):
+        is_cut = True
         config = cut_layers(config, options.layers)
         notes.append(f"Cut to the first {options.layers} of {total} layers: for trials, not for real output.")
         untrained = untrained or f"it is cut to its first {options.layers} of {total} layers"
     normalised = normalise(config)
     lora, empty = _lora(checkpoint, progress), instantiate(parse_config(normalised), model_class)
-    return _Model(published, normalised, empty, quantisation, tuple(notes), lora, untrained, use)
+    return _Model(published, normalised, empty, quantisation, tuple(notes), lora, untrained, use, is_cut)
 
 
 def _inferred_use(checkpoint: Checkpoint, progress: Progress) -> str:
@@ -125,14 +132,15 @@ def _with_weights(
     assignment = assign_tensors(model.empty, tensors)
     unused, notes = set_activation_scales_aside(assignment.unused)
     inventory.refuse_lost_terms(model.empty, {name: tensors[name] for name in unused}, read_into)
-    notes += inventory.leftover_notes(model.empty, unused, options.layers)
+    head, head_notes = head_pieces(model.empty, {name: tensors[name] for name in unused}, is_cut=model.is_cut)
+    notes += head_notes + inventory.leftover_notes(model.empty, unused, options.layers)
     notes += inventory.duplicate_notes(stored.duplicates)
     if inventory.breaks_ties(model.empty, assignment.pieces, read_into):
         model = _with_setting(model, "tie_word_embeddings", True, False)
         notes.append("The config ties the output matrix to the embedding, but they differ: both are kept.")
     pieces = inventory.complete(model.empty, assignment.pieces, optional=tower_names(model.empty))
     inventory.check_computed_tables(model.empty, pieces, WeightFiles(checkpoint, progress).read_into)
-    return replace(model, notes=(*model.notes, *notes)), pieces
+    return replace(model, notes=(*model.notes, *notes), head=head), pieces
 
 
 def _lora(checkpoint: Checkpoint, progress: Progress) -> LoraConfig | None:
@@ -192,7 +200,8 @@ def _facts(
             notes += (f"Built for text only, because {cause}.",)
     facts = model_facts(model.empty, model.published.get("architectures"), vision, notes)
     facts = replace(facts, use=model.use, use_settings=find_use(model.use).describe(checkpoint, progress))
-    return replace(facts, split_images=options.split_images, untrained=model.untrained)
+    sizes = replace(facts.sizes, head_parameters=sum(math.prod(piece.shape) for piece in model.head.values()))
+    return replace(facts, sizes=sizes, split_images=options.split_images, untrained=model.untrained)
 
 
 def _miniature_notes(checkpoint: Checkpoint, progress: Progress) -> list[str]:

@@ -18,6 +18,7 @@ def tasks(request: Request) -> list[Task]:
         layerwise=is_layerwise(request),
         boundaries=boundaries_to_probe(request),
         is_tiny=request.facts.sizes.parameters < _MINIATURE,
+        has_draft_head=any(graph.draft_head for graph in request.graphs),
     )
     logits = 256 * request.facts.vocab_size * FP32
     mask = max(options.boundaries, default=0) ** 2 * FP32

@@ -11,7 +11,7 @@ import torch
 
 from stages.errors import UnsupportedError
 from stages.lib.ir.builder import OPSET
-from stages.lib.ir.weight_spec import KERNEL_GRAPH_FILE, KERNELS, WeightSpec, WeightSpecs
+from stages.lib.ir.weight_spec import HEAD_GRAPH_FILE, KERNEL_GRAPH_FILE, KERNELS, WeightSpec, WeightSpecs
 from stages.lib.models.architecture import empty_model, read_config
 from stages.lib.models.portable_math import PortableMath
 from stages.lib.parts import Graph
@@ -33,11 +33,17 @@ _OPSETS = {"": OPSET, KERNELS: 1}
 def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path) -> None:
     """Write the kernel graph, and the list of the weights that it needs."""
     config, model_class = read_config(model), find_use(options.use).model_class
-    with progress.task(f"Tracing {config.model_type}", 2) as advance:
+    graphs = {KERNEL_GRAPH_FILE: options.graph}
+    if options.graph.draft_head:
+        graphs[HEAD_GRAPH_FILE] = options.graph.draft_head
+    with progress.task(f"Tracing {config.model_type}", 2 * len(graphs)) as advance:
         try:
             # Outside inference mode, torch decomposes `linear` and the like before the tracer sees them.
             with torch.inference_mode(), PortableMath():
-                graph = _checked_trace(empty_model(config, model_class), options.graph, advance)
+                traces = {
+                    name: _checked_trace(empty_model(config, model_class), graph, advance)
+                    for name, graph in graphs.items()
+                }
         except UnsupportedError:
             raise
         except Exception as error:
@@ -45,8 +51,10 @@ def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path
                 f"Model type {config.model_type!r} cannot be built: {_cause(error)}. "
                 "See docs/models.md for the types that build."
             ) from error
-    (out / KERNEL_GRAPH_FILE).write_bytes(_serialise(graph))
-    WeightSpecs(tuple(dict.fromkeys(_weight_specs(graph)))).write(out)
+    for name, trace in traces.items():
+        (out / name).write_bytes(_serialise(trace))
+    own, *others = (dict.fromkeys(_weight_specs(trace)) for trace in traces.values())
+    WeightSpecs(tuple(own), tuple(spec for each in others for spec in each if spec not in own)).write(out)
 
 
 def _checked_trace(network: Any, graph: Graph, advance: Callable[[int], None]) -> ir.Model:

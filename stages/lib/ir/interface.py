@@ -15,6 +15,8 @@ RETAINED = "_RetainedState"
 """The output `<name>_RetainedState` is the value of the input `<name>` in the next run."""
 FEATURES = ("vision_embeds", "deepstack_features")
 """The outputs of a vision tower, which the language half takes under the same names."""
+FINAL_HIDDEN, HEAD_HIDDEN = "final_hidden_states", "previous_hidden_states"
+"""The output with every token's hidden state after the final norm, and the draft head's input for it."""
 NUM_LOGITS = "num_logits"
 """An optional input, with the default 1, that asks for the logits of each row's last so many tokens."""
 COMP_CTX_LENGTHS = "comp_ctx_lengths"
@@ -62,7 +64,7 @@ class Interface(Record):
     """What an export records about its graph, for the compiler and the runtime."""
 
     FILE = "interface.json"
-    FORMAT = 2
+    FORMAT = 3
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -74,10 +76,14 @@ class Interface(Record):
     """The number of those elements that belong to the constant operand of a MatMul."""
     original_context: int | None = None
     """With LongRoPE, a sequence of more tokens than this has all of them rotated by the long factors."""
+    draft_head: "Interface | None" = None
+    """The ports of the draft head whose weights lie in the same file. It has no counts of its own."""
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], format: int) -> dict[str, Any]:
         """Give each state its kind. In format 1, only the name of an input told it."""
+        if format > 1:
+            return fields
         inputs = [
             port | {"state": _FORMAT_1_STATES.get(port["name"].partition(".")[0])}
             for port in fields["inputs"]

@@ -70,6 +70,12 @@ class ProgramSpec(Record):
         kept = {name: value for name, value in fields.items() if name != "static"}
         return kept | {"part": _part_of_old_format(fields["part"]), "static_shapes": fields["static"]}
 
+    @property
+    def draft_head(self) -> Self:
+        """The spec as a runner of the program's draft head needs it."""
+        assert self.interface.draft_head is not None
+        return replace(self, interface=self.interface.draft_head)
+
     def resized(self, ctx_len: int | None, slots: int | None) -> Self:
         """Return the spec for another context length or number of slots. None keeps what was built."""
         if (built := self.shapes) is None:

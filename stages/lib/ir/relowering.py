@@ -19,18 +19,20 @@ KERNELS_FILE = "kernels.onnx"
 _LOWERED_TO = "lowered_to"
 
 
-def keep_kernel_graph(export: Path, source: ir.Model) -> None:
+def keep_kernel_graph(export: Path, source: ir.Model, name: str = KERNELS_FILE) -> None:
     """Store the kernel graph in the export, with the digest of the graph that was made from it."""
     source.metadata_props[_LOWERED_TO] = _graph_digest(export)
-    (export / KERNELS_FILE).write_bytes(serialised(source))
+    (export / name).write_bytes(serialised(source))
 
 
-def lower_again(export: Path, dialect: Dialect, forms: Forms) -> tuple[ir.Model, Interface] | None:
+def lower_again(
+    export: Path, dialect: Dialect, forms: Forms, name: str = KERNELS_FILE
+) -> tuple[ir.Model, Interface] | None:
     """Return the program's graph and its ports.
 
     Return None if a user's stage wrote or edited the export's graph, since lowering would undo that work.
     """
-    source = ir.load(export / KERNELS_FILE) if (export / KERNELS_FILE).is_file() else None
+    source = ir.load(export / name) if (export / name).is_file() else None
     if source is None or source.metadata_props[_LOWERED_TO] != _graph_digest(export):
         return None
     table, interface = WeightTable.read(export), Interface.read(export)

@@ -9,6 +9,8 @@ from stages.records import Record
 KERNELS = "pipeline.kernels"
 """The ONNX domain of kernel ops, which export lowers."""
 KERNEL_GRAPH_FILE = "graph.onnx"
+HEAD_GRAPH_FILE = "draft_head.onnx"
+"""The kernel graph of a draft head, in the folders of both transform and export."""
 
 
 @dataclass(frozen=True)
@@ -39,3 +41,5 @@ class WeightSpecs(Record):
     FILE = "weight_specs.json"
 
     weights: tuple[WeightSpec, ...]
+    draft_head: tuple[WeightSpec, ...] = ()
+    """The further weights that only a draft head has."""

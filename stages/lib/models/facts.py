@@ -85,6 +85,8 @@ class Sizes:
     """The keys and values of all layers, for one position of one row."""
     recurrent_state: int
     """The convolution and recurrent state of all layers, for one row."""
+    head_parameters: int = 0
+    """The parameters of the checkpoint's draft head, if it has one that can be built."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class ReferenceOptions:
     """The positions that a probe must cross, such as the end of a sliding window."""
     is_tiny: bool = False
     """Whether the model is too small to have learnt much, so that a little text will do."""
+    has_draft_head: bool = False
 
 
 @dataclass(frozen=True)

@@ -113,13 +113,22 @@ class ReferenceModel:
         for tensor in absent:
             _swap(tensor, torch.empty_like(tensor, device="meta"))
 
+    def load(self, module: torch.nn.Module, prefix: str) -> None:
+        """Give its weights, rounded as the network's are, to a module that is not part of the network."""
+        for name, tensor in module.state_dict(prefix=f"{prefix}.", keep_vars=True).items():
+            if tensor.is_meta:
+                self._read(name, tensor)
+
+    def _read(self, name: str, tensor: torch.Tensor) -> None:
+        _swap(tensor, torch.from_numpy(self.parameters.read(name)).to(tensor.dtype))
+        for rounding in self._roundings:
+            rounding(name, tensor.detach().numpy())
+
     def _fill(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
             # Only a vision tower that is not built can be missing: the load stage saw to that.
             if (name := self._names[id(tensor)]) in self.parameters.names:
-                _swap(tensor, torch.from_numpy(self.parameters.read(name)).to(tensor.dtype))
-                for rounding in self._roundings:
-                    rounding(name, tensor.detach().numpy())
+                self._read(name, tensor)
 
 
 @contextmanager

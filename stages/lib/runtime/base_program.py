@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Self
 
 from stages.lib.ir.program_spec import ProgramSpec
@@ -28,11 +29,11 @@ class BaseProgram:
         """This is closed after the sessions. It can hold the locks that keep gc away."""
         self._sessions = ExitStack()
 
-    def open_part(self, spec: ProgramSpec, companion: str = "") -> Session:
-        """Load one of the bundle's programs, or a companion's. Its session is closed with this object."""
+    def open_part(self, spec: ProgramSpec, companion: str = "", *, head: bool = False) -> Session:
+        """Load a program of the bundle or of a companion, or its draft head. It closes with this object."""
         bundle = self.bundle.companions[companion] if companion else self.bundle
         with self._progress.task(f"Loading the {companion or spec.part.name} program"), self._files.opening():
-            session = self._open_session(bundle.programs[spec.part.name])
+            session = self._open_session(replace(bundle.programs[spec.part.name], is_draft_head=head))
         self._sessions.callback(session.close)
         self.runner = self.runner or session.runner
         return session

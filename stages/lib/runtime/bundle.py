@@ -26,6 +26,8 @@ class PartFiles:
     """Holds the `ProgramSpec` and whatever else the target prepared. Its parent holds the weights."""
     binary: Path
     """The folder of what a vendor's compiler wrote. It does not exist if no such compiler ran."""
+    is_draft_head: bool = False
+    """Whether it is the part's draft head that is to be opened."""
 
     @classmethod
     def at(cls, folder: Path) -> Self:

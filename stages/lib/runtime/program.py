@@ -12,9 +12,8 @@ import numpy as np
 
 from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.models.facts import ModelFacts
 from stages.lib.runtime.base_program import BaseProgram
-from stages.lib.runtime.bundle import DRAFT, Bundle, PartFiles, read_generation_config
+from stages.lib.runtime.bundle import Bundle, PartFiles, read_generation_config
 from stages.lib.runtime.completion import Completion, Update
 from stages.lib.runtime.generation import cancelling, metrics, relay
 from stages.lib.runtime.options import RunOptions
@@ -36,12 +35,8 @@ from stages.lib.runtime.scheduling.worker import Worker
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Features, Span, image_span, join_features
-from stages.lib.runtime.speculation.drafters import Drafter, DraftModel
-from stages.lib.runtime.speculation.guessers import Forced, Lookup
-from stages.lib.runtime.speculation.methods import check_takes_guesses, choose_methods
-from stages.lib.runtime.speculation.speculator import Speculator
+from stages.lib.runtime.speculation.opening import open_guessing
 from stages.lib.runtime.state.budget import default_budget
-from stages.lib.runtime.state.slots import whole_state_bytes
 from stages.lib.runtime.text.codec import TextCodec
 from stages.lib.runtime.text.conversation import Conversation
 from stages.lib.runtime.text.stream import TextStream
@@ -88,20 +83,20 @@ class Program(BaseProgram):
             spec = as_opened(specs[0])
             weights = sum(s.interface.weights * s.precision.bytes_per_weight for s in bundle.specs.values())
             budget = options.state_bytes or default_budget(round(weights))
-            self._sequences = Sequences(spec, sessions[0], sessions[-1], budget)
-            self.speculation = self._choose_methods(options)
-            """The methods that guess tokens ahead, such as `("lookup", "draft")`. It may be empty."""
-            drafter: Drafter | None = None
-            if DRAFT in self.speculation:
-                drafter = self._open_draft(spec, sessions, options)
+            guessing = open_guessing(self, spec, sessions, options, budget)
+            self._sequences, speculator = guessing.sequences, guessing.speculator
+            if speculator and speculator.drafter:
+                self._sessions.callback(speculator.drafter.sequences.runner.close)
             self._sessions = self._sessions.pop_all()
         grids = fixed_grids(bundle.tower_spec) if bundle.tower_spec else []
         self._pictures = PictureReader(
             bundle.model, self.facts, grids, self._files.opening, max_patches(sessions[0])
         )
-        # Every method also takes the tokens that a grammar forces.
-        guessers = (Forced, Lookup) if "lookup" in self.speculation else (Forced,)
-        speculator = Speculator(self._sequences, guessers, drafter) if self.speculation else None
+        self.notes += (guessing.note,) if guessing.note else ()
+        self.speculation = guessing.methods
+        """The methods that guess tokens ahead, such as `("lookup", "draft")`. It may be empty."""
+        self.speculator = speculator
+        """What chooses the guesses, if any method does. Only benchmarks and tests need it."""
         batcher = Batcher(self._sequences, self.facts.stop_token_ids, speculator)
         self._scheduler, self._worker = batcher.scheduler, Worker(batcher)
         self._sessions.callback(self._sequences.runner.close)
@@ -278,40 +273,6 @@ class Program(BaseProgram):
 
     def _check_open(self) -> None:
         self._worker.check_open()
-
-    def _choose_methods(self, options: RunOptions) -> tuple[str, ...]:
-        bundle, sequences = self.bundle, self._sequences
-        methods, note = choose_methods(
-            bundle.stateful_specs[-1].part.speculation,
-            options.speculation,
-            [DRAFT] if DRAFT in bundle.companions else [],
-            sequences.why_no_guesses,
-            has_same_bits=bundle.has_same_bits and sequences.allocator.takes_tentative,
-        )
-        self.notes += (note,) if note else ()
-        return methods
-
-    def _open_draft(self, spec: ProgramSpec, sessions: Sequence[Session], options: RunOptions) -> DraftModel:
-        bundle = self.bundle.companions[DRAFT]
-        facts, own = ModelFacts.read(bundle.model), bundle.main_spec.resized(options.ctx_len, options.slots)
-        facts.check_context(options.ctx_len)
-        sequences = self._share_budget(spec, sessions, own, self.open_part(own, DRAFT))
-        check_takes_guesses(DRAFT, sequences.why_no_guesses, "this draft")
-        return DraftModel(sequences, self.facts.vocab_size, facts.vocab_size, self.facts.stop_token_ids)
-
-    def _share_budget(
-        self, spec: ProgramSpec, sessions: Sequence[Session], drafter: ProgramSpec, session: Session
-    ) -> Sequences:
-        """Return a drafter's sequences, and leave the model's own with the rest of the budget for state."""
-        budget, needed = self._sequences.allocator.budget, whole_state_bytes(drafter)
-        share = budget * needed // (needed + whole_state_bytes(spec))
-        try:
-            self._sequences = Sequences(spec, sessions[0], sessions[-1], budget - share)
-            sequences = Sequences(drafter, session, session, share)
-        except InputError as error:
-            raise InputError(f"The model and its draft share the memory for state. {error}") from error
-        self._sessions.callback(sequences.runner.close)
-        return sequences
 
     def _fitted(self, prompt: Span, decoding: Decoding) -> Decoding:
         """Return the decoding with its number of new tokens, or refuse a request that cannot be served."""

@@ -102,6 +102,8 @@ class Target(VendorCompiled[Settings, Hardware], Protocol[Settings, Hardware]):
     """The target's code that each step runs."""
     longest_chunk: int | None = None
     """The most tokens of a row that one run can take. A larger `prefill_seq_len` shrinks to it."""
+    runs_draft_head: bool = False
+    """Whether it prepares `Graph.draft_head` too, and opens that for `PartFiles.is_draft_head`."""
     card_resource: str | None = None
     """What a Ray node must declare to run programs on the target's card."""
 

@@ -78,11 +78,12 @@ def test_experts_must_be_numbered_from_zero_without_a_gap(miniature, load):
         load(folder)
 
 
-def test_the_draft_head_is_set_aside_and_a_stray_tensor_is_reported(miniature, load):
+def test_a_stray_tensor_is_reported(miniature, load):
     folder = miniature("qwen3_5_moe")
     write_tensors(folder, read_tensors(folder) | {f"{LAYER}mlp.extra.weight": torch.ones(3)})
     notes = load(folder).notes
-    assert "mtp.* tensors" in notes
+    assert "mtp" not in notes
+    assert "mtp.* tensors): model.layers has cut" in load(folder, layers=3).notes
     assert f"not used: 1 tensor ({LAYER}mlp.extra.weight)" in notes
 
 

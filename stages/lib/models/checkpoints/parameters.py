@@ -4,7 +4,7 @@ import json
 import mmap
 import os
 import threading
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,14 +28,15 @@ class ParameterIndex(Record):
     """No stage reads an earlier format, since the source that writes the index is in the load stage's key."""
 
     parameters: dict[str, Piece]
+    draft_head: dict[str, Piece] = field(default_factory=dict)
 
     def encode(self) -> bytes:
         """Return JSON without indentation or copies, since a model's experts can be 300,000 tensors."""
 
         def as_object(piece: Any) -> dict[str, Any]:
-            return {field.name: getattr(piece, field.name) for field in fields(piece)}
+            return {each.name: getattr(piece, each.name) for each in fields(piece)}
 
-        document = {"format": self.FORMAT, "parameters": self.parameters}
+        document = {"format": self.FORMAT, "parameters": self.parameters, "draft_head": self.draft_head}
         return f"{json.dumps(document, default=as_object, separators=(',', ':'), sort_keys=True)}\n".encode()
 
 
@@ -88,9 +89,11 @@ class Parameters:
                 f"{checkpoint.label} has a config but no weights, which is enough only for `plan` and "
                 "until=transform. Add model.safetensors or pytorch_model.bin, or their shards."
             )
-        self._pieces = ParameterIndex.read(model).parameters
+        index = ParameterIndex.read(model)
+        self._pieces = index.parameters | index.draft_head
         self.files = WeightFiles(checkpoint, progress)
-        self.names = tuple(self._pieces)
+        self.names = tuple(index.parameters)
+        """Those of the model itself. A draft head's can be read too."""
 
     def piece(self, name: str) -> Piece:
         return self._pieces[name]

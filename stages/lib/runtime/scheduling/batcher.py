@@ -73,6 +73,8 @@ class Batcher:
         else:
             guesses, results = {}, self._runner.run(spans, wanted)
         updates = {r: self._advance(r, results[r.slot], guesses.get(r)) for r in step}
+        if self.speculator and self.speculator.drafter:
+            self.speculator.drafter.follow(step)
         if decodes:
             self._decode_s += perf_counter() - started
         for request, own in updates.items():

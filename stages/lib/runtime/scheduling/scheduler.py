@@ -53,6 +53,12 @@ class ScheduledRequest:
     def keys(self) -> np.ndarray:
         return np.concatenate([self.completion.prompt.keys, np.array(self.completion.token_ids, np.int64)])
 
+    def tokens(self, start: int, stop: int) -> list[int]:
+        """Return the ids of those tokens between two positions that are known."""
+        asked = self.prompt_length
+        answer = self.completion.token_ids[max(start - asked, 0) : max(stop - asked, 0)]
+        return [*map(int, self.completion.prompt.token_ids[start:stop]), *answer]
+
     @property
     def is_being_scored(self) -> bool:
         """Whether the logits after some of the prompt's tokens are still wanted."""

@@ -1,12 +1,12 @@
 """A drafter guesses with a small network, one run for each guess, for all the answers at once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from stages.lib.runtime.scheduling.prefixes import PrefixCache
-from stages.lib.runtime.scheduling.scheduler import ScheduledRequest
+from stages.lib.runtime.scheduling.scheduler import NO_SLOT, ScheduledRequest
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.state.allocator import PrefixKey
@@ -28,15 +28,23 @@ class Drafter(ABC):
         A step's first call has no guesses, and each later one has one more for each request that goes on.
         """
 
-    def release(self, request: ScheduledRequest) -> None:
-        """Free what is held for a request that has ended, or has been set aside."""
-        if (slot := self._slots.pop(request, None)) is not None:
-            self.sequences.release(slot)
+    def follow(self, requests: Iterable[ScheduledRequest]) -> None:
+        """Take note of a run of the model, once its requests have got their new tokens."""
+        return
+
+    def release_ended(self) -> None:
+        """Free what is held for the requests that have ended, or have been set aside."""
+        for request in [request for request in self._slots if request.slot == NO_SLOT]:
+            self._release(request)
 
     def clear(self) -> None:
         """Forget everything, since a run has failed."""
         self._slots.clear()
         self.sequences.release_all()
+
+    def _release(self, request: ScheduledRequest) -> None:
+        if (slot := self._slots.pop(request, None)) is not None:
+            self.sequences.release(slot)
 
     def _free_slots(self) -> list[int]:
         return sorted(set(range(self.sequences.slots)) - {*self._slots.values()})
@@ -73,12 +81,12 @@ class DraftModel(Drafter):
                     ready[request] = results[slot][-1, : self._vocab_size]
         return ready
 
-    def release(self, request: ScheduledRequest) -> None:
+    def _release(self, request: ScheduledRequest) -> None:
         decoding, slot = request.completion.decoding, self._slots.get(request)
         if slot is not None and decoding.reuse_prefix and self._known[slot]:
             self._allocator.rewind(slot, self._known[slot])
             self.prefixes.keep(slot, decoding.prefix_scope)
-        super().release(request)
+        super()._release(request)
         self.prefixes.trim()
 
     def _slot(self, request: ScheduledRequest) -> int | None:
@@ -92,10 +100,7 @@ class DraftModel(Drafter):
 
     def _tokens(self, request: ScheduledRequest, start: int, stop: int) -> list[int]:
         """Return some of a request's tokens. The draft sees no images, and 0 for a token that it lacks."""
-        completion, asked = request.completion, request.prompt_length
-        answer = completion.token_ids[max(start - asked, 0) : max(stop - asked, 0)]
-        tokens = (*completion.prompt.token_ids[start:stop], *answer)
-        return [int(token) if token < self._vocab_size else 0 for token in tokens]
+        return [token if token < self._vocab_size else 0 for token in request.tokens(start, stop)]
 
     def _catching_up(self, slot: int, request: ScheduledRequest, most: int) -> Span:
         """Drop the slot's wrong guesses, and return the next of the tokens that it lacks."""

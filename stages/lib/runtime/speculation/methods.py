@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from stages.errors import InputError
 from stages.lib.parts import Speculation
 
-_BUILD_WITH = {"draft": "a draft. Build it with speculation.model=CHECKPOINT"}
+HEAD_NEEDS_OUR_KERNELS = "a draft head runs only on our CPU kernels"
+_BUILD_WITH = {
+    "draft": "a draft. Build it with speculation.model=CHECKPOINT",
+    "mtp": "a draft head. Build it with speculation.method=mtp",
+}
 
 
 def choose_methods(
@@ -14,6 +18,7 @@ def choose_methods(
     drafters: Sequence[str],
     why_not: str,
     *,
+    is_paged: bool,
     has_same_bits: bool,
 ) -> tuple[tuple[str, ...], str]:
     """Return the methods that will guess, and a note for the user if there is one.
@@ -23,7 +28,7 @@ def choose_methods(
     """
     method = asked or built
     if method == "auto":
-        if has_same_bits and not why_not:
+        if is_paged and has_same_bits and not why_not:
             return ("lookup", *drafters[:1]), ""
         note = (
             "The draft is not used, since it could decide a near-tie here. speculation.method=draft uses it."
@@ -33,6 +38,8 @@ def choose_methods(
         return (), ""
     if method != "lookup" and method not in drafters:
         raise InputError(f"speculation.method={method} needs a program that has {_BUILD_WITH[method]}.")
+    if method == "mtp" and not is_paged:
+        why_not = HEAD_NEEDS_OUR_KERNELS
     if why_not and not asked:
         return (), f"speculation.method={method} is off here, because {why_not}."
     check_takes_guesses(method, why_not)

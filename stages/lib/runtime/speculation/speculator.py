@@ -62,8 +62,8 @@ class Speculator:
         """Forget the requests that no longer have a slot."""
         for request in [request for request in self._records if request.slot == NO_SLOT]:
             del self._records[request]
-            if self.drafter:
-                self.drafter.release(request)
+        if self.drafter:
+            self.drafter.release_ended()
 
     def clear(self) -> None:
         self._records.clear()

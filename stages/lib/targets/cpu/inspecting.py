@@ -8,7 +8,7 @@ from stages.lib.ir.builder import GraphBuilder, attributes
 from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.cpu.caches import widen_caches
-from stages.lib.targets.cpu.library import LAYERED_GRAPH, kernels_for
+from stages.lib.targets.cpu.library import LAYERED_GRAPH, LAYERED_HEAD, kernels_for
 from stages.lib.targets.cpu.own.operators import flattened
 from stages.lib.targets.cpu.session import CpuSession
 from stages.lib.targets.inspection import InspectedProgram, Inspection
@@ -21,12 +21,13 @@ _EXACT_TERMS = 3
 def open_inspected(part: PartFiles, options: RunOptions, inspection: Inspection) -> InspectedProgram:
     """Inspect the graph of the dialect that runs here."""
     is_ours = kernels_for(part, options.kernels).library is not None
+    layered = LAYERED_HEAD if part.is_draft_head else LAYERED_GRAPH
     return inspect_graph(
         part,
         inspection,
         lambda graph: CpuSession(part, options, flattened(graph) if is_ours else graph),
         make_exact=_widen,
-        graph=LAYERED_GRAPH if is_ours else None,
+        graph=layered if is_ours else None,
     )
 
 

@@ -12,10 +12,13 @@ from stages.lib.targets.protocol import Kernels
 OPERATOR_SET = "pipeline.cpu.v1"
 """The ONNX domain of our operators. Its number goes up, here and in c/operators.c, whenever a stored graph
 would no longer mean the same. Programs with another number then run on the stock operators."""
-OWN_GRAPH = f"{OPERATOR_SET}.onnx"
-"""The graph that runs on our kernels, in a program's folder."""
-LAYERED_GRAPH = f"{OPERATOR_SET}.layered.onnx"
+OWN_GRAPH = f"{OPERATOR_SET}.graph"
+"""The graph that runs on our kernels, in a program's folder. It is ONNX, but has another suffix because every
+*.onnx file of a pack opens in plain ONNX Runtime, and this one needs our library."""
+LAYERED_GRAPH = f"{OPERATOR_SET}.layered.graph"
 """The same graph before its layers were inlined, from which validation makes its edited copies."""
+OWN_HEAD, LAYERED_HEAD = f"{OPERATOR_SET}.head.graph", f"{OPERATOR_SET}.head.layered.graph"
+"""The same two for a draft head, which runs only on our kernels."""
 
 AUTO, STOCK = "auto", "stock"
 _STAND_IN = "ONNX Runtime's stock operators run in place of our faster kernels"

@@ -11,15 +11,16 @@ from pathlib import Path
 import onnx_ir as ir
 
 from stages.lib.ir.forms import Forms
-from stages.lib.ir.interface import GRAPH_FILE, RETAINED
+from stages.lib.ir.interface import FINAL_HIDDEN, GRAPH_FILE, RETAINED
 from stages.lib.ir.lowering import serialised
-from stages.lib.ir.paging import SPANS
+from stages.lib.ir.paging import LOGIT_TOKENS, SPANS
 from stages.lib.ir.patterns import prune
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.ir.relowering import lower_again
+from stages.lib.ir.relowering import KERNELS_FILE, lower_again
+from stages.lib.ir.weight_spec import HEAD_GRAPH_FILE
 from stages.lib.targets.cpu import own
 from stages.lib.targets.cpu.caches import narrow_caches
-from stages.lib.targets.cpu.library import LAYERED_GRAPH, OWN_GRAPH
+from stages.lib.targets.cpu.library import LAYERED_GRAPH, LAYERED_HEAD, OWN_GRAPH, OWN_HEAD
 from stages.lib.targets.cpu.own.operators import flattened
 from stages.lib.targets.cpu.own.states import PaddedRows, Pools
 
@@ -40,19 +41,39 @@ def prepare(out: Path, export: Path, spec: ProgramSpec, *, fp16_cache: bool) -> 
 
     (out / spec.graph).parent.mkdir()
     (out / spec.graph).write_bytes(finished(ir.load(export / GRAPH_FILE)))
-    if ours := _lower(export, paged=spec.shapes is not None):
-        (out / LAYERED_GRAPH).write_bytes(layered := finished(ours))
-        (out / OWN_GRAPH).write_bytes(flattened(layered))
+    if ours := _lower(export, KERNELS_FILE, paged=spec.shapes is not None):
+        graphs = {(LAYERED_GRAPH, OWN_GRAPH): ours}
+        if spec.part.decodes and (head := _lower(export, HEAD_GRAPH_FILE, paged=True)):
+            graphs[LAYERED_HEAD, OWN_HEAD] = head
+            for model in (ours, head):
+                _give_final_hidden(model.graph)
+        for (layered_name, name), model in graphs.items():
+            (out / layered_name).write_bytes(layered := finished(model))
+            (out / name).write_bytes(flattened(layered))
     replace(spec, resizable=True).write(out)
 
 
-def _lower(export: Path, *, paged: bool) -> ir.Model | None:
+def _final_hidden(graph: ir.Graph) -> ir.Value | None:
+    """Return what the tokens that get logits are picked from. It is the final norm's result."""
+    (picking,) = next(port for port in graph.inputs if port.name == LOGIT_TOKENS).consumers()
+    return picking.inputs[0]
+
+
+def _give_final_hidden(graph: ir.Graph) -> None:
+    port = ir.val(FINAL_HIDDEN, ir.DataType.FLOAT, ["batch_size", "seq_len", None])
+    graph.append(ir.node("Identity", [_final_hidden(graph)], outputs=[port], name=FINAL_HIDDEN))
+    graph.outputs.append(port)
+
+
+def _lower(export: Path, name: str, *, paged: bool) -> ir.Model | None:
     """Lower with our own dialect. If any state is left to other operators, then all of it lies in rows."""
-    if (lowered := lower_again(export, own.dialect(Pools() if paged else PaddedRows()), Forms())) is None:
+    if (
+        lowered := lower_again(export, own.dialect(Pools() if paged else PaddedRows()), Forms(), name)
+    ) is None:
         return None
     model, interface = lowered
     if paged and (interface.states or SPANS not in interface.names):
-        return _lower(export, paged=False)
+        return _lower(export, name, paged=False)
     # The session retains an image's features itself, so no run needs to copy them.
     copies = {port.name + RETAINED for port in interface.inputs if not port.state}
     model.graph.outputs[:] = [port for port in model.graph.outputs if port.name not in copies]

@@ -8,7 +8,7 @@ from stages.lib.cores import usable_cores
 from stages.lib.ir.paging import Pool, is_pool
 from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
-from stages.lib.targets.cpu.library import OWN_GRAPH, kernels_for
+from stages.lib.targets.cpu.library import OWN_GRAPH, OWN_HEAD, kernels_for
 from stages.lib.targets.shared.host import HostSession
 
 _DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16"}
@@ -21,7 +21,7 @@ class CpuSession(HostSession):
         """Open the program, or in place of its graph an edited copy."""
         kernels = kernels_for(part, options.kernels)
         if kernels.library:
-            graph = graph or (part.folder / OWN_GRAPH).read_bytes()
+            graph = graph or (part.folder / (OWN_HEAD if part.is_draft_head else OWN_GRAPH)).read_bytes()
             ctypes.CDLL(str(kernels.library)).use_threads(options.threads or usable_cores())
         super().__init__(part.folder, options, graph, operators=kernels.library)
         self.runner += f", with {kernels.title}"

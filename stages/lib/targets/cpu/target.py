@@ -51,6 +51,7 @@ class Cpu(Target[Settings, Hardware]):
     settings = Settings
     precisions = (Precision.FP32, Precision.INT8, Precision.INT4)
     static_shapes = False
+    runs_draft_head = True
     graph = f"{BINARY_FOLDER}/{GRAPH_FILE}"
     code = MappingProxyType(
         {

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from stages.errors import UnsupportedError
+from stages.lib.ir.interface import FINAL_HIDDEN
 from stages.lib.ir.layers import layer_calls
 from stages.lib.ir.paging import is_pool
 from stages.lib.ir.patterns import prune
@@ -19,6 +20,7 @@ def cut(model: ir.Model, segment: Segment) -> None:
     if segment.stop is not None:
         end = ir.node("Identity", [calls[segment.stop].inputs[0]], name=HIDDEN_OUT)
         graph.append(end)
+        outputs = [value for value in outputs if value.name != FINAL_HIDDEN]
         outputs[0] = end.outputs[0]
         outputs[0].name, outputs[0].dtype = HIDDEN_OUT, ir.DataType.FLOAT
     graph.outputs[:] = outputs

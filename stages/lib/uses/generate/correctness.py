@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from stages.errors import UnsupportedError
-from stages.lib.ir.interface import FEATURES
+from stages.lib.ir.interface import FEATURES, FINAL_HIDDEN
 from stages.lib.probes.arrays import ORIGINAL, ROUNDED, ByProbe, load_arrays
 from stages.lib.probes.statistics import is_near_tie, relative_error
 from stages.lib.runtime.spans import Features
 from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, WHOLE, Inspection, Segment, router_of
 from stages.lib.uses.generate.harness import Harness
-from stages.lib.uses.generate.outputs import hidden_name, route_names
+from stages.lib.uses.generate.outputs import HEAD_LOGITS, hidden_name, route_names
 from stages.lib.uses.generate.recording import Recording
 from stages.progress import Advance
 
@@ -37,6 +37,7 @@ class Correctness:
         self.peaks: dict[str, float] = {}
         """Each layer's largest activation, in the order of the layers."""
         self.near_ties = 0
+        self.has_checked_head = False
         self.experts: dict[int, tuple[int, int]] = {}
         """The number of experts that were reached, and the number of all, in each layer that routes."""
         self.logits: ByProbe = {}
@@ -75,6 +76,7 @@ class Correctness:
             self.logits = self._harness.run_trials(sequences, self._harness.trials, recording, self.features)
         self.peaks |= {f"layer {layer}": peak for layer, peak in sorted(recording.peaks.items())}
         recorded = recording.recorded()
+        hidden = recorded.pop(FINAL_HIDDEN, None)
         if segment.stop is None:
             for trial in self._harness.trials:
                 actual = self.logits[trial.name]
@@ -84,6 +86,21 @@ class Correctness:
                 self._compare(f"The outputs of {segment}", probe, actual, expected[probe][: len(actual)])
         for port in sorted(recorded, key=router_of):
             self._check_routes(*router_of(port), recorded[port])
+        if hidden and not self.faults:
+            self._check_head(hidden)
+
+    def _check_head(self, hidden: ByProbe) -> None:
+        """Compare the draft head, on the hidden states that the program itself gives it."""
+        for name, expected in load_arrays(self._reference, HEAD_LOGITS).items():
+            if name in hidden:
+                rows = hidden[name][: len(expected)]
+                probe = next(each for each in self._harness.probes if each.name == name)
+                actual, expected = self._harness.head_logits(probe.token_ids[1:], rows), expected[: len(rows)]
+                # Its router is not steered. A near-tie there moves one token's logits, and no other's.
+                order = np.argsort(relative_error(actual, expected))
+                kept = np.sort(order[:-1] if self.experts and len(order) > 1 else order)
+                self._compare("The draft head's logits", name, actual[kept], expected[kept], kept.tolist())
+                self.has_checked_head = True
 
     def _expected(self, segment: Segment) -> ByProbe:
         """Return what transformers gave at the segment's end, with the exported weights."""

@@ -8,7 +8,7 @@ from stages.lib.probes.report import ValidationReport
 from stages.lib.probes.statistics import divergence
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.spans import Span
-from stages.lib.runtime.speculation.methods import check_takes_guesses
+from stages.lib.runtime.speculation.methods import HEAD_NEEDS_OUR_KERNELS, check_takes_guesses
 from stages.lib.uses.generate.harness import Harness
 from stages.lib.uses.generate.recording import Recording
 
@@ -26,6 +26,8 @@ def judge_guessing(report: ValidationReport, harness: Harness, budget: float) ->
     """
     method = harness.decode_spec.part.speculation
     is_asked = method not in ("auto", "off")
+    if method == "mtp":
+        check_takes_guesses(method, "" if harness.is_paged else HEAD_NEEDS_OUR_KERNELS)
     if not (is_asked or harness.is_paged):
         return report
     with harness.opened(None, Recording()) as sequences:

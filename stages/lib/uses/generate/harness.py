@@ -5,6 +5,8 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.probes.arrays import ByProbe, load_arrays
 from stages.lib.probes.inputs import probe_pixels
@@ -12,13 +14,17 @@ from stages.lib.probes.options import ValidateOptions
 from stages.lib.runtime.bundle import Bundle
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
-from stages.lib.runtime.spans import Features, join_features
+from stages.lib.runtime.spans import Features, Span, join_features
+from stages.lib.runtime.speculation.head import HiddenStates
 from stages.lib.runtime.vision.tower import compiled_grids, encode_image
 from stages.lib.targets import find_target
 from stages.lib.targets.inspection import Inspection, router_of
 from stages.lib.uses.generate.outputs import ReferenceIndex, route_names
 from stages.lib.uses.generate.recording import Recording, RecordingSession
 from stages.lib.uses.generate.trials import Trial, fit_trials, rounds, run_round
+
+_HEAD_CHUNK = 10
+"""The draft head takes its probe in several runs, so that it reads its own keys and values back."""
 
 
 class Harness:
@@ -77,6 +83,23 @@ class Harness:
             sequences = Sequences(spec, sessions[0], sessions[-1])
             self.is_paged = sequences.allocator.takes_tentative
             yield sequences
+
+    def head_logits(self, token_ids: Sequence[int], hidden: np.ndarray) -> np.ndarray:
+        """Run the draft head in float32 on tokens, each with the model's hidden state for the one before."""
+        spec = self.decode_spec
+        files = replace(self._programs[spec.part.name], is_draft_head=True)
+        with closing(
+            self._target.open_inspected(files, self._options, Inspection(exact=True)).session
+        ) as session:
+            head = HiddenStates(session)
+            sequences, logits = head.sequences(spec.draft_head), []
+            step = min(_HEAD_CHUNK, sequences.chunk_length)
+            for start in range(0, len(hidden), step):
+                head.given = {0: (rows := hidden[start : start + step])}
+                logits.append(
+                    sequences.extend({0: Span(token_ids[start : start + len(rows)])}, "all")[0].copy()
+                )
+        return np.concatenate(logits)
 
     def run_trials(
         self,

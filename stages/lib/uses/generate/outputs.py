@@ -8,6 +8,9 @@ from stages.lib.probes.inputs import Passage, Probe
 from stages.lib.uses.generate.predictions import Predictions
 from stages.records import Record
 
+HEAD_LOGITS = "head_logits"
+"""A draft head's logits [tokens, vocabulary], from the second token of one probe on."""
+
 
 def hidden_name(layer: int) -> str:
     """Return the name of a layer's input [tokens, hidden], which only a layerwise reference stores."""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stages.lib.ir.interface import COMP_CTX_LENGTHS, FEATURES, SEQUENCE_LENGTHS
+from stages.lib.ir.interface import COMP_CTX_LENGTHS, FEATURES, HEAD_HIDDEN, SEQUENCE_LENGTHS
 from stages.lib.models.facts import VisionFacts
 from stages.lib.parts import Graph, Part, Speculation
 
@@ -22,6 +22,13 @@ _LANGUAGE = Graph(
     keeps_state=True,
     pack_folder="language",
 )
+_HEAD = Graph(
+    "draft_head",
+    f"{__package__}.wrappers:HeadWrapper",
+    inputs=("input_ids", "position_ids", HEAD_HIDDEN),
+    outputs=("logits",),
+    keeps_state=True,
+)
 _TOWER = Graph(
     "vision",
     f"{__package__}.wrappers:EncoderWrapper",
@@ -39,13 +46,21 @@ VISION = Part("vision", _TOWER)
 
 
 def generation_parts(
-    vision: VisionFacts | None, speculation: Speculation = "auto", *, disaggregated: bool
+    vision: VisionFacts | None,
+    speculation: Speculation = "auto",
+    *,
+    disaggregated: bool,
+    has_head: bool = False,
 ) -> tuple[Part, ...]:
     """Return the language half's parts, and then the tower's if the model is built with one."""
-    language: tuple[Part, ...] = (PREFILL, DECODE) if disaggregated else (LANG,)
-    language = (*language[:-1], replace(language[-1], speculation=speculation))
+    graph = replace(_LANGUAGE, draft_head=_HEAD if has_head else None)
+    if vision is not None:
+        graph = replace(graph, arguments={"takes_images": True})
+    *earlier, last = (
+        replace(part, graph=graph) for part in ((PREFILL, DECODE) if disaggregated else (LANG,))
+    )
+    language = (*earlier, replace(last, speculation=speculation))
     if vision is None:
         return language
-    with_images = replace(_LANGUAGE, arguments={"takes_images": True})
     tower = replace(_TOWER, arguments={"tile": vision.tile and vision.tile.shape})
-    return (*(replace(part, graph=with_images) for part in language), replace(VISION, graph=tower))
+    return (*language, replace(VISION, graph=tower))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stages.lib.ir.interface import Port
+from stages.lib.ir.interface import FINAL_HIDDEN, Port
 from stages.lib.ir.paging import SLOTS, SPANS
 from stages.lib.probes.arrays import ByProbe
 from stages.lib.runtime.session import Session, Tensors
@@ -47,7 +47,7 @@ class RecordingSession:
             if port.startswith(PEAK):
                 layer = int(port.split(".")[1])
                 self._recording.peaks[layer] = max(self._recording.peaks[layer], float(value))
-            elif port.startswith((CHOSEN, HIDDEN_OUT)):
+            elif port.startswith((CHOSEN, HIDDEN_OUT, FINAL_HIDDEN)):
                 by_token = value.reshape(*feeds["input_ids"].shape, -1)
                 for place, probe, _ in self._rows(feeds):
                     self._recording.record(port, probe, by_token[place].copy())

@@ -15,6 +15,7 @@ from stages.lib.probes.inputs import Passage, make_passages, make_probes
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.lib.probes.statistics import Mean, token_losses
 from stages.lib.runtime.text.codec import TextCodec
+from stages.lib.uses.generate.head_reference import HeadReference
 from stages.lib.uses.generate.outputs import ReferenceIndex, save_predictions
 from stages.lib.uses.generate.passes import Pass
 from stages.lib.uses.generate.predictions import Predictions
@@ -38,11 +39,15 @@ def record_reference(run: ReferenceRun) -> None:
             run.run([*original.calls, *predict])
         save_arrays(out, ORIGINAL, original.logits)
         run.round_weights()
+    head = HeadReference(reference, probes) if options.has_draft_head else None
     with Pass(reference, probes, facts.vision, partial(save_arrays, out)) as exported:
+        calls = [*exported.calls, head.run_model] if head else exported.calls
         if run.round_weights:
-            run.run(exported.calls, options.precision)
+            run.run(calls, options.precision)
         else:
-            run.run([*exported.calls, *predict])
+            run.run([*calls, *predict])
+    if head:
+        head.save(out)
     save_arrays(out, ROUNDED if run.round_weights else ORIGINAL, exported.logits)
     ReferenceIndex(
         probes=probes,

@@ -5,6 +5,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+from stages.errors import InputError
 from stages.lib.parts import Part
 from stages.lib.runtime.bundle import DRAFT, Bundle
 from stages.lib.runtime.options import RunOptions
@@ -38,9 +39,8 @@ class Generate(Use):
     def parts(self, request: "Request") -> tuple[Part, ...]:
         vision = request.known_facts.vision if request.known_facts else None
         config = request.config
-        return generation_parts(
-            vision, config.speculation.method, disaggregated=config.mode == "disaggregated"
-        )
+        is_split, has_head = config.mode == "disaggregated", _builds_head(request)
+        return generation_parts(vision, config.speculation.method, disaggregated=is_split, has_head=has_head)
 
     def companions(self, request: "Request") -> Mapping[str, Sequence[str]]:
         settings = request.config.speculation
@@ -75,6 +75,24 @@ class Generate(Use):
         from stages.lib.uses.generate.short_probe import check_program
 
         return check_program(short_probe, program, options)
+
+
+def _builds_head(request: "Request") -> bool:
+    """Say whether the checkpoint's draft head is built, or refuse `mtp` where it cannot be."""
+    settings, facts = request.config.speculation, request.known_facts
+    is_stored = facts is not None and facts.sizes.head_parameters > 0
+    if settings.method != "mtp":
+        return (
+            settings.method == "auto" and not settings.model and is_stored and request.target.runs_draft_head
+        )
+    if not request.target.runs_draft_head:
+        raise InputError(f"speculation.method=mtp is not supported on {request.target_name}. Leave it out.")
+    if facts is not None and not is_stored:
+        raise InputError(
+            "speculation.method=mtp needs a whole checkpoint of Qwen3.5 or Qwen3-Next that holds its draft "
+            "head, the tensors named mtp.*. Fine-tunes often lose them. Leave the method out."
+        )
+    return is_stored
 
 
 USE = Generate()

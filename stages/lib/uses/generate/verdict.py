@@ -35,6 +35,8 @@ def findings(
         summary += f", {reached} of {total} experts reached"
     crossed = coverage(harness, facts, index)
     crossed |= {f"positions past {what}": harness.reach > position for what, position in options.boundaries}
+    if harness.spec.interface.draft_head:
+        crossed["the draft head's logits"] = found.has_checked_head
     report = ValidationReport(
         ok=True,
         summary=summary,

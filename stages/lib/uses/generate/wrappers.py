@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from stages.lib.ir.interface import HEAD_HIDDEN
+from stages.lib.models.draft_head import HEAD, empty_head
 from stages.lib.models.towers import (
     deepstack_layers,
     has_mrope,
@@ -15,7 +17,9 @@ from stages.lib.models.towers import (
     tower_layers,
     tower_of,
 )
+from stages.lib.tracing import patches
 from stages.lib.tracing.patches import tower_attention
+from stages.lib.tracing.patches.attention import Causal
 from stages.lib.tracing.trace_graph import UntraceableError
 from stages.lib.tracing.tracer import Tracer
 from stages.lib.tracing.wrapper import Outputs, Wrapper
@@ -30,6 +34,34 @@ class DecoderWrapper(Wrapper):
 
     def trace(self, tracer: Tracer) -> Outputs:
         return self._trace(tracer, self.model, tracer.marker("batch_size"), tracer.marker("seq_len"))
+
+
+class HeadWrapper(Wrapper):
+    """Traces the draft head. It takes each token with the model's final hidden state for the token before."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._head = empty_head(model)
+        model.add_module(HEAD, self._head)
+        patches.install(self._head)
+
+    def layers(self) -> torch.nn.ModuleList:
+        layers: torch.nn.ModuleList = self._head.layers
+        return layers
+
+    def trace(self, tracer: Tracer) -> Outputs:
+        head, shape = self._head, (tracer.marker("batch_size"), tracer.marker("seq_len"))
+        embeddings = head.embed_tokens(tracer.input("input_ids", shape, torch.int64))
+        positions = tracer.input("position_ids", shape, torch.int64).clamp(min=0)
+        hidden = head.layers[0](
+            embeddings,
+            tracer.input(HEAD_HIDDEN, embeddings.shape),
+            position_embeddings=head.rotary_emb(embeddings, positions),
+            attention_mask=Causal(0),
+            position_ids=positions,
+            cache=None,
+        )
+        return {"logits": head.shared_head(_last_token(tracer, hidden))}
 
 
 class EncoderWrapper(Wrapper):

@@ -12,10 +12,11 @@ import pipeline
 from stages.lib.runtime.sampling.grammar import GrammarCompiler
 from stages.lib.runtime.sampling.sampler import Sampling
 from stages.lib.runtime.scheduling.batcher import Batcher
+from stages.lib.runtime.spans import Span
 from stages.lib.runtime.speculation.drafters import DraftModel
 from stages.lib.runtime.speculation.guessers import Forced, Lookup
 from tests.stages.lib.runtime.serving import drain, request, serve
-from tests.stages.lib.runtime.speculation.guessing import guesses, oracle, speculator
+from tests.stages.lib.runtime.speculation.guessing import FixedCosts, guesses, oracle, speculator
 from tests.stages.lib.targets.cpu.operators import runs_here
 
 pytestmark = pytest.mark.skipif(not runs_here("avx2"), reason="our kernels cannot run here")
@@ -50,8 +51,11 @@ def opened(build):
 
         @cache
         def open_once(model, role):
+            method = "mtp" if role == "head" else "off"
             path = build(*MODELS[model].split(), "seq=short", "until=compile").programs["lang_qpc_path"]
-            return programs.enter_context(pipeline.load_program(path, full_batch_size=3, ctx_len=96))
+            return programs.enter_context(
+                pipeline.load_program(path, full_batch_size=3, ctx_len=96, speculation=method)
+            )
 
         yield open_once
 
@@ -69,6 +73,11 @@ def completion(program, index, prompt, count, has_grammar=False, steps_before=0,
 
 
 def speculating(opened, model, method, answers):
+    if method == "mtp":
+        program = opened(model, "head")
+        made = program.speculator
+        made.costs = FixedCosts()
+        return Batcher(program.sequences, speculator=made)
     program = opened(model, "model")
     program.sequences.release_all()
     if isinstance(method, float):
@@ -96,7 +105,7 @@ def plain(program, requests):
 def test_alone_and_in_a_changing_batch(opened, model, requests):
     program = opened(model, "model")
     answers = plain(program, requests)
-    for method in ("lookup", "itself", "another draft", 1.0, 0.6, 0.0):
+    for method in ("lookup", "itself", "another draft", 1.0, 0.6, 0.0, *["mtp"] * (model == "hybrid")):
         batcher = speculating(opened, model, method, answers)
         served = [completion(program, at, **each) for at, each in enumerate(requests)]
         for each, asked in zip(served, requests, strict=True):
@@ -121,6 +130,30 @@ def test_those_guesses_are_all_right_all_wrong_or_mixed(opened, model):
         shares[method] = accepted / checked
     assert shares["itself"] == shares[1.0] == 1
     assert shares[0.0] == 0 <= shares["another draft"] < 0.1 < shares[0.6] < 0.7
+
+
+def test_the_head_reads_each_token_once_with_the_hidden_state_before_it(opened, monkeypatch):
+    """Its guesses are then those of one pass over the answer, however many were dropped on the way."""
+    batcher, seen = speculating(opened, "hybrid", "mtp", None), {}
+    head, program = batcher.speculator.drafter, opened("hybrid", "head")
+    guess = head.logits
+
+    def watched(guesses):
+        logits = guess(guesses)
+        seen.update({r.length: logits[r].copy() for r in logits if not guesses[r]})
+        return logits
+
+    monkeypatch.setattr(head, "logits", watched)
+    prompt = [*range(40, 110)]
+    (answer,) = serve(batcher, completion(program, 0, prompt, 12, ignore_stop=True, reuse_prefix=False))
+    assert answer.draft_tokens > 10 and len(seen) > 5
+    tokens = prompt + answer.token_ids
+    for at in range(max(seen) - 1):
+        program.sequences.extend({0: Span([tokens[at]])})
+        head._own.given = {0: head._models.latest[0][1]}
+        (logits,) = head.sequences.extend({0: Span([tokens[at + 1]])})[0]
+        assert at + 2 not in seen or (logits == seen[at + 2]).all()
+    head.clear()
 
 
 def test_a_grammar_gives_the_text_that_it_forces(opened):

@@ -59,7 +59,7 @@ def test_a_pack_keeps_its_method_and_its_draft(cli, tmp_path):
     assert one["token_ids"] == other["token_ids"]
     assert one["draft_tokens"] >= one["accepted_tokens"] > other["draft_tokens"] == 0
     assert f"{one['accepted_tokens']} of {one['draft_tokens']} guesses accepted" in drafted.stderr
-    (timed,) = cli("bench", "--program", pack, "--repeats", "1", "--json").json["builds"]
+    (timed,) = cli("bench", "--program", pack, "--repeats=1", "--warmup=0", "--json").json["builds"]
     assert timed["bench"]["measurements"][0]["accepted_tokens"] > 0
 
 
