@@ -23,6 +23,7 @@ SECTIONS = {
         f"release_{name}" for name in ("memory", "prefix", "gap", "smollm2", "granite", "qwen", "first_token")
     ),
     "serving": ("serving",),
+    "speculation": ("lookup_smollm2", "lookup_granite", "draft_smollm2", "run_cost_smollm2", "head_qwen"),
     "validation": ("validation_memory",),
 }
 """For each table, which a page marks with `<!-- title -->`, the benchmarks that fill it."""

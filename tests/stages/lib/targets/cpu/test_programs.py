@@ -17,6 +17,7 @@ from stages.lib.targets.cpu import compilation, library
 from stages.lib.targets.cpu.library import OPERATOR_SET, OWN_GRAPH
 from stages.lib.targets.cpu.own import mixers
 from tests.stages.lib.targets.cpu.operators import each_instruction_set, run, runs_here
+from tests.support import uncovered
 from tests.support.uncovered import uncovered_operators
 
 pytestmark = pytest.mark.skipif(not runs_here("avx2"), reason="our kernels cannot run here")
@@ -108,7 +109,8 @@ def test_a_float16_cache_validates_and_rounds_a_little(build, model, kernels):
 
 def test_a_program_of_another_operator_set_runs_on_the_stock_operators(build, monkeypatch):
     folder = folder_of(build(*DENSE, "until=compile"))
-    monkeypatch.setattr(library, "OWN_GRAPH", "pipeline.cpu.v1000.graph")
+    for module in (library, uncovered):
+        monkeypatch.setattr(module, "OWN_GRAPH", "pipeline.cpu.v1000.graph")
     with pipeline.load_program(folder) as program:
         assert program.runner.endswith("stock operators")
         assert any("python -m pipeline pack" in note for note in program.notes)

@@ -151,3 +151,16 @@ def test_a_pack_runs_in_plain_onnx_runtime(pack, adapter):
     too_long = np.arange(LONGEST_CHUNK + 1)[None]
     with pytest.raises(Exception, match="out of data bounds"):
         session.run(["logits"], {"input_ids": too_long, "position_ids": too_long} | state)
+
+
+def test_lookup_is_off_unless_it_is_asked_for_and_then_gives_the_same_tokens(pack):
+    outputs = []
+    for method in (None, "lookup"):
+        with pipeline.load_program(pack, speculation=method) as program:
+            settings = {"max_new_tokens": 24, "logit_bias": {30: 100.0, 31: 100.0}, "logprobs": 0}
+            outputs += program.generate([[30] * 9 + [31] * 9], **settings).outputs
+    plain, guessed = outputs
+    assert guessed.token_ids == plain.token_ids
+    assert guessed.accepted_tokens > plain.draft_tokens == 0
+    actual, expected = ([each.logprob for each in output.logprobs] for output in (guessed, plain))
+    np.testing.assert_allclose(actual, expected, atol=0.02)
