@@ -52,8 +52,9 @@ def test_a_wheel_elsewhere_builds_the_same_bytes_and_leaves_nothing_behind(tmp_p
 def test_a_wheel_builds_without_a_c_compiler(tmp_path, monkeypatch):
     kernels = "stages/lib/targets/cpu"
     shutil.copytree(REPOSITORY / kernels, tmp_path / kernels, ignore=shutil.ignore_patterns("*.so"))
-    for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE"):
-        shutil.copy(REPOSITORY / name, tmp_path)
+    (tmp_path / "pipeline").mkdir()
+    for name in ("pyproject.toml", "hatch_build.py", "pipeline/version.py", "README.md", "LICENSE"):
+        shutil.copy(REPOSITORY / name, tmp_path / name)
     monkeypatch.setenv("CC", str(tmp_path / "no compiler"))
     (wheel,) = WheelBuilder(str(tmp_path)).build(directory=str(tmp_path), versions=["standard"])
     assert wheel.endswith("py3-none-any.whl")

@@ -91,6 +91,7 @@ CHANGES = {
     "hw.target": ([], "ai100", EXPORT | {"reference"}),
     "hw.provider": (["hw=gpu", "until=compile"], "webgpu", NONE),
     "hw.allow_software": (["hw=gpu", "until=compile"], "true", NONE),
+    "hw.state_memory": ([], "2GB", NONE),
     "hw.threads": ([], "1", NONE),
     "hw.kernels": ([], "stock", {"validate"}),
     "hw.fp16_kv_cache": ([], "true", COMPILE),

@@ -15,7 +15,7 @@ from stages.lib.runtime.results import TokenLogprobs
 
 NOT_FINITE = (
     "The program's logits are not finite: its activations overflow at this precision. "
-    "Build with a wider one and without hw.fp16_kv_cache, or keep the nodes that overflow in fp32."
+    "Build with a wider one and a float32 cache, or keep the nodes that overflow in fp32."
 )
 _LARGE = 1e30
 """Settings are held within this, so that float32 arithmetic on them gives no NaN."""

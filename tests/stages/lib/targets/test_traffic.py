@@ -71,7 +71,7 @@ def test_each_request_gets_what_it_gets_alone(opened, monkeypatch, kind, target)
     )
 
     @settings(
-        max_examples=3 if target == "cpu" else 1,
+        max_examples=3 if target == "cpu" or kind == "dense" else 1,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
