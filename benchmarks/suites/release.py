@@ -68,7 +68,9 @@ def command(side: str, *words: object) -> Any:
 def worker(side: str, checkpoint: Path, slots: int, ctx_len: int) -> Iterator[Callable[..., Any]]:
     """Build a program and open it in a process of its own. Yield a function that has it do a work."""
     sizes = (f"full_batch_size={slots}", f"ctx_len={ctx_len}", "model.vision=false", "until=compile")
-    program = command(side, "--json", f"model={checkpoint}", *sizes).build["programs"]["lang_qpc_path"]
+    plainly = [] if side == RELEASE else ["speculation.method=off"]
+    built = command(side, "--json", f"model={checkpoint}", *sizes, *plainly).build
+    program = built["programs"]["lang_qpc_path"]
     argv = [sys.executable, "-P", str(Path(__file__).with_name("release_worker.py")), program, str(THREADS)]
     environment = os.environ | {
         "PYTHONPATH": str(trees()[side]),
