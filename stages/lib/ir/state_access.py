@@ -21,6 +21,10 @@ class StateAccess:
         """Return what the state holds at `places` [batch, 1, count], as [batch, heads, count, width]."""
         return op.GatherND(state, _indices(op, state, slots, places))
 
+    def read_all(self, op: GraphBuilder, state: Value, slots: Value | None, places: Value) -> Value:
+        """Do as `read` does, where `places` are all of the state's in order, but for those that are empty."""
+        return self.read(op, state, slots, places)
+
     def read_block(self, op: GraphBuilder, state: Value, slots: Value | None, places: Value) -> Value:
         """Do as `read` does, for one of several blocks that together make up the state."""
         return self.read(op, state, slots, places)

@@ -6,14 +6,19 @@ leads the tool's process group and reads a pipe from us, which the kernel closes
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
+
+LOG_LINES_SHOWN = 30
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def run_guarded(command: Sequence[str], log: Path) -> int:
@@ -43,6 +48,22 @@ def run_guarded(command: Sequence[str], log: Path) -> int:
             guard.communicate()
             tool.kill()  # It is dead already, unless someone killed the guard.
             tool.wait()
+
+
+def ending(status: int) -> str:
+    """Say how a tool failed, as the rest of a sentence about it."""
+    if status < 0:
+        return f"was ended by signal {-status}" + (", as when memory runs out" if status == -9 else "")
+    return f"failed with exit status {status}"
+
+
+def log_tail(log: Path) -> str:
+    """Return the end of a tool's log, for an error message."""
+    with log.open(encoding="utf-8", errors="replace") as stream:
+        lines = deque(
+            (f"  {_COLOUR.sub('', line).rstrip()}" for line in stream if line.strip()), LOG_LINES_SHOWN
+        )
+    return "\n".join(["Its last lines:", *lines]) if lines else "It printed nothing."
 
 
 def _guard() -> None:

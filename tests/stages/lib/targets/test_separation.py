@@ -21,6 +21,8 @@ EXCUSED = {
 }
 ORDINARY = {"Gelu", "GatedDeltaNet", "LinearAttention", "RotaryEmbedding"}
 """Kernel ops and transformers' classes have these names too."""
+COMMON = {"MatMulNBits"}
+"""Every target takes this operator of ONNX Runtime's."""
 GENERAL_SETTINGS = {"sdk_version", *(field.name for field in dataclasses.fields(RunOptions))}
 
 
@@ -47,7 +49,7 @@ def private_words(name):
     return found
 
 
-PRIVATE = {"accuracy_level", "qaicrt"}.union(*map(private_words, target_names())) - ORDINARY
+PRIVATE = {"accuracy_level", "qaicrt"}.union(*map(private_words, target_names())) - ORDINARY - COMMON
 PRECISIONS = {str(precision) for name in target_names() for precision in find_target(name).precisions}
 TARGET_PACKAGE = re.compile(rf"stages\.lib\.targets\.({'|'.join(target_names())})\b")
 

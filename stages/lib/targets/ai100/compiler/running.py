@@ -1,7 +1,6 @@
 """Calls the Cloud AI 100 compiler, and explains its failures."""
 
 import shlex
-from collections import deque
 from itertools import filterfalse
 from pathlib import Path
 
@@ -10,11 +9,10 @@ from stages.lib.targets.ai100.compiler.inputs import BINARY, QPC
 from stages.lib.targets.ai100.compiler.node_precision import names_no_nodes
 from stages.lib.targets.ai100.device import sdk
 from stages.lib.targets.compile_options import VendorOptions
-from stages.lib.targets.shared.process import run_guarded
+from stages.lib.targets.shared.process import ending, log_tail, run_guarded
 from stages.progress import Progress
 
 LOG = "compile.log"
-LOG_LINES_SHOWN = 30
 
 
 def compile_program(out: Path, options: VendorOptions, arguments: list[str], progress: Progress) -> None:
@@ -30,9 +28,10 @@ def compile_program(out: Path, options: VendorOptions, arguments: list[str], pro
             raise StageError(f"{compiler} does not start ({error.strerror}). Reinstall the SDK.") from error
     binary = out / QPC / BINARY
     if status != 0 or not binary.is_file() or not binary.stat().st_size:
+        outcome = ending(status) if status else f"reported success, but wrote no {BINARY}"
         raise StageError(
-            f"{compiler.name} of SDK {options.sdk_version} {_ending(status)}. The command:\n"
-            f"  {shlex.join(command)}\n{_log_tail(out / LOG)}"
+            f"{compiler.name} of SDK {options.sdk_version} {outcome}. The command:\n"
+            f"  {shlex.join(command)}\n{log_tail(out / LOG)}"
         )
 
 
@@ -50,15 +49,3 @@ def _installed_compiler(options: VendorOptions) -> Path:
             "Set hw.sdk_root, or leave out hw.sdk_version."
         )
     return compiler
-
-
-def _ending(status: int) -> str:
-    if status < 0:
-        return f"was ended by signal {-status}" + (", as when memory runs out" if status == -9 else "")
-    return f"failed with exit status {status}" if status else f"reported success, but wrote no {BINARY}"
-
-
-def _log_tail(log: Path) -> str:
-    with log.open(encoding="utf-8", errors="replace") as stream:
-        lines = deque((f"  {line.rstrip()}" for line in stream if line.strip()), LOG_LINES_SHOWN)
-    return "\n".join(["Its last lines:", *lines]) if lines else "It printed nothing."

@@ -35,6 +35,7 @@ class Sample:
 
 SAMPLES = (
     Sample("a decoder layer with its cache", None),
+    Sample("a norm of activations of 30,000", "the norms' names in hw.fp32_nodes", tiny_graphs.large_norm),
     Sample("depth-first scheduling", "hw.depth_first=false", hardware=replace(_PLAIN, depth_first=True)),
     Sample("layers as functions", "hw.sub_functions=false", hardware=replace(_PLAIN, sub_functions=True)),
     Sample("MXFP6 weights", "precision=fp16", precision=Precision.MXFP6, tolerance=0.15),

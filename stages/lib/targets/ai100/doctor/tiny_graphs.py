@@ -83,6 +83,13 @@ def nothing(op: KernelGraphBuilder, x: Value, scores: Value) -> Value:
     return x
 
 
+def large_norm(op: KernelGraphBuilder, x: Value, scores: Value) -> Value:
+    """Normalise rows in which one activation is 30,000, as at the first token of many real models."""
+    large = op.Where(np.arange(HIDDEN) == 0, 30000.0, op.Mul(x, 1000.0))
+    result: Value = op.kernel("RmsNorm", large, op.weight("large_norm", "vector", HIDDEN), epsilon=1e-6)
+    return result
+
+
 def experts(op: KernelGraphBuilder, x: Value, scores: Value) -> Value:
     best, chosen = op.TopK(op.Reshape(scores, [-1, EXPERTS]), [CHOSEN], axis=-1, outputs=2)
     stacks = (

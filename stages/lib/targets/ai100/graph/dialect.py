@@ -12,11 +12,12 @@ from onnx_ir import Value
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.scope import Dialect, Scope
 from stages.lib.quantize.schemes import FP16
-from stages.lib.targets.ai100 import int4
+from stages.lib.targets.ai100.graph import int4
 from stages.lib.targets.ai100.graph.functions import FUNCTIONS
 from stages.lib.targets.ai100.graph.operators import CLOUD, NORMS
 from stages.lib.targets.ai100.graph.state_access import CloudStateAccess
 from stages.lib.targets.ai100.graph.traced import REWRITES, separate_products
+from stages.lib.targets.shared.contrib import products
 from stages.lib.targets.shared.kernels import PORTABLE
 from stages.lib.targets.shared.kernels.experts import experts, plain_experts
 
@@ -33,8 +34,8 @@ DIALECT = Dialect(
     kernels=PORTABLE
     | {
         "Experts": partial(experts, scatter=_scatter_integers, unpacked=int4.unpacked),
-        "Linear": int4.linear,
-        "LinearPart": int4.linear_part,
+        "Linear": products.linear,
+        "LinearPart": products.linear_part,
         "PlainExperts": partial(plain_experts, scatter=_scatter_integers, unpacked=int4.unpacked),
         "RmsNorm": _rms_norm,
     },

@@ -1,27 +1,13 @@
 """Chooses the form in which one program computes its experts, by the work that each form would do."""
 
+from functools import partial
+
 from stages.lib.ir.forms import ExpertForm
 from stages.lib.models.facts import ModelFacts
 from stages.lib.parts import Part
 from stages.lib.targets.ai100.options import Hardware
 from stages.lib.targets.compile_options import CompileOptions
-
-GATHERED, DENSE = ExpertForm("gathered"), ExpertForm("dense")
-PACKED = tuple(ExpertForm("packed", piece) for piece in (8, 16, 32, 64, 128, 256))
-ROWS_PER_READ = 128
-"""Reading an expert's weights takes about as long as running this many rows through it.
-
-It is calculated from a device's documented bandwidth and arithmetic, with each row's activations in memory.
-"""
-
-
-def expert_work(form: ExpertForm, tokens: int, count: int, k: int) -> tuple[int, int]:
-    """Return how often a layer of `count` experts reads one's weights, and the rows that it computes."""
-    if form.name == "dense":
-        return count, count * tokens
-    rows = min(form.piece, tokens) if form.name == "packed" else 1
-    pieces = min(tokens * k, (tokens * k + count * (rows - 1)) // rows)
-    return pieces, pieces * rows
+from stages.lib.targets.shared.expert_work import DENSE, GATHERED, PACKED, cheapest_form, expert_work
 
 
 def choose_experts(facts: ModelFacts, options: CompileOptions[Hardware]) -> tuple[ExpertForm, list[str]]:
@@ -34,13 +20,7 @@ def choose_experts(facts: ModelFacts, options: CompileOptions[Hardware]) -> tupl
     runs = {"prefill chunk": chunk} if options.part.prefills else {}
     runs |= {"decode step": shapes.slots} if options.part.decodes else {}
 
-    def cheapest(forms: tuple[ExpertForm, ...], tokens: int) -> ExpertForm:
-        def cost(form: ExpertForm) -> int:
-            reads, rows = expert_work(form, tokens, count, k)
-            return reads * ROWS_PER_READ + rows
-
-        return min(forms, key=cost)
-
+    cheapest = partial(cheapest_form, count=count, k=k)
     # The compiler would unpack every 4-bit expert beforehand, if none had to be gathered first.
     plain = (GATHERED,) if options.precision.quantises else (GATHERED, DENSE)
     if asked != "auto":

@@ -1,4 +1,4 @@
-"""Rewrites what a model's own code leaves in a graph, where that is not known to compile and need not be."""
+"""Rewrites what a model's own code leaves in a graph, where that is not known to compile or to be safe."""
 
 import itertools
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from stages.lib.ir.builder import GraphBuilder, attributes, constant
 from stages.lib.ir.patterns import prune, replace
 from stages.lib.ir.scope import Scope
 from stages.lib.ir.weight_spec import KERNELS
+from stages.lib.targets.shared.kernels.arithmetic import SAFE_POWERS
 
 
 def separate_products(graph: ir.Graph) -> None:
@@ -47,6 +48,7 @@ def _split(op: Scope, x: Value, sizes: Value, *, axis: int, outputs: int) -> tup
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
+    **SAFE_POWERS,
     "Max": lambda op, x, y, outputs: op.at_least(x, y),
     "Min": lambda op, x, y, outputs: op.at_most(x, y),
     "Split": _split,

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from stages.lib.ir.forms import Forms
 from stages.lib.models.facts import ModelFacts
 from stages.lib.quantize.precision import Precision
-from stages.lib.targets.ai100.graph.experts import expert_work
 from stages.lib.targets.ai100.options import Hardware
 from stages.lib.targets.compile_options import CompileOptions
+from stages.lib.targets.shared.expert_work import expert_work
 from stages.lib.targets.sizing import RunWork
 
 FP16_BYTES, FP32_BYTES, MXINT8_BYTES = 2, 4, 33 / 32

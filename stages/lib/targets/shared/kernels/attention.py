@@ -10,6 +10,7 @@ from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.scope import LayerScope, MainScope
 from stages.lib.ir.states import KEYS, VALUES
 from stages.lib.targets.shared.kernels import tokens
+from stages.lib.targets.shared.kernels.arithmetic import exp
 from stages.lib.targets.shared.kernels.cache import EMPTY, Block, FullCache, WindowCache, groups_of_places
 
 _HIDDEN = -(2.0**15)
@@ -108,11 +109,11 @@ def _extend(op: GraphBuilder, before: _Softmax | None, scores: Value) -> tuple[_
     largest = op.ReduceMax(scores, axes=[3])
     if before:
         largest = op.at_least(largest, before.largest)
-    powers = op.Exp(op.Sub(scores, largest))
+    powers = exp(op, op.Sub(scores, largest))
     total = op.Mul(op.Unsqueeze(op.Einsum(powers, equation="bhqk->bhq"), [3]), _SUM_SCALE)
     share = None
     if before:
-        earlier = op.Mul(before.total, op.Exp(op.Sub(before.largest, largest)))
+        earlier = op.Mul(before.total, exp(op, op.Sub(before.largest, largest)))
         total = op.Add(total, earlier)
         share = op.Div(earlier, total)
     return _Softmax(largest, total), op.Mul(powers, op.Div(_SUM_SCALE, total)), share

@@ -105,7 +105,8 @@ def groups_of_places(main: MainScope, block: StateBlock, group: int) -> Value:
 def _read(op: LayerScope, state: Value, block: Block) -> Value:
     assert isinstance(block, StateBlock)
     access = op.options.state_access
-    read = access.read_block if block.count > 1 else access.read
+    is_cut_short = bool(op.options.forms.context.comp_ctx_lengths) and not block.window
+    read = access.read_block if block.count > 1 else access.read if is_cut_short else access.read_all
     return read(op, state, tokens.slots_of(op), op.shared(_read_places, block))
 
 

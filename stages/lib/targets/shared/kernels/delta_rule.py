@@ -1,6 +1,7 @@
 """Lowers the gated delta rule: a token decays the state, corrects it towards its value, and reads it."""
 
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 from onnx_ir import Value
@@ -8,6 +9,7 @@ from onnx_ir import Value
 from stages.lib.ir.builder import END, GraphBuilder
 from stages.lib.ir.scope import LayerScope
 from stages.lib.ir.states import RECURRENT
+from stages.lib.targets.shared.kernels.arithmetic import rms_norm
 from stages.lib.targets.shared.kernels.linear_attention import for_value_heads, write_and_read
 from stages.lib.targets.shared.kernels.recurrence import (
     BLOCK,
@@ -34,6 +36,7 @@ def delta_rule(
     value_heads: int,
     key_width: int,
     value_width: int,
+    norm: Callable[..., Value] = rms_norm,
 ) -> Value:
     state, keep = recall(op, RECURRENT, value_heads, key_width, value_width)
     bounds = (0, key_heads * key_width, 2 * key_heads * key_width, END)
@@ -41,8 +44,8 @@ def delta_rule(
 
     def unit(x: Value) -> Value:
         x = op.Reshape(x, [0, 0, key_heads, key_width])
-        squares = op.Unsqueeze(op.Einsum(x, x, equation="bshd,bshd->bsh"), [3])
-        return for_value_heads(op, op.Div(x, op.Sqrt(op.Add(squares, _EPSILON))), key_heads, value_heads)
+        x = norm(op, x, np.full(key_width, key_width**-0.5), epsilon=_EPSILON / key_width)
+        return for_value_heads(op, x, key_heads, value_heads)
 
     reads, state = recur(
         op,

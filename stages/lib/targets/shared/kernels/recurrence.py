@@ -14,11 +14,14 @@ from onnx_ir import Value
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.scope import LayerScope
 from stages.lib.targets.shared.kernels import tokens
+from stages.lib.targets.shared.kernels.arithmetic import exp
 
 BLOCK = 64
 ROW, COLUMN = np.indices((BLOCK, BLOCK))
 FORGOTTEN = -30.0
 """A log decay below this leaves nothing in float32, and a block's sum of them stays within fp16."""
+STEP_OR_BLOCKS = "The single step for a chunk of one token, and otherwise the blocks."
+"""This is the doc string of each such Where, by which a target that fixes the shapes finds it."""
 
 Update = Callable[..., tuple[Value, Value]]
 """Takes a builder, the state, and inputs [batch, heads, seq, width]. Gives the reads and the new state."""
@@ -53,8 +56,9 @@ def decays(op: GraphBuilder, log_decay: Value) -> Decays:
     up_to = op.value((ROW >= COLUMN).astype(np.float32))
     # Each decay is summed over its own span. A difference of running sums would cancel badly in fp16.
     spans = op.MatMul(up_to, op.Mul(log_decay, (ROW > COLUMN).astype(np.float32)))
-    between = op.Mul(op.Exp(spans), up_to)
-    return Decays(between, op.Exp(op.MatMul(up_to, log_decay)), op.cut(between, 2, BLOCK - 1))
+    between = op.Mul(exp(op, spans), up_to)
+    since_start = exp(op, op.MatMul(up_to, log_decay))
+    return Decays(between, since_start, op.cut(between, 2, BLOCK - 1))
 
 
 def transpose(op: GraphBuilder, x: Value) -> Value:
@@ -78,7 +82,13 @@ def _for_chunks(
     if not lengths:
         return op.choose(is_one_step, step, lambda op: _loop(op, rule.block, state, chunk))
     both = zip(step(op), _unrolled(op, rule.block, state, chunk, max(lengths)), strict=True)
-    return [op.Where(is_one_step, *either) for either in both]
+    return [_step_or_blocks(op, is_one_step, *either) for either in both]
+
+
+def _step_or_blocks(op: GraphBuilder, is_one_step: Value, step: Value, blocks: Value) -> Value:
+    chosen: Value = op.Where(is_one_step, step, blocks)
+    op.nodes[-1].doc_string = STEP_OR_BLOCKS
+    return chosen
 
 
 def _unrolled(
