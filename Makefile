@@ -47,6 +47,6 @@ $(RUNS): pyproject.toml constraints.txt $(KERNELS) | $(BIN)/python
 
 $(TESTS): pyproject.toml constraints.txt $(KERNELS) | $(BIN)/python
 	@echo "Installing the pinned dependencies and the test tools into .venv" >&2
-	@$(INSTALL) '.[dev,eval,gpu,parquet,ray,s3,serve]' >&2
+	@$(INSTALL) '.[dev,eval,gpu,hexagon,parquet,ray,s3,serve]' >&2
 	@$(BIN)/python -m compileall -q pipeline stages
 	@touch $@ $(RUNS)

@@ -57,7 +57,8 @@ def _run_given(arguments: argparse.Namespace, console: Console) -> int:
         _require_work(settings := given.sections["evaluate"])
         with open_stored(given.stored, given.run_options, arguments, console) as program:
             card, done = given.card, replace(given.as_build(), notes=list(program.notes))
-        simulates = card is None and given.target.narrow_floats(()) is not None
+        narrow = given.target.narrow_floats(())
+        simulates = narrow is not None and narrow.is_simulated and card is None
         device = RunsOn(given.stored.bundle.main_spec.target, card, simulates, given.run_options)
         try:
             report = evaluate(given.stored.bundle, device, settings, console.progress)

@@ -28,6 +28,7 @@ from stages.lib.ir.interface import WEIGHTS_FILE, WEIGHTS_FILES
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
 from stages.lib.runtime.bundle import BINARY_FOLDER, GENERATION_CONFIG, PROBE_FILE, Bundle, PartFiles, Parts
+from stages.lib.targets import find_target
 from stages.progress import Advance, Progress
 from stages.records import Record
 from stages.user_cache import cache_root
@@ -150,7 +151,7 @@ def _program(folder: Path, packed: PurePosixPath) -> Files:
     files: Files = {packed / path.relative_to(folder).as_posix(): path for path in own}
     spec = ProgramSpec.read(folder)
     graph, weights = Path(os.path.normpath(folder / spec.graph)), folder.parent / WEIGHTS_FILE
-    if weights.is_file() and graph.is_file():
+    if weights.is_file() and graph.is_file() and find_target(spec.target).ships_graph:
         # ONNX looks for weights only beside the graph or below it.
         name = f"{spec.part.name}.onnx" if files.pop(packed / spec.graph, None) else graph.name
         files[packed / ProgramSpec.FILE] = replace(spec, graph=f"../{name}").encode()

@@ -39,7 +39,7 @@ def vendor_tasks(request: Request) -> list[Task]:
             binary = weight_bytes(request, options.part.graph, options.precision)
             reads = {"export": call.export_files, "prepared": call.prepared_files}
             task = _task(call.options, options.part, resource=call.resource, files=call.files, reads=reads)
-            tasks.append(replace(task, disk=binary, memory=2 * binary + LIGHT_MEMORY))
+            tasks.append(replace(task, disk=binary, memory=call.memory(binary) + LIGHT_MEMORY))
     return tasks
 
 

@@ -114,7 +114,7 @@ def _running_the_program(request: Request, further_memory: int) -> Task:
         RunsOn(
             request.target_name,
             card,
-            narrow is not None and card is None,
+            narrow is not None and narrow.is_simulated and card is None,
             request.run_options,
             request.kernels.identity,
         ),

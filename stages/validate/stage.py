@@ -44,7 +44,8 @@ def _judge_correctness(
         notes = (*notes, f"{overflow}. {narrow.waiver or narrow.remedy}")
     cases = {"transformers' own reading of the checkpoint's tensors": weights.loaded_by_transformers}
     if narrow:
-        cases[f"the card's own {narrow.name} arithmetic and compiler"] = options.card is not None
+        compiler = " and compiler" * narrow.is_simulated
+        cases[f"the card's own {narrow.name} arithmetic{compiler}"] = options.card is not None
     peak = finite(max(found.peaks.values(), default=None))
     report = replace(found.report, notes=notes, weights_checked=weights.checked, peak_activation=peak)
     report = report.having_tried(cases)

@@ -30,6 +30,7 @@ def tasks(request: Request) -> list[Task]:
         may_run_whole=may_run_whole(request),
         card=request.card,
         kernels=request.kernels.identity,
+        emulated_runs=None if request.card else request.target.emulated_runs(request.facts, programs),
         narrow_floats=request.target.narrow_floats(programs),
         overflow_cause=request.target.overflow_cause(programs),
         random_weights=settings.random_weights,

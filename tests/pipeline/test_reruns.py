@@ -15,6 +15,7 @@ COMPILE = {"compile"} | VALIDATE
 EXPORT = {"export"} | COMPILE
 WEIGHTS = STAGES - {"transform"}
 AI100 = ["hw=ai100", "mode=disaggregated"]
+HEXAGON = ["hw=hexagon"]
 CALIBRATE = {"calibrate", "reference"} | EXPORT
 CALIBRATED = ["precision=int4", "quantize.calibration=self"]
 MINIATURE = ["model=llama"]
@@ -92,6 +93,9 @@ CHANGES = {
     "hw.provider": (["hw=gpu", "until=compile"], "webgpu", NONE),
     "hw.allow_software": (["hw=gpu", "until=compile"], "true", NONE),
     "hw.state_memory": ([], "2GB", NONE),
+    "hw.chip": (HEXAGON, "qcs9075", COMPILE),
+    "hw.binary_size": (HEXAGON, "2GiB", COMPILE),
+    "hw.host_binaries": (HEXAGON, "false", COMPILE),
     "hw.threads": ([], "1", NONE),
     "hw.kernels": ([], "stock", {"validate"}),
     "hw.fp16_kv_cache": ([], "true", COMPILE),

@@ -15,6 +15,8 @@ from stages.lib.probes.passages import PASSAGES
 Grid = tuple[int, int]
 Encode = Callable[[str], Sequence[int]]
 
+SHORT_PROBE = "recipe"
+"""This probe's prompt is long enough for the kernels of prefill, and short enough to take little time."""
 LONG_PROMPT = 277
 """This is more than two chunks of 128, and a prime, so that the last chunk is padded whatever its length."""
 MAX_IMAGE_TOKENS = 1600
@@ -64,7 +66,7 @@ def make_probes(
     probes = [
         _probe("essay", text(prose.ESSAY, LONG_PROMPT + 24), 24),
         _probe("code", text(prose.CODE, 7 + 16), 16),
-        _probe("recipe", text(prose.RECIPE, 45 + 20), 20),
+        _probe(SHORT_PROBE, text(prose.RECIPE, 45 + 20), 20),
         _probe("question", text(prose.QUESTION, 1 + 4), 4),
         *([_boundary_probe(short, text)] if short else ()),
         *(_image_probes(facts.vision, image_sizes, text) if facts.vision else ()),

@@ -34,6 +34,8 @@ class ValidateOptions:
     """Whether a model that cannot be cut into layers may be run whole instead."""
     card: str | None = None
     """The card and driver that run the programs. None means the host."""
+    emulated_runs: int | None = None
+    """About how many runs there is time for, where a vendor's emulator stands in for the card."""
     kernels: str = ""
     """The kernels that the host runs. A verdict on some says nothing of others."""
     narrow_floats: NarrowFloats | None = None
@@ -46,7 +48,12 @@ class ValidateOptions:
     @property
     def simulates(self) -> bool:
         """Whether the host must round as the device would, since there is no card to measure on."""
-        return self.narrow_floats is not None and not self.card
+        return self.narrow_floats is not None and not self.runs_binary
+
+    @property
+    def runs_binary(self) -> bool:
+        """Whether a device or its emulator runs the shipped program, which it can do only whole."""
+        return self.card is not None or self.emulated_runs is not None
 
     def not_finite(self, runner: str) -> str:
         """Explain infinities in a program that was right when all of its arithmetic was float32."""

@@ -80,3 +80,5 @@ class NarrowFloats:
     """A sentence that tells the user what to do about an activation beyond `largest`."""
     waiver: str | None = None
     """A sentence on how the user has provided for such activations. They are then noted, not refused."""
+    is_simulated: bool = True
+    """Whether, without a card, the host rounds as the device would. If not, an emulator runs the binary."""

@@ -1,8 +1,10 @@
 """Declares the options of the two steps of compiling: preparing, which is ours, and the vendor's call."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Generic, TypeVar
 
 from stages.lib.ir.forms import Forms
@@ -83,3 +85,14 @@ class VendorCall:
     """The user's own files and folders that the arguments name, as absolute paths."""
     resource: str | None = None
     """What a Ray node must declare to be given the call."""
+    memory: Callable[[int], int] = field(default=lambda weights: 2 * weights, compare=False)
+    """Takes the bytes of the program's weights, and estimates the compiler's memory."""
+
+
+@contextmanager
+def beside_the_weights(graph: Path, export: Path) -> Iterator[Path]:
+    """Lend a copy of the graph in the export's folder. ONNX takes no weights from above, or through links."""
+    with NamedTemporaryFile(prefix=".compiling-", suffix=".partial.onnx", dir=export) as copy:
+        copy.write(graph.read_bytes())
+        copy.flush()
+        yield Path(copy.name)

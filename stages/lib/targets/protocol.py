@@ -52,6 +52,8 @@ class VendorCompiled(Protocol[VendorSettings, Hardware]):
     The defaults suit every other target.
     """
 
+    ships_graph: bool = True
+    """Whether a program may run from its graph. If only its binary runs, a pack has no graph or weights."""
     uncompiled_note: str | None = None
     """What the user is told of a program that was prepared, but for which no vendor's compiler ran."""
 
@@ -78,6 +80,10 @@ class VendorCompiled(Protocol[VendorSettings, Hardware]):
     def compile(self, out: Path, options: VendorOptions, arguments: list[str], progress: Progress) -> None:
         """Make the call that `vendor_call` described. It writes only `out/qpc/` and `out/*.log`."""
         raise StageError(f"{options.target} describes a vendor's call, so it must define `compile`.")
+
+    def emulated_runs(self, facts: ModelFacts, programs: Sequence[CompileOptions[Hardware]]) -> int | None:
+        """Return about how many runs validation can afford, if without a card an emulator runs the binary."""
+        return None
 
     def narrow_floats(self, programs: Sequence[CompileOptions[Hardware]]) -> NarrowFloats | None:
         """Describe the type that the device computes these programs in. None means float32."""

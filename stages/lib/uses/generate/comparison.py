@@ -11,6 +11,7 @@ from stages.lib.ir.interface import FEATURES
 from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.arrays import load_arrays
 from stages.lib.probes.comparison import Findings, ValidationRun
+from stages.lib.probes.inputs import SHORT_PROBE
 from stages.lib.probes.report import ValidationReport
 from stages.lib.probes.statistics import tolerance_for
 from stages.lib.targets.inspection import WHOLE, Segment, by_layer
@@ -22,8 +23,6 @@ from stages.lib.uses.generate.outputs import ReferenceIndex
 from stages.lib.uses.generate.short_probe import ShortProbe, TowerAnswer
 from stages.lib.uses.generate.verdict import drift_budget, findings, judge_cost, judge_loss
 
-_PROBE = "recipe"
-"""Its prompt is long enough for the kernels of prefill, and short enough to take little time."""
 _FLOAT32, _NARROWER = 0.005, 0.08
 """The least tolerances, for a program that computes in float32 and for one whose activations are rounded."""
 
@@ -49,7 +48,11 @@ class LogitComparison:
         harness, options = self._harness, self._options
         report = judge_loss(report, self._facts, self._index, options)
         cost = self._measure_cost()
-        report = replace(report, runner=harness.runner, kl_is_estimate=options.simulates)
+        report = replace(
+            report, runner=self._shipped.runner or harness.runner, kl_is_estimate=options.simulates
+        )
+        if options.emulated_runs is not None:
+            report = replace(report, notes=(*report.notes, _what_was_emulated(self._shipped)))
         report = judge_cost(report, cost, harness.spec.precision, options)
         return judge_guessing(report, harness, drift_budget(options, harness.spec.precision))
 
@@ -65,9 +68,7 @@ class LogitComparison:
 
     @cached_property
     def _shipped(self) -> CostRun:
-        return CostRun(
-            self._harness, self._reference, self._facts.vocab_size, simulate=self._options.simulates
-        )
+        return CostRun(self._harness, self._reference, self._facts.vocab_size, self._options)
 
     def _measure_cost(self) -> Cost:
         """Run the program as it is shipped, unless the comparison has already done the same arithmetic."""
@@ -75,8 +76,8 @@ class LogitComparison:
         differs = options.card or options.simulates or found.near_ties or not harness.computes_as_shipped
         if not (differs or found.is_layerwise or harness.passages):
             return shipped.measure(found.logits, found.features)
-        segments = [WHOLE] if options.card else found.segments
-        total = len(segments) * (1 + len(harness.passages))
+        segments = [WHOLE] if options.runs_binary else found.segments
+        total = len(segments) * (1 + len(shipped.passages))
         with self._progress.task("Running the program as it is shipped", total) as advance:
             cost = shipped.run(segments, advance)
         strays = math.inf > cost.drift > drift_budget(options, harness.spec.precision)
@@ -85,10 +86,18 @@ class LogitComparison:
         return cost
 
 
+def _what_was_emulated(shipped: CostRun) -> str:
+    probes = ", ".join(f"{trial.name} ({trial.length} tokens)" for trial in shipped.trials)
+    return (
+        f"The emulator is slow, so the binary ran only {len(shipped.passages)} of the passages, and these "
+        f"probes: {probes}. Its graph ran every probe in float32."
+    )
+
+
 def _short_probe(harness: Harness, shipped: CostRun, reference: Path) -> ShortProbe:
     """Return the probe, with tolerances that follow from how the shipped program has just answered it."""
     least = _NARROWER if harness.spec.precision.rounds else _FLOAT32
-    trial = max((t for t in harness.trials if t.name in shipped.logits), key=lambda t: t.name == _PROBE)
+    trial = max(shipped.trials, key=lambda trial: trial.name == SHORT_PROBE)
     ids = trial.probe.token_ids
     probe = ShortProbe.of(
         ids[: trial.prompt],

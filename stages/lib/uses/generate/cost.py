@@ -8,12 +8,14 @@ import numpy as np
 
 from stages.lib.probes.arrays import ORIGINAL, ROUNDED, ByProbe, load_arrays
 from stages.lib.probes.inputs import Passage
+from stages.lib.probes.options import ValidateOptions
 from stages.lib.probes.statistics import Mean, divergence
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.spans import Features, Span
 from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, WHOLE, Inspection, Segment
 from stages.lib.uses.generate.harness import Harness
 from stages.lib.uses.generate.outputs import load_predictions
+from stages.lib.uses.generate.rationing import ration
 from stages.lib.uses.generate.recording import Recording
 from stages.lib.uses.generate.trials import Trial
 from stages.progress import Advance
@@ -45,13 +47,18 @@ class Cost:
 class CostRun:
     """Runs the trials and the passages on the program as it is shipped, or on a simulation of its device."""
 
-    def __init__(self, harness: Harness, reference: Path, vocab_size: int, *, simulate: bool) -> None:
-        self._harness, self._reference, self._simulate = harness, reference, simulate
+    def __init__(self, harness: Harness, reference: Path, vocab_size: int, options: ValidateOptions) -> None:
+        self._harness, self._reference, self._simulate = harness, reference, options.simulates
         self._step = max(1, _LOGITS_AT_ONCE // (harness.shapes.slots * vocab_size))
-        # The host has crossed the boundaries already, and only a card could cross them differently.
-        self._trials = [t for t in harness.trials if harness.has_card or not t.probe.stops_at_all]
-        self._text = [trial for trial in self._trials if not trial.probe.grids]
-        self._images = [trial for trial in self._trials if trial.probe.grids]
+        # The host has crossed the boundaries already, and only a binary could cross them differently.
+        self.trials = [t for t in harness.trials if options.runs_binary or not t.probe.stops_at_all]
+        self.passages: Sequence[Passage] = harness.passages
+        if (runs := options.emulated_runs) is not None:
+            self.trials, self.passages = ration(
+                self.trials, self.passages, runs, harness.shapes.prefill_seq_len
+            )
+        self._text = [trial for trial in self.trials if not trial.probe.grids]
+        self._images = [trial for trial in self.trials if trial.probe.grids]
         self._rounded = load_arrays(reference, ROUNDED)
         self._original = self._rounded | load_arrays(reference, ORIGINAL)
         self.same_weights = self._rounded or self._original
@@ -59,6 +66,8 @@ class CostRun:
         self.features: dict[str, Features] = {}
         self.logits: ByProbe = {}
         """The trials' logits as the program is shipped. `features` has the tower's outputs."""
+        self.runner = ""
+        """What `run` ran it on. An inspection that comes later may run elsewhere."""
         self._scores: list[_Scores] = []
 
     def run(self, segments: Sequence[Segment], advance: Advance) -> Cost:
@@ -68,7 +77,9 @@ class CostRun:
         """
         inspection = Inspection(simulate=True) if self._simulate else None
         self.features = self._harness.encode_images(inspection, Recording())
-        return self.measure(self._run(segments, inspection, self._harness.passages, advance), self.features)
+        logits = self._run(segments, inspection, self.passages, advance)
+        self.runner = self._harness.runner
+        return self.measure(logits, self.features)
 
     def steered_drift(self, segments: Sequence[Segment]) -> float:
         """Return the drift of the last run, without what follows from its choosing other experts.
@@ -116,7 +127,7 @@ class CostRun:
             recording, is_last = Recording(given), segment.stop is None
             edits = replace(inspection or Inspection(), segment=segment, all_logits=is_last)
             with harness.opened(edits if inspection or segment != WHOLE else None, recording) as sequences:
-                logits = harness.run_trials(sequences, self._trials, recording, self.features)
+                logits = harness.run_trials(sequences, self.trials, recording, self.features)
                 advance(1)
                 for dealt in _deal(passages, sequences.slots):
                     recording.names = {slot: passage.name for slot, passage in dealt.items()}

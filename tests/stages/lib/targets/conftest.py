@@ -34,3 +34,9 @@ def adapter():
         if not discovery.adapters():
             missing("a Vulkan driver, such as mesa-lavapipe, which .ci/run installs into .tools")
         yield discovery.adapters()[0]
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    """Qualcomm's compiler for Hexagon, which the extra of that name installs."""
+    package("onnxruntime_qnn")

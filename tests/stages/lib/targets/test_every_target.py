@@ -21,6 +21,7 @@ from stages.lib.targets import find_target, target_names
 from stages.lib.targets.protocol import Step
 from stages.records import decode
 from tests.support.checkpoints import miniature, one_pass, pretrained
+from tests.support.hexagon import FP16_TOLERANCE
 from tests.support.manual import ROOT
 from tests.support.parts import PARTS
 
@@ -43,6 +44,8 @@ def target(name):
 def device(name, request):
     if name == "gpu":
         request.getfixturevalue("adapter")
+    if name == "hexagon":
+        request.getfixturevalue("compiler")
 
 
 @pytest.fixture
@@ -157,7 +160,10 @@ def test_a_pack_that_was_moved_answers_as_transformers_does(target, device, run,
         logits = program.logits(PROMPTS)
         outputs = program.generate(PROMPTS, max_new_tokens=5, ignore_stop=True).outputs
     expected = np.stack([logits_of(prompt)[-1] for prompt in PROMPTS])
-    np.testing.assert_array_less(relative_error(logits, expected), TOLERANCE)
+    narrow = target.narrow_floats([])
+    is_real_fp16 = narrow is not None and not narrow.is_simulated  # One rounding is more than TOLERANCE.
+    limit = FP16_TOLERANCE if is_real_fp16 else TOLERANCE
+    np.testing.assert_array_less(relative_error(logits, expected), limit)
     for prompt, output in zip(PROMPTS, outputs, strict=True):
         greedy = logits_of([*prompt, *output.token_ids])[len(prompt) - 1 : -1].argmax(-1)
         assert list(output.token_ids) == greedy.tolist()
