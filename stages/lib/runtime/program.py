@@ -81,7 +81,8 @@ class Program(BaseProgram):
                     "hold state differently, so build both for the devices that this machine has."
                 )
             spec = as_opened(specs[0])
-            weights = sum(s.interface.weights * s.precision.bytes_per_weight for s in bundle.specs.values())
+            every = (s for model in (bundle, *bundle.companions.values()) for s in model.specs.values())
+            weights = sum(s.interface.weights * s.precision.bytes_per_weight for s in every)
             budget = options.state_bytes or default_budget(round(weights))
             guessing = open_guessing(self, spec, sessions, options, budget)
             self._sequences, speculator = guessing.sequences, guessing.speculator

@@ -30,10 +30,8 @@ def choose_methods(
     if method == "auto":
         if is_paged and has_same_bits and not why_not:
             return ("lookup", *drafters[:1]), ""
-        note = (
-            "The draft is not used, since it could decide a near-tie here. speculation.method=draft uses it."
-        )
-        return (), note * ("draft" in drafters and not why_not)
+        reason = why_not or "it could decide a near-tie. speculation.method=draft uses it anyway"
+        return (), unused_draft(reason) if "draft" in drafters else ""
     if method == "off":
         return (), ""
     if method != "lookup" and method not in drafters:
@@ -44,6 +42,10 @@ def choose_methods(
         return (), f"speculation.method={method} is off here, because {why_not}."
     check_takes_guesses(method, why_not)
     return (method,), ""
+
+
+def unused_draft(reason: str) -> str:
+    return f"The draft is not used here, because {reason}."
 
 
 def check_takes_guesses(method: str, why_not: str, whose: str = "this program") -> None:

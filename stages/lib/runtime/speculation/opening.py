@@ -15,7 +15,7 @@ from stages.lib.runtime.session import Session
 from stages.lib.runtime.speculation.drafters import Drafter, DraftModel
 from stages.lib.runtime.speculation.guessers import Forced, Lookup
 from stages.lib.runtime.speculation.head import DraftHead, HiddenStates
-from stages.lib.runtime.speculation.methods import check_takes_guesses, choose_methods
+from stages.lib.runtime.speculation.methods import check_takes_guesses, choose_methods, unused_draft
 from stages.lib.runtime.speculation.speculator import Speculator
 from stages.lib.runtime.state.slots import whole_state_bytes
 
@@ -52,10 +52,15 @@ def open_guessing(
         facts.check_context(options.ctx_len)
         session = program.open_part(own, DRAFT)
         with _sharing(budget, spec, own) as share:
-            sequences = Sequences(spec, sessions[0], sessions[-1], budget - share)
+            shared = Sequences(spec, sessions[0], sessions[-1], budget - share)
             drafts = Sequences(own, session, session, share)
-        check_takes_guesses(DRAFT, drafts.why_no_guesses, "this draft")
-        drafter = DraftModel(drafts, program.facts.vocab_size, facts.vocab_size, program.facts.stop_token_ids)
+        if options.speculation == DRAFT:
+            check_takes_guesses(DRAFT, drafts.why_no_guesses, "this draft")
+        if drafts.why_no_guesses:
+            methods, note = tuple(m for m in methods if m != DRAFT), unused_draft(drafts.why_no_guesses)
+        else:
+            sequences, stops = shared, program.facts.stop_token_ids
+            drafter = DraftModel(drafts, program.facts.vocab_size, facts.vocab_size, stops)
     elif "mtp" in methods:
         model, head = HiddenStates(sessions[-1]), HiddenStates(program.open_part(decode, head=True))
         with _sharing(budget, spec, spec.draft_head) as share:

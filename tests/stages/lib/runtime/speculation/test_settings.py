@@ -63,6 +63,14 @@ def test_a_pack_keeps_its_method_and_its_draft(cli, tmp_path):
     assert timed["bench"]["measurements"][0]["accepted_tokens"] > 0
 
 
+def test_a_draft_that_cannot_drop_tokens_here_is_left_out_unless_it_is_asked_for(build):
+    built = build(*LLAMA, "speculation.model=falcon_h1", "speculation.method=draft", "until=compile")
+    with opened(built, kernels="stock") as program:
+        assert program.speculation == () and "The draft is not used here" in program.notes[-1]
+    with pytest.raises(pipeline.InputError, match="not supported for this draft"):
+        opened(built, kernels="stock", speculation="draft")
+
+
 def test_a_draft_shares_the_budget_for_state(build):
     built = build(*DRAFTED, "speculation.method=draft")
     sizes = {"state_memory": "8MB", "full_batch_size": 200}

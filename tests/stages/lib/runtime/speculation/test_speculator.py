@@ -1,16 +1,20 @@
 """Which guesses are made, over a toy program whose logits are a checksum of all that a slot has been fed."""
 
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from stages.errors import StageError
+from stages.lib.ir.interface import FINAL_HIDDEN
 from stages.lib.runtime.scheduling.batcher import Batcher
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.speculation.drafters import DraftModel
 from stages.lib.runtime.speculation.estimates import Costs
 from stages.lib.runtime.speculation.guessers import Guess, Lookup
+from stages.lib.runtime.speculation.head import DraftHead, HiddenStates
 from tests.stages.lib.runtime.serving import TURN_END, drain, least_budget, request, serve, traffic
 from tests.stages.lib.runtime.speculation.guessing import guesses, oracle, speculator
 from tests.stages.lib.runtime.test_batcher import KINDS, alone
@@ -41,6 +45,24 @@ def test_traffic_that_shares_prefixes_and_runs_short_of_memory(target, kinds, dr
     accepted, checked = guesses(served)
     assert 0 < accepted < checked
     assert not any(map(own.length, range(own.slots)))
+
+
+@pytest.mark.parametrize("kinds", KINDS[1:3], ids=str)
+def test_a_head_follows_requests_that_are_set_aside_and_runs_short_of_memory_itself(kinds):
+    def tight(kinds):
+        def run(feeds):
+            return session.run(feeds) | {FINAL_HIDDEN: feeds["input_ids"][..., None]}
+
+        session, spec = PagedToySession(kinds), toy_spec("cpu", full_batch_size=3, chunk=9, kinds=kinds)
+        wrapper = HiddenStates(SimpleNamespace(run=run, pools=session.pools))
+        return wrapper.sequences(spec, least_budget(partial(wrapper.sequences, spec))), wrapper
+
+    (sequences, models), (own, wrapper) = tight(kinds), tight(["full"])
+    made = speculator(sequences, drafter=DraftHead(own, wrapper, models))
+    served = traffic(Batcher(sequences, [TURN_END], made), sequences, seed=5, requests=60)
+    for each in served:
+        assert each.wait().token_ids == alone(each)[: len(each.token_ids)]
+    assert guesses(served)[1] > 50 and own.allocator.used_bytes == 0
 
 
 def test_right_guesses_spare_runs_up_to_the_end_of_the_context():
