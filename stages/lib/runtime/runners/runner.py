@@ -18,7 +18,7 @@ class StepLimits:
     in_all: int
     per_prompt: int
     beside_answers: int
-    """What replaces `in_all` while other calls' answers wait for the step's end."""
+    """What replaces `in_all` while other calls' answers wait, unless a prompt fits per_prompt whole."""
     padded_to: int = 1
     """A piece of a prompt counts as the next multiple of this."""
 

@@ -171,6 +171,8 @@ class RequestScheduler:
         unserved = (request for request in behind if request.slot != NO_SLOT)
         while request := next(unserved, None) or self._next_in_turn():
             room = (limits.beside_answers if answered - {request.call} else limits.in_all) - spent
+            if not spent and request.length <= limits.per_prompt:
+                room = limits.per_prompt  # Cutting a short prompt would read a mixture's experts again.
             if room <= 0 or (request.slot == NO_SLOT and not self._admit(request)):
                 break
             start = self._computed(request)

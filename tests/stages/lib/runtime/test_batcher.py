@@ -120,8 +120,8 @@ def test_tokens_are_passed_on_before_the_next_step():
 def test_a_paged_run_takes_a_prompt_s_chunk_together_with_other_requests_tokens():
     batcher = Batcher(sequences := toy_sequences("paged", full_batch_size=2, chunk=8))
     started(batcher, request([1, 2], 30))
-    started(batcher, request(range(10, 17), 1))
-    assert sequences.session.shapes == [(2,), (1, 3), (1, 3), (1, 1)]
+    started(batcher, request(range(10, 20), 1))
+    assert sequences.session.shapes == [(2,), (1, 3), (1, 3), (1, 3), (1, 1)]
 
 
 @pytest.mark.parametrize("target", ["cpu", "ai100"])

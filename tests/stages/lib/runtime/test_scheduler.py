@@ -65,8 +65,16 @@ def test_a_prompt_goes_in_chunks_and_then_a_token_at_a_time():
 def test_a_step_takes_a_smaller_chunk_together_with_the_tokens_of_other_calls():
     (plan := Plan()).add(a=request(text(5), 9))
     plan.step()
-    plan.add(b=request(text(100, 7), 2))
-    assert [plan.step() for _ in range(4)] == [{"a": 1, "b": count} for count in (48, 48, 4, 1)]
+    plan.add(b=request(text(130, 7), 2))
+    assert [plan.step() for _ in range(4)] == [{"a": 1, "b": count} for count in (48, 48, 34, 1)]
+
+
+def test_a_prompt_that_fits_a_chunk_is_not_cut_for_other_calls():
+    (plan := Plan()).add(a=request(text(5), 9))
+    plan.step()
+    plan.add(b=request(text(128, 7), 2))
+    plan.add(c=request(text(100, 900), 2))
+    assert [plan.step() for _ in range(2)] == [{"a": 1, "b": 128}, {"a": 1, "b": 1, "c": 100}]
 
 
 def test_short_prompts_share_a_step_and_one_call_s_answers_are_decoded_together():
