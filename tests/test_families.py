@@ -98,7 +98,7 @@ def test_no_type_fails_but_the_one_that_the_page_explains():
     }
     assert list(failures) == [("phimoe", "gpu")]
     assert failures["phimoe", "gpu"].startswith("The program's graph is right, but running in fp16")
-    assert "`phimoe` fails there in `fp16`" in manual
+    assert "`phimoe` fails on `gpu` in `fp16`" in manual
 
 
 @pytest.fixture(scope="module")

@@ -68,7 +68,7 @@ def try_type(model_type: str, targets: Sequence[str] = TARGETS) -> Row:
 
 def _outcome(model_type: str, target: str, build: pipeline.Build) -> Outcome:
     if build.ok and build.validation:
-        stock = _left_to_stock(build) if target == "cpu" else ""
+        stock = _left_to_stock(build) if target == "cpu" else _left_to_the_cpu(build.validation["notes"])
         return Outcome("validated", f"{build.validation['max_error']:.0e}{stock}")
     cause = re.sub(r"^Model type \S+ cannot be built: | \(in \S+, \S+\)| See docs/.*", "", str(build.error))
     cause = re.sub(r"(?s)(?<=does not shrink) \(.*\)| Choose a wider precision.*|\sSee /.*", "", cause)
@@ -84,6 +84,13 @@ def _left_to_stock(build: pipeline.Build) -> str:
     return f"; stock {', '.join(names)}" if names else ""
 
 
+def _left_to_the_cpu(notes: Sequence[str]) -> str:
+    """Name the operators that a vendor's compiler did not take."""
+    lists = re.findall(r"the compiler left (.*?) to the CPU", " ".join(notes))
+    names = sorted({each.split()[-1] for listed in lists for each in listed.split(", ")})
+    return f"; {', '.join(names)} on the CPU" if names else ""
+
+
 def render(rows: Mapping[str, Row]) -> str:
     targets = list(dict.fromkeys([*TARGETS, *(target for row in rows.values() for target in row)]))
     built, refused = [], defaultdict(list)
@@ -93,7 +100,13 @@ def render(rows: Mapping[str, Row]) -> str:
         else:
             built.append([f"`{name}`", *(_cell(row[t]) if t in row else _UNTRIED for t in targets)])
     validated = Counter(t for row in rows.values() for t in row if row[t].verdict == "validated")
-    *counts, last_count = (f"{validated[target]} on `{target}`" for target in targets)
+    untried = Counter(
+        t for _, *cells in built for t, cell in zip(targets, cells, strict=True) if cell == _UNTRIED
+    )
+    *counts, last_count = (
+        f"{validated[t]} on `{t}`" + f", where {untried[t]} of those below were not tried" * bool(untried[t])
+        for t in targets
+    )
     lines = [
         "## Results",
         "",

@@ -82,3 +82,5 @@ class NarrowFloats:
     """A sentence on how the user has provided for such activations. They are then noted, not refused."""
     is_simulated: bool = True
     """Whether, without a card, the host rounds as the device would. If not, an emulator runs the binary."""
+    max_drift: float | None = None
+    """The KL that this type may add to that of the weights, where every precision computes in it alone."""

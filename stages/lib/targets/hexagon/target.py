@@ -136,9 +136,8 @@ class Hexagon(Target[Settings, Hardware]):
         return open_inspected(part, options, inspection)
 
     def narrow_floats(self, programs: Sequence[CompileOptions[Hardware]]) -> NarrowFloats:
-        return NarrowFloats(
-            "fp16", 65504.0, "The NPU has no wider type, so build with hw=cpu.", is_simulated=False
-        )
+        remedy = "The NPU has no wider type, so build with hw=cpu."
+        return NarrowFloats("fp16", 65504.0, remedy, is_simulated=False, max_drift=Precision.FP16.kl_budget)
 
 
 TARGET = Hexagon()

@@ -80,8 +80,12 @@ class LogitComparison:
         total = len(segments) * (1 + len(shipped.passages))
         with self._progress.task("Running the program as it is shipped", total) as advance:
             cost = shipped.run(segments, advance)
-        strays = math.inf > cost.drift > drift_budget(options, harness.spec.precision)
-        if strays and found.experts and not options.simulates:
+        budget = drift_budget(options, harness.spec.precision)
+        if math.inf > cost.drift > budget and found.experts and options.emulated_runs is not None:
+            # Among an emulator's few tokens, one near-tie of a router outweighs all the others.
+            with self._progress.task("Running every probe on the emulator"):
+                cost = shipped.run_every_trial()
+        if math.inf > cost.drift > budget and found.experts and not options.simulates:
             return replace(cost, drift=min(cost.drift, shipped.steered_drift(found.segments)))
         return cost
 

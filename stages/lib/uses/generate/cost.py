@@ -57,8 +57,6 @@ class CostRun:
             self.trials, self.passages = ration(
                 self.trials, self.passages, runs, harness.shapes.prefill_seq_len
             )
-        self._text = [trial for trial in self.trials if not trial.probe.grids]
-        self._images = [trial for trial in self.trials if trial.probe.grids]
         self._rounded = load_arrays(reference, ROUNDED)
         self._original = self._rounded | load_arrays(reference, ORIGINAL)
         self.same_weights = self._rounded or self._original
@@ -80,6 +78,11 @@ class CostRun:
         logits = self._run(segments, inspection, self.passages, advance)
         self.runner = self._harness.runner
         return self.measure(logits, self.features)
+
+    def run_every_trial(self) -> Cost:
+        """Return the cost again, with the trials that an emulator was spared. The passages' figures stay."""
+        self.trials = self._harness.trials
+        return self.measure(self._run([WHOLE], None, (), lambda _: None), self.features)
 
     def steered_drift(self, segments: Sequence[Segment]) -> float:
         """Return the drift of the last run, without what follows from its choosing other experts.
@@ -107,6 +110,14 @@ class CostRun:
             kl_after_images=_mean_kl(images, logits, original) if images else None,
             drift=self._drift(logits),
         )
+
+    @property
+    def _text(self) -> list[Trial]:
+        return [trial for trial in self.trials if not trial.probe.grids]
+
+    @property
+    def _images(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.probe.grids]
 
     def _drift(self, logits: ByProbe) -> float:
         """Two roundings may partly cancel, so the program counts as near if it is near to either."""

@@ -110,6 +110,8 @@ def _warn_of_gaps(harness: Harness, boundaries: Sequence[tuple[str, int]]) -> tu
 
 def drift_budget(options: ValidateOptions, precision: Precision) -> float:
     """Return how far the shipped program may lie from transformers with the same weights."""
+    if options.narrow_floats and (max_drift := options.narrow_floats.max_drift):
+        return max(max_drift, options.max_kl) if options.is_users_budget else max_drift
     return max(options.max_kl, precision.kl_budget)
 
 
@@ -140,11 +142,12 @@ def judge_cost(
     remedy = "Choose a wider precision"
     if precision.bits("matrix") < 16:
         remedy = "Calibrate it with quantize.calibration=self, choose a wider precision"
-    if cost.drift > drift_budget(options, precision) and not report.kl_is_estimate:
+    if cost.drift > (max_drift := drift_budget(options, precision)) and not report.kl_is_estimate:
         raise report.failed(
             f"The program's graph is right, but running in {precision} puts it KL {cost.drift:.2g} from "
-            f"transformers with the same weights, past the budget of {budget:g}. Choose a wider precision. "
-            f"If that is no better, the compiler or the runtime is at fault. It ran on {report.runner}.",
+            f"transformers with the same weights, past the budget of {max_drift:g}. Choose a wider "
+            "precision. If that is no better, the compiler or the runtime is at fault. "
+            f"It ran on {report.runner}.",
             "drift",
         )
     if worst > budget and options.is_users_budget:

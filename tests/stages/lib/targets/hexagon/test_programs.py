@@ -11,12 +11,13 @@ import onnx_ir as ir
 import pytest
 
 import pipeline
-from stages.errors import InputError
+from stages.errors import InputError, ValidationError
 from stages.lib.probes.statistics import relative_error
 from stages.lib.runtime.spans import Span
-from stages.lib.targets.hexagon import installation, provider, rewrites
+from stages.lib.targets.hexagon import dialect, installation, provider, rewrites
 from stages.lib.targets.hexagon.layout import Layout
 from stages.lib.targets.hexagon.options import CHIPS
+from tests.pipeline.server.running import as_command
 from tests.support.checkpoints import miniature, one_pass, pretrained, resized
 from tests.support.hexagon import FP16_TOLERANCE
 from tests.support.quantised import quantised
@@ -136,6 +137,19 @@ def test_validation_lists_the_nodes_that_are_left_to_the_cpu(build, monkeypatch,
     )
 
 
+@pytest.mark.exhaustive
+def test_a_fault_of_the_compiler_is_not_taken_for_the_cost_of_int4(build, monkeypatch, tmp_path):
+    monkeypatch.setattr(dialect, "_in_one_batch", lambda op, x, compute: compute(x))
+    with pytest.raises(ValidationError, match=r"graph is right.*budget of 0\.01\..*emulator"):
+        build(*SMALL, "model=qwen3", "model.layers=1", "precision=int4", f"cache.dir={tmp_path}")
+
+
+@pytest.mark.exhaustive
+def test_a_mixture_that_one_near_tie_sends_past_the_budget_runs_every_probe(build):
+    report = build(*SMALL, "model=mixtral", "batch_size=2").validation
+    assert any("essay (255 tokens)" in note for note in report["notes"])
+
+
 PLAIN = """
 import json, sys
 import numpy as np, onnxruntime as ort, onnxruntime_qnn as qnn
@@ -177,6 +191,16 @@ def test_an_evaluation_runs_the_binary(cli, llama, tmp_path):
     ran = cli("evaluate", *SMALL, f"model={llama}", f"evaluate.data={text}", "--json")
     assert ran.status == 0, ran.stderr
     assert "emulator" in json.loads(ran.stdout)["builds"][0]["evaluation"]["runner"]
+
+
+def test_it_is_planned_and_served(build, cli, llama):
+    build(*SMALL, f"model={llama}")
+    assert cli("plan", *SMALL, f"model={llama}").status == 0
+    with as_command("serve", *SMALL, f"model={llama}") as server:
+        status, answer = server.fetch(
+            "/v1/completions", {"prompt": "Hello", "max_tokens": 2, "ignore_eos": True}
+        )
+        assert (status, answer["usage"]["completion_tokens"]) == (200, 2) and "emulator" in server.banner
 
 
 def test_the_lock_file_pins_the_binary(cli, tmp_path):
