@@ -7,6 +7,7 @@ from typing import Any, TextIO
 
 from pipeline.cli.progress import LiveProgress, PlainProgress
 from pipeline.results import FORMAT
+from stages.progress import Progress
 
 
 class ReportedError(Exception):
@@ -21,7 +22,7 @@ class Console:
         self.json = json
         self._stdout, self._stderr = stdout, stderr
         live = stderr.isatty() and os.environ.get("TERM") != "dumb"
-        self.progress = LiveProgress(stderr) if live else PlainProgress(stderr)
+        self.progress: Progress = LiveProgress(stderr) if live else PlainProgress(stderr)
 
     def say(self, text: str = "", end: str = "\n") -> None:
         """Print the result for people."""

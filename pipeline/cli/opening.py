@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -19,7 +19,23 @@ if TYPE_CHECKING:
     from stages.lib.runtime.program import Program
 
     Admit = Callable[[Workspace, SweepBuild, list[Node]], None]
-    Found = tuple[StoredProgram, RunOptions, str, dict[str, Any] | None]
+
+
+@dataclass(frozen=True)
+class Found:
+    """A program of any use, which has been checked or built and is not open yet."""
+
+    stored: "StoredProgram"
+    options: "RunOptions"
+    name: str
+    provenance: dict[str, Any] | None
+
+    def options_with(self, default_slots: int) -> "RunOptions":
+        """A program that can be resized gets these slots, unless its build or the overrides chose some."""
+        spec = self.stored.bundle.main_spec
+        if spec.resizable and spec.shapes and spec.shapes.slots == 1 and spec.shapes.full_batch_size is None:
+            return replace(self.options, slots=self.options.slots or default_slots)
+        return self.options
 
 
 @dataclass(frozen=True)
@@ -30,10 +46,14 @@ class Opened:
     provenance: dict[str, Any] | None
 
 
-def add_program_arguments(group: argparse._ActionsContainer) -> None:
+def add_program_arguments(group: argparse._ActionsContainer, *, several: bool = False) -> None:
     """Add the flags of every command that runs a program."""
     text = "a pack or a program's folder, to run in place of a build"
-    group.add_argument("--program", type=Path, metavar="PATH", help=text)
+    if several:
+        text += "; repeat it for several"
+        group.add_argument("--program", action="append", default=[], metavar="[NAME=]PATH", help=text)
+    else:
+        group.add_argument("--program", type=Path, metavar="PATH", help=text)
     text = "run a program although it is known to be wrong here"
     group.add_argument("--allow-failed", action="store_true", help=text)
     add_build_arguments(group)
@@ -41,41 +61,40 @@ def add_program_arguments(group: argparse._ActionsContainer) -> None:
 
 @contextmanager
 def opened_program(
-    arguments: argparse.Namespace,
-    console: Console,
-    admit: "Admit | None" = None,
-    default_slots: int | None = None,
+    arguments: argparse.Namespace, console: Console, admit: "Admit | None" = None
 ) -> Iterator[Opened]:
-    """Keep the program open until the block ends. `admit` may refuse a build before it starts.
+    """Keep a program that generates open until the block ends."""
+    with (
+        found_program(arguments, console, generating(admit)) as found,
+        open_stored(found.stored, found.options, arguments, console) as program,
+    ):
+        yield Opened(program, found.name, found.provenance)
 
-    A build that fails is shown, and ends the command. A program that can be resized gets `default_slots`,
-    unless its build or the overrides chose a number.
+
+def found_program(
+    arguments: argparse.Namespace, console: Console, admit: "Admit | None" = None
+) -> AbstractContextManager[Found]:
+    """Keep the program from gc until the block ends. `admit` may refuse a build before it starts.
+
+    A build that fails is shown, and ends the command.
     """
-    found = _given(arguments, console) if arguments.program else _built(arguments, console, admit)
-    with found as (stored, options, name, provenance):
-        spec = stored.bundle.main_spec
-        if spec.resizable and spec.shapes and spec.shapes.slots == 1 and spec.shapes.full_batch_size is None:
-            options = replace(options, slots=options.slots or default_slots)
-        with open_stored(stored, options, arguments, console) as program:
-            yield Opened(program, name, provenance)
+    return _given(arguments, console) if arguments.program else _built(arguments, console, admit)
 
 
 @contextmanager
-def _given(arguments: argparse.Namespace, console: Console) -> Iterator["Found"]:
+def _given(arguments: argparse.Namespace, console: Console) -> Iterator[Found]:
     from pipeline.cli.given_program import given_program
 
     with given_program(arguments, console) as given:
-        yield given.stored, given.run_options, given.name, given.as_build().provenance
+        yield Found(given.stored, given.run_options, given.name, given.as_build().provenance)
 
 
 @contextmanager
-def _built(arguments: argparse.Namespace, console: Console, admit: "Admit | None") -> Iterator["Found"]:
+def _built(arguments: argparse.Namespace, console: Console, admit: "Admit | None") -> Iterator[Found]:
     from pipeline.building.recording import stored_program
     from pipeline.cli.building import building, report_failures, summarise
 
-    built = building(
-        arguments, console, needs="compile", single=True, runs_programs=True, admit=generating(admit)
-    )
+    built = building(arguments, console, needs="compile", single=True, runs_programs=True, admit=admit)
     with built as (workspace, result):
         (build,), (done,) = workspace.builds, result.builds
         if not may_run(build, arguments):
@@ -85,7 +104,7 @@ def _built(arguments: argparse.Namespace, console: Console, admit: "Admit | None
             summarise(workspace, result, console.aside)
         assert build.provenance is not None
         name, stored = build.provenance.for_shipping().checkpoint.id, stored_program(workspace, build)
-        yield stored, build.request.run_options, name, done.provenance
+        yield Found(stored, build.request.run_options, name, done.provenance)
 
 
 def generating(admit: "Admit | None") -> "Admit":

@@ -7,7 +7,7 @@ import re
 from importlib.util import find_spec
 
 from pipeline.cli.console import Console
-from pipeline.cli.opening import add_program_arguments, opened_program
+from pipeline.cli.opening import add_program_arguments, found_program, generating, open_stored
 from pipeline.server.limits import Limits
 from stages.errors import InputError
 
@@ -62,9 +62,11 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
                 f"With --host {arguments.host} and no API key, whoever can reach this machine could use the "
                 f"model. Set {KEY_VARIABLE}, or add --allow-no-key if that is meant."
             )
-        with opened_program(arguments, console, default_slots=DEFAULT_SLOTS) as opened:
-            program, url = opened.program, f"{url_of(listener)}/v1"
-            name = arguments.model_name or opened.name
+        with (
+            found_program(arguments, console, generating(None)) as found,
+            open_stored(found.stored, found.options_with(DEFAULT_SLOTS), arguments, console) as program,
+        ):
+            name, url = arguments.model_name or found.name, f"{url_of(listener)}/v1"
             model = ServedModel(program, name, limits, arguments.checkpoint_settings)
             program.preload()
             model.sampling()  # Settings that cannot be applied are refused now, and not with every request.

@@ -59,6 +59,12 @@ class Bundle:
         return sorted(found, key=lambda spec: spec.part.decodes)
 
     @property
+    def weight_bytes(self) -> int:
+        """About what its weights and those of its companions take."""
+        every = (spec for model in (self, *self.companions.values()) for spec in model.specs.values())
+        return round(sum(spec.interface.weights * spec.precision.bytes_per_weight for spec in every))
+
+    @property
     def tower_spec(self) -> ProgramSpec | None:
         return next((spec for spec in self.specs.values() if spec.part.graph.is_tower), None)
 

@@ -68,6 +68,8 @@ class Completion:
         self.constraint = constraint
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
+        self.started_at: float | None = None
+        """The `monotonic` time at which it first got a slot."""
         self.decode_clock = [0.0, 0.0]
         """The scheduler's total time in decode steps, before this answer's first step and after its last."""
         self.on_cancel: Callable[[Completion], None] | None = None
@@ -77,6 +79,11 @@ class Completion:
         self._pieces: list[str] = []
         self._on_update, self._ended = on_update, Event()
         self._home = HomeProcess()
+
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the answer, if one did."""
+        return self._stop_strings.found
 
     def wait(self) -> Output:
         """Return the answer once it has ended, or raise what made it fail."""

@@ -81,9 +81,7 @@ class Program(BaseProgram):
                     "hold state differently, so build both for the devices that this machine has."
                 )
             spec = as_opened(specs[0])
-            every = (s for model in (bundle, *bundle.companions.values()) for s in model.specs.values())
-            weights = sum(s.interface.weights * s.precision.bytes_per_weight for s in every)
-            budget = options.state_bytes or default_budget(round(weights))
+            budget = options.state_bytes or default_budget(bundle.weight_bytes)
             guessing = open_guessing(self, spec, sessions, options, budget)
             self._sequences, speculator = guessing.sequences, guessing.speculator
             if speculator and speculator.drafter:
@@ -237,6 +235,11 @@ class Program(BaseProgram):
         """Return one prompt as `submit` takes it: tokenized, and with the features of its images."""
         prompts = listed([prompt])
         return self._spans(prompts, self._prepare(prompts, images, chat=chat), chat=chat)[0]
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """Return the ids that `encode` would give, without running the vision tower."""
+        (pictures,) = self._prepare([prompt], (), chat=True)
+        return [*map(int, tokenize(prompt, self.codec, self.facts, pictures, chat=True))]
 
     def submit(
         self,

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -215,6 +216,7 @@ class RequestScheduler:
         request.slot, request.branches, self._last_admitted = slot, [], request.call
         if not request.has_started:
             request.has_started, completion.cached_tokens = True, self._computed(request)
+            completion.started_at = monotonic()
         if completion.decoding.reuse_prefix and not completion.token_ids:
             upcoming = (each.keys for each in islice(self.waiting, _LOOK_AHEAD) if self._key(each) == key)
             reach = len(keys) + completion.max_new_tokens - 1

@@ -52,7 +52,7 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._held = stops, ""
-        self.found = False
+        self.found: str | None = None
 
     def push(self, piece: str) -> str:
         """Take the next piece, and return the text that is now known to come before any stop string."""
@@ -63,8 +63,9 @@ class StopStrings:
         text = self._held + piece
         # The one that is complete first wins, so the result does not depend on how the text was cut.
         if matches := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.found, self._held = True, ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.found, self._held = text[start:end], ""
+            return text[:start]
         tails = (start for start in range(len(text)) if self._may_start(text[start:]))
         start = next(tails, len(text))
         self._held = text[start:]

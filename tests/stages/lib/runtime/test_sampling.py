@@ -133,7 +133,8 @@ def test_text_ends_before_the_first_stop_string_however_it_is_cut(text, stops, s
     stream = StopStrings(stops)
     shown = "".join(stream.push(text[start : start + step]) for start in range(0, len(text), step))
     ends = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
-    assert (shown + stream.flush(), stream.found) == (text[: min(ends)[1]] if ends else text, bool(ends))
+    end, start = min(ends, default=(0, len(text)))
+    assert (shown + stream.flush(), stream.found) == (text[:start], text[start:end] or None)
 
 
 def test_a_grammar_gets_a_banned_token_where_it_allows_no_other():
