@@ -3,7 +3,9 @@ BIN := .venv/bin
 RUNS := .venv/.installed
 TESTS := .venv/.installed-for-tests
 KERNELS := $(wildcard stages/lib/targets/cpu/c/*.[ch])
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# Python compiles a module when it is first imported, and most of what is installed never is.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint stress models bench
 
@@ -42,11 +44,9 @@ $(BIN)/python:
 $(RUNS): pyproject.toml constraints.txt $(KERNELS) | $(BIN)/python
 	@echo "Installing the pinned dependencies into .venv" >&2
 	@$(INSTALL) . >&2
-	@$(BIN)/python -m compileall -q pipeline stages
 	@touch $@
 
 $(TESTS): pyproject.toml constraints.txt $(KERNELS) | $(BIN)/python
 	@echo "Installing the pinned dependencies and the test tools into .venv" >&2
 	@$(INSTALL) '.[dev,eval,gpu,hexagon,parquet,ray,s3,serve]' >&2
-	@$(BIN)/python -m compileall -q pipeline stages
 	@touch $@ $(RUNS)

@@ -1,6 +1,7 @@
 """Whole builds of the named families, and of one model in every layout."""
 
 import shutil
+from itertools import cycle, product
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,18 @@ import pipeline
 from tests.support import model_table
 from tests.support.checkpoints import miniature
 from tests.support.layouts import LAYOUTS, experts_one_by_one, quantise
+from tests.support.matrices import matrix
 
 PRESETS = {
     path.stem: yaml.safe_load(path.read_text())
     for path in sorted((Path(__file__).parents[1] / "conf" / "model").glob("*.yaml"))
 }
 FAMILIES = [name for name, preset in PRESETS.items() if "miniature" in preset]
+# The families take the targets in turn, and the headline ones take them all.
+IN_CI = {
+    *zip(FAMILIES, cycle(model_table.TARGETS)),
+    *product(("qwen3_5_moe", "qwen3_vl_moe"), model_table.TARGETS),
+}
 # Each needs a part of the tracer that no named family does.
 OTHERS = ["deepseek_v2", "gemma4_text", "gptj", "lfm2", "olmo_hybrid"]
 OTHER_STATES = [
@@ -26,8 +33,7 @@ OTHER_STATES = [
 ]
 
 
-@pytest.mark.parametrize("target", model_table.TARGETS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "target"), matrix(FAMILIES, model_table.TARGETS, always=IN_CI))
 @pytest.mark.slow
 def test_a_named_family_validates(family, target, build):
     built = build(f"model={family}", f"hw={target}", "image_sizes=[[64,96]]", *model_table.SHAPES)

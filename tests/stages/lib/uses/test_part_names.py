@@ -14,6 +14,7 @@ EXCUSED = {
     "stages/lib/uses/generate/parts.py",  # It gives the names.
     "stages/lib/ir/program_spec.py",  # Formats 1 and 2 stored only the name, which it upgrades to a record.
     "pipeline/report/spreadsheet.py",  # Its columns name the two kinds of run, which any part may have.
+    "stages/lib/targets/hexagon/pieces.py",  # So do its files.
 }
 
 
