@@ -1,5 +1,6 @@
 """Fixtures for every test. Builds run in this process, so torch is imported once for the whole suite."""
 
+import functools
 import gc
 import io
 import json
@@ -100,3 +101,11 @@ def sdk(tmp_path, monkeypatch):
     yield StandInSdk(tmp_path / "qti aic")
     for name in ("qaicrt", "QAicApi_pb2"):
         sys.modules.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory):
+    """`text_model("embed/bert")` gives the folder of one of `tests.support.text_models.MINIATURES`."""
+    from tests.support.text_models import MINIATURES
+
+    return functools.cache(lambda name: MINIATURES[name](tmp_path_factory.mktemp(name.replace("/", "-"))))

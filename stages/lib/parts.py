@@ -26,6 +26,8 @@ class Graph:
     """The wrapper's keywords, which must be such as JSON can hold."""
     keeps_state: bool = False
     """Whether it takes a sequence one chunk at a time, so that its layers remember the earlier tokens."""
+    packs_texts: bool = False
+    """Whether it takes whole texts whose tokens meet only in kernel ops, so that none needs padding."""
     is_tower: bool = False
     """Whether it is the model's vision tower, which takes one image of one of `image_sizes`."""
     is_quantised: bool = True

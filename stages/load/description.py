@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from stages.lib.models.architecture import decoder_layers
+from stages.lib.models.architecture import decoder_layers, first_position
 from stages.lib.models.facts import LayerLayout, ModelFacts, Sizes, VisionFacts
 from stages.lib.models.rope import original_context, rope_settings
 
@@ -40,7 +40,7 @@ def model_facts(
         model_type=config.model_type,
         layers=len(layers) or len(decoder_layers(model)),
         vocab_size=text.vocab_size,
-        max_context=max_context,
+        max_context=max_context and max_context - first_position(model),
         context_limit_reason=reason,
         sliding_window=max((_first(layer, ("sliding_window",)) for layer in layers), default=0) or None,
         experts=experts,

@@ -68,9 +68,12 @@ def run(out: Path, options: LoadOptions, progress: Progress, *, checkpoint: Chec
             model, pieces = _with_adapter(model, model.lora, pieces, checkpoint, options, progress)
     tower_stored = not pieces or tower_names(model.empty) <= pieces.keys()
     text = write_tokenizer(out / TOKENIZER_FOLDER, checkpoint, model.published, progress)
-    write_generation_config(out, checkpoint, model.published, progress)
-    stops = stop_token_ids(checkpoint, parse_config(model.published), text, progress)
-    replace(_facts(model, checkpoint, options, tower_stored, progress), stop_token_ids=stops).write(out)
+    facts = _facts(model, checkpoint, options, tower_stored, progress)
+    if find_use(model.use).generates:
+        write_generation_config(out, checkpoint, model.published, progress)
+        stops = stop_token_ids(checkpoint, parse_config(model.published), text, progress)
+        facts = replace(facts, stop_token_ids=stops)
+    facts.write(out)
     (out / CONFIG_FILE).write_bytes(f"{json.dumps(model.normalised, indent=1, sort_keys=True)}\n".encode())
     ParameterIndex(pieces, model.head).write(out)
 
@@ -85,9 +88,9 @@ def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progres
     _refuse_idle_adapter(checkpoint)
     published = read_document(checkpoint.path(files.CONFIG, progress))
     quantisation = _quantisation(checkpoint, published, progress)
-    config = parse_config(published)
     use = options.use or _inferred_use(checkpoint, progress)
-    model_class = find_use(use).model_class
+    added, model_class = find_use(use).configure(checkpoint, progress), find_use(use).model_class
+    config = parse_config(published | added)
     model_class(config)  # It refuses a model that the use cannot take, before anything else is read.
     text = config.get_text_config()
     notes = _miniature_notes(checkpoint, progress)
@@ -99,7 +102,7 @@ def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progres
         config = cut_layers(config, options.layers)
         notes.append(f"Cut to the first {options.layers} of {total} layers: for trials, not for real output.")
         untrained = untrained or f"it is cut to its first {options.layers} of {total} layers"
-    normalised = normalise(config)
+    normalised = normalise(config) | added
     lora, empty = _lora(checkpoint, progress), instantiate(parse_config(normalised), model_class)
     return _Model(published, normalised, empty, quantisation, tuple(notes), lora, untrained, use, is_cut)
 

@@ -76,7 +76,7 @@ def _checked_trace(network: Any, graph: Graph, advance: Callable[[int], None]) -
 
 def _trace(wrapper: Wrapper, layers: list[DecoderLayer], graph: Graph, markers: Sequence[int]) -> ir.Model:
     names = {marker: name for marker, name in zip(markers, wrapper.dimensions, strict=False) if name}
-    tracer = Tracer(wrapper.model, names, is_chunked=graph.keeps_state)
+    tracer = Tracer(wrapper.model, names, is_chunked=graph.keeps_state, is_packed=graph.packs_texts)
     stack = LayerStack(tracer, layers)
     with patches.standing_in(wrapper.model), tracer:
         results = wrapper.trace(tracer)

@@ -35,8 +35,6 @@ def check_state(main: ir.Graph, kinds: Sequence[ir.Graph]) -> None:
     """Refuse a graph unless state can be kept by layer and op, and positions come from `position_ids`."""
     in_main, *in_kinds = counts = [Counter(node.op_type for node in graph) for graph in (main, *kinds)]
     calls = Counter(node.attributes["index"].as_int() for node in main if node.op_type == "Layer")
-    if any(count["BidirectionalAttention"] for count in counts):
-        raise UntraceableError("its attention mask is neither causal nor a window")
     if any(count["Range"] for count in counts):
         raise UntraceableError("it counts positions itself, and ignores position_ids")
     if any(_uses(in_main)) or in_main["LookBack"] or any(times > 1 for times in calls.values()):

@@ -23,6 +23,8 @@ COMP_CTX_LENGTHS = "comp_ctx_lengths"
 """An input whose length, a symbol of the same name, says how much of the cache a run reads."""
 SEQUENCE_LENGTHS = "sequence_lengths"
 """An input [batch, 1] with the length of each row's whole sequence, by which LongRoPE chooses its factors."""
+TOKEN_PLACES = "token_places"
+"""An input [1, tokens] of a graph whose texts lie end to end. It has each token's place in its own text."""
 PADDING = -1
 """The position of a token that only fills up a chunk."""
 

@@ -65,12 +65,6 @@ KERNEL_OPS = {
         _ATTENTION,
         optional_inputs=("sinks",),
     ),
-    "BidirectionalAttention": KernelOp(
-        "Lets each token attend to all of its row's tokens that `is_real` [batch, seq] marks, and keeps no "
-        "state. The other tensors are [batch, seq, heads * width].",
-        ("query", "key", "value", "is_real"),
-        ("heads", "scale"),
-    ),
     "ByLength": KernelOp(
         "Gives `long` [batch, seq, width] in rows whose whole sequence has more than `length` tokens, and "
         "`short` in the others.",
@@ -90,6 +84,10 @@ KERNEL_OPS = {
         ("query", "key", "value"),
         _ATTENTION,
         optional_inputs=("sinks",),
+    ),
+    "CountTokens": KernelOp(
+        "Takes `marks` [batch, seq] of 0 or 1, and gives their running sum within each whole text.",
+        ("marks",),
     ),
     "DeltaRule": KernelOp(
         "Applies the gated delta rule to the layer's recurrent state, and gives what each token reads as "
@@ -169,6 +167,13 @@ KERNEL_OPS = {
         ("x", "chosen", "routing_weights", "up", "down"),
         ("k",),
     ),
+    "Pool": KernelOp(
+        "Gives [texts, width] from `hidden` [batch, seq, width], of the tokens whose `weights` are above "
+        "0. `mode` is their `first`, `last`, `max` or weighted `mean`, or `root`: their sum over the root of "
+        "their number. Only `mean` takes weights above 1.",
+        ("hidden", "weights"),
+        ("mode",),
+    ),
     "Positions": KernelOp("Gives each token's position as [batch, seq], with 0 for padding.", ()),
     "RmsNorm": KernelOp(
         "Divides by the root mean square of the last axis, and multiplies by a weight.",
@@ -188,6 +193,15 @@ KERNEL_OPS = {
         optional_inputs=("sinks",),
     ),
     "Sum": KernelOp("Sums a tensor of that `rank` over `axes`.", ("x",), ("rank", "axes", "keepdims")),
+    "TextAttention": KernelOp(
+        "Lets each token attend to those of its text that `is_real` [batch, seq] marks, and keeps no state. "
+        "If `causal` it sees no later token, and with a `window` only nearer ones. Tensors are [batch, seq, "
+        "heads * width]. A score gets `bias` [heads, 2 * reach + 1] at reach + query's place - key's place.",
+        ("query", "key", "value", "is_real"),
+        ("heads", "kv_heads", "scale", "window", "causal"),
+        optional_inputs=("bias",),
+        optional_attributes=("reach",),
+    ),
     "WindowAttention": KernelOp(
         "Is PatchAttention within each square of `side` by `side` patches of the input `image_grid_thw`.",
         ("query", "key", "value"),

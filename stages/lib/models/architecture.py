@@ -37,7 +37,10 @@ def decoder_class(config: PreTrainedConfig) -> Any:
     if model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
         config, "is_decoder", True
     ):
-        raise UnsupportedError(f"This {model_type} model is an encoder. Only decoder-only models generate.")
+        raise UnsupportedError(
+            f"This {model_type} model is an encoder, so it cannot generate. To embed texts by the mean of "
+            "its hidden states, add model.use=embed."
+        )
     mappings = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING]
     if getattr(config, "vision_config", None) is not None:
         mappings.insert(0, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
@@ -98,6 +101,13 @@ def decoder_layers(model: torch.nn.Module) -> torch.nn.ModuleList:
         if stacks:
             return max(stacks, key=stacks.__getitem__)
     raise UnsupportedError(f"{type(model).__name__} has no stack of layers, so it cannot be built.")
+
+
+def first_position(model: torch.nn.Module) -> int:
+    """Return the position of a text's first token. RoBERTa and its kin start after the padding token's id."""
+    tables = (getattr(module, "position_embeddings", None) for module in model.modules())
+    padding = next((table.padding_idx for table in tables if isinstance(table, torch.nn.Embedding)), None)
+    return 0 if padding is None else padding + 1
 
 
 def tied_groups(model: PreTrainedModel) -> list[list[str]]:

@@ -40,6 +40,9 @@ class TextFacts(Record):
     cleans_up_spaces: bool = False
     """Whether decoding removes the spaces before punctuation."""
 
+    gives_token_types: bool = False
+    """Whether the model is told which text of a pair each token belongs to."""
+
     @classmethod
     def upgrade(cls, fields: dict[str, Any], format: int) -> dict[str, Any]:
         """Format 2 said whether messages stay text, which now holds for every tokenizer."""

@@ -77,6 +77,7 @@ def text_facts(tokenizer: Any, folder: Path) -> TextFacts:
         control_tokens=tuple(tokenizer.chat_control_tokens or ()),
         fill_token=str(fill) if (fill := getattr(tokenizer, "fill_token", None)) else None,
         cleans_up_spaces=bool(tokenizer.clean_up_tokenization_spaces) and not spared,
+        gives_token_types="token_type_ids" in tokenizer.model_input_names,
     )
 
 

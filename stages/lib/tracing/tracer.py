@@ -20,11 +20,16 @@ class Tracer(TorchDispatchMode):
     """Records the calls on traced tensors. Calls on known tensors alone are run, which folds constants."""
 
     def __init__(
-        self, model: torch.nn.Module, markers: Mapping[int, str], *, is_chunked: bool = True
+        self,
+        model: torch.nn.Module,
+        markers: Mapping[int, str],
+        *,
+        is_chunked: bool = True,
+        is_packed: bool = False,
     ) -> None:
-        """`is_chunked` says that the graph will get a sequence one chunk at a time."""
+        """The graph may get a sequence one chunk at a time, or several texts end to end in one row."""
         super().__init__()
-        self.markers, self._is_chunked = markers, is_chunked
+        self.markers, self.is_chunked, self._is_tokenwise = markers, is_chunked, is_chunked or is_packed
         self.names: dict[int, str] = {}
         for name, tensor in model.state_dict(keep_vars=True).items():
             self.names.setdefault(id(tensor), name)
@@ -112,7 +117,7 @@ class Tracer(TorchDispatchMode):
         elif args and result is args[0]:
             return result
         outputs = pytree.tree_leaves(result)
-        values = translate(OperatorCall(self.graph, outputs, self._is_chunked), *args, **kwargs)
+        values = translate(OperatorCall(self.graph, outputs, self._is_tokenwise), *args, **kwargs)
         for tensor, value in zip(outputs, [values] if isinstance(values, ir.Value) else values, strict=True):
             (self.graph.write if in_place else self.graph.bind)(tensor, value)
         return result

@@ -43,6 +43,10 @@ class Use(ABC):
         """Say whether the checkpoint is meant for this use. Built-in uses are asked, unless one is named."""
         return False
 
+    def configure(self, checkpoint: "Checkpoint", progress: Progress) -> dict[str, Any]:
+        """Return fields to add to the model's config, as JSON, for `model_class` and the wrappers to read."""
+        return {}
+
     def describe(self, checkpoint: "Checkpoint", progress: Progress) -> dict[str, Any]:
         """Return what else the use must know of the checkpoint, as JSON. It becomes `facts.use_settings`."""
         return {}

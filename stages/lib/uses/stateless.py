@@ -33,6 +33,10 @@ class StatelessUse(Use):
     def actual(self, program: Any, probes: Mapping[str, Any]) -> "ByProbe":
         """Return what the object from `open` gives for each of the probes that fit its shapes."""
 
+    def least_size(self, expected: "ByProbe") -> float:
+        """Return the size that an error is held against, where the output's own largest value is less."""
+        return 0.0
+
     def figures(self, actual: "ByProbe", original: "ByProbe") -> dict[str, float]:
         """Return what the precision costs in the use's own terms, against the checkpoint's weights."""
         return {}

@@ -11,7 +11,7 @@ from stages.errors import InputError
 from stages.lib.probes.arrays import ORIGINAL, ROUNDED, ByProbe, load_arrays, save_arrays
 from stages.lib.probes.comparison import Findings, ReferenceRun, ValidationRun
 from stages.lib.probes.report import ValidationReport, finite
-from stages.lib.probes.statistics import TOLERANCE, relative_error
+from stages.lib.probes.statistics import TOLERANCE
 from stages.lib.runtime.bundle import PROBE_FILE, PartFiles
 from stages.lib.runtime.session import Session, Tensors
 from stages.lib.targets import find_target
@@ -41,9 +41,11 @@ class OutputProbe(Record):
     input: Any
     output: Any
     tolerance: float
+    least_size: float
 
     def fault(self, use: "StatelessUse", program: Any) -> str:
-        error = _error(use.actual(program, {self.name: self.input})[self.name], np.array(self.output))
+        actual = use.actual(program, {self.name: self.input})[self.name]
+        error = _error(actual, np.array(self.output), self.least_size)
         if error <= self.tolerance:
             return ""
         return f"Its output on a short probe is {error:.2g} from transformers', past {self.tolerance:.2g}."
@@ -68,6 +70,7 @@ class OutputComparison:
         self._same_weights = load_arrays(run.reference, ROUNDED) or self._original
         self._precision = run.bundle.main_spec.precision
         self._drift_limit = use.drift_limit if self._precision.rounds else TOLERANCE
+        self._least_size = use.least_size(self._original)
         self._peaks: dict[str, float] = {}
         self._drifts: dict[str, float] = {}
 
@@ -76,7 +79,7 @@ class OutputComparison:
         actual, runner = self._outputs(Inspection(exact=True, record_peaks=watch_peaks))
         if not actual:
             raise InputError("None of the use's probes fits the program's shapes. Raise ctx_len.")
-        errors = _errors(actual, self._same_weights)
+        errors = self._errors(actual, self._same_weights)
         faults = [
             f"Its output for the probe {name!r} differs from transformers' by {error:.2g} of its size"
             for name, error in errors.items()
@@ -90,7 +93,7 @@ class OutputComparison:
     def judge(self, report: ValidationReport) -> ValidationReport:
         options = self._run.options
         actual, runner = self._outputs(Inspection(simulate=True) if options.simulates else None)
-        report, self._drifts = replace(report, runner=runner), _errors(actual, self._same_weights)
+        report, self._drifts = replace(report, runner=runner), self._errors(actual, self._same_weights)
         if (drift := max(self._drifts.values())) == math.inf:
             raise report.failed(options.not_finite(runner))
         if drift > self._drift_limit and not options.simulates:
@@ -100,9 +103,11 @@ class OutputComparison:
                 f"wider precision. If that is no better, the runtime is at fault. It ran on {runner}.",
                 "drift",
             )
-        figures = {"error": max(_errors(actual, self._original).values())}
+        figures = {"error": max(self._errors(actual, self._original).values())}
         figures |= self._use.figures(actual, self._original)
-        costs = ", ".join(f"{name} {figure:.3g}" for name, figure in figures.items())
+        costs = ", ".join(
+            f"{name} {figure:.{2 if name == 'error' else 5}g}" for name, figure in figures.items()
+        )
         summary = f"{report.summary}; {self._precision} gives {'an estimated ' * options.simulates}{costs}"
         stored = {name: finite(float(figure)) for name, figure in figures.items()}
         return replace(report, summary=f"{summary}; on {runner}", figures=stored)
@@ -110,7 +115,11 @@ class OutputComparison:
     def short_probe(self) -> OutputProbe:
         name, drift = next(iter(self._drifts.items()))
         tolerance = max(self._drift_limit, 1.1 * drift)  # It always admits the runner that was validated.
-        return OutputProbe(name, self._probes[name], self._same_weights[name].tolist(), tolerance)
+        output = self._same_weights[name].tolist()
+        return OutputProbe(name, self._probes[name], output, tolerance, self._least_size)
+
+    def _errors(self, actual: ByProbe, expected: ByProbe) -> dict[str, float]:
+        return {name: _error(output, expected[name], self._least_size) for name, output in actual.items()}
 
     def _outputs(self, inspection: Inspection | None) -> tuple[ByProbe, str]:
         """Return the probes' outputs, and what ran them. An inspection of None means as shipped."""
@@ -142,11 +151,8 @@ class _PeakWatcher:
         return outputs
 
 
-def _errors(actual: ByProbe, expected: ByProbe) -> dict[str, float]:
-    return {name: _error(output, expected[name]) for name, output in actual.items()}
-
-
-def _error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """Return the largest difference over the largest expected value. Another shape counts as infinite."""
-    is_alike = actual.shape == expected.shape
-    return float(relative_error(actual.ravel(), expected.ravel())) if is_alike else math.inf
+def _error(actual: np.ndarray, expected: np.ndarray, least_size: float) -> float:
+    """Return the largest difference over the largest expected value. NaN or another shape is infinite."""
+    if actual.shape != expected.shape or not np.isfinite(actual).all() or not np.isfinite(expected).all():
+        return math.inf
+    return float(np.abs(actual - expected).max()) / max(float(np.abs(expected).max()), least_size, 1e-30)

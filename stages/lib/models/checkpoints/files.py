@@ -13,6 +13,9 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 MINIATURE = "miniature.json"
+MODULES, MODULES_CONFIG = "modules.json", "config_sentence_transformers.json"
+TRANSFORMER_CONFIG = "sentence_bert_config.json"
+"""These three are sentence-transformers'. Each further module that it lists has a folder like `2_Dense`."""
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 NO_ADAPTER = "false"
@@ -42,7 +45,12 @@ VOCABULARY_FILES = frozenset(
 )
 TEMPLATE_FOLDER = "additional_chat_templates"
 _NAMED_TEMPLATE = re.compile(rf"{TEMPLATE_FOLDER}/\w[\w.+ -]{{0,200}}\.jinja")
-_SMALL_FILES = (CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, MINIATURE, ADAPTER_CONFIG)
+_SMALL_FILES = (
+    *(CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, MINIATURE, ADAPTER_CONFIG),
+    *(MODULES, MODULES_CONFIG, TRANSFORMER_CONFIG),
+)
+_MODULE_CONFIG = re.compile(rf"\d{{1,3}}_\w{{1,100}}/{re.escape(CONFIG)}")
+MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # These are in transformers' order of preference.
 _ENTRY_POINTS = (
     "model.safetensors",
@@ -84,7 +92,8 @@ def select_files(
 
     Where there are both a model and an adapter, they are the model's unless `as_adapter` is set.
     """
-    small = sorted(name for name in present if name in _SMALL_FILES or is_tokenizer_file(name))
+    modules = sorted(filter(_MODULE_CONFIG.fullmatch, present)) if MODULES in present else []
+    small = sorted(name for name in present if name in _SMALL_FILES or is_tokenizer_file(name)) + modules
     entry = next((name for name in _ENTRY_POINTS if name in present), None)
     if as_adapter or (entry is None and ADAPTER_CONFIG in present):
         of_base = (CONFIG, MODELOPT_CONFIG, MINIATURE)
@@ -99,9 +108,14 @@ def select_files(
         )
     if entry is None:
         return small, []
+    added = [name for config in modules for name in _module_weights(config.removesuffix(CONFIG), present)]
     if not entry.endswith(".json"):
-        return small, [entry]
-    return [*small, entry], _shards(where, fetch(entry), present)
+        return small, [entry, *added]
+    return [*small, entry], [*_shards(where, fetch(entry), present), *added]
+
+
+def _module_weights(folder: str, present: Collection[str]) -> list[str]:
+    return [folder + name for name in MODULE_WEIGHTS if folder + name in present][:1]
 
 
 def is_tokenizer_file(name: str) -> bool:

@@ -11,6 +11,7 @@ from stages.lib.models.checkpoints.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
+    MODULE_WEIGHTS,
     TEMPLATE_FOLDER,
     refuse_lfs_pointer,
     select_files,
@@ -118,8 +119,8 @@ def stamp_of(path: Path) -> Stamp:
 
 
 def names_in(root: Path) -> set[str]:
-    """Return a folder's files, and the templates and configs in the folders directly under it."""
-    patterns = f"{TEMPLATE_FOLDER}/*", f"*/{CONFIG}", f"*/{ADAPTER_CONFIG}"
+    """Return a folder's files, and the templates, configs and weights in the folders directly under it."""
+    patterns = f"{TEMPLATE_FOLDER}/*", *(f"*/{name}" for name in (CONFIG, ADAPTER_CONFIG, *MODULE_WEIGHTS))
     inner = (path for pattern in patterns for path in root.glob(pattern))
     return {path.relative_to(root).as_posix() for path in (*root.iterdir(), *inner) if path.is_file()}
 

@@ -32,8 +32,9 @@ def stored_tensors(checkpoint: Checkpoint, progress: Progress) -> StoredTensors:
     copies: dict[str, dict[str, Piece]] = {}
     with progress.task("Reading tensor headers", len(files)) as advance, ThreadPoolExecutor(8) as pool:
         for file, found in zip(files, pool.map(read, files), strict=True):
+            folder = file.rpartition("/")[0]  # A module with a folder of its own is named after it.
             for name, piece in found.items():
-                copies.setdefault(name, {})[file] = piece
+                copies.setdefault(f"{folder}.{name}" if folder else name, {})[file] = piece
             advance(1)
     pieces = {name: next(iter(by_file.values())) for name, by_file in copies.items()}
     duplicates = sorted(name for name, by_file in copies.items() if len(by_file) > 1)

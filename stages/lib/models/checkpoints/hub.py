@@ -152,7 +152,7 @@ class _Opener:
 
     def _files_key(self, commit: str) -> str:
         asked = [self.repository.name, commit, self.location.within(""), self.as_adapter]
-        return f"hub-files-3:{json.dumps(asked)}"
+        return f"hub-files-4:{json.dumps(asked)}"
 
     def _revision_key(self, revision: str) -> str:
         return f"hub-revision-1:{self.repository.name}@{revision}"

@@ -23,6 +23,7 @@ from stages.lib.targets.cpu.caches import narrow_caches
 from stages.lib.targets.cpu.library import LAYERED_GRAPH, LAYERED_HEAD, OWN_GRAPH, OWN_HEAD
 from stages.lib.targets.cpu.own.operators import flattened
 from stages.lib.targets.cpu.own.states import PaddedRows, Pools
+from stages.lib.targets.cpu.own.texts import for_packed_texts
 
 _FIXED = ("grid_width", "num_feature_layers")
 
@@ -41,7 +42,11 @@ def prepare(out: Path, export: Path, spec: ProgramSpec, *, fp16_cache: bool) -> 
 
     (out / spec.graph).parent.mkdir()
     (out / spec.graph).write_bytes(finished(ir.load(export / GRAPH_FILE)))
-    if ours := _lower(export, KERNELS_FILE, paged=spec.shapes is not None):
+    if spec.part.graph.packs_texts:
+        ours = _lower_packed(export)
+    else:
+        ours = _lower(export, KERNELS_FILE, paged=spec.shapes is not None)
+    if ours:
         graphs = {(LAYERED_GRAPH, OWN_GRAPH): ours}
         if spec.part.decodes and (head := _lower(export, HEAD_GRAPH_FILE, paged=True)):
             graphs[LAYERED_HEAD, OWN_HEAD] = head
@@ -63,6 +68,15 @@ def _give_final_hidden(graph: ir.Graph) -> None:
     port = ir.val(FINAL_HIDDEN, ir.DataType.FLOAT, ["batch_size", "seq_len", None])
     graph.append(ir.node("Identity", [_final_hidden(graph)], outputs=[port], name=FINAL_HIDDEN))
     graph.outputs.append(port)
+
+
+def _lower_packed(export: Path) -> ir.Model | None:
+    if (lowered := lower_again(export, for_packed_texts(own.dialect(PaddedRows())), Forms())) is None:
+        return None
+    for port in lowered[0].graph.outputs:
+        assert port.shape is not None
+        port.shape = ir.Shape(["texts", *port.shape[1:]])
+    return lowered[0]
 
 
 def _lower(export: Path, name: str, *, paged: bool) -> ir.Model | None:

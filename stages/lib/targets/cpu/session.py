@@ -5,6 +5,7 @@ import ctypes
 import numpy as np
 
 from stages.lib.cores import usable_cores
+from stages.lib.ir.interface import TOKEN_PLACES
 from stages.lib.ir.paging import Pool, is_pool
 from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
@@ -27,6 +28,8 @@ class CpuSession(HostSession):
         self.runner += f", with {kernels.title}"
         ports = (port for port in self._session.get_inputs() if is_pool(port.name))
         self.pools = tuple(Pool(port.name, _DTYPES[port.type], port.shape[1]) for port in ports)
+        self.packs_texts = TOKEN_PLACES in self._inputs
+        """Whether its graph takes whole texts end to end."""
         self._pool_names = {pool.name for pool in self.pools}
 
     def _feed(self, name: str, value: np.ndarray) -> None:

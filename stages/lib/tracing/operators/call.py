@@ -17,7 +17,7 @@ class OperatorCall:
 
     graph: TraceGraph
     outputs: Sequence[Tensor]
-    is_chunked: bool
+    is_tokenwise: bool
 
     @property
     def op(self) -> GraphBuilder:
@@ -34,9 +34,9 @@ class OperatorCall:
     def axis(self, x: Tensor, dim: int) -> int:
         """Return an axis along which an operator moves or combines elements, counted from the first.
 
-        Where a sequence comes in chunks, tokens may meet only in kernel ops, which remember earlier chunks.
+        Where a row is a chunk of a sequence, or holds several texts, tokens may meet only in kernel ops.
         """
-        if self.is_chunked and self.graph.is_dynamic(x.shape[dim]):
+        if self.is_tokenwise and self.graph.is_dynamic(x.shape[dim]):
             raise UntraceableError(MIXES_TOKENS)
         return dim % x.ndim
 

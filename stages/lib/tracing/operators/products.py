@@ -11,8 +11,10 @@ from stages.lib.tracing.operators.call import OperatorCall, translates
 
 _ROLES: dict[Role, str] = {
     # Small matrices whose outputs choose experts or tokens, or set a decay or gain, where errors compound.
+    # So are those after pooling, which run once for each text.
     "control": r"(gate|router|router\.layer|shared_expert_gate|in_proj_a|in_proj_b|in_proj_ba"
-    r"|block_inject_weight|indexer\.weights_proj)\.weight",
+    r"|block_inject_weight|indexer\.weights_proj"
+    r"|(pre_)?classifier(\.\w+)?|(pooler|head)\.dense|score|\d+_Dense\.\w+)\.weight",
     # Small beside the rest, yet at 4 bits it makes a quarter of SmolLM2's KL.
     "sensitive": r"v_proj\.weight",
     "embedding": r"(lm_head|embed_out|embed_tokens|embed_in|wte|word_embeddings)\.weight",

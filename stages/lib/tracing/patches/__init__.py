@@ -9,7 +9,7 @@ from typing import Any
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
-from stages.lib.tracing.patches import convolution, indexer, llama4, patch_grid
+from stages.lib.tracing.patches import convolution, indexer, llama4, patch_grid, text_attention
 from stages.lib.tracing.patches.attention import Causal, attention, mask
 from stages.lib.tracing.patches.delta_net import delta_net
 from stages.lib.tracing.patches.experts import experts
@@ -25,6 +25,7 @@ _SWAPS: dict[str, Callable[..., Any]] = {
     "Indexer": indexer.indexer,
     "Llama4TextAttention": llama4.attention_by_position,
     "Llama4TextMoe": llama4.moe,
+    "MPNetSelfAttention": text_attention.mpnet_attention,
     "NGramEmbedding": ngram_embedding,
     "RotaryEmbedding": rotary,
 }
@@ -57,6 +58,8 @@ def install(model: PreTrainedModel) -> None:
         for suffix, forward in _SWAPS.items():
             if type(module).__name__.endswith(suffix):
                 module.forward = partial(forward, module)
+        if type(module).__name__ == "MPNetEncoder":
+            vars(module)["compute_position_bias"] = partial(text_attention.mpnet_bias, module)
 
 
 @contextmanager

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import bidirectional_mask_function
 
 from stages.lib.tracing.patches.indexer import Selection
+from stages.lib.tracing.patches.text_attention import TextMask, attend, text_mask
 from stages.lib.tracing.trace_graph import OWN_ATTENTION, UntraceableError
 from stages.lib.tracing.tracer import Tracer
 
@@ -36,13 +36,13 @@ def mask(
     local_size: int | None = None,
     attention_mask: Tensor | None = None,
     **_: Any,
-) -> Causal | Tensor:
+) -> Causal | TextMask:
     """Measure the mask's window, at two neighbouring positions so that fixed spans do not pass for one.
 
-    An encoder's mask only hides padding, so the graph's input that marks the real tokens stands for it.
+    A graph that takes whole texts has an input that marks their real tokens, and gets a `TextMask`.
     """
-    if mask_function is bidirectional_mask_function and attention_mask is not None and attention_mask.is_meta:
-        return attention_mask
+    if not Tracer.current().is_chunked and attention_mask is not None and attention_mask.is_meta:
+        return text_mask(mask_function, attention_mask)
     with Tracer.current().paused():
         far = max(local_size or 0, _FAR) + 2
         zero, queries, keys = torch.tensor(0), torch.tensor([[far], [far + 1]]), torch.arange(far + 4)
@@ -68,12 +68,12 @@ def attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Emit an attention kernel op, which keeps the keys and values itself if it is causal."""
+    """Emit an attention kernel op, which keeps the keys and values itself unless it takes whole texts."""
     for name, argument in others.items():
         if isinstance(argument, Tensor) and name != "position_ids":
             raise UntraceableError(f"its attention takes `{name}`, for which the kernel has no input")
     batch, heads, length, width = query.shape
-    tracer, is_plain = Tracer.current(), key.shape == query.shape and not softcap and s_aux is None
+    tracer, is_plain = Tracer.current(), value.shape[-1] == width and not softcap and s_aux is None
     rows = [x.transpose(1, 2).flatten(2) for x in (query, key, value)]
     scale = float(width**-0.5 if scaling is None else scaling)
     sizes = {"heads": heads, "kv_heads": key.shape[1], "key_width": width, "value_width": value.shape[-1]}
@@ -86,8 +86,11 @@ def attention(
         case Causal(int(window), chunked):
             kernel = "ChunkedAttention" if chunked else "Attention"
             result = tracer.kernel(kernel, *rows, s_aux, **settings, window=window)
-        case Tensor(ndim=2, dtype=torch.bool) if is_plain:
-            result = tracer.kernel("BidirectionalAttention", *rows, attention_mask, heads=heads, scale=scale)
+        case TextMask() if is_plain:
+            mixed = attend(attention_mask, *rows, heads=heads, kv_heads=key.shape[1], scale=scale)
+            return mixed.unflatten(2, (heads, -1)), None
+        case TextMask():
+            raise UntraceableError("its attention has a soft cap, sinks or values of another width")
         case _:
             raise UntraceableError("its attention mask is neither causal nor a window")
     return tracer.tensor(result, (batch, length, heads * value.shape[-1])).unflatten(2, (heads, -1)), None

@@ -8,7 +8,7 @@
 // clang-format off
 #define INTEGER_ATTRIBUTES(X) \
     X(terms) X(bits) X(block_size) X(gated) X(silu) X(heads) X(kv_heads) X(key_width) X(value_width) \
-    X(window) X(chunked) X(turned) X(query_offset) X(key_offset) X(value_offset)
+    X(window) X(chunked) X(turned) X(query_offset) X(key_offset) X(value_offset) X(causal) X(mode)
 // clang-format on
 #define FLOAT_ATTRIBUTES(X) X(epsilon) X(scale) X(softcap) X(alpha) X(beta) X(limit)
 
@@ -38,6 +38,7 @@ typedef struct Call Call;  // One run of one node.
 typedef void Compute(Call *call, const Attributes *attributes, const Tensor *inputs);
 
 Compute linear, experts, attention, convolution, recurrence, norm, cosine, sine, logarithm, softplus;
+Compute text_attention, pool, layer_norm, gelu;
 
 // Ends the call with an error unless the condition holds. Tasks may not use it.
 void require(Call *call, bool condition, const char *message);

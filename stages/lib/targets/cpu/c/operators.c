@@ -27,6 +27,10 @@ static Operator operators[] = {
     {.name = "Sin", sine, "?f"},
     {.name = "Log", logarithm, "?f"},
     {.name = "Softplus", softplus, "?f"},
+    {.name = "TextAttention", text_attention, "?ffflf"},
+    {.name = "Pool", pool, "?fll"},
+    {.name = "LayerNorm", layer_norm, "?fff"},
+    {.name = "Gelu", gelu, "?f"},
 };
 
 // One node of a session's graph.

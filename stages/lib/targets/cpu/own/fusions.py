@@ -79,10 +79,23 @@ def _fuse_attention(graph: ir.Graph) -> None:
         query, key = (_rotation(x) for x in node.inputs[:2])
         if query and key and query[1:] == key[1:] and query[3] == widths[0]:
             _amend(node, {0: query[0], 1: key[0], _COS: query[1], _SIN: query[2]}, turned=query[4])
-        for index, name in enumerate(("query", "key", "value")):
-            if split := _split_of(x := node.inputs[index]):
-                _amend(node, {index: split.inputs[0]}, **{f"{name}_offset": _offset(x)})
+        _read_in_place(node)
     _tidy(graph)
+
+
+def fuse_text_attention(graph: ir.Graph) -> None:
+    """Let attention within texts read its inputs where their product wrote them."""
+    for node in [node for node in graph if node.op_type == "TextAttention"]:
+        query: Any = node.inputs[0]
+        _amend(node, {}, key_width=query.shape[-1] // attributes(node)["heads"])
+        _read_in_place(node)
+    _tidy(graph)
+
+
+def _read_in_place(attention: ir.Node) -> None:
+    for index, name in enumerate(("query", "key", "value")):
+        if split := _split_of(x := attention.inputs[index]):
+            _amend(attention, {index: split.inputs[0]}, **{f"{name}_offset": _offset(x)})
 
 
 FUSIONS = (_fuse_gates, _fuse_norms, _fuse_residuals, _fuse_attention)

@@ -17,16 +17,17 @@ from stages.lib.targets.shared.kernels import (
     look_back,
     ngrams,
     rotary,
+    texts,
     tokens,
 )
 
 PORTABLE: dict[str, Lowering] = {
     "Angles": rotary.angles,
     "Attention": attention.attention,
-    "BidirectionalAttention": attention.bidirectional_attention,
     "ByLength": rotary.by_length,
     "CausalConv": convolution.causal_conv,
     "ChunkedAttention": attention.chunked_attention,
+    "CountTokens": texts.count_tokens,
     "DeltaRule": delta_rule.delta_rule,
     "DropCandidates": indexer.drop_candidates,
     "Embedding": linear.embedding,
@@ -43,10 +44,12 @@ PORTABLE: dict[str, Lowering] = {
     "PatchNeighbours": images.patch_neighbours,
     "PatchPositions": images.patch_positions,
     "PlainExperts": experts.plain_experts,
+    "Pool": texts.pool,
     "Positions": tokens.token_positions,
     "RmsNorm": arithmetic.rms_norm,
     "Rotate": rotary.rotate,
     "SparseAttention": attention.sparse_attention,
     "Sum": arithmetic.total,
+    "TextAttention": texts.text_attention,
     "WindowAttention": images.window_attention,
 }

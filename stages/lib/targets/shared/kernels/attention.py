@@ -136,14 +136,3 @@ def _is_hidden(main: MainScope, block: Block, window: int) -> Value:
     if window:
         held = main.Where(main.Greater(held, main.Sub(own, window)), held, EMPTY)
     return main.Greater(held, own)
-
-
-def bidirectional_attention(
-    op: LayerScope, query: Value, key: Value, value: Value, is_real: Value, *, heads: int, scale: float
-) -> Value:
-    """Attend to the whole row. The mask is finite even in fp16, so that a row of padding gives no NaN."""
-    query, key, value = (op.Reshape(x, [0, 0, heads, -1]) for x in (op.Mul(query, scale), key, value))
-    scores = op.MatMul(op.Transpose(query, perm=[0, 2, 1, 3]), op.Transpose(key, perm=[0, 2, 3, 1]))
-    scores = op.Where(op.Unsqueeze(is_real, [1, 2]), scores, float(np.finfo(np.float16).min))
-    mixed = op.MatMul(op.Softmax(scores, axis=-1), op.Transpose(value, perm=[0, 2, 1, 3]))
-    return op.Reshape(op.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, -1])

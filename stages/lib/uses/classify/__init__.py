@@ -1,0 +1,1 @@
+"""The use that gives each text a label."""

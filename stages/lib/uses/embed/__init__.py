@@ -1,0 +1,1 @@
+"""The use that turns each text into a vector."""

@@ -1,0 +1,1 @@
+"""The use that scores how well documents answer a query."""
