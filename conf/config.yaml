@@ -35,6 +35,9 @@ evaluate:              # runs only if data or tasks is given
   max_kl: null         # this and the next two are budgets on the data
   max_perplexity: null
   min_top1: null
+  min_cosine: null     # this and the next two are budgets for models that embed or rerank
+  min_neighbours: null
+  min_order: null
   tasks: []            # lm-evaluation-harness's tasks, by name or by the path of a YAML file
   include_path: null   # a folder of your own tasks, which can then be named
   limit: null          # the most samples of each task

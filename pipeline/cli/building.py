@@ -85,7 +85,10 @@ def describe(build: SweepBuild) -> str:
     request = build.request
     words = [f"{request.precision} for {request.target_name}"]
     if len(build.nodes) > 1 or build.failure is None:
-        words += [f"{name} {value}" for name, value in vars(request.shapes).items() if value]
+        # A part without state is compiled for its variants, of which the last is the largest.
+        variants = request.parts[0].variants if len(build.nodes) > 1 else ()
+        sizes = variants[-1] if variants else vars(request.shapes)
+        words += [f"{name} {value}" for name, value in sizes.items() if value]
     return ", ".join(words)
 
 

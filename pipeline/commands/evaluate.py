@@ -55,6 +55,11 @@ def _run_given(arguments: argparse.Namespace, console: Console) -> int:
 
     with given_program(arguments, console, evaluate=EvaluateSettings) as given:
         _require_work(settings := given.sections["evaluate"])
+        if not given.stored.use.generates:
+            raise InputError(
+                "Only a model that generates can be evaluated without its original weights, and this one's "
+                f"use is {given.stored.use_name!r}. Name the model in place of --program."
+            )
         with open_stored(given.stored, given.run_options, arguments, console) as program:
             card, done = given.card, replace(given.as_build(), notes=list(program.notes))
         narrow = given.target.narrow_floats(())
@@ -88,6 +93,8 @@ def _tables(done: Build) -> list[str]:
     tables = [
         table(list(zip(evaluation.TEXT_COLUMNS, row, strict=True))) for row in evaluation.text_rows(done)
     ]
+    if rows := evaluation.agreement_rows(done):
+        tables.append(table([evaluation.AGREEMENT_COLUMNS, *rows]))
     if rows := evaluation.score_rows(done):
         tables.append(table([evaluation.SCORE_COLUMNS, *rows]))
     if rows := evaluation.passage_rows(done):

@@ -3,10 +3,11 @@
 from typing import Any
 
 from pipeline.results import Build
-from stages.evaluate.report import score_name, with_error
+from stages.evaluate.report import AGREEMENT_TITLES, score_name, with_error
 
 TEXT_COLUMNS = ["Perplexity", "Original's", "KL, nats per token", "Same top token", "Tokens", "Ran on"]
 SCORE_COLUMNS = ["Task and metric", "Score", "Samples"]
+AGREEMENT_COLUMNS = ["Agreement with the original weights", "Value", "Texts"]
 PASSAGE_COLUMNS = ["Where", "KL", "Text"]
 FIGURES = ("perplexity", "original_perplexity", "kl", "top1")
 NEGLIGIBLE_KL = 1e-6
@@ -25,6 +26,15 @@ def text_rows(build: Build) -> list[list[str]]:
         for name, form in forms
     ]
     return [[*figures, f"{found['tokens']:,}", found["runner"]]]
+
+
+def agreement_rows(build: Build) -> list[list[str]]:
+    """Return a row for each figure of a build that embeds, reranks or classifies."""
+    found = build.evaluation or {}
+    return [
+        [AGREEMENT_TITLES[name].capitalize(), with_error(figure, None, ".5g"), f"{found['texts']:,}"]
+        for name, figure in (found.get("figures") or {}).items()
+    ]
 
 
 def score_rows(build: Build) -> list[list[str]]:
@@ -53,6 +63,7 @@ def cells(build: Build) -> dict[str, Any]:
         return {}
     row = {name: found.get(name) for name in ("ok", "tokens")}
     row |= {key: found.get(key) for name in FIGURES for key in (name, f"{name}_error")}
+    row |= found.get("figures") or {}
     for score in scores(build):
         name = "_".join(filter(None, [score["task"], score["metric"], score["filter"]]))
         row |= {name: score["value"], f"{name}_error": score["error"]}

@@ -34,6 +34,7 @@ def tables(report: SweepReport) -> list[Table]:
     every = (
         _speed(report),
         _accuracy(report),
+        _agreement(report),
         _scores(report),
         _passages(report),
         _stages(report),
@@ -81,6 +82,15 @@ def _accuracy(report: SweepReport) -> Table:
             for entry in report.entries
             for row in evaluation.text_rows(entry.build)
         ],
+    )
+
+
+def _agreement(report: SweepReport) -> Table:
+    return Table(
+        "Agreement on your texts",
+        "How far each build's vectors, rankings or labels are those of the original weights. 1 is the best.",
+        ["Build", *evaluation.AGREEMENT_COLUMNS],
+        [[entry.name, *row] for entry in report.entries for row in evaluation.agreement_rows(entry.build)],
     )
 
 

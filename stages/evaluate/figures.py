@@ -37,6 +37,20 @@ class TextFigures(Record):
 
 
 @dataclass(frozen=True)
+class Agreement(Record):
+    """Says how well a program that embeds, reranks or classifies agrees with the original weights."""
+
+    FILE = "agreement.json"
+    FORMAT = 3
+
+    runner: str
+    texts: int
+    truncated: int
+    figures: dict[str, float | None] | None
+    """They are in the use's own terms. There are none if any output is not finite."""
+
+
+@dataclass(frozen=True)
 class Score:
     task: str
     metric: str

@@ -16,6 +16,16 @@ class TextOptions:
 
 
 @dataclass(frozen=True)
+class RowsOptions:
+    """Says how the texts are read for a model that gives one row for each."""
+
+    max_length: int
+    field: str | None
+    max_tokens: int | None
+    layerwise: bool
+
+
+@dataclass(frozen=True)
 class RunsOn:
     """Says what runs the program."""
 

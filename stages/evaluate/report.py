@@ -5,12 +5,19 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from stages.errors import InputError, ValidationError
-from stages.evaluate.figures import Score, TaskScores, TextFigures
-from stages.evaluate.settings import Budgets
+from stages.evaluate.figures import Agreement, Score, TaskScores, TextFigures
+from stages.evaluate.settings import SHARES, Budgets
 from stages.spelling import hint
 
 FORMAT = 2
 MOST_SCORES_IN_SUMMARY = 6
+AGREEMENT_TITLES = {
+    "cosine": "mean cosine",
+    "least_cosine": "least cosine",
+    "neighbours": "overlap of nearest neighbours",
+    "top1": "share with the same top result",
+    "order": "share of pairs in the same order",
+}
 
 
 def judge(text: TextFigures | None, tasks: TaskScores | None, budgets: Budgets) -> dict[str, Any]:
@@ -39,6 +46,30 @@ def judge(text: TextFigures | None, tasks: TaskScores | None, budgets: Budgets) 
         "cut_prompts": tasks.cut_prompts if tasks else 0,
         "budgets": asdict(budgets),
     }
+    return _unless_failed(report, failures)
+
+
+def judge_agreement(found: Agreement, budgets: Budgets) -> dict[str, Any]:
+    """Do as `judge` does, for a program that gives one row for each text."""
+    figures = found.figures or {}
+    failures = ["The program gives NaN or infinity on these texts."] if found.figures is None else []
+    for key, name in SHARES.items():
+        if (budget := getattr(budgets, key)) is None or found.figures is None:
+            continue
+        if name not in figures:
+            raise InputError(f"evaluate.data has too few texts to compare for evaluate.{key}. Give more.")
+        if (figure := figures[name]) is None or figure < budget:
+            shown = with_error(figure, None, ".6g")
+            failures.append(
+                f"The {AGREEMENT_TITLES[name]} is {shown}, which misses evaluate.{key}={budget:g}."
+            )
+    parts = [f"{AGREEMENT_TITLES[name]} {with_error(each, None, '.5g')}" for name, each in figures.items()]
+    summary = ", ".join([*parts, f"over {found.texts:,} texts, of which {found.truncated:,} were cut"])
+    report = {"format": FORMAT, "ok": not failures, "summary": f"{summary}; on {found.runner}"}
+    return _unless_failed(report | asdict(found) | {"budgets": asdict(budgets)}, failures)
+
+
+def _unless_failed(report: dict[str, Any], failures: Sequence[str]) -> dict[str, Any]:
     if failures:
         raise ValidationError(f"{' '.join(failures)} Choose a wider precision, or ease the budget.", report)
     return report

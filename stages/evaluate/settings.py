@@ -1,12 +1,16 @@
 """The `evaluate` section of the config says what a build is measured on, and what it must reach."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields
 
 from stages.errors import InputError
 
 DEFAULT_WINDOW = 4096
 """transformers holds a mask for every pair of a window's tokens, so longer windows must be asked for."""
 FIELD_KEY = "evaluate.field"
+SHARES = {"min_top1": "top1", "min_cosine": "cosine", "min_neighbours": "neighbours", "min_order": "order"}
+"""These budgets are floors between 0 and 1, each on the figure of that name."""
+GENERATION_KEYS = ("tasks", "window", "max_kl", "max_perplexity", "min_top1")
 _LEAST = {"window": 3, "max_tokens": 1, "limit": 1, "num_fewshot": 0, "max_kl": 0, "max_perplexity": 1}
 
 
@@ -17,6 +21,9 @@ class Budgets:
     min_top1: float | None = None
     min_scores: dict[str, dict[str, float]] = field(default_factory=dict)
     """The least value, by task and then by metric."""
+    min_cosine: float | None = None
+    min_neighbours: float | None = None
+    min_order: float | None = None
 
 
 @dataclass(frozen=True)
@@ -37,10 +44,11 @@ class EvaluateSettings(Budgets):
         for key, least in _LEAST.items():
             if (value := getattr(self, key)) is not None and value < least:
                 raise InputError(f"evaluate.{key} is {value:g}. Give {least} or more.")
-        if self.min_top1 is not None and not 0 <= self.min_top1 <= 1:
-            raise InputError(f"evaluate.min_top1 is {self.min_top1:g}. Give a share from 0 to 1, like 0.9.")
+        for key in SHARES:
+            if (value := getattr(self, key)) is not None and not 0 <= value <= 1:
+                raise InputError(f"evaluate.{key} is {value:g}. Give a share from 0 to 1, like 0.9.")
         # A budget on something that is not measured would let every build pass.
-        for key in ("max_kl", "max_perplexity", "min_top1"):
+        for key in ("max_kl", "max_perplexity", *SHARES):
             if getattr(self, key) is not None and not self.data:
                 raise InputError(f"evaluate.{key} is a budget on your text. Add evaluate.data=FILE.")
         if self.min_scores and not self.tasks:
@@ -50,6 +58,12 @@ class EvaluateSettings(Budgets):
     def is_asked_for(self) -> bool:
         return bool(self.data or self.tasks)
 
+    def refuse_others(self, known: Collection[str], use: str) -> None:
+        """Refuse the keys that mean nothing for a use, since a budget among them would always be met."""
+        for key in (*GENERATION_KEYS, *SHARES):
+            if key not in known and getattr(self, key) not in (None, ()):
+                raise InputError(f"evaluate.{key} does not apply to a model whose use is {use!r}. Remove it.")
+
     @property
     def budgets(self) -> Budgets:
-        return Budgets(self.max_kl, self.max_perplexity, self.min_top1, self.min_scores)
+        return Budgets(**{each.name: getattr(self, each.name) for each in fields(Budgets)})

@@ -3,17 +3,25 @@
 import json
 from pathlib import Path
 
-from stages.evaluate.figures import TaskScores, TextFigures
-from stages.evaluate.report import judge
+from stages.evaluate.figures import Agreement, TaskScores, TextFigures
+from stages.evaluate.report import judge, judge_agreement
 from stages.evaluate.settings import Budgets
 from stages.progress import Progress
 
 
 def run(
-    out: Path, options: Budgets, progress: Progress, *, data: Path | None = None, harness: Path | None = None
+    out: Path,
+    options: Budgets,
+    progress: Progress,
+    *,
+    data: Path | None = None,
+    harness: Path | None = None,
+    agreement: Path | None = None,
 ) -> None:
     """Write the report into `out`, or raise a `ValidationError` that carries it."""
-    report = judge(
-        TextFigures.read(data) if data else None, TaskScores.read(harness) if harness else None, options
-    )
+    if agreement:
+        report = judge_agreement(Agreement.read(agreement), options)
+    else:
+        text, tasks = TextFigures.read(data) if data else None, TaskScores.read(harness) if harness else None
+        report = judge(text, tasks, options)
     (out / "report.json").write_text(json.dumps(report, indent=1))

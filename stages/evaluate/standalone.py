@@ -6,7 +6,7 @@ from stages.errors import InputError
 from stages.evaluate.measuring import open_program
 from stages.evaluate.options import RunsOn
 from stages.evaluate.report import judge
-from stages.evaluate.settings import EvaluateSettings
+from stages.evaluate.settings import GENERATION_KEYS, EvaluateSettings
 from stages.evaluate.tasks import check_harness, data_file, suite_of, text_options
 from stages.evaluate.text import measure_text
 from stages.evaluate.windows import cut_text
@@ -24,6 +24,7 @@ def evaluate(
                 f"evaluate.{key} compares with the original weights, which --program lacks. "
                 "Use evaluate.max_perplexity, or name the model in place of --program."
             )
+    settings.refuse_others(GENERATION_KEYS, "generate")
     path, figures, scores = data_file(settings), None, None
     if settings.tasks:
         check_harness()

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stages.errors import InputError
-from stages.evaluate.settings import DEFAULT_WINDOW, FIELD_KEY, EvaluateSettings
+from stages.evaluate.settings import DEFAULT_WINDOW, FIELD_KEY, GENERATION_KEYS, SHARES, EvaluateSettings
 from stages.lib.estimates import FP32, device_bytes
+from stages.lib.probes.memory import prefers_layerwise
 from stages.lib.request import Request
+from stages.lib.uses.shared.use import TextUse, max_length
 from stages.tasks import MIB, TORCH_MEMORY, Task
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ BYTES_PER_TOKEN = 4
 
 def text_tasks(request: Request) -> list[Task]:
     settings = _settings(request)
-    if (path := data_file(settings)) is None:
+    if (path := data_file(settings)) is None or not request.use.generates:
         return []
     options = text_options(settings, request.shapes.ctx_len)
     check = partial(_check_data, path, settings.field)
@@ -34,7 +36,7 @@ def text_tasks(request: Request) -> list[Task]:
 
 def original_tasks(request: Request) -> list[Task]:
     settings, sizes = _settings(request), request.facts.sizes
-    if (path := data_file(settings)) is None:
+    if (path := data_file(settings)) is None or not request.use.generates:
         return []
     tokens = path.stat().st_size // BYTES_PER_TOKEN
     width = sizes.embedding // request.facts.vocab_size
@@ -44,9 +46,30 @@ def original_tasks(request: Request) -> list[Task]:
 
 
 def data_tasks(request: Request) -> list[Task]:
-    if not _settings(request).data:
+    if not (_settings(request).data and request.use.generates):
         return []
     return [_running_the_program(request, request.facts.sizes.embedding * FP32)]
+
+
+def expected_tasks(request: Request) -> list[Task]:
+    settings, sizes = _settings(request), request.facts.sizes
+    if (path := data_file(settings)) is None or not isinstance(use := request.use, TextUse):
+        return []
+    from stages.evaluate.options import RowsOptions
+
+    layerwise = prefers_layerwise(request.facts)
+    options = RowsOptions(max_length(request), settings.field, settings.max_tokens, layerwise)
+    memory = TORCH_MEMORY + (sizes.largest_layer + sizes.embedding if layerwise else sizes.parameters) * FP32
+    check = partial(_check_first_record, path, settings.field, as_pairs=use.reads_pairs)
+    files = {f"data{path.suffix.lower()}": path}
+    return [Task(options, memory=memory, check=check, files=files, code=use.code_of("reference"))]
+
+
+def agreement_tasks(request: Request) -> list[Task]:
+    if not _settings(request).data or request.use.generates:
+        return []
+    task = _running_the_program(request, 0)
+    return [replace(task, code=task.code | request.use.code_of("validate"))]
 
 
 def harness_tasks(request: Request) -> list[Task]:
@@ -70,8 +93,13 @@ def tasks(request: Request) -> list[Task]:
 
 
 def _settings(request: Request) -> EvaluateSettings:
-    if (settings := request.section("evaluate", EvaluateSettings)).is_asked_for:
+    if not (settings := request.section("evaluate", EvaluateSettings)).is_asked_for:
+        return settings
+    if isinstance(use := request.use, TextUse):
+        settings.refuse_others([key for key, figure in SHARES.items() if figure in use.measures], use.name)
+    else:
         request.require_generation("Evaluation")
+        settings.refuse_others(GENERATION_KEYS, request.use_name)
     return settings
 
 
@@ -129,6 +157,12 @@ def _check_data(path: Path, field: str | None) -> None:
     from stages.lib.corpus import read_documents
 
     read_documents(path, field, field_key=FIELD_KEY)
+
+
+def _check_first_record(path: Path, field: str | None, *, as_pairs: bool) -> None:
+    from stages.lib.corpus import stream_pairs, stream_texts
+
+    next((stream_pairs if as_pairs else stream_texts)(path, field, FIELD_KEY), None)
 
 
 def check_harness() -> None:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stages.errors import InputError, UnsupportedError
-from stages.lib.corpus.files import read_bytes, records_in
-from stages.lib.corpus.forms import content_of, is_instruction
+from stages.lib.corpus.files import read_bytes, records_in, streamed_records
+from stages.lib.corpus.forms import content_of, is_instruction, texts_of
 from stages.lib.runtime.text.conversation import Conversation, parts
 
 if TYPE_CHECKING:
@@ -38,6 +38,33 @@ def read_documents(path: Path, field: str | None = None, *, field_key: str | Non
     """
     documents = _documents(read_bytes(path), path, field, field_key)
     return [_without_parts(document, path) for document in documents]
+
+
+def stream_texts(path: Path, field: str | None, field_key: str) -> Iterator[tuple[str, str]]:
+    """Yield the place and the text of each line or record, blank ones too, in bounded memory."""
+    for where, record in streamed_records(path, field):
+        with _naming(path, where):
+            yield (
+                f"{path}, {where}",
+                record
+                if isinstance(record, str) and not field
+                else _one_text(record, field or "text", field_key),
+            )
+
+
+def stream_pairs(path: Path, field: str | None, field_key: str) -> Iterator[tuple[str, tuple[str, str]]]:
+    """Do the same for records that have a `query`, and a document or a list of them."""
+    for where, record in streamed_records(path, field or "query"):
+        with _naming(path, where):
+            query = _one_text(record, "query", None)
+            documents = texts_of(record, [field] if field else ["documents", "document", "text"], field_key)
+        yield from ((f"{path}, {where}", (query, document)) for document in documents)
+
+
+def _one_text(record: object, field: str, field_key: str | None) -> str:
+    if len(texts := texts_of(record, [field], field_key)) != 1:
+        raise InputError(f"The field {field!r} holds {len(texts)} texts. Give one in each record.")
+    return texts[0]
 
 
 def parse_conversation(data: bytes, path: Path) -> Conversation:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from stages.errors import InputError, UnsupportedError
@@ -47,6 +47,22 @@ def content_of(record: Any, field: str | None, field_key: str | None) -> str | C
     except UnicodeEncodeError as error:
         raise InputError("It has half of a surrogate pair. Remove that escape.") from error
     return content
+
+
+def texts_of(record: Any, names: Sequence[str], field_key: str | None) -> list[str]:
+    """Return the text, or the list of texts, in the first of these fields that a record has."""
+    fields = _fields(record)
+    content = next((fields[name] for name in map(field_name, names) if name in fields), None)
+    if content is None and isinstance(record, dict):
+        present = ", ".join(f"{name!r:.40}" for name in fields) or "nothing"
+        remedy = f"Add it, or name another with {field_key}" if field_key else "Add it"
+        raise InputError(f"The record has no field {names[0]!r}, only {present}. {remedy}.")
+    if content is None:
+        raise InputError(f"{_shown(record)} is not a record with the field {names[0]!r}. Give such records.")
+    texts = content if isinstance(content, list) else [content]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"{_shown(content)} is not a text. Give one.")
+    return texts
 
 
 def field_name(spelt: str) -> str:

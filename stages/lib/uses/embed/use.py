@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class Embed(TextUse):
     name = "embed"
     gives_scores = False
+    measures = ("cosine", "neighbours")
 
     def check_head(self, head: Head) -> None:
         if not head.pooling:

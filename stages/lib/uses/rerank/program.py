@@ -22,6 +22,8 @@ _ACTIVATIONS: dict[ScoreActivation, Callable[[np.ndarray], np.ndarray]] = {
 class Ranking(TextResult):
     scores: np.ndarray
     """Each document's score, in the order in which they were given."""
+    logits: np.ndarray
+    """The same before the checkpoint's activation, such as a sigmoid."""
     order: tuple[int, ...]
     """The documents' indices, the best first."""
 
@@ -59,7 +61,10 @@ class Reranker(TextProgram):
             # The logits give the order, since a sigmoid makes large ones equal.
             order = tuple(np.argsort(-rows[:, 0], kind="stable").tolist())
             return Ranking(
-                scores=_ACTIVATIONS[self.settings.score_activation](rows[:, 0]), order=order, **usage
+                scores=_ACTIVATIONS[self.settings.score_activation](rows[:, 0]),
+                logits=rows[:, 0],
+                order=order,
+                **usage,
             )
 
         return self._submit(pairs, self._prompt(prompt, prompt_name), truncate, finish)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class Rerank(TextUse):
     name = "rerank"
     reads_pairs = True
+    measures = ("top1", "order")
 
     def check_head(self, head: Head) -> None:
         if head.score_count != 1:

@@ -50,9 +50,14 @@ def _with_head(base: Any) -> Any:
             self.pooler = None
             ignored = self._keys_to_ignore_on_load_unexpected or ()
             self._keys_to_ignore_on_load_unexpected = {*ignored, _OTHER_HEADS}
-        for step in head.steps:
-            if isinstance(step, Dense):
-                self.add_module(step.folder, DenseLayer(step))
+        width = len(head.pooling) * config.hidden_size
+        for dense in (step for step in head.steps if isinstance(step, Dense)):
+            if dense.inputs != width:
+                raise UnsupportedError(
+                    f"{dense.folder} takes {dense.inputs} values, and gets {width}. Correct it."
+                )
+            self.add_module(dense.folder, DenseLayer(dense))
+            width = dense.outputs
 
     # transformers finds a model's source, and its rules for reading checkpoints, by these names.
     return type(base.__name__, (base,), {"__init__": initialise, "__module__": base.__module__})

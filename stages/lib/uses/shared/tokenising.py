@@ -1,8 +1,8 @@
 """Turns texts and pairs of texts into the tokens that sentence-transformers would give the model."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -24,6 +24,23 @@ Text = str | tuple[str, str] | Sequence[int]
 MAX_CHARACTERS = 1 << 22
 """A longer text is refused, since all of it would be tokenised only to be cut."""
 _TOKENISED_AT_ONCE = 256
+
+
+class TextError(InputError):
+    """Says what is wrong with one of a call's texts, which are numbered from 0."""
+
+    def __init__(self, number: int, problem: str) -> None:
+        super().__init__(f"Text {number} {problem}")
+        self.number, self.problem = number, problem
+
+
+@contextmanager
+def naming(places: Sequence[str]) -> Iterator[None]:
+    """Have an error name a text by its place in a file, and not by its number."""
+    try:
+        yield
+    except TextError as error:
+        raise InputError(f"{places[error.number]}: the text {error.problem}") from error
 
 
 @dataclass(frozen=True)
@@ -73,14 +90,15 @@ class TextTokeniser:
             found += self._tokenise(checked[start : start + _TOKENISED_AT_ONCE], valid_text(prompt))
         for number, tokens in enumerate(found):
             if tokens.dropped and not truncate:
-                raise InputError(
-                    f"Text {number} has {len(tokens.ids) + tokens.dropped} tokens, and this program takes "
-                    f"{self.limit}. Split it, or let it be truncated."
+                raise TextError(
+                    number,
+                    f"has {len(tokens.ids) + tokens.dropped} tokens, and this program takes "
+                    f"{self.limit}. Split it, or let it be truncated.",
                 )
             if len(tokens.ids) <= tokens.unpooled:
-                raise InputError(f"Text {number} gives this model no token to read. Leave it out.")
+                raise TextError(number, "gives this model no token to read. Leave it out.")
             if max(tokens.ids) >= self._vocab_size:
-                raise InputError(f"Text {number} has the token {max(tokens.ids)}, which the model lacks.")
+                raise TextError(number, f"has the token {max(tokens.ids)}, which the model lacks.")
         return found
 
     def is_framed(self, ids: Sequence[int]) -> bool:
@@ -93,16 +111,14 @@ class TextTokeniser:
         parts = [text] if isinstance(text, str) else list(text) if hasattr(text, "__len__") else [None]
         if len(parts) == (1 if isinstance(text, str) else 2) and all(isinstance(x, str) for x in parts):
             if (length := sum(map(len, parts))) > MAX_CHARACTERS:
-                raise InputError(
-                    f"Text {number} has {length:,} characters. The limit is {MAX_CHARACTERS:,}. Split it."
+                raise TextError(
+                    number, f"has {length:,} characters. The limit is {MAX_CHARACTERS:,}. Split it."
                 )
             return tuple(map(valid_text, parts))
         if isinstance(text, bytes | dict) or not all(isinstance(x, Integral) and x >= 0 for x in parts):
-            raise InputError(f"Text {number} is {text!r:.60}. Give a string, or a list of token ids.")
+            raise TextError(number, f"is {text!r:.60}. Give a string, or a list of token ids.")
         if len(parts) > self.limit:
-            raise InputError(
-                f"Text {number} has {len(parts)} token ids, and this program takes {self.limit}."
-            )
+            raise TextError(number, f"has {len(parts)} token ids, and this program takes {self.limit}.")
         return list(map(int, parts))
 
     def _tokenise(self, texts: list[tuple[str, ...] | list[int]], prompt: str) -> list[Tokens]:

@@ -42,6 +42,9 @@ class TextUse(StatelessUse):
     reads_pairs: bool = False
     """Whether each input is a query with a document."""
 
+    measures: tuple[str, ...] = ("top1",)
+    """The figures of `agreement` that a budget may be set on."""
+
     @abstractmethod
     def check_head(self, head: Head) -> None:
         """Raise `UnsupportedError` if the checkpoint's rows are not what the use needs."""

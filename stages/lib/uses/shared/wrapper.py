@@ -1,5 +1,7 @@
 """Traces a model that reads whole texts. Tokens meet only in kernel ops, so a target may pack the texts."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
@@ -40,9 +42,6 @@ class TextWrapper(Wrapper):
         self._head, self._output = head_of(model.config), output
         self._types = getattr(model.config, "type_vocab_size", 0)
         self._takes_types = takes_pairs and self._types > 1
-        # A classifier's pooler is called once the texts have been pooled.
-        self._pooler = getattr(model.base_model, "pooler", None)
-        model.base_model.pooler = None
 
     def trace(self, tracer: Tracer) -> Outputs:
         shape = tracer.marker("batch_size"), tracer.marker("seq_len")
@@ -52,7 +51,8 @@ class TextWrapper(Wrapper):
             inputs[TOKEN_TYPES] = (
                 tracer.input(TOKEN_TYPES, shape, torch.int64) if self._takes_types else ids * 0
             )
-        hidden = self.model.base_model(ids, attention_mask=mask, use_cache=False, **inputs).last_hidden_state
+        with _without_pooler(self.model.base_model) as encoder:
+            hidden = encoder(ids, attention_mask=mask, use_cache=False, **inputs).last_hidden_state
         if self._head.pooling:
             marks = mask if self._head.pools_prompt else tracer.input(POOLING_MASK, shape, torch.int64)
             return {self._output: self._vectors(hidden, mask, marks)}
@@ -91,10 +91,20 @@ class TextWrapper(Wrapper):
             marks = mask if config.pad_token_id is None else mask * (ids != config.pad_token_id).long()
             return cast(Tensor, model.score(_pool(hidden, marks, "last")))
         mode = "mean" if getattr(config, "classifier_pooling", None) == "mean" else "first"
-        pooled = _pool(hidden, mask, mode)[:, None]
-        encoded = BaseModelOutputWithPoolingAndCrossAttentions(pooled, self._pooler and self._pooler(pooled))
+        pooled, pooler = _pool(hidden, mask, mode)[:, None], getattr(model.base_model, "pooler", None)
+        encoded = BaseModelOutputWithPoolingAndCrossAttentions(pooled, pooler and pooler(pooled))
         with wrapped(model.base_model, lambda *_, **__: encoded):
             return cast(Tensor, model(ids).logits)
+
+
+@contextmanager
+def _without_pooler(encoder: Any) -> Iterator[Any]:
+    """BERT's pooler takes each row's first token, so it must wait until the texts have been pooled."""
+    pooler, encoder.pooler = getattr(encoder, "pooler", None), None
+    try:
+        yield encoder
+    finally:
+        encoder.pooler = pooler
 
 
 def _counts(marks: Tensor) -> Tensor:

@@ -112,11 +112,10 @@ def test_a_wrapper_must_give_the_declared_ports(build, toy, variant):
         build(*toy, "model.use=" + variant("wrapper.py", '{"output"', '{"vector"'))
 
 
-def test_a_graph_without_state_cannot_attend_causally(build, toy, bert, variant, tmp_path):
+def test_a_graph_without_state_can_attend_causally(build, toy, bert, variant, tmp_path):
     use = variant("wrapper.py", "token_type_ids=", "use_cache=False, token_type_ids=")
     folder = edit_config(shutil.copytree(bert, tmp_path / "decoder"), is_decoder=True)
-    with pytest.raises(pipeline.UnsupportedError, match="this use keeps no state"):
-        build(*toy, f"model={folder}", f"model.use={use}")
+    assert build(*toy, f"model={folder}", f"model.use={use}").validation["ok"]
 
 
 def test_it_cannot_be_resized_when_it_is_opened(build, toy):

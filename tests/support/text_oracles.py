@@ -9,14 +9,14 @@ from tests.support.text_models import QUERY, TEXTS
 
 def theirs(use, model, texts=TEXTS):
     if use == "embed":
-        return SentenceTransformer(str(model), device="cpu").encode(texts)
+        return SentenceTransformer(str(model), device="cpu").encode(list(texts))
     if use == "rerank":
         return CrossEncoder(str(model), device="cpu").predict([(QUERY, text) for text in texts])
     classifier = transformers.pipeline("text-classification", str(model), device="cpu")
     names = classifier.model.config.id2label.values()
     found = [
         {each["label"]: each["score"] for each in row}
-        for row in classifier(texts, top_k=None, truncation=True)
+        for row in classifier(list(texts), top_k=None, truncation=True)
     ]
     return np.array([[row[name] for name in names] for row in found])
 
