@@ -48,5 +48,5 @@ $(RUNS): pyproject.toml constraints.txt $(KERNELS) | $(BIN)/python
 
 $(TESTS): pyproject.toml constraints.txt $(KERNELS) | $(BIN)/python
 	@echo "Installing the pinned dependencies and the test tools into .venv" >&2
-	@$(INSTALL) '.[dev,eval,gpu,hexagon,parquet,ray,s3,serve]' >&2
+	@$(INSTALL) '.[dev,eval,gpu,hexagon,parquet,ray,s3,serve,video]' >&2
 	@touch $@ $(RUNS)

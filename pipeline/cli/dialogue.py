@@ -16,11 +16,13 @@ from pipeline.engine.atomic import replace_file
 from stages.errors import InputError
 from stages.lib.runtime.program import Program
 from stages.lib.runtime.prompts import listed
-from stages.lib.runtime.text.conversation import Conversation
+from stages.lib.runtime.text.conversation import Conversation, Video, media_part
 from stages.lib.runtime.vision.images import read_image
+from stages.lib.runtime.vision.videos import measure_video
 
 HELP = """\
   /image FILE   show this image with the next message
+  /video FILE   show this video with the next message
   /tool TEXT    give the result of the function that the model called
   /save FILE    write the conversation, for --messages
   /clear        start again
@@ -38,8 +40,8 @@ class Dialogue:
     def __init__(self, arguments: argparse.Namespace, decoding: dict[str, Any], console: Console) -> None:
         self._decoding, self._console = decoding, console
         self._is_terminal = sys.stdin.isatty()
-        self._images: list[Path] = list(arguments.image)
-        """The images that wait for the next message."""
+        self._images: list[Path | Video] = [*arguments.image, *map(Video, arguments.video)]
+        """The images and videos that wait for the next message."""
         (start,) = listed(
             arguments.messages or {"role": "user", "content": ""}, **template_keywords(arguments)
         )
@@ -87,7 +89,7 @@ class Dialogue:
         match line.strip().split(maxsplit=1):
             case []:
                 pass
-            case ["/help"] | ["/image" | "/tool" | "/save"]:
+            case ["/help"] | ["/image" | "/video" | "/tool" | "/save"]:
                 self._console.aside(HELP)
             case ["/clear"]:
                 self.messages = [message for message in self.messages[:1] if message["role"] == "system"]
@@ -95,12 +97,15 @@ class Dialogue:
             case ["/image", name]:
                 read_image(path := _path(name))
                 self._images.append(path)
+            case ["/video", name]:
+                measure_video(path := _path(name))
+                self._images.append(Video(path))
             case ["/save", name]:
                 self._save(_path(name))
             case ["/tool", result]:
                 self._answer(program, [{"role": "tool", "content": result}])
             case _:
-                images, self._images = [{"type": "image", "image": path} for path in self._images], []
+                images, self._images = [*map(media_part, self._images)], []
                 self._answer(program, [{"role": "user", "content": [*images, line] if images else line}])
 
     def _answer(self, program: Program, new: list[dict[str, Any]]) -> None:

@@ -33,6 +33,7 @@ def add_prompting_arguments(group: argparse._ActionsContainer) -> None:
     text = "for the chat template, such as enable_thinking=false; repeatable"
     repeatable("--template-arg", type=_template_argument, metavar="NAME=VALUE", help=text)
     repeatable("--image", type=Path, metavar="FILE", help="repeatable")
+    repeatable("--video", type=Path, metavar="FILE", help="repeatable")
     repeatable("--stop", metavar="TEXT", help="end the answer before this text; repeatable")
     for name, (kind, metavar, text) in _SAMPLING.items():
         add(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)

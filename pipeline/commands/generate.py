@@ -18,7 +18,7 @@ from pipeline.cli.prompting import (
 )
 from stages.errors import InputError
 from stages.lib.runtime.results import Generation, TokenLogprobs
-from stages.lib.runtime.text.conversation import Conversation
+from stages.lib.runtime.text.conversation import Conversation, Video
 
 if TYPE_CHECKING:
     from pipeline.building.workspace import SweepBuild, Workspace
@@ -69,6 +69,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         generation = program.generate(
             prompts,
             images=arguments.image,
+            videos=arguments.video,
             chat=not arguments.no_chat,
             on_text=(lambda _, text: console.say(text, end="")) if streamed else None,
             **keywords,
@@ -102,7 +103,7 @@ def _check_prompts(
         check_prompts(
             workspace.folder(build.nodes[0]),
             prompts,
-            images=arguments.image,
+            images=[*arguments.image, *map(Video, arguments.video)],
             image_sizes=request.image_sizes if request.target.static_shapes else None,
             chat=not arguments.no_chat,
             ctx_len=request.shapes.ctx_len,

@@ -70,6 +70,7 @@ def tower_facts(
             start_token_id=getattr(config, "vision_start_token_id", None),
             end_token_id=getattr(config, "vision_end_token_id", None),
             tile=tile,
+            video_token_id=config.video_token_id if family.video else None,
         )
     except AttributeError as error:
         raise NoTowerError(f"{name} is not supported: its config has no {error.name}") from error

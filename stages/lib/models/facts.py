@@ -33,6 +33,8 @@ class VisionFacts:
     end_token_id: int | None
     tile: Tile | None = None
     """This is None for a tower that takes a grid of patches of any size."""
+    video_token_id: int | None = None
+    """This is None unless the model is built to take video."""
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
         """Return the patches down and across that the tower takes in one run, for an image of this size."""

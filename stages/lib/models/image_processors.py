@@ -1,6 +1,8 @@
 """Opens a checkpoint's own image processor in transformers, in the form that needs only Pillow."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +25,10 @@ _SPLITTING = ("do_image_splitting", "crop_to_patches")
 
 def _image_processor(folder: Path, config: PreTrainedConfig) -> Any:
     """Return the object that turns an image into pixel values. `folder` holds its settings."""
-    try:
+    with processing("image"):
         return AutoImageProcessor.from_pretrained(
             folder, config=config, backend="pil", trust_remote_code=False
         )
-    except Exception as error:  # Processors raise whatever a bad setting happens to cause.
-        raise _failure(error) from error
 
 
 class GridProcessor:
@@ -39,10 +39,8 @@ class GridProcessor:
 
     def tokens(self, height: int, width: int, limit: int | None = None) -> int:
         """Return how many tokens an image of this size takes, if it is scaled down to about `limit`."""
-        try:
+        with processing("image"):
             patches = self._processor.get_number_of_image_patches(height, width, self._settings(limit))
-        except Exception as error:
-            raise _failure(error) from error
         return int(patches) // self._vision.merge_size**2
 
     def __call__(self, image: Image.Image, limit: int | None = None) -> tuple[np.ndarray, tuple[int, int]]:
@@ -62,12 +60,10 @@ class GridProcessor:
         return {"size": {name: min(own[name], pixels) for name in ("shortest_edge", "longest_edge")}}
 
     def _patches(self, image: Image.Image, **settings: Any) -> tuple[np.ndarray, tuple[int, int]]:
-        try:
+        with processing("image"):
             made = self._processor(image, **settings)
             pixels = np.asarray(made["pixel_values"], np.float32)
             _, down, across = map(int, made["image_grid_thw"][0])
-        except Exception as error:
-            raise _failure(error) from error
         if pixels.shape != (expected := self._vision.pixel_shape((down, across))):
             raise InputError(
                 f"The checkpoint's image processor gives patches of {list(pixels.shape)}, but its tower "
@@ -87,7 +83,7 @@ class TileProcessor:
         self._lock = threading.Lock()
         """transformers' tokenizers change themselves as they encode."""
         self._settings = {} if split else {name: False for name in _SPLITTING if hasattr(pixels, name)}
-        try:
+        with processing("image"):
             name = PROCESSOR_MAPPING_NAMES[config.model_type]
             kind = _without_video(getattr(transformers, _SAME_FOR_IMAGES.get(name, name)))
             self._processor = kind.from_dict(
@@ -96,20 +92,15 @@ class TileProcessor:
                 tokenizer=open_tokenizer(folder, class_name=text.tokenizer_class),
                 video_processor=None,
             )
-        except Exception as error:
-            raise _failure(error) from error
 
     def __call__(self, image: Image.Image) -> tuple[list[int], np.ndarray]:
         """Return the tokens that take the place of one image token, and the pixels of all the tiles."""
         processor = self._processor
-        try:
-            with self._lock:
-                made = processor(
-                    images=[image], text=[processor.image_token], add_special_tokens=False, **self._settings
-                )
+        with processing("image"), self._lock:
+            made = processor(
+                images=[image], text=[processor.image_token], add_special_tokens=False, **self._settings
+            )
             return list(map(int, made["input_ids"][0])), np.asarray(made["pixel_values"], np.float32)
-        except Exception as error:
-            raise _failure(error) from error
 
 
 def _without_video(kind: Any) -> Any:
@@ -117,5 +108,11 @@ def _without_video(kind: Any) -> Any:
     return type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
 
 
-def _failure(error: Exception) -> InputError:
-    return InputError(f"The checkpoint's image processor fails ({type(error).__name__}: {one_line(error)}).")
+@contextmanager
+def processing(medium: str) -> Iterator[None]:
+    """Make an `InputError` of what a processor raises, which is whatever a bad setting happens to cause."""
+    try:
+        yield
+    except Exception as error:
+        cause = f"{type(error).__name__}: {one_line(error)}"
+        raise InputError(f"The checkpoint's {medium} processor fails ({cause}).") from error

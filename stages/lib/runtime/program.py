@@ -38,7 +38,7 @@ from stages.lib.runtime.spans import Features, Span, image_span, join_features
 from stages.lib.runtime.speculation.opening import open_guessing
 from stages.lib.runtime.state.budget import default_budget
 from stages.lib.runtime.text.codec import TextCodec
-from stages.lib.runtime.text.conversation import Conversation
+from stages.lib.runtime.text.conversation import Conversation, Video
 from stages.lib.runtime.text.stream import TextStream
 from stages.lib.runtime.vision.pictures import Picture, PictureReader, tower_runs
 from stages.lib.runtime.vision.tower import encode_image, fixed_grids, max_patches
@@ -144,6 +144,7 @@ class Program(BaseProgram):
         prompts: Prompts,
         *,
         images: Sequence[Any] = (),
+        videos: Sequence[Any] = (),
         system: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         template_arguments: Mapping[str, Any] | None = None,
@@ -166,7 +167,7 @@ class Program(BaseProgram):
         reuse_prefix: bool = True,
         on_text: Callable[[int, str], None] | None = None,
     ) -> Generation:
-        """Continue each prompt: a text, a conversation or token ids. Every prompt is shown all the `images`.
+        """Continue each prompt: a text, a conversation or token ids. Each is shown the `images` and `videos`.
 
         `on_text` gets a prompt's index and the next piece of its answer, in the caller's thread. `Decoding`,
         `Sampling` and the method `sampling` describe the other keywords.
@@ -193,7 +194,8 @@ class Program(BaseProgram):
         if decoding.max_new_tokens == 0 and prompt_logprobs is None:
             raise InputError("max-new-tokens is 0. Give 1 or more.")
         asked = listed(prompts, system=system, tools=tools, template_arguments=template_arguments)
-        pictures = self._prepare(asked, images, chat=chat, max_new_tokens=max_new_tokens)
+        shown = [*images, *map(Video, videos)]
+        pictures = self._prepare(asked, shown, chat=chat, max_new_tokens=max_new_tokens)
 
         started = perf_counter()
         spans = self._spans(asked, pictures, chat=chat)

@@ -13,7 +13,8 @@ import numpy as np
 from stages.errors import InputError
 from stages.lib.models.facts import ModelFacts, VisionFacts, image_grids
 from stages.lib.runtime.text.codec import TextCodec
-from stages.lib.runtime.text.conversation import Conversation, Message
+from stages.lib.runtime.text.control_tokens import replaced
+from stages.lib.runtime.text.conversation import Conversation, Message, Video
 from stages.lib.runtime.text.stream import TextStream
 from stages.lib.runtime.vision.pictures import Picture, PictureReader, place_pictures
 
@@ -29,7 +30,7 @@ def check_prompts(
     model: Path,
     prompts: Prompts,
     *,
-    images: Sequence[Path],
+    images: Sequence[Path | Video],
     image_sizes: tuple[tuple[int, int], ...] | None,
     chat: bool,
     ctx_len: int,
@@ -103,10 +104,12 @@ def _extended(prompt: Prompt, system: str | None, tools: Any, arguments: Any) ->
 
 
 def images_of(prompt: Prompt, images: Sequence[Any]) -> list[Any]:
-    """Return a prompt's images in their order: those of its messages, and those shown to every prompt."""
+    """Return a prompt's images and videos in order: its messages' own, and those shown to every prompt."""
     own = prompt.showing(images).images if isinstance(prompt, Conversation) else list(images)
     if any(image is None for image in own):
         raise InputError('A message has an image part with no image. Give {"type": "image", "image": ...}.')
+    if any(isinstance(each, Video) and each.source is None for each in own):
+        raise InputError('A message has a video part with no video. Give {"type": "video", "video": ...}.')
     return own
 
 
@@ -124,20 +127,24 @@ def open_pictures(
     """Return each prompt's pictures, scaled down if they would leave no room for its text and its answer."""
     is_modest = max_new_tokens is not None and max_new_tokens <= ctx_len // 2
     answer = max_new_tokens if max_new_tokens and is_modest else min(DEFAULT_NEW_TOKENS, ctx_len // 4)
-    opened: dict[tuple[int, int | None], Picture] = {}
+    opened: dict[tuple[Video | int, int | None], Picture] = {}
 
     def pictures_of(prompt: Prompt) -> list[Picture]:
         sources, limit = images_of(prompt, images), None
         if sources and (vision := facts.vision):
+            blanks = [Picture([], [], (0, 0), is_video=isinstance(each, Video)) for each in sources]
             is_text = isinstance(prompt, str | Conversation)
-            ids: Any = _encode(prompt, codec, vision, len(sources), chat=chat) if is_text else prompt
+            ids: Any = _encode(prompt, codec, vision, blanks, chat=chat) if is_text else prompt
             marks = sum(token == vision.image_token_id for token in ids)
-            if marks == len(sources):  # Otherwise the prompt itself says how many tokens each image takes.
-                limit = reader.token_limit(sources, ctx_len - answer - (len(ids) - marks))
-        for source in sources:
-            if (id(source), limit) not in opened:
-                opened[id(source), limit] = reader.open(source, limit)
-        return [opened[id(source), limit] for source in sources]
+            videos = sum(blank.is_video for blank in blanks)
+            # Otherwise the prompt itself says how many tokens each image and video takes.
+            if marks == len(sources) - videos and (is_text or not videos):
+                limit = reader.token_limit(sources, ctx_len - answer - (len(ids) - marks), codec.encode)
+        keys = [(source if isinstance(source, Video) else id(source), limit) for source in sources]
+        for source, key in zip(sources, keys, strict=True):
+            if key not in opened:
+                opened[key] = reader.open(source, limit)
+        return [opened[key] for key in keys]
 
     return [pictures_of(prompt) for prompt in prompts]
 
@@ -147,7 +154,7 @@ def tokenize(
 ) -> np.ndarray:
     """Return a prompt's token ids, with a placeholder for every token of every image."""
     is_text = isinstance(prompt, str | Conversation)
-    ids: Any = _encode(prompt, codec, facts.vision, len(pictures), chat=chat) if is_text else prompt
+    ids: Any = _encode(prompt, codec, facts.vision, pictures, chat=chat) if is_text else prompt
     if not len(ids):
         raise InputError("The prompt is empty. Give at least one token.")
     for token in ids:
@@ -177,17 +184,24 @@ def _as_conversation(prompt: Prompt, codec: TextCodec, *, chat: bool) -> Convers
 
 
 def _encode(
-    prompt: Any, codec: TextCodec, vision: VisionFacts | None, images: int, *, chat: bool
+    prompt: Any, codec: TextCodec, vision: VisionFacts | None, pictures: Sequence[Picture], *, chat: bool
 ) -> list[int]:
+    """Return the tokens of a text or a conversation. Pictures whose places it does not mark come first."""
+    replacements = [picture.replacement for picture in pictures if picture.replacement]
+    videos = sum(picture.is_video for picture in pictures)
     if conversation := _as_conversation(prompt, codec, chat=chat):
-        own = sum(image is not None for image in conversation.images)
-        ids = codec.encode_chat(conversation.showing([None] * (images - own)))
+        own = [each for each in conversation.images if getattr(each, "source", each) is not None]
+        own_videos = sum(isinstance(each, Video) for each in own)
+        others = [None] * (len(pictures) - videos - len(own) + own_videos)
+        others_videos = [Video(None)] * (videos - own_videos)
+        ids = codec.encode_chat(conversation.showing([*others, *others_videos]), replacements)
     else:
-        ids = codec.encode(prompt)
+        marks = "".join(mark for mark, _ in replacements if mark not in prompt)
+        ids = codec.encode(replaced(marks + prompt, replacements))
     if vision is None or vision.image_token_id in ids:
         return ids
     start = int(ids[:1] == codec.opening)
-    return ids[:start] + vision.enclosed([vision.image_token_id]) * images + ids[start:]
+    return ids[:start] + vision.enclosed([vision.image_token_id]) * (len(pictures) - videos) + ids[start:]
 
 
 def new_token_budget(prompt_tokens: int, ctx_len: int, max_new_tokens: int | None) -> int:

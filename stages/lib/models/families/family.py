@@ -46,3 +46,5 @@ class Family:
     """Its miniature's processor, if it has a tower and that is not Qwen3-VL's."""
     encoders: tuple[str, ...] = ()
     """The types of tower that `tower` holds for, where a config may name any."""
+    video: bool = False
+    """Whether it reads a video as Qwen3-VL does: as pairs of frames, each like an image after its time."""

@@ -95,16 +95,19 @@ FAMILIES = {
     ),
     "qwen3_5_text": Family(layout=_QWEN3_5_LAYOUT, miniature=_QWEN3_5),
     "qwen3_5_moe_text": Family(layout=_QWEN3_5_LAYOUT, miniature=_QWEN3_5_MOE),
-    "qwen3_5": Family(True, _QWEN3_5_LAYOUT, _with_tower(_QWEN3_5, [], tied=True)),
-    "qwen3_5_moe": Family(True, _QWEN3_5_LAYOUT, _with_tower(_QWEN3_5_MOE, [], tied=False)),
+    "qwen3_5": Family(True, _QWEN3_5_LAYOUT, _with_tower(_QWEN3_5, [], tied=True), video=True),
+    "qwen3_5_moe": Family(True, _QWEN3_5_LAYOUT, _with_tower(_QWEN3_5_MOE, [], tied=False), video=True),
     "qwen4_text": Family(miniature=_QWEN4),
     "qwen4_moe_text": Family(miniature=_QWEN4_MOE),
     "qwen4_exp_text": Family(miniature=_QWEN4_MOE),
     "qwen4": Family(True, PublishedLayout(), _with_tower(_QWEN4, [], tied=True)),
     "qwen4_moe": Family(True, PublishedLayout(), _with_tower(_QWEN4_MOE, [], tied=False)),
     "qwen4_exp": Family(True, PublishedLayout(), _with_tower(_QWEN4_MOE, [], tied=False)),
-    "qwen3_vl": Family(True, PublishedLayout(), _with_tower(_QWEN3_VL, [0, 1, 2], tied=True)),
+    "qwen3_vl": Family(True, PublishedLayout(), _with_tower(_QWEN3_VL, [0, 1, 2], tied=True), video=True),
     "qwen3_vl_moe": Family(
-        True, PublishedLayout(experts="transposed"), _with_tower(_QWEN3_VL | _EXPERTS, [0, 1, 2], tied=False)
+        True,
+        PublishedLayout(experts="transposed"),
+        _with_tower(_QWEN3_VL | _EXPERTS, [0, 1, 2], tied=False),
+        video=True,
     ),
 }

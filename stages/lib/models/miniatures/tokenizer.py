@@ -19,6 +19,7 @@ STOP_TOKEN_IDS = [SPECIAL_IDS["im_end"], SPECIAL_IDS["endoftext"]]
 # These are the byte-level space, then English letters by frequency.
 _COMMON = "\u0120etaoinshrdlcumw"
 _QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+_QWEN_VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 _TEMPLATE = """\
 {%- for message in messages -%}
 {{ '<|im_start|>' + message.role + '\\n' }}
@@ -69,6 +70,8 @@ def write_tokenizer(folder: Path, config: Mapping[str, Any]) -> None:
     spelt = {processor.spellings.get(name, f"<|{name}|>"): at for name, at in (SPECIAL_IDS | moved).items()}
     (folder / "tokenizer.json").write_bytes(_tokenizer(spelt).to_str().encode())
     template = _TEMPLATE.replace(_QWEN_IMAGE, processor.spellings.get("image_pad", _QWEN_IMAGE))
+    if family.video:
+        template = template.replace("part.text", f"'{_QWEN_VIDEO}' if part.type == 'video' else part.text")
     documents = {
         "tokenizer_config.json": {**_SETTINGS, "chat_template": template, **processor.named_tokens},
         "preprocessor_config.json": processor.image if family.tower else {},

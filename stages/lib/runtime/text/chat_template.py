@@ -17,11 +17,11 @@ from jinja2.utils import Namespace
 
 from stages.errors import InputError
 from stages.lib.runtime.text.control_tokens import ChatText, ControlTokens, unmarked
-from stages.lib.runtime.text.conversation import ROLES, Conversation, Message, is_image, parts
+from stages.lib.runtime.text.conversation import ROLES, Conversation, Message, is_media, parts
 from stages.lib.runtime.text.merging import merge_unread, with_content
 
 _MARK = "MARKEDxTEXT"
-_MESSAGE_WORDS = ("role", "content", "type", "text", "image")
+_MESSAGE_WORDS = ("role", "content", "type", "text", "image", "video")
 _TRIAL_ROLES = {"system": ("system", "user"), "user": ("user",), "assistant": ("user", "assistant", "user")}
 """For each role, the shortest conversation that every template takes."""
 
@@ -128,7 +128,7 @@ class ChatTemplate:
 
     def _content(self, message: Message) -> str | list[dict[str, Any]]:
         role = message["role"] if message["role"] in _TRIAL_ROLES else "user"
-        own = [{"type": "image"} if is_image(part) else part for part in parts(message)]
+        own = [{"type": part["type"]} if is_media(part) else part for part in parts(message)]
         as_parts = not isinstance(message["content"], str)
         if not self._reads(role, as_parts) and self._reads(role, not as_parts):
             as_parts = not as_parts
@@ -224,7 +224,7 @@ def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
 def _extended(message: Message, text: str) -> Message:
     if isinstance(content := message["content"], str):
         return {**message, "content": content + text}
-    if not content or is_image(content[-1]):
+    if not content or is_media(content[-1]):
         raise InputError("The last message does not end with text, so it cannot be continued.")
     return {**message, "content": [*content[:-1], {"type": "text", "text": content[-1]["text"] + text}]}
 

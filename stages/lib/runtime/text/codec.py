@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from stages.errors import InputError
 from stages.lib.models.facts import TOKENIZER_FOLDER
 from stages.lib.models.text_facts import VOCABULARY_FILE, TextFacts
-from stages.lib.runtime.text.control_tokens import ChatText, ControlTokens
+from stages.lib.runtime.text.control_tokens import ChatText, ControlTokens, Replacement
 from stages.lib.runtime.text.conversation import Conversation, valid_text
 from stages.lib.runtime.text.stream import TextStream
 from stages.lib.runtime.text.vocabulary import Decoder, PythonVocabulary, Vocabulary
@@ -94,13 +94,14 @@ class TextCodec:
         """Return a note on each thing in the conversation that the template itself does not read."""
         return self._template(self.template_source(conversation)).notes(conversation)
 
-    def encode_chat(self, conversation: Conversation) -> list[int]:
+    def encode_chat(self, conversation: Conversation, replacements: Sequence[Replacement] = ()) -> list[int]:
         """Return the tokens of the rendered conversation, in which the template has marked each image.
 
         Only the template writes control tokens. Where the conversation spells one, that stays text.
         """
         template, vocabulary = self._template(self.template_source(conversation)), self._vocabulary
         chat, control = template.render(conversation), template.control
+        chat = control.replace(chat, replacements) if replacements else chat
         text = valid_text(str(chat))
         ids = None if any(map(control.occur_in, chat.texts)) else vocabulary.encode(text, False)
         if ids is None or self._has_other_control_tokens(ids, chat, control):

@@ -7,11 +7,15 @@ of surrogate pairs, which no valid text contains.
 """
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from tokenizers import AddedToken
 
+from stages.errors import InputError
+
+Replacement = tuple[str, str]
+"""The mark of an image or a video in a prompt, and the text that a processor puts in its place."""
 _START, _END = "\ud800", "\ud801"
 """These enclose a token that the template spells out."""
 _BUILT = "\ud802"
@@ -94,6 +98,25 @@ class ControlTokens:
                 built_tokens += [built] if built else []
                 start = match.end()
         return ChatText([*texts, unmarked(rendered[start:])], tokens, built_tokens)
+
+    def replace(self, chat: ChatText, replacements: Sequence[Replacement]) -> ChatText:
+        """Make the replacements, where the template itself wrote their control tokens."""
+        marked = str(ChatText(chat.texts, [*map(self.mark, chat.tokens)], []))
+        return self.split(replaced(marked, [(self.mark(old), self.mark(new)) for old, new in replacements]))
+
+
+def replaced(text: str, replacements: Sequence[Replacement]) -> str:
+    """Return the text with the replacements made in turn, each at the next occurrence of its mark."""
+    done = []
+    for mark, new in replacements:
+        before, found, text = text.partition(mark)
+        if not found:
+            raise InputError(
+                f"The prompt lacks a {unmarked(mark)} for one of its images or videos. Give one for each. "
+                "If the chat template writes none, give a plain text with --no-chat."
+            )
+        done += [before, new]
+    return "".join(done) + text
 
 
 def unmarked(text: str) -> str:

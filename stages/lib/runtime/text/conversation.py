@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 from stages.errors import InputError, UnsupportedError
@@ -20,6 +21,18 @@ _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(frozen=True)
+class Video:
+    """Tells a video apart from the images among which it is listed."""
+
+    source: Any
+    """A file's path or its bytes. None only marks a place."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.source, str | Path | bytes | None):
+            raise InputError(f"A video is a path or a file's bytes, not {type(self.source).__name__}.")
+
+
+@dataclass(frozen=True)
 class Conversation:
     """The messages that a model is to answer, in the form that transformers and OpenAI's API share."""
 
@@ -28,6 +41,7 @@ class Conversation:
 
     A content is a text, or a list of parts: `{"type": "text", "text": ...}` and
     `{"type": "image", "image": ...}`, where an image is a path, a file's bytes or a Pillow image.
+    In `{"type": "video", "video": ...}`, a video is a path or a file's bytes.
     """
     tools: Sequence[Mapping[str, Any]] | None = None
     """The JSON schemas of the functions that the model may call."""
@@ -48,26 +62,29 @@ class Conversation:
 
     @property
     def images(self) -> list[Any]:
-        """The images of all the messages, in their order. A part that only marks a place gives None."""
-        return [part.get("image") for each in self.messages for part in parts(each) if is_image(part)]
+        """The images and `Video`s of all the messages, in order. An image part with no image gives None."""
+        shown = (part for message in self.messages for part in parts(message) if is_media(part))
+        return [Video(part.get("video")) if part["type"] == "video" else part.get("image") for part in shown]
 
     def showing(self, images: Sequence[Any]) -> Self:
-        """Return the conversation with more images.
+        """Return the conversation with more images and `Video`s.
 
         They go to the parts that mark a place for one, and the rest to the start of the first user message.
         """
         if not images:
             return self
-        waiting, messages = list(images), [dict(message) for message in self.messages]
+        waiting, messages = [*map(media_part, images)], [dict(message) for message in self.messages]
+
+        def filled(part: dict[str, Any]) -> dict[str, Any]:
+            at = next((at for at, each in enumerate(waiting) if part == {"type": each["type"]}), None)
+            return part if at is None else waiting.pop(at)
+
         for message in messages:
             if not isinstance(message["content"], str):
-                message["content"] = [
-                    part | {"image": waiting.pop(0)} if waiting and part == {"type": "image"} else part
-                    for part in message["content"]
-                ]
+                message["content"] = [*map(filled, message["content"])]
         if waiting:
             first = next((message for message in messages if message["role"] == "user"), messages[0])
-            first["content"] = [*({"type": "image", "image": image} for image in waiting), *parts(first)]
+            first["content"] = [*waiting, *parts(first)]
         return replace(self, messages=messages)
 
 
@@ -83,8 +100,14 @@ def parts(message: Message) -> list[dict[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def is_image(part: Mapping[str, Any]) -> bool:
-    return bool(part["type"] == "image")
+def is_media(part: Mapping[str, Any]) -> bool:
+    return part["type"] in ("image", "video")
+
+
+def media_part(shown: Any) -> dict[str, Any]:
+    """Return the part of a message that shows an image or a `Video`."""
+    kind, source = ("video", shown.source) if isinstance(shown, Video) else ("image", shown)
+    return {"type": kind, kind: source}
 
 
 def _message(message: Any) -> dict[str, Any]:
@@ -111,11 +134,14 @@ def _part(part: Any) -> dict[str, Any]:
             return {"type": "text", "text": _text(text)}
         case {"type": "image", "image": image} | {"type": "image", "path": image}:
             return {"type": "image", "image": image}
-        case {"type": "image", **rest} if not rest:
-            return {"type": "image"}
+        case {"type": "video", "video": video} | {"type": "video", "path": video}:
+            return media_part(Video(video))
+        case {"type": "image" | "video" as kind, **rest} if not rest:
+            return {"type": kind}
     raise UnsupportedError(
         f"A message has the part {reprlib.repr(part)}. "
-        'Give {"type": "text", "text": ...} or {"type": "image", "image": ...}. No URL is ever fetched.'
+        'Give {"type": "text", "text": ...}, {"type": "image", "image": ...} or {"type": "video", '
+        '"video": ...}. No URL is ever fetched.'
     )
 
 

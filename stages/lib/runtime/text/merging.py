@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from stages.errors import InputError, UnsupportedError
-from stages.lib.runtime.text.conversation import Message, is_image, parts
+from stages.lib.runtime.text.conversation import Message, is_media, parts
 
 Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
 """Runs a template on messages and its other variables, or raises `InputError`."""
@@ -57,7 +57,7 @@ def with_content(message: Message, change: Callable[[str], str]) -> Message:
         return {**message, "content": change(content)}
     return {
         **message,
-        "content": [part if is_image(part) else _text(change(part["text"])) for part in content],
+        "content": [part if is_media(part) else _text(change(part["text"])) for part in content],
     }
 
 
@@ -116,7 +116,7 @@ def _with_calls_as_text(message: Message) -> Message:
 
 def _simplified(message: Message) -> Message:
     """Join a message's parts if all are text, since a template may trim each part or read only the first."""
-    if any(map(is_image, own := parts(message))):
+    if any(map(is_media, own := parts(message))):
         return message
     return {**message, "content": "".join(part["text"] for part in own)}
 

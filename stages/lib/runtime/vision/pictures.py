@@ -1,8 +1,8 @@
-"""Prepares an image as the checkpoint's own processor does, as far as the program has room for it."""
+"""Prepares an image or a video as the checkpoint's processor does, as far as the program has room."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence, Sized
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,31 +13,38 @@ import numpy as np
 from stages.errors import InputError
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts, VisionFacts
 from stages.lib.runtime.spans import Grid
+from stages.lib.runtime.text.control_tokens import Replacement
+from stages.lib.runtime.text.conversation import Video
+from stages.lib.runtime.vision.videos import Footage, measure_video, read_frames, video_name
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-
+    from stages.lib.models.video_processor import VideoProcessor
     from stages.lib.runtime.vision.images import ImageSource
 
-_LIMITS = [2**power for power in range(14, 1, -1)]
+_LIMITS = [2**power for power in range(17, 1, -1)]
+_LEAST_GROUP_TOKENS = 64
+"""To fit a limit, a video's frames shrink to about this many tokens. Past that, it is given fewer frames."""
 
 
 @dataclass(frozen=True)
 class Picture:
-    """An image that is ready for the tower, which takes it in one run or in a run for each tile."""
+    """An image or a video that is ready for the tower, which takes each tile or group of frames in a run."""
 
     token_ids: Sequence[int]
-    """The tokens that take the place of its one image token in a prompt."""
+    """The tokens that take the place of its one image token in a prompt. A video has none."""
     pixels: Sequence[np.ndarray]
     """The tower's input for each run."""
     grid: Grid
     """The patches down and across in each run."""
     note: str | None = None
     """This tells the user that the image was resized to suit the program, if it was."""
+    replacement: Replacement | None = None
+    """This is set where the processor adds text, which has to be tokenized with the text around it."""
+    is_video: bool = False
 
 
 class PictureReader:
-    """Turns images into pictures for one model.
+    """Turns images and videos into pictures for one model.
 
     `grids` are the only sizes that its tower takes, or None if the tower's shapes are free.
     """
@@ -62,34 +69,56 @@ class PictureReader:
     def load(self) -> None:
         """Read the processor now."""
         _ = self._processor
+        if self._vision.video_token_id is not None:
+            with suppress(InputError):  # Its fault is for whoever sends a video to hear.
+                _ = self._video_processor
 
-    def token_limit(self, sources: Sequence["ImageSource"], room: int) -> int | None:
-        """Return the most tokens that each image may take, so that together they take at most `room`.
+    def token_limit(
+        self, sources: Sequence["ImageSource | Video"], room: int, encode: Callable[[str], Sized] = str
+    ) -> int | None:
+        """Return the most tokens that each image or video may take, so that together they fit the `room`.
 
-        None means that they fit as they are, or that their sizes are fixed. A limit is the device's own, or a
-        power of two. So as a conversation grows, its images seldom change size, and its turns can be reused.
+        None means that they fit as they are. A limit is a power of two. So as a conversation grows, its
+        images seldom change size, and its turns can be reused. `encode` tokenizes a video's timestamps.
         """
+        if not any(isinstance(each, Video) for each in sources) and (self._vision.tile or self._grids):
+            return None
+        counters = [self._counter(source, encode) for source in sources]
+        fitting = (limit for limit in (None, *_LIMITS) if sum(count(limit) for count in counters) <= room)
+        return next(fitting, _LIMITS[-1])
+
+    def _counter(
+        self, source: "ImageSource | Video", encode: Callable[[str], Sized]
+    ) -> Callable[[int | None], int]:
+        """Return a function that gives the tokens which the image or the video takes under a limit."""
         from stages.lib.runtime.vision.images import image_size
 
-        if self._vision.tile or self._grids is not None:
-            return None
-        sizes = [image_size(source) for source in sources]
-        most = self._device_limit
-        for limit in (most, *(limit for limit in _LIMITS if most is None or limit < most)):
-            if sum(self._processor.tokens(*size, limit) for size in sizes) <= room:
-                return limit
-        return _LIMITS[-1]
+        if isinstance(source, Video):
+            processor, footage = self._video_processor, measure_video(source.source)
 
-    def open(self, source: "ImageSource", limit: int | None = None) -> Picture:
-        """Read and prepare an image. `limit` is what `token_limit` gave for the images of its prompt."""
+            def tokens(limit: int | None) -> int:
+                indices, grid = self._sampling(footage, limit)
+                return len(encode(processor.text(indices, footage.fps, grid)))
+
+            return tokens
+        vision, size = self._vision, image_size(source)
+        if grids := self._grids:  # Setting the image upright may yet change which of them it gets.
+            return lambda _: max(map(vision.tokens, grids))
+        return lambda limit: self._processor.tokens(*size, self._within_device(limit))
+
+    def open(self, source: "ImageSource | Video", limit: int | None = None) -> Picture:
+        """Read and prepare an image or a video. `limit` is what `token_limit` gave for its prompt."""
         from stages.lib.runtime.vision.images import image_name, read_image  # A text prompt is spared Pillow.
 
+        if isinstance(source, Video):
+            return self._open_video(source, limit)
         vision, image, name = self._vision, read_image(source), image_name(source)
         if vision.tile:
             token_ids, tiles = self._processor(image)
             grid = vision.grid(image.height, image.width)
             return Picture(token_ids, list(tiles.reshape(-1, *vision.pixel_shape(grid))), grid)
         if self._grids is None:
+            limit = self._within_device(limit)
             pixels, grid = self._processor(image, limit)
             wanted = self._processor.tokens(image.height, image.width)
             is_changed = vision.tokens(grid) < wanted
@@ -100,7 +129,7 @@ class PictureReader:
         else:
             grid = own = vision.grid(image.height, image.width)
             if is_changed := own not in self._grids:
-                grid = min(self._grids, key=lambda grid: _distance(image, grid, vision.patch_size))
+                grid = min(self._grids, key=lambda grid: _distance(image.size[::-1], grid, vision.patch_size))
             pixels = self._processor.at_grid(image, grid)
             goal, remedy = "the nearest compiled size", "List its size in image_sizes to use it as it is."
         height, width = (side * vision.patch_size for side in grid)
@@ -110,6 +139,60 @@ class PictureReader:
         )
         token_ids = [vision.image_token_id] * vision.tokens(grid)
         return Picture(token_ids, [pixels], grid, note if is_changed else None)
+
+    def _open_video(self, video: Video, limit: int | None) -> Picture:
+        from stages.lib.models.video_processor import VIDEO_MARK
+
+        processor, footage = self._video_processor, measure_video(video.source)
+        indices, grid = self._sampling(footage, limit)
+        pixels = list(processor.patches(read_frames(video.source, indices), grid))
+        own = processor.indices(footage.frames, footage.fps)
+        own_grid = processor.grid(len(own), footage.height, footage.width)
+
+        def described(frames: Sequence[int], grid: Grid) -> str:
+            height, width = (side * self._vision.patch_size for side in grid)
+            return f"{len(frames)} frames of {height} x {width}"
+
+        bound = "ctx_len and the device take" if self._grids is None else "ctx_len and image_sizes allow"
+        note = (
+            f"{video_name(video.source)} is shown as {described(indices, grid)} (height x width), which is "
+            f"what {bound}. In full detail it would be {described(own, own_grid)}."
+        )
+        replacement = VIDEO_MARK, processor.text(indices, footage.fps, grid)
+        is_changed = (indices, grid) != (own, own_grid)
+        return Picture([], pixels, grid, note if is_changed else None, replacement, is_video=True)
+
+    def _sampling(self, footage: Footage, limit: int | None) -> tuple[list[int], Grid]:
+        """Return which frames of a video are shown, and on which grid, in about `limit` tokens at most."""
+        processor, vision, size = self._video_processor, self._vision, (footage.height, footage.width)
+        indices = processor.indices(footage.frames, footage.fps)
+        grid = processor.grid(len(indices), *size)
+        if self._grids is not None and grid not in self._grids:
+            wanted = grid[0] * vision.patch_size, grid[1] * vision.patch_size
+            grid = min(self._grids, key=lambda each: _distance(wanted, each, vision.patch_size))
+        if limit:
+            least = vision.tokens(grid) if self._grids else min(vision.tokens(grid), _LEAST_GROUP_TOKENS)
+            indices = processor.indices(footage.frames, footage.fps, max(limit // least, 1))
+        if self._grids is None:
+            groups = math.ceil(len(indices) / vision.temporal_patch_size)
+            grid = processor.grid(len(indices), *size, self._within_device(limit, groups))
+        return indices, grid
+
+    def _within_device(self, limit: int | None, runs: int = 1) -> int | None:
+        """Lower a limit of tokens to what the device takes in so many runs of the tower."""
+        return min(filter(None, (limit, (self._device_limit or 0) * runs)), default=None)
+
+    @cached_property
+    def _video_processor(self) -> "VideoProcessor":
+        if self._facts.vision is None or self._facts.vision.video_token_id is None or self._grids == []:
+            raise InputError(
+                "A video was given, but this build takes none. Video needs Qwen3-VL or Qwen3.5, built by "
+                "this release without model.vision=false."
+            )
+        from stages.lib.models.video_processor import VideoProcessor
+
+        with self._opening():
+            return VideoProcessor(self._model / TOKENIZER_FOLDER, self._vision)
 
     @property
     def _vision(self) -> VisionFacts:
@@ -133,11 +216,9 @@ class PictureReader:
             return GridProcessor(folder, config, self._vision)
 
 
-def _distance(image: "Image", grid: Grid, patch_size: int) -> float:
+def _distance(size: tuple[int, int], grid: Grid, patch_size: int) -> float:
     """Return how far a size is from the image's. A stretch loses more than scaling, so it counts double."""
-    down, across = (
-        math.log(own / side / patch_size) for own, side in zip(image.size[::-1], grid, strict=True)
-    )
+    down, across = (math.log(own / side / patch_size) for own, side in zip(size, grid, strict=True))
     return 2 * abs(down - across) + abs(down + across) / 2
 
 
@@ -147,19 +228,37 @@ def tower_runs(pictures: Sequence[Picture]) -> list[tuple[np.ndarray, Grid]]:
 
 
 def place_pictures(ids: np.ndarray, pictures: Sequence[Picture], vision: VisionFacts) -> np.ndarray:
-    """Return a prompt with all the tokens of its pictures. It has those, or one image token for each."""
-    positions = np.flatnonzero(ids == vision.image_token_id)
-    if len(positions) == len(pictures):
+    """Return a prompt with all the tokens of its pictures. It has those, or one image token for each image.
+
+    A video's tokens become image tokens, since the model treats a group of frames just as it does an image.
+    """
+    ids = _with_runs(ids, [each for each in pictures if not each.is_video], vision.image_token_id, vision)
+    if not (videos := [each for each in pictures if each.is_video]):
+        return ids
+    assert vision.video_token_id is not None
+    is_video = _with_runs(ids, videos, vision.video_token_id, vision) == vision.video_token_id
+    lengths = [len(each.pixels) * vision.tokens(each.grid) for each in pictures]
+    kinds = np.repeat([each.is_video for each in pictures], lengths)
+    if not np.array_equal(is_video[is_video | (ids == vision.image_token_id)], kinds):
+        raise InputError("The prompt marks a video before an image. Mark the images first, or give messages.")
+    return np.where(is_video, vision.image_token_id, ids)
+
+
+def _with_runs(ids: np.ndarray, pictures: Sequence[Picture], token: int, vision: VisionFacts) -> np.ndarray:
+    """Return the prompt with a run of the token for each run of the tower, or refuse it."""
+    positions = np.flatnonzero(ids == token)
+    counts = [vision.tokens(grid) for _, grid in tower_runs(pictures)]
+    if len(positions) == len(pictures) and all(len(each.token_ids) for each in pictures):
         first, *others = np.split(ids, positions)
         placed = [
             part for each, text in zip(pictures, others, strict=True) for part in (each.token_ids, text[1:])
         ]
         return np.concatenate([first, *placed])
-    counts = [vision.tokens(grid) for _, grid in tower_runs(pictures)]
-    runs = np.split(positions, np.cumsum(counts)[:-1])
+    runs = np.split(positions, np.cumsum(counts, dtype=int)[:-1])
     if len(positions) != sum(counts) or any(run[-1] - run[0] >= len(run) for run in runs):
+        kind, remedy = ("image", ", or a single token") if token == vision.image_token_id else ("video", "")
         raise InputError(
-            f"The prompt has {len(positions)} image tokens (id {vision.image_token_id}), but its images take "
-            f"runs of {', '.join(map(str, counts))}. Give each image its runs, or a single token."
+            f"The prompt has {len(positions)} {kind} tokens (id {token}), but its {kind}s take "
+            f"runs of {', '.join(map(str, counts)) or 'none'}. Give each {kind} its runs{remedy}."
         )
     return ids
