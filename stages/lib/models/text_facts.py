@@ -31,6 +31,8 @@ class TextFacts(Record):
     """The tokenizer's chat templates by name, such as `default` and `tool_use`."""
     image_templates: dict[str, str] = field(default_factory=dict)
     """The processor's chat templates, which transformers takes for a conversation with images."""
+    response_template: dict[str, Any] | None = None
+    """The tokenizer's description of the model's replies, in transformers' form."""
     splits_special_tokens: bool = False
     """Whether a special token's name in a text is read as ordinary text."""
     control_tokens: tuple[str, ...] = ()

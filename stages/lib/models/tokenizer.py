@@ -73,6 +73,7 @@ def text_facts(tokenizer: Any, folder: Path) -> TextFacts:
         special_tokens=tokenizer.special_tokens_map,
         templates=_by_name(tokenizer.chat_template),
         image_templates=_by_name(_processor_template(folder)),
+        response_template=own if isinstance(own := tokenizer.response_template, dict) else None,
         splits_special_tokens=bool(tokenizer.split_special_tokens),
         control_tokens=tuple(tokenizer.chat_control_tokens or ()),
         fill_token=str(fill) if (fill := getattr(tokenizer, "fill_token", None)) else None,

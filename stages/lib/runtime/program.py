@@ -20,7 +20,7 @@ from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.prompts import (
     Prompt,
     Prompts,
-    answer_stream,
+    answer_readers,
     listed,
     new_token_budget,
     open_pictures,
@@ -199,10 +199,11 @@ class Program(BaseProgram):
 
         started = perf_counter()
         spans = self._spans(asked, pictures, chat=chat)
-        streams = [
-            answer_stream(prompt, list(span.token_ids), self.codec, chat=chat)
+        readers = [
+            answer_readers(prompt, list(span.token_ids), self.codec, chat=chat)
             for prompt, span in zip(asked, spans, strict=True)
         ]
+        streams = [stream for stream, _ in readers]
         updates: SimpleQueue[Update] = SimpleQueue()
         completions = self.submit(spans, decoding, updates.put if on_text else None, streams=streams)
         with cancelling(completions):
@@ -210,6 +211,10 @@ class Program(BaseProgram):
                 relay(updates, len(completions), on_text)
             outputs = [completion.wait() for completion in completions]
         speed = metrics(completions, perf_counter() - started, self._sequences.runner.limits.prompts_at_once)
+        outputs = [
+            reply.with_message(output) if reply else output
+            for output, (_, reply) in zip(outputs, readers, strict=True)
+        ]
 
         notes = {id(picture): picture.note for own in pictures for picture in own if picture.note}
         unread = {note for each in asked if isinstance(each, Conversation) for note in self.codec.notes(each)}
@@ -257,11 +262,12 @@ class Program(BaseProgram):
         program. `streams` turn the answers into text. Without them, each answer is spelt as a new text.
         """
         decodings = [decoding] * len(prompts) if isinstance(decoding, Decoding) else decoding
+        decodings = [self._fitted(prompt, decodings[index]) for index, prompt in enumerate(prompts)]
         completions = [
             Completion(
                 prompt,
-                self._fitted(prompt, decodings[index]),
-                streams[index] if streams else self.codec.stream(),
+                decodings[index],
+                self._with_stops(streams[index] if streams else self.codec.stream(), decodings[index]),
                 self.stop_token_ids,
                 index,
                 on_update,
@@ -290,6 +296,13 @@ class Program(BaseProgram):
             decoding = replace(decoding, max_new_tokens=budget)
         self._sequences.check(prompt)
         return decoding
+
+    def _with_stops(self, stream: TextStream, decoding: Decoding) -> TextStream:
+        """A stop string sees the special tokens that it spells. One that ends the answer is no text."""
+        for stop in decoding.stop:
+            stream.keep(stop)
+        stream.drop([*decoding.stop_token_ids, *(() if decoding.ignore_stop else self.stop_token_ids)])
+        return stream
 
     @cached_property
     def _tower(self) -> Session:

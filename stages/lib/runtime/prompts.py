@@ -12,6 +12,7 @@ import numpy as np
 
 from stages.errors import InputError
 from stages.lib.models.facts import ModelFacts, VisionFacts, image_grids
+from stages.lib.runtime.replies.expected import ExpectedReply
 from stages.lib.runtime.text.codec import TextCodec
 from stages.lib.runtime.text.control_tokens import replaced
 from stages.lib.runtime.text.conversation import Conversation, Message, Video
@@ -166,13 +167,18 @@ def tokenize(
     return place_pictures(tokens, pictures, facts.vision) if pictures and facts.vision else tokens
 
 
-def answer_stream(
+def answer_readers(
     prompt: Prompt, token_ids: Sequence[int] | np.ndarray, codec: TextCodec, *, chat: bool
-) -> TextStream:
-    """Return the decoder of a prompt's answer, which starts a text in a chat and otherwise continues one."""
-    turn = _as_conversation(prompt, codec, chat=chat)
-    starts_text = turn is not None and not turn.template_arguments.get("continue_final_message")
-    return codec.stream(() if starts_text else np.asarray(token_ids).tolist())
+) -> tuple[TextStream, ExpectedReply | None]:
+    """Return the decoder of a prompt's answer and, in a chat, what reads the answer as a message.
+
+    The answer starts a text in a chat, and otherwise continues one.
+    """
+    ids = np.asarray(token_ids).tolist()
+    if (turn := _as_conversation(prompt, codec, chat=chat)) is None:
+        return codec.stream(ids), None
+    reply = ExpectedReply(codec, turn, codec.decode(ids, skip_special_tokens=False))
+    return reply.stream(ids if turn.template_arguments.get("continue_final_message") else ()), reply
 
 
 def _as_conversation(prompt: Prompt, codec: TextCodec, *, chat: bool) -> Conversation | None:

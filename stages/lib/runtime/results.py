@@ -1,7 +1,7 @@
 """These records are what generation and benchmarks return. The module imports nothing heavy."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
@@ -37,6 +37,8 @@ class Output:
     """How many tokens were guessed ahead and checked."""
     accepted_tokens: int = field(default=0, compare=False)
     """How many of those guesses were right. Each spared a run."""
+    message: dict[str, Any] | None = field(default=None, compare=False)
+    """The answer to a conversation as its next message, with `reasoning_content` and `tool_calls` apart."""
 
 
 @dataclass(frozen=True)

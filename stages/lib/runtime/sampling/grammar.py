@@ -93,8 +93,19 @@ class GrammarCompiler:
         return [GrammarConstraint(matcher.deep_copy(), self._tokenizer) for _ in range(count)]
 
 
+def grammar_fault(lark: str) -> str:
+    """Return why a grammar that names no token does not compile, or an empty text if it does."""
+    limits = LLParserLimits(verbose_errors=False)
+    fails, messages = LLMatcher.validate_grammar_with_warnings(_OPTIONS + lark, limits=limits)
+    return _cause(messages[0]) if fails else ""
+
+
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        # The other lines quote our grammar, which the user did not write.
-        cause = matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2]
+        cause = _cause(matcher.get_error())
         raise InputError(f"The schema cannot be enforced, so simplify it. llguidance says: {cause}")
+
+
+def _cause(error: str) -> str:
+    """The other lines quote our grammar, which the user did not write."""
+    return error.partition("\n")[0].rpartition("JSON schema: ")[2]

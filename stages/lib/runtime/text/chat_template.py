@@ -6,16 +6,18 @@ import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, ClassVar, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
 from stages.errors import InputError
+from stages.lib.runtime.replies.formats import call_format
+from stages.lib.runtime.replies.history import fitted, spelt_calls
 from stages.lib.runtime.text.control_tokens import ChatText, ControlTokens, unmarked
 from stages.lib.runtime.text.conversation import ROLES, Conversation, Message, is_media, parts
 from stages.lib.runtime.text.merging import merge_unread, with_content
@@ -36,6 +38,7 @@ class ChatTemplate:
         self._source, self.control = source, control
         self._special_tokens = {name: control.mark(token) for name, token in special_tokens.items()}
         self._reads = cache(self._try_form)
+        self._calls = call_format(source, control.names)
 
     def render(self, conversation: Conversation) -> ChatText:
         """Return the text that the model reads, which ends where its answer starts.
@@ -77,9 +80,10 @@ class ChatTemplate:
                 )
         messages = [
             with_content(each, self.control.mark_answer) if each["role"] == "assistant" else each
-            for each in conversation.messages
+            for each in fitted(conversation.messages, self._calls)
         ]
-        return merge_unread(messages, self._arguments(conversation), self._run)
+        spell = partial(spelt_calls, format=self._calls, mark=self.control.mark)
+        return merge_unread(messages, self._arguments(conversation), self._run, spell)
 
     def _write(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
         if not arguments["continue_final_message"]:
@@ -178,6 +182,14 @@ class ChatTemplate:
             return _sandbox().parse(self._source)
         except (TemplateError, RecursionError) as error:
             raise _failure(error) from error
+
+
+def check_syntax(source: str, where: object) -> None:
+    """Refuse a user's template that could render nothing."""
+    try:
+        _sandbox().from_string(source)
+    except TemplateSyntaxError as error:
+        raise InputError(f"{where}, line {error.lineno}: {error.message} Correct the template.") from error
 
 
 @cache

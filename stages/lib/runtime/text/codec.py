@@ -64,6 +64,11 @@ class TextCodec:
     def has_template(self) -> bool:
         return bool(self.facts.templates or self.facts.image_templates)
 
+    @cached_property
+    def added_tokens(self) -> frozenset[str]:
+        """The tokens that were added to the vocabulary, such as `<think>`."""
+        return frozenset(token.content for token in self._vocabulary.added_tokens.values())
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the tokens of plain text. One that starts with the BOS token gets no second one."""
         is_infill = self.facts.fill_token is not None and self.facts.fill_token in text

@@ -17,7 +17,7 @@ _OTHER_NAMES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"), "assistant"),
 }
 """Data sets and other APIs call the usual roles by these names."""
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _message(message: Any) -> dict[str, Any]:
     content = given.pop("content", None)
     fields: dict[str, Any] = _plain(given, "A message") | {"role": usual_role(message["role"])}
     # Templates know a model's reasoning by two names.
-    if reasoning := next((name for name in _REASONING_FIELDS if name in fields), None):
+    if reasoning := next((name for name in REASONING_FIELDS if name in fields), None):
         fields = {"thinking": fields[reasoning], **fields, "reasoning_content": fields[reasoning]}
     if isinstance(calls := fields.get("tool_calls"), list):
         fields["tool_calls"] = [_with_parsed_arguments(call) for call in calls]

@@ -21,14 +21,20 @@ _INSTRUCTING_ROLES = ("system", "developer")
 
 
 def merge_unread(
-    messages: Sequence[Message], arguments: Mapping[str, Any], render: Render
+    messages: Sequence[Message],
+    arguments: Mapping[str, Any],
+    render: Render,
+    spell_calls: Callable[[Any], str],
 ) -> tuple[Sequence[Message], list[str]]:
     """Return messages that all reach the model, and a phrase for each kind of thing that had to be moved."""
     moved = []
+    if (merged := _with_one_system_prompt(messages)) and _only_takes(render, merged, messages, arguments):
+        messages = merged
+        moved.append("a later system message, or the developer's")
     if any(each.get("tool_calls") for each in messages):
         without = [{name: x for name, x in each.items() if name != "tool_calls"} for each in messages]
         if _renders_alike(render, (messages, arguments), (without, arguments)):
-            messages = [*map(_with_calls_as_text, messages)]
+            messages = [_with_calls_as_text(each, spell_calls) for each in messages]
             moved.append("the tool calls")
     for name in ("documents", "tools"):
         if arguments.get(name) and _renders_alike(
@@ -65,6 +71,26 @@ def _renders_alike(render: Render, *trials: tuple[Sequence[Message], Mapping[str
     with suppress(InputError):
         return len({render(*trial) for trial in trials}) == 1
     return False
+
+
+def _only_takes(
+    render: Render, taken: Sequence[Message], refused: Sequence[Message], arguments: Mapping[str, Any]
+) -> bool:
+    return not _renders_alike(render, (refused, arguments)) and _renders_alike(render, (taken, arguments))
+
+
+def _with_one_system_prompt(messages: Sequence[Message]) -> list[Message] | None:
+    """Join the opening instructions, and give the user the later ones. Return None if that changes nothing.
+
+    A later one stays in its place, so the conversation before it keeps its tokens and is not computed again.
+    """
+    places = [at for at, each in enumerate(messages) if each["role"] in _INSTRUCTING_ROLES]
+    if not any(at or messages[at]["role"] == "developer" for at in places):
+        return None
+    opening = sum(at == count for count, at in enumerate(places))
+    own = [part for each in messages[:opening] for part in (_text("\n\n"), *parts(each))][1:]
+    rest = _given_to_the_user(messages[opening:], {at - opening for at in places[opening:]})
+    return [_simplified({"role": "system", "content": own}), *rest] if opening else rest
 
 
 def _unread(messages: Sequence[Message], arguments: Mapping[str, Any], render: Render) -> set[int]:
@@ -106,10 +132,10 @@ def _with_preface(messages: Sequence[Message], text: str) -> list[Message]:
     return _given_to_the_user([{"role": "system", "content": text}, *messages], {0})
 
 
-def _with_calls_as_text(message: Message) -> Message:
+def _with_calls_as_text(message: Message, spell: Callable[[Any], str]) -> Message:
     if not (calls := message.get("tool_calls")):
         return message
-    text = ("\n" if message["content"] else "") + _json(calls)
+    text = ("\n" if message["content"] else "") + spell(calls)
     rest = {name: value for name, value in message.items() if name != "tool_calls"}
     return _simplified(rest | {"content": [*parts(message), _text(text)]})
 

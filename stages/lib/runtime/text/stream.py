@@ -1,6 +1,6 @@
 """Turns tokens into text one at a time, and ends the text before a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from stages.lib.runtime.text.vocabulary import Decoder
 
@@ -14,11 +14,25 @@ class TextStream:
 
     def __init__(self, decoder: Decoder, after: Sequence[int] = ()) -> None:
         self._decoder = decoder
+        self._kept: dict[int, str] = {}
         shown = ([int(token)] for token in reversed(after) if decoder.is_shown(int(token)))
         self._start_after(next((one for one in shown if decoder.settled(one) == decoder.decode(one)), []))
 
+    def keep(self, text: str) -> None:
+        """Spell the special tokens that occur in this text, so that whatever looks for it can find it."""
+        self._kept |= {token: name for token, name in self._decoder.special_tokens.items() if name in text}
+
+    def drop(self, tokens: Iterable[int]) -> None:
+        """Leave these special tokens out after all."""
+        for token in tokens:
+            self._kept.pop(token, None)
+
     def push(self, token: int) -> str:
         """Take the next token, and return the text that it completes, which may be empty."""
+        if token in self._kept:
+            before = self.flush()
+            self._start_after(self._held or self._context)
+            return before + self._kept[token]
         if not self._held and (piece := self._decoder.fixed_text(token)) is not None:
             return piece
         if not self._decoder.is_shown(token):

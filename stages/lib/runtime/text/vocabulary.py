@@ -25,6 +25,15 @@ _MAY_BECOME_SPACED = re.compile(r"( ('[vr]?|n'?)?)+$")
 class Decoder:
     """Turns tokens into text. This base serves a checkpoint with no tokenizer, whose text is empty."""
 
+    @cached_property
+    def added_tokens(self) -> dict[int, AddedToken]:
+        return {}
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The spelling of each token that a text leaves out."""
+        return {at: token.content for at, token in self.added_tokens.items() if not self.is_shown(at)}
+
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return ""
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from stages.errors import InputError
-from stages.lib.runtime.prompts import answer_stream
+from stages.lib.runtime.prompts import answer_readers
 from stages.lib.runtime.text.codec import TextCodec
 from stages.lib.runtime.text.conversation import Conversation
 from tests.support import tokenizer_layouts as layouts
@@ -76,7 +76,7 @@ def test_a_continuation_keeps_its_first_space_and_a_reply_has_none(llama_2):
     answer = llama_2.encode("the sky is blue")[len(prompt) :]
 
     def text(given, chat):
-        return "".join(pieces(answer_stream(given, prompt, llama_2, chat=chat), answer))
+        return "".join(pieces(answer_readers(given, prompt, llama_2, chat=chat)[0], answer))
 
     assert text("the", False) == text(prompt, True) == " sky is blue"
     assert text("the", True) == "sky is blue"

@@ -1,0 +1,1 @@
+"""Reads and constrains what a model writes: its reasoning, its JSON and its tool calls."""
