@@ -102,10 +102,13 @@ class Workspace:
         return [build for build in self.builds if build.failure is None]
 
     def swept(self, build: SweepBuild) -> str:
-        """Return the overrides that tell a build from the others."""
+        """Return the overrides that tell a build from the others, as one text."""
+        return " ".join(self.swept_overrides(build))
+
+    def swept_overrides(self, build: SweepBuild) -> list[str]:
         first, last = self.builds[0].settings, self.builds[-1].settings
         axes = zip(build.overrides, first, last, strict=True)
-        return " ".join(override for override, one, other in axes if one != other)
+        return [override for override, one, other in axes if one != other]
 
     def fail(self, build: Goal, error: BuildError) -> None:
         assert isinstance(build, SweepBuild)

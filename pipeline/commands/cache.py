@@ -77,11 +77,11 @@ def _ls(store: Store, arguments: argparse.Namespace, console: Console) -> int:
 
 
 def _show(store: Store, arguments: argparse.Namespace, console: Console) -> int:
-    from pipeline.programs.packs import PackIndex
+    from pipeline.programs.packs import pack_of
 
     (name,) = arguments.names
-    if os.path.isfile(index := Path(os.path.expanduser(name), PackIndex.FILE)):  # noqa: PTH111, PTH113 (never raise)
-        fields = _pack_fields(index.parent.absolute())
+    if pack := pack_of(path := Path(os.path.expanduser(name)).absolute()):  # noqa: PTH111 (never raises)
+        fields = _pack_fields(pack, path)
     else:
         entry = read_catalogue(store).find(name)
         provenance = Provenance.of_artifact(store, entry.digest)
@@ -93,15 +93,17 @@ def _show(store: Store, arguments: argparse.Namespace, console: Console) -> int:
     return 0
 
 
-def _pack_fields(folder: Path) -> dict[str, Any]:
-    """A pack of format 1 has no provenance."""
+def _pack_fields(pack: Path, build: Path) -> dict[str, Any]:
+    """A pack of format 1 has no provenance, and in that of a sweep each build has its own."""
     from pipeline.programs.packs import PackIndex, read_checksums
 
-    sizes, digests = PackIndex.read(folder).sizes, read_checksums(folder)
+    index, digests = PackIndex.read(pack), read_checksums(pack)
+    sizes, has_provenance = index.sizes, str(build.relative_to(pack) / Provenance.FILE) in index.sizes
     return {
-        "path": str(folder),
+        "path": str(pack),
+        "builds": [str(pack / name) for name in index.builds],
         "size": sum(sizes.values()),
-        "provenance": asdict(Provenance.read(folder)) if Provenance.FILE in sizes else None,
+        "provenance": asdict(Provenance.read(build)) if has_provenance else None,
         "files": {name: {"size": size, "sha256": digests.get(name)} for name, size in sizes.items()},
     }
 

@@ -1,12 +1,17 @@
-"""Build, then write a standalone copy to ship."""
+"""Build, then write a standalone copy to ship. A sweep's builds go into one pack, and share their weights."""
 
 import argparse
 from pathlib import Path
 
 from pipeline.building.recording import probe_of
+from pipeline.building.workspace import SweepBuild, Workspace
 from pipeline.cli.arguments import add_build_arguments
 from pipeline.cli.building import building, report_failures, summarise
 from pipeline.cli.console import Console
+from pipeline.config.files import BUILT_IN
+from pipeline.programs.packing import PackedBuild, check_destination, write_pack
+
+SWEEPS = True
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
@@ -15,18 +20,23 @@ def add_arguments(group: argparse._ActionsContainer) -> None:
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
-    from pipeline.programs.packs import check_destination, write_pack
-
     out = arguments.out.expanduser().absolute()
     check_destination(out)
-    with building(arguments, console, needs="validate", single=True) as (workspace, result):
+    with building(arguments, console, needs="validate") as (workspace, result):
         summarise(workspace, result, console.aside)
+        document = result.to_json()
         if result.ok:
-            (build,) = workspace.builds
-            assert build.provenance is not None
-            others = {name: each.provenance for name, each in build.companions.items() if each.provenance}
-            bundle, probe = workspace.bundle(build), probe_of(workspace, build)
-            write_pack(bundle, build.provenance, others, probe, out, console.progress)
-            console.say(f"Packed into {out}")
-        console.document({**result.to_json(), "path": out if result.ok else None})
+            builds = [_packed(workspace, build) for build in workspace.builds]
+            paths = write_pack(builds, out, BUILT_IN, console.progress)
+            console.say("\n  ".join([f"Packed into {out}", *(str(path) for path in paths if path != out)]))
+            for fields, path in zip(document["builds"], paths, strict=True):
+                fields["path"] = path
+        console.document({**document, "path": out if result.ok else None})
         return report_failures(workspace, console)
+
+
+def _packed(workspace: Workspace, build: SweepBuild) -> PackedBuild:
+    assert build.provenance is not None
+    others = {name: each.provenance for name, each in build.companions.items() if each.provenance}
+    probe, swept = probe_of(workspace, build), workspace.swept_overrides(build)
+    return PackedBuild(workspace.bundle(build), build.provenance, others, probe, swept)

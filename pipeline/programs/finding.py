@@ -12,7 +12,7 @@ from pipeline.engine.cache.format1 import KeyedManifest, read_manifest, read_ori
 from pipeline.engine.cache.manifest import ENTRY_NAME, MANIFEST, Manifest
 from pipeline.engine.cache.store import STATE, Store
 from pipeline.engine.keys import hash_of
-from pipeline.programs.packs import PackIndex, pack_index_folder, read_checksums, read_pack
+from pipeline.programs.packs import COMPANIONS, pack_index_folder, pack_of, read_checksums, read_pack
 from pipeline.programs.provenance import Provenance
 from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
@@ -79,13 +79,14 @@ class StoredProgram:
 
 def find_program(path: Path, locks: ExitStack, progress: Progress) -> StoredProgram:
     """Check the program at the path. One in a cache is kept from gc until `locks` is closed."""
-    if not (path / PackIndex.FILE).is_file():
+    if (pack := pack_of(path)) is None:
         return _hold_bundle(path.parent if path.name == BINARY_FOLDER else path, locks, progress)
-    bundle, files = read_pack(path, progress), read_checksums(path)
-    provenance = Provenance.read(path) if Provenance.FILE in files else None
-    probe = path / PROBE_FILE if PROBE_FILE in files else None
-    companions = tuple(Provenance.read(other.model.parent) for other in bundle.companions.values())
-    digest, index = hash_of(files), pack_index_folder()
+    build = PurePosixPath(path.relative_to(pack))
+    bundle, files = read_pack(pack, build, progress), read_checksums(pack)
+    provenance = Provenance.read(path) if str(build / Provenance.FILE) in files else None
+    probe = path / PROBE_FILE if str(build / PROBE_FILE) in files else None
+    companions = tuple(Provenance.read(path / COMPANIONS / name) for name in bundle.companions)
+    digest, index = hash_of([files, str(build)]), pack_index_folder()
     return StoredProgram(bundle, digest, index, provenance, probe, companions, is_format_1=provenance is None)
 
 

@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 
 import pipeline
-from pipeline.programs import packs as pack
+from pipeline.config.files import BUILT_IN
+from pipeline.programs import packing
 from pipeline.programs.provenance import Provenance
 from pipeline.programs.verdicts import Verdict
 from stages.lib.runtime.bundle import Bundle, PartFiles
@@ -44,8 +45,8 @@ def write(build, tmp_path):
     built = build("model=llama", *SMALL)
     bundle = Bundle(built.step("load").path, {"lang": PartFiles.at(built.step("compile").path)})
     passed = decode(Provenance, json.loads(json.dumps(built.provenance)))
-    return lambda **changes: pack.write_pack(
-        bundle, replace(passed, **changes), {}, None, tmp_path / "pack", Progress()
+    return lambda **changes: packing.write_pack(
+        [packing.PackedBuild(bundle, replace(passed, **changes), {})], tmp_path / "pack", BUILT_IN, Progress()
     )
 
 
@@ -70,6 +71,7 @@ def test_a_pack_works_elsewhere_without_the_cache(cli, sdk, tmp_path, target):
     for graph in moved.rglob("*.onnx"):
         assert_opens_in_plain_onnx(graph)
     assert answer(moved, photo)[0] == expected
+    assert "\ntransformers==" in (moved / "deploy/requirements.txt").read_text()  # It reads the images.
 
     assert (moved / "compile.sh").exists() == (target == "ai100")
     if target == "ai100":
@@ -91,7 +93,8 @@ def test_a_pack_that_was_not_copied_whole_is_refused(packed):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"model": "../model"}, "outside"), ({"format": 4}, "Upgrade")]
+    ("change", "message"),
+    [({"builds": {".": {"model": "../model", "programs": {}}}}, "outside"), ({"format": 4}, "Upgrade")],
 )
 def test_an_index_that_cannot_be_followed_is_refused(packed, change, message):
     index = packed / "pack.json"
@@ -129,7 +132,53 @@ def test_a_full_disk_leaves_no_part_of_a_pack(write, tmp_path, monkeypatch):
         yield b"start"
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(pack, "_blocks", fill_up)
+    monkeypatch.setattr(packing, "_blocks", fill_up)
     with pytest.raises(pipeline.StageError, match="No space left"):
         write()
     assert not list(tmp_path.iterdir())
+
+
+def tokens(folder, **options):
+    with pipeline.load_program(folder, **options) as program:
+        return program.ctx_len, program.generate([[1, 2, 3]], max_new_tokens=4).outputs[0].token_ids
+
+
+@pytest.mark.slow
+def test_a_locked_sweep_is_one_pack_with_each_set_of_weights_once(cli, tmp_path):
+    lock, out = ("--lock-file", tmp_path / "lock"), tmp_path / "pack"
+    assert (
+        cli("lock", "-m", "model=llama", *SMALL, "ctx_len=256,128", "precision=fp32,int4", *lock).status == 0
+    )
+    builds = cli("pack", "--locked", *lock, "--out", out, "--json").json["builds"]
+    assert builds[3]["path"] == str(out / "builds/ctx_len=128,precision=int4")
+    assert [len(list(out.rglob(name))) for name in ("model.onnx.data", "model.json")] == [2, 1]
+    for each in builds:
+        assert tokens(each["path"]) == tokens(each["programs"]["lang_qpc_path"])
+        shown = cli("cache", "show", each["path"], "--json").json
+        assert shown["provenance"]["settings"] == each["provenance"]["settings"]
+    for graph in out.rglob("*.onnx"):
+        assert_opens_in_plain_onnx(graph)
+    with pytest.raises(
+        pipeline.InputError, match=r"(?s)builds of a sweep.*builds/ctx_len=256,precision=fp32"
+    ):
+        pipeline.load_program(out)
+
+
+@pytest.mark.slow
+def test_exports_that_differ_only_in_their_graphs_share_weights_and_compile_apart(cli, sdk, tmp_path):
+    sweep = ("-m", "model=llama", "hw=ai100", *SMALL, "full_batch_size=null,2")
+    builds = cli("pack", *sweep, "--out", tmp_path / "pack", "--json").json["builds"]
+    assert builds[0]["onnx_path"] != builds[1]["onnx_path"]
+    assert len(list(tmp_path.glob("pack/**/model.onnx.data"))) == 1
+    subprocess.run([tmp_path / "pack/compile.sh", sdk.root], check=True)
+    sdk.plug_in()
+    expected = tokens(builds[0]["path"])
+    for each, slots in zip(builds, (1, 2), strict=True):
+        with pipeline.load_program(each["path"], sdk_root=str(sdk.root)) as program:
+            assert (program.slots, program.runner) == (slots, "Cloud AI 100 (device 0)")
+        assert tokens(each["path"], sdk_root=str(sdk.root)) == expected
+
+
+def test_a_sweep_with_a_failure_is_not_packed(cli, tmp_path):
+    ran = cli("pack", "-m", "model=llama", *SMALL, "precision=fp32,int3", "--out", tmp_path / "pack")
+    assert (ran.status, list(tmp_path.iterdir())) == (2, [])

@@ -46,6 +46,8 @@ class Bundle:
     """The further models that it runs with, such as a draft, by the names that its use gave them."""
     has_same_bits: bool = False
     """Whether validation has shown that guessing tokens ahead changes no logit, where state is in pages."""
+    prefixes: tuple[Path, ...] = ()
+    """The folders of the prefixes that it ships with. Each holds the state after a conversation's opening."""
 
     @cached_property
     def specs(self) -> dict[str, ProgramSpec]:

@@ -26,7 +26,7 @@ else
 fi
 
 # The compiler looks for the weights beside the graph. In a pack, the graph is there already.
-graph="$here/../{part}.onnx"
+graph="$here.onnx"
 if [ -f "$here/{graph}" ]; then
   graph=$(mktemp "$here/../.compiling-XXXXXX")
   trap 'rm -f "${{graph%.onnx}}" "$graph"' EXIT
