@@ -9,6 +9,7 @@ mode: combined         # disaggregated builds one program for prefill and one fo
 full_batch_size: null  # state slots, for continuous batching
 comp_ctx_lengths: null # the lengths of cache that a step on a card can read; null chooses, [] reads all
 image_sizes: [[354, 536]]  # the heights and widths of image that are validated, and compiled where shapes are static
+prefixes: []           # files with the openings of conversations, whose state is computed now and shipped
 until: null            # the last stage to run
 
 speculation:           # guess tokens ahead, and check several in one run

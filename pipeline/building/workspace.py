@@ -10,7 +10,7 @@ from typing import Self
 
 from pipeline.config.composition import Composer
 from pipeline.config.overrides import Setting
-from pipeline.config.stages import COMPILE, DeclaredStage
+from pipeline.config.stages import COMPILE, PREFIXES, DeclaredStage
 from pipeline.engine.actions import Action, Outcome
 from pipeline.engine.cache.remote import Remote, RemoteSettings
 from pipeline.engine.cache.remote_files import redact
@@ -142,7 +142,8 @@ class Workspace:
         """Return the folders that a finished build generates from."""
         programs = {str(node.task.part): PartFiles.at(self.folder(node)) for node in build.nodes_of(COMPILE)}
         companions = {name: self.bundle(other) for name, other in build.companions.items()}
-        return Bundle(self.folder(build.nodes[0]), programs, companions=companions)
+        prefixes = tuple(self.folder(x) for x in build.nodes_of(PREFIXES) if self.outcome(x).artifact)
+        return Bundle(self.folder(build.nodes[0]), programs, companions=companions, prefixes=prefixes)
 
     def __enter__(self) -> Self:
         return self

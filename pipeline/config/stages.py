@@ -15,6 +15,8 @@ LOAD = "load"
 """The stage that every other follows. Their tasks are known once it has run."""
 COMPILE = "compile"
 """The stage whose artifacts are programs."""
+PREFIXES = "prefixes"
+"""The stage whose artifacts hold the state that programs start from."""
 REPORT = "report.json"
 
 

@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from pipeline.engine.cache.index import Index
 from pipeline.engine.keys import hash_of
@@ -18,6 +19,9 @@ from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.session import Session
 from stages.lib.targets import open_session
 from stages.progress import Progress
+
+if TYPE_CHECKING:
+    from stages.lib.runtime.program import Program
 
 
 def open_program(
@@ -44,6 +48,8 @@ def open_program(
             if not allow_failed:
                 raise ValidationError(f"{fault} {ALLOW_FAILED}")
             program.notes = (*program.notes, fault)
+        if bundle.prefixes:
+            cast("Program", program).load_prefixes(stored.target.runner_version(options))
     except BaseException:
         program.close()
         raise

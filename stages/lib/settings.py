@@ -11,6 +11,7 @@ from stages.user_cache import cache_root
 MAX_COUNT = 2**24
 MAX_IMAGE_SIDE = 16384
 MAX_IMAGE_SIZES = 64
+MAX_PREFIXES = 64
 MACHINE_KEYS = ("cache", "executor", "jobs", "memory_gib")
 """They say where and how work is done, never what is built, so a whole sweep shares them."""
 
@@ -97,6 +98,7 @@ class Config:
     precision: str | None = None
     mode: Literal["combined", "disaggregated"] = "combined"
     image_sizes: tuple[tuple[int, int], ...] = ()
+    prefixes: tuple[str, ...] = ()
     until: str | None = None
     speculation: SpeculationConfig = field(default_factory=SpeculationConfig)
     cache: CacheConfig = field(default_factory=CacheConfig)
@@ -118,6 +120,8 @@ class Config:
         for size in self.image_sizes:
             if not all(1 <= side <= MAX_IMAGE_SIDE for side in size):
                 raise InputError(f"image_sizes has {list(size)}. Give sides of 1 to {MAX_IMAGE_SIDE} pixels.")
+        if len(self.prefixes) > MAX_PREFIXES:
+            raise InputError(f"prefixes has {len(self.prefixes)} files. Give at most {MAX_PREFIXES}.")
         if self.full_batch_size is not None and self.batch_size != 1:
             raise InputError(
                 f"full_batch_size={self.full_batch_size} prefills one prompt at a time, "

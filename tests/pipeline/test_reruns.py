@@ -107,8 +107,8 @@ CHANGES = {
 def schema_keys():
     settings = [find_target(target).settings for target in target_names()]
     keys = {*dict(leaves(Composer().schema)), *(key for each in settings for key, _ in leaves(each, "hw."))}
-    # The toy has no evaluation. tests/stages/evaluate says what its keys rerun.
-    return sorted(key for key in keys - {"hw"} if not key.startswith("evaluate."))
+    # The toy runs no program. tests/stages/evaluate and tests/stages/prefixes say what their keys rerun.
+    return sorted(key for key in keys - {"hw", "prefixes"} if not key.startswith("evaluate."))
 
 
 @pytest.mark.parametrize("key", schema_keys())

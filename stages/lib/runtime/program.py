@@ -96,7 +96,7 @@ class Program(BaseProgram):
         """The methods that guess tokens ahead, such as `("lookup", "draft")`. It may be empty."""
         self.speculator = speculator
         """What chooses the guesses, if any method does. Only benchmarks and tests need it."""
-        batcher = Batcher(self._sequences, self.facts.stop_token_ids, speculator)
+        self._batcher = batcher = Batcher(self._sequences, self.facts.stop_token_ids, speculator)
         self._scheduler, self._worker = batcher.scheduler, Worker(batcher)
         self._sessions.callback(self._sequences.runner.close)
         assert spec.shapes is not None
@@ -131,6 +131,20 @@ class Program(BaseProgram):
     @snapshot_limit.setter
     def snapshot_limit(self, limit: int) -> None:
         self._worker.call(partial(self._scheduler.prefixes.set_limit, limit))
+
+    @property
+    def prefixes(self) -> dict[str, int]:
+        """The number of tokens in each shipped prefix that requests start from, by the name of its file."""
+        return self._batcher.shipped.lengths if self._batcher.shipped else {}
+
+    def load_prefixes(self, runner_version: str) -> None:
+        """Read the bundle's prefixes, before the first request. One that does not suit gets a note."""
+        from stages.lib.runtime.scheduling.shipped import ShippedPrefixes
+
+        self._batcher.shipped = shipped = ShippedPrefixes(self.sequences, self._scheduler)
+        self._sessions.callback(shipped.close)
+        with self._progress.task("Loading the prefixes"):
+            self.notes += tuple(shipped.open(self.bundle.prefixes, self.runner, runner_version))
 
     def preload(self) -> None:
         """Read now what the first text or image would. After that, the program's folder may be replaced."""

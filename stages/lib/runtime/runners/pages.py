@@ -1,7 +1,7 @@
 """Runs a paged session. One run takes the tokens of any sequences end to end, with no padding."""
 
 import mmap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -14,6 +14,7 @@ from stages.lib.runtime.runners.feeds import FeedBuilder
 from stages.lib.runtime.runners.runner import Runner, StepLimits, cut, joined, separate_images
 from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Span
+from stages.lib.runtime.state.allocator import Snapshot
 from stages.lib.runtime.state.pages import PageAllocator
 
 _SHARE_BESIDE_ANSWERS = 3 / 8
@@ -67,8 +68,24 @@ class PageRunner(Runner):
                     mmap.MADV_DONTNEED, entry * pool.entry_bytes, pool.entry_bytes
                 )
 
+    def state_of(self, slot: int) -> list[np.ndarray]:
+        allocator = self._allocator
+        return self._entries([table.rows[slot] for table in allocator.tables], allocator.cursors[slot].length)
+
+    def memory_of(self, blank: Snapshot) -> list[np.ndarray]:
+        return self._entries(self._allocator.snapshots[blank], blank.length)
+
     def close(self) -> None:
         self._pools, self._memory, self._allocator.moves = {}, {}, []
+
+    def _entries(self, rows: Sequence[np.ndarray], length: int) -> list[np.ndarray]:
+        """Return the entries that a sequence's next token reads, given its row in each table."""
+        self.settle()  # A move that is due may change any of them.
+        return [
+            self._pools[table.pools[0].name][row[column]]
+            for table, row in zip(self._allocator.tables, rows, strict=True)
+            for column in table.kind.columns(length, length)
+        ]
 
     def _execute(self, chunks: Mapping[int, Span], wanted: Mapping[int, int]) -> dict[int, np.ndarray]:
         cursors, states = self._allocator.cursors, self._states

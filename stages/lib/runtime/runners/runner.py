@@ -9,6 +9,7 @@ import numpy as np
 
 from stages.lib.models.facts import VisionFacts
 from stages.lib.runtime.spans import Span
+from stages.lib.runtime.state.allocator import Snapshot
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,14 @@ class Runner(ABC):
     @abstractmethod
     def settle(self) -> None:
         """Make the allocator's moves now, and free the memory that no sequence needs."""
+
+    @abstractmethod
+    def state_of(self, slot: int) -> list[np.ndarray]:
+        """Return arrays that hold all the state of a slot with no tentative tokens, until the next run."""
+
+    @abstractmethod
+    def memory_of(self, blank: Snapshot) -> list[np.ndarray]:
+        """Return the contiguous arrays of a blank snapshot, to be filled with what `state_of` gave."""
 
     def close(self) -> None:
         """Free the memory of the runner's own, if it has any."""

@@ -11,6 +11,7 @@ from stages.lib.runtime.runners.feeds import FeedBuilder
 from stages.lib.runtime.runners.runner import Runner, StepLimits, cut, joined, separate_images
 from stages.lib.runtime.session import Session, Tensors
 from stages.lib.runtime.spans import Span
+from stages.lib.runtime.state.allocator import Snapshot
 from stages.lib.runtime.state.slots import SlotAllocator
 
 _SPLIT_CHUNKS = 8
@@ -89,6 +90,24 @@ class SlotRunner(Runner):
         self._make_moves()
         if not self._needs_state():
             self._holder.forget_state()
+
+    def state_of(self, slot: int) -> list[np.ndarray]:
+        self._make_moves()
+        return list(self._row(self._rows[slot], self._allocator.cursors[slot].length).values())
+
+    def memory_of(self, blank: Snapshot) -> list[np.ndarray]:
+        # Only the session knows the types and shapes of its states.
+        states, copies = _copied(self._row(0, blank.length)), self._allocator.snapshots[blank]
+        assert copies.fixed and copies.keys_and_values
+        copies.fixed.states = copies.keys_and_values.states = states
+        return list(states.values())
+
+    def _row(self, row: int, length: int) -> Tensors:
+        """Return views of one row's states, with the keys and values of its first `length` tokens."""
+        states = sorted(self._holder.read_state([*self._growing, *self._fixed]).items())
+        return {
+            name: _first(s[row : row + 1], length if name in self._growing else None) for name, s in states
+        }
 
     def _plan(self, spans: Mapping[int, Span], decodable: Container[int]) -> Iterator[_Run]:
         """Yield the prefill runs, then one decode run for those `decodable` slots that get one text token."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from stages.lib.runtime.scheduling.scheduler import RequestScheduler, ScheduledR
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.speculation.speculator import Speculator
+
+if TYPE_CHECKING:
+    from stages.lib.runtime.scheduling.shipped import ShippedPrefixes
 
 
 class Batcher:
@@ -23,10 +27,13 @@ class Batcher:
         self._cursors = sequences.allocator.cursors
         self.scheduler = RequestScheduler(sequences.allocator, sequences.runner.limits, turn_ends)
         self.speculator, self._decode_s = speculator, 0.0
+        self.shipped: ShippedPrefixes | None = None
 
     def step(self) -> None:
         """Do the next piece of work. A run that fails ends the running completions, but not the queue."""
         try:
+            if self.shipped and self.scheduler.waiting:
+                self.shipped.bring_back()
             if step := self.scheduler.schedule():
                 self._run(step)
             if self.speculator:

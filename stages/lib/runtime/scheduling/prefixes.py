@@ -3,6 +3,9 @@
 A sequence is kept as a snapshot when its request ends, and the least recently used snapshots are dropped to
 stay within a limit. Keys and values can be cut back to any prefix. Other state cannot, so it also gets
 snapshots at *branches*: the lengths where a later prompt is likely to part from this one.
+
+A *shipped* prefix came with the program. Requests of every scope share it, but only whole, so that none can
+learn its text a piece at a time.
 """
 
 from collections.abc import Collection, Hashable, Iterable
@@ -16,6 +19,8 @@ from stages.lib.runtime.state.kinds import Full
 
 DEFAULT_SNAPSHOT_LIMIT = 1 << 30
 MOST_SNAPSHOTS = 128
+SHIPPED = object()
+"""The scope of the shipped prefixes."""
 REUSE_STEP = 16
 """Inside a message, a prefix is reused in steps of this many tokens, so it cannot be guessed one by one."""
 _LONGEST_OPENING = 32
@@ -30,12 +35,14 @@ class PrefixCache:
     def __init__(self, allocator: Allocator[Any], turn_ends: Collection[int]) -> None:
         """`turn_ends` are the tokens with which a chat template ends a message."""
         self.limit = DEFAULT_SNAPSHOT_LIMIT
-        """The most bytes that only snapshots need."""
+        """The most bytes that only snapshots need, apart from the shipped ones."""
         self._allocator, self._turn_ends = allocator, list(turn_ends)
 
     def sources(self, prefix: np.ndarray, key: PrefixKey) -> dict[Snapshot, int]:
         """Return the snapshots that can supply some of the prefix, and how many tokens each can."""
         usable = {each: self.usable(each.cursor.keys, prefix) for each in self._kept(key)}
+        shipped = self._kept(key._replace(scope=SHIPPED))
+        usable |= {each: each.length for each in shipped if starts_with(prefix, each.cursor.keys)}
         return {snapshot: length for snapshot, length in usable.items() if length}
 
     def usable(self, kept: np.ndarray, prefix: np.ndarray) -> int:
@@ -90,9 +97,10 @@ class PrefixCache:
     def drop_oldest(self, *, even_if_shared: bool = False) -> bool:
         """Drop the least recently used snapshot that takes memory of its own. Say whether there was one.
 
-        With `even_if_shared`, one whose state a slot has too may go, which spares that slot a copy.
+        With `even_if_shared`, one whose state a slot has too may go, which spares that slot a copy. The
+        shipped ones go last.
         """
-        kept = [snapshot for snapshot in self._allocator.snapshots if snapshot.key]
+        kept = sorted((snapshot for snapshot in self._allocator.snapshots if snapshot.key), key=_is_shipped)
         oldest = next(
             filter(self._allocator.takes_memory, kept), kept[0] if kept and even_if_shared else None
         )
@@ -103,9 +111,7 @@ class PrefixCache:
     def trim(self) -> None:
         """Drop snapshots until they are within their limit, and all state is within its budget."""
         allocator = self._allocator
-        while (
-            allocator.kept_bytes > self.limit or allocator.used_bytes > allocator.budget
-        ) and self.drop_oldest():
+        while (self._is_over_limit() or allocator.used_bytes > allocator.budget) and self.drop_oldest():
             pass
 
     def set_limit(self, limit: int) -> None:
@@ -114,6 +120,11 @@ class PrefixCache:
             raise InputError(f"snapshot_limit is {limit!r}. Give a whole number of bytes, or 0 for none.")
         self.limit = limit
         self.trim()
+
+    def _is_over_limit(self) -> bool:
+        allocator = self._allocator
+        excess, shipped = allocator.kept_bytes - self.limit, filter(_is_shipped, allocator.snapshots)
+        return excess > 0 and excess > sum(allocator.snapshot_bytes(each.length) for each in shipped)
 
     def _kept(self, key: PrefixKey) -> list[Snapshot]:
         return [snapshot for snapshot in self._allocator.snapshots if snapshot.key == key]
@@ -128,6 +139,14 @@ class PrefixCache:
         """
         start = max(self._message_ends(keys), default=0) if len(keys) else 0
         return len(keys) - (len(keys) - start) % REUSE_STEP
+
+
+def starts_with(keys: np.ndarray, start: np.ndarray) -> bool:
+    return np.array_equal(keys[: len(start)], start)
+
+
+def _is_shipped(snapshot: Snapshot) -> bool:
+    return snapshot.key is not None and snapshot.key.scope is SHIPPED
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 
 from stages.lib.runtime.completion import Completion
 from stages.lib.runtime.runners.runner import StepLimits
-from stages.lib.runtime.scheduling.prefixes import PrefixCache
+from stages.lib.runtime.scheduling.prefixes import PrefixCache, starts_with
 from stages.lib.runtime.state.allocator import Allocator, PrefixKey
 
 NO_SLOT = -1
@@ -53,6 +53,11 @@ class ScheduledRequest:
     @property
     def keys(self) -> np.ndarray:
         return np.concatenate([self.completion.prompt.keys, np.array(self.completion.token_ids, np.int64)])
+
+    @property
+    def reusable(self) -> np.ndarray:
+        """The keys of the tokens whose state it may take from a snapshot. The last is run for its logits."""
+        return self.keys[: -1 if self.completion.decoding.reuse_prefix and not self.is_being_scored else 0]
 
     def tokens(self, start: int, stop: int) -> list[int]:
         """Return the ids of those tokens between two positions that are known."""
@@ -146,6 +151,15 @@ class RequestScheduler:
         else:
             self._set_aside(request, keep=False)
 
+    def awaits(self, prefix: np.ndarray, key: PrefixKey) -> bool:
+        """Say whether a request that may soon get a slot would gain by a snapshot that every scope shares."""
+        for request in islice(self.waiting, _LOOK_AHEAD) if self._free and not self._is_full else ():
+            own, reusable = self._key(request), request.reusable
+            suits = own._replace(scope=key.scope) == key and starts_with(reusable, prefix)
+            if suits and max(self.prefixes.sources(reusable, own).values(), default=0) < len(prefix):
+                return True
+        return False
+
     def _computed(self, request: ScheduledRequest) -> int:
         return self._allocator.cursors[request.slot].length
 
@@ -200,9 +214,7 @@ class RequestScheduler:
     def _admit(self, request: ScheduledRequest) -> bool:
         """Give the request a slot that holds its longest kept prefix, if the rest of it fits."""
         completion, keys, key = request.completion, request.keys, self._key(request)
-        # The last token is always run, for its logits.
-        reusable = keys[: -1 if completion.decoding.reuse_prefix and not request.is_being_scored else 0]
-        if self._is_being_computed(reusable, key):
+        if self._is_being_computed(reusable := request.reusable, key):
             return False
         while (slot := self._slot_for(request, reusable)) is None:
             if request.call.running or (last := self._last_of_largest_call()).call.running == 1:

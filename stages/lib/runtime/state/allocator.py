@@ -101,6 +101,12 @@ class Allocator(ABC, Generic[Held]):
         self._writable[slot] = 0
         return snapshot
 
+    def blank_snapshot(self, cursor: Cursor, key: PrefixKey) -> Snapshot:
+        """Return a snapshot with memory of its own, which the caller fills. `snapshot_bytes` must fit."""
+        snapshot = Snapshot(cursor, key, is_conversation=True)
+        self._add_blank(snapshot)
+        return snapshot
+
     def restore(self, slot: int, snapshot: Snapshot, length: int) -> None:
         """Replace the slot's sequence with the first `length` tokens of a snapshot from any slot."""
         if snapshot not in self.snapshots:
@@ -137,6 +143,14 @@ class Allocator(ABC, Generic[Held]):
     @abstractmethod
     def takes_memory(self, snapshot: Snapshot) -> bool:
         """Say whether any of the snapshot's state counts in `kept_bytes`."""
+
+    @abstractmethod
+    def snapshot_bytes(self, length: int) -> int:
+        """Return the memory of a snapshot of so many tokens that shares none."""
+
+    @abstractmethod
+    def _add_blank(self, snapshot: Snapshot) -> None:
+        """Give a new snapshot memory that nothing else holds, and add it to `snapshots`."""
 
     @abstractmethod
     def _grow(self, slot: int, length: int) -> bool:

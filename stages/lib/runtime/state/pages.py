@@ -107,6 +107,19 @@ class PageAllocator(Allocator[list[np.ndarray]]):
         rows = zip(self.tables, self.snapshots[snapshot], strict=True)
         return any(entry not in table.in_slots for table, row in rows for entry in _entries(row))
 
+    def snapshot_bytes(self, length: int) -> int:
+        return sum(len(table.kind.columns(length, length)) * table.entry_bytes for table in self.tables)
+
+    def _add_blank(self, snapshot: Snapshot) -> None:
+        self.snapshots[snapshot] = rows = []
+        for table in self.tables:
+            columns = table.kind.columns(snapshot.length, snapshot.length)
+            rows.append(row := np.full(columns.stop, NO_ENTRY, np.int64))
+            for column in columns:
+                row[column] = table.free_entry()
+                self._count(table, row[column : column + 1], 1, in_slot=False)
+        self._give_back()
+
     def _bytes_for(self, length: int) -> int:
         return sum(t.kind.most_entries(length, self.chunk_length) * t.entry_bytes for t in self.tables)
 

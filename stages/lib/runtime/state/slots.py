@@ -118,6 +118,14 @@ class SlotAllocator(Allocator[_Copies]):
         copies = self.snapshots[snapshot]
         return any(copy and copy.nbytes for copy in (copies.fixed, copies.keys_and_values))
 
+    def snapshot_bytes(self, length: int) -> int:
+        return self._fixed_bytes + length * self._token_bytes
+
+    def _add_blank(self, snapshot: Snapshot) -> None:
+        copies = HostCopy(self._fixed_bytes), HostCopy(snapshot.length * self._token_bytes)
+        self.snapshots[snapshot] = _Copies(*copies)
+        self._count()
+
     def _is_worth_saving(self, snapshot: Snapshot, kept: int) -> bool:
         """Say whether to copy what a snapshot would lose, when its slot goes on from `kept` tokens."""
         copies = self.snapshots[snapshot]

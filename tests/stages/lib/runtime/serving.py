@@ -49,15 +49,18 @@ def serve(batcher, *completions):
     return [completion.wait() for completion in completions]
 
 
-def traffic(batcher, sequences, seed, requests, sampled=True, after_step=lambda: None, longest=12):
+def traffic(
+    batcher, sequences, seed, requests, sampled=True, after_step=lambda: None, longest=12, opening=()
+):
     """Return completions that joined at random steps, often sharing a prefix. Some were cancelled.
 
-    Now and then a running request takes a few wrong tokens, as a guess would be, and drops them again.
+    Now and then a running request takes a few wrong tokens, as a guess would be, and drops them again. A
+    prompt that continues no other starts with `opening`, unless that would make it too long.
     """
     random, completions = np.random.default_rng(seed), []
 
     def prompt():
-        known = []
+        known = list(opening)
         if completions and random.random() < 0.75:
             earlier = completions[random.integers(max(len(completions) - 6, 0), len(completions))]
             asked = list(earlier.prompt.token_ids)
