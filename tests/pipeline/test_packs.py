@@ -170,7 +170,7 @@ def test_exports_that_differ_only_in_their_graphs_share_weights_and_compile_apar
     builds = cli("pack", *sweep, "--out", tmp_path / "pack", "--json").json["builds"]
     assert builds[0]["onnx_path"] != builds[1]["onnx_path"]
     assert len(list(tmp_path.glob("pack/**/model.onnx.data"))) == 1
-    subprocess.run([tmp_path / "pack/compile.sh", sdk.root], check=True)
+    subprocess.run([tmp_path / "pack/compile.sh", sdk.root], cwd=tmp_path, check=True)
     sdk.plug_in()
     expected = tokens(builds[0]["path"])
     for each, slots in zip(builds, (1, 2), strict=True):

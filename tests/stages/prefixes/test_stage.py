@@ -10,6 +10,7 @@ import pytest
 import pipeline
 from pipeline.server.access import Access
 from stages.lib.targets.cpu.library import choose_kernels
+from tests.pipeline.server.qwen import write_checkpoint
 from tests.pipeline.server.running import in_thread
 from tests.pipeline.test_privacy import pushed_stages
 from tests.pipeline.toy import having
@@ -88,17 +89,17 @@ def test_a_card_starts_from_it_and_the_host_does_not(pack, sdk, model):
         assert ("state is from Cloud AI 100" in program.notes[-1], first_answer(program)) == (True, 0)
 
 
-def test_a_server_shares_it_between_keys_and_salts_and_nothing_else(pack):
+def test_a_server_shares_it_between_keys_and_salts_and_nothing_else(pack, tmp_path):
     tools = [{"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}]
     Path("agent.json").write_text(json.dumps({"model": "tiny", "messages": [SYSTEM], "tools": tools}))
-    folder = pack(*LLAMA)
+    folder = pack(f"model={write_checkpoint('json', tmp_path)}", "validate.random_weights=true", *SMALL)
     with (
         pipeline.load_program(folder, ctx_len=512) as program,
         in_thread(program, Access(["a", "b"])) as server,
     ):
 
         def cached(key, **fields):
-            body = {"messages": PROMPT, "tools": tools, "tool_choice": "none", "max_tokens": 1, **fields}
+            body = {"messages": PROMPT, "tools": tools, "max_tokens": 1, **fields}
             status, reply = server.fetch("/v1/chat/completions", body, Authorization=f"Bearer {key}")
             assert status == 200, reply
             return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
