@@ -92,6 +92,10 @@ class Checkpoints:
             raise opened
         return opened
 
+    def open_adapters(self, model: ModelConfig) -> dict[str, Checkpoint]:
+        """Return the model with each of `model.adapters` laid over it."""
+        return {name: self.open(model.with_adapter(name)) for name in model.adapters}
+
     def _open(self, model: ModelConfig) -> Checkpoint:
         workspace = self._workspace
         loads_here = workspace.remote is None and workspace.machine.jobs == 1

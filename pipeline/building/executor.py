@@ -108,6 +108,7 @@ class Executor:
         model, policy = build.request.config.model, self._policy
         checkpoint = self._checkpoints.open(model)
         preflight.require_weights(checkpoint, build)
+        build.adapters = self._checkpoints.open_adapters(model)
         add_load(self._workspace, build, checkpoint)
         build.needs_every_artifact = policy.check
 

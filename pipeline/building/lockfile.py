@@ -80,8 +80,8 @@ class Lockfile:
                 reference: commit
                 for build in workspace.builds
                 for each in (build, *build.companions.values())
-                if each.checkpoint
-                for reference, commit in each.checkpoint.commits.items()
+                for checkpoint in filter(None, (each.checkpoint, *each.adapters.values()))
+                for reference, commit in checkpoint.commits.items()
             },
             artifacts=tuple(_artifact(workspace, node) for node in nodes),
         )

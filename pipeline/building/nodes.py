@@ -46,15 +46,16 @@ def _node(
     checkpoint, store = build.checkpoint, workspace.store
     assert checkpoint is not None
     outside: dict[str, OutsideInput] = {}
-    if stage.checkpoint != "none":
-        outside["checkpoint"] = CheckpointInput(
-            checkpoint, build.request.config.model, stage.checkpoint == "all"
-        )
+    model, part = build.request.config.model, str(task.part)
+    if stage.checkpoint == "adapter":
+        outside["checkpoint"] = CheckpointInput(build.adapters[part], model.with_adapter(part), True)
+    elif stage.checkpoint != "none":
+        outside["checkpoint"] = CheckpointInput(checkpoint, model, stage.checkpoint == "all")
     if task.files is not None:
         outside["files"] = OutsideFiles.open(task.files, store)
     if task.revisions is not None:
         outside["revisions"] = OutsideRevisions(workspace.revisions(task.revisions))
-    name = build.request.config.model.source or checkpoint.label
+    name = model.source or checkpoint.label
     is_generated = stage.name == LOAD and checkpoint.root.parent == store.generated
     code = _code(stage, workspace.code) | task.code
     return Node(

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from pipeline.building.stage_reports import VALIDATION, reports_of
 from pipeline.building.workspace import SweepBuild, Workspace
-from pipeline.config.stages import COMPILE
 from pipeline.engine.actions import Action, Outcome
 from pipeline.engine.declaration import shown_names
 from pipeline.engine.nodes import Node, with_inner_steps
@@ -36,7 +35,8 @@ def _result(workspace: Workspace, build: SweepBuild, seen: set[Action]) -> Build
         steps += [
             Step(name, None, None, "skipped", None) for name in unreached if not build.stages[name].on_request
         ]
-    compiled = [step for step in steps if step.stage == COMPILE and step.part]
+    linked = {node.stage.name for node in build.programs}
+    compiled = [step for step in steps if step.stage in linked and step.part]
     names = {part.name: part.full_name for part in build.request.parts} if compiled else {}
     programs = {f"{names[str(step.part)]}_qpc_path": _file(step, BINARY_FOLDER) for step in compiled}
     facts = build.request.known_facts if build.stages else None

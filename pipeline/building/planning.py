@@ -91,6 +91,7 @@ class Planner:
 
     def _fill(self, plan: Plan, build: SweepBuild) -> None:
         checkpoint = self._checkpoints.open(build.request.config.model)
+        build.adapters = self._checkpoints.open_adapters(build.request.config.model)
         add_load(self._workspace, build, checkpoint)
         (load,) = self._survey.forecast(build)
         plan.stages = [self._step([load])]

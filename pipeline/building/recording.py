@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.building.stage_reports import VALIDATE, VALIDATION, reports_of
+from pipeline.building.stage_reports import ADAPTER_VALIDATE, VALIDATE, report_of
 from pipeline.building.workspace import SweepBuild, Workspace
-from pipeline.config.stages import COMPILE
+from pipeline.config.stages import ATTACH, COMPILE
 from pipeline.engine.atomic import replace_file
 from pipeline.engine.code import tool_version
 from pipeline.engine.keys import plain
+from pipeline.engine.nodes import Node
 from pipeline.programs.finding import StoredProgram
 from pipeline.programs.provenance import DISTRIBUTION, CheckpointIdentity, Provenance, runner_version
 from pipeline.programs.verdicts import Verdict
@@ -21,12 +22,30 @@ from stages.lib.settings import MACHINE_KEYS
 
 def record_provenance(workspace: Workspace, build: SweepBuild) -> None:
     """Give the build its provenance, if it has programs, and add its verdict to those on their record."""
-    if not (digests := _program_digests(workspace, build)) or build.checkpoint is None:
+    validations = build.nodes_of(VALIDATE)
+    _record(workspace, build, build.nodes_of(COMPILE), validations, {})
+    if attached := build.nodes_of(ATTACH):
+        # A base that is wrong makes these programs wrong too, but one that is right proves nothing of them.
+        wrong = build.provenance and build.provenance.verdict and not build.provenance.verdict.ok
+        build.provenance = None
+        adapters = {name: CheckpointIdentity.of(each.parts[1]) for name, each in build.adapters.items()}
+        _record(
+            workspace, build, attached, validations if wrong else build.nodes_of(ADAPTER_VALIDATE), adapters
+        )
+
+
+def _record(
+    workspace: Workspace,
+    build: SweepBuild,
+    programs: list[Node],
+    validations: list[Node],
+    adapters: dict[str, CheckpointIdentity],
+) -> None:
+    if not (digests := _digests(workspace, programs)) or build.checkpoint is None:
         return
     store = workspace.store
-    base, *adapters = map(CheckpointIdentity.of, build.checkpoint.parts)
-    own = Provenance(base, _settings(build), _tools(build), None, next(iter(adapters), None))
-    validations = [workspace.outcome(node) for node in build.nodes_of(VALIDATE)]
+    base, *merged = map(CheckpointIdentity.of, build.checkpoint.parts)
+    own = Provenance(base, _settings(build), _tools(build), None, next(iter(merged), None), adapters=adapters)
     with store.turn(f"{digests[0]}-record", "the record of a program"):
         if earlier := Provenance.of_artifact(store, digests[0]):
             own = replace(
@@ -35,12 +54,12 @@ def record_provenance(workspace: Workspace, build: SweepBuild) -> None:
                 other_verdicts=earlier.other_verdicts,
                 missed_budgets=earlier.missed_budgets,
             )
-        if report := reports_of(workspace, build).get(VALIDATION):
+        if report := next(filter(None, (report_of(workspace, node) for node in validations)), None):
             summary = report.get("summary", "") if report["ok"] else str(build.failure).partition("\n")[0]
             version = runner_version(build.request.target, build.request.run_options)
-            is_fresh = any(outcome.status in ("built", "failed") for outcome in validations)
+            is_fresh = any(workspace.outcome(node).status in ("built", "failed") for node in validations)
             own = own.with_verdict(Verdict.of(report, summary, version), is_fresh=is_fresh)
-        build.provenance, probe = own, probe_of(workspace, build)
+        build.provenance, probe = own, _probe(workspace, validations)
         for digest in digests:
             _keep(Provenance.path(store, digest), own.encode())
             if probe:
@@ -49,7 +68,11 @@ def record_provenance(workspace: Workspace, build: SweepBuild) -> None:
 
 def probe_of(workspace: Workspace, build: SweepBuild) -> Path | None:
     """Return the short probe that the build's validation wrote, if it did."""
-    for node in build.nodes_of(VALIDATE):
+    return _probe(workspace, build.nodes_of(ADAPTER_VALIDATE) or build.nodes_of(VALIDATE))
+
+
+def _probe(workspace: Workspace, validations: list[Node]) -> Path | None:
+    for node in validations:
         if (artifact := workspace.outcome(node).artifact) and PROBE_FILE in artifact.files:
             return workspace.folder(node) / PROBE_FILE
     return None
@@ -57,7 +80,7 @@ def probe_of(workspace: Workspace, build: SweepBuild) -> Path | None:
 
 def stored_program(workspace: Workspace, build: SweepBuild) -> StoredProgram:
     """Return the programs of a build that has compiled them, as `open_program` takes them."""
-    digest = _program_digests(workspace, build)[0]
+    digest = _digests(workspace, build.programs)[0]
     stored = StoredProgram.in_cache(workspace.store, workspace.bundle(build), digest, build.provenance)
     companions = tuple(other.provenance for other in build.companions.values() if other.provenance)
     return replace(stored, probe=probe_of(workspace, build) or stored.probe, companions=companions)
@@ -69,8 +92,8 @@ def _keep(path: Path, data: bytes) -> None:
             replace_file(path, data)
 
 
-def _program_digests(workspace: Workspace, build: SweepBuild) -> list[str]:
-    artifacts = (workspace.outcome(node).artifact for node in build.nodes_of(COMPILE))
+def _digests(workspace: Workspace, programs: list[Node]) -> list[str]:
+    artifacts = (workspace.outcome(node).artifact for node in programs)
     return [artifact.digest for artifact in artifacts if artifact]
 
 
@@ -80,7 +103,7 @@ def _settings(build: SweepBuild) -> dict[str, Any]:
     config = dataclasses.asdict(request.config)
     for key in (*MACHINE_KEYS, "until", "evaluate", "prefixes"):
         del config[key]
-    del config["model"]["source"], config["model"]["adapter"]
+    del config["model"]["source"], config["model"]["adapter"], config["model"]["adapters"]
     if calibration := config["quantize"]["calibration"]:
         config["quantize"]["calibration"] = Path(calibration).name  # Packs carry this, so it names no folder.
     hardware = {options.part.name: options.hardware for options in request.programs}

@@ -10,7 +10,7 @@ from typing import Self
 
 from pipeline.config.composition import Composer
 from pipeline.config.overrides import Setting
-from pipeline.config.stages import COMPILE, PREFIXES, DeclaredStage
+from pipeline.config.stages import ATTACH, COMPILE, PREFIXES, DeclaredStage
 from pipeline.engine.actions import Action, Outcome
 from pipeline.engine.cache.remote import Remote, RemoteSettings
 from pipeline.engine.cache.remote_files import redact
@@ -47,6 +47,8 @@ class SweepBuild(Goal):
     stages: dict[str, DeclaredStage] = field(default_factory=dict)
     checkpoint: Checkpoint | None = None
     """It is None until the checkpoint has been opened."""
+    adapters: dict[str, Checkpoint] = field(default_factory=dict)
+    """The checkpoint with each of `model.adapters` laid over it."""
     provenance: Provenance | None = None
     """It is None until the build has ended with programs."""
     companions: dict[str, "SweepBuild"] = field(default_factory=dict)
@@ -55,6 +57,11 @@ class SweepBuild(Goal):
     @property
     def overrides(self) -> list[str]:
         return [redact(str(setting)) for setting in self.settings]
+
+    @property
+    def programs(self) -> list[Node]:
+        """The nodes whose artifacts the build runs and packs."""
+        return self.nodes_of(ATTACH) or self.nodes_of(COMPILE)
 
     def nodes_of(self, stage: str) -> list[Node]:
         return [node for node in self.nodes if node.stage.name == stage]
@@ -140,7 +147,7 @@ class Workspace:
 
     def bundle(self, build: SweepBuild) -> Bundle:
         """Return the folders that a finished build generates from."""
-        programs = {str(node.task.part): PartFiles.at(self.folder(node)) for node in build.nodes_of(COMPILE)}
+        programs = {str(node.task.part): PartFiles.at(self.folder(node)) for node in build.programs}
         companions = {name: self.bundle(other) for name, other in build.companions.items()}
         prefixes = tuple(self.folder(x) for x in build.nodes_of(PREFIXES) if self.outcome(x).artifact)
         return Bundle(self.folder(build.nodes[0]), programs, companions=companions, prefixes=prefixes)

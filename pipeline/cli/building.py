@@ -9,6 +9,7 @@ from pipeline.building.lockfile import Lockfile
 from pipeline.building.outcomes import result_of
 from pipeline.building.workspace import Invocation, SweepBuild, Workspace
 from pipeline.cli.console import Console, table
+from pipeline.config.stages import ATTACH, COMPILE
 from pipeline.engine.nodes import Node
 from pipeline.results import Build, Result, Step, exit_status
 from stages.errors import InputError
@@ -100,7 +101,7 @@ def _was_begun(done: Build) -> bool:
 def _lines(done: Build) -> Iterator[str]:
     yield table([_row(step) for step in done.stages], right=(2, 3))
     paths = {"onnx_path": done.onnx_path} if done.onnx_path else {}
-    folders = [step.path for step in done.stages if step.stage == "compile"]
+    folders = {step.part: step.path for step in done.stages if step.stage in (COMPILE, ATTACH)}.values()
     rows = [[name, str(path)] for name, path in paths.items()]
     for (name, path), folder in zip(done.programs.items(), folders, strict=False):
         if folder:

@@ -28,6 +28,7 @@ _SAMPLING = {
 def add_prompting_arguments(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
     repeatable = partial(add, action="append", default=[])
+    add("--adapter", metavar="NAME", help="answer with this one of model.adapters")
     add("--system", metavar="TEXT", help="a system prompt")
     add("--tools", type=_read_tools, metavar="FILE", help="a JSON list of the functions that may be called")
     text = "for the chat template, such as enable_thinking=false; repeatable"
@@ -48,7 +49,7 @@ def decoding_keywords(arguments: argparse.Namespace, **more: Any) -> dict[str, A
     from stages.lib.runtime.sampling.sampler import Sampling
 
     sampling = {name: value for name in (*_SAMPLING, "seed") if (value := vars(arguments)[name]) is not None}
-    more |= {"stop": arguments.stop}
+    more |= {"stop": arguments.stop, "adapter": arguments.adapter}
     Decoding(sampling=Sampling(**sampling), **more)
     return sampling | more | {"checkpoint_settings": arguments.checkpoint_settings}
 

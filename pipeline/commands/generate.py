@@ -92,9 +92,11 @@ def _check_prompts(
     missing: list["Node"],
 ) -> None:
     """Refuse a prompt now, if the program that would refuse it has yet to be built."""
+    from stages.lib.runtime.bundle import adapter_id
     from stages.lib.runtime.prompts import check_prompts, new_token_budget
 
     request = build.request
+    adapter_id(arguments.adapter, request.adapters)
     if request.known_facts is None:
         for prompt in prompts:
             length = 1 if isinstance(prompt, str | Conversation) else len(prompt)

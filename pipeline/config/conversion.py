@@ -61,7 +61,8 @@ class Converter:
     def _union(self, kinds: tuple[Any, ...], value: Any, key: str) -> Any:
         if NoneType in kinds and (value is None or value in ("", "None", "none")):
             return None
-        mappings = [kind for kind in kinds if get_origin(kind) is dict and isinstance(value, dict)]
+        sections = (kind for kind in kinds if get_origin(kind) is dict or dataclasses.is_dataclass(kind))
+        mappings = list(sections) if isinstance(value, dict) else []
         words = [kind for kind in kinds if get_origin(kind) is Literal and str(value).strip().isalpha()]
         return self.convert((mappings or words or kinds)[0], value, key)
 

@@ -15,6 +15,8 @@ LOAD = "load"
 """The stage that every other follows. Their tasks are known once it has run."""
 COMPILE = "compile"
 """The stage whose artifacts are programs."""
+ATTACH = "attach"
+"""The stage that links them again with `model.adapters`. A build that has any runs these programs."""
 PREFIXES = "prefixes"
 """The stage whose artifacts hold the state that programs start from."""
 REPORT = "report.json"
@@ -34,8 +36,11 @@ class DeclaredStage(Stage):
     """The name under which the artifact's report.json joins each build's result."""
     on_request: bool = False
     """Whether it has tasks only if the config asks for them. A build that fails early does not list it."""
-    checkpoint: Literal["none", "weights", "all"] = "none"
-    """Which of the checkpoint's files count in the key. Unless none, `run` is also given `checkpoint`."""
+    checkpoint: Literal["none", "weights", "all", "adapter"] = "none"
+    """Which of the checkpoint's files count in the key. Unless none, `run` is also given `checkpoint`.
+
+    With `adapter` all count, and the checkpoint has that of `model.adapters` which the task's part names.
+    """
     imports: tuple[str, ...] = ()
     """Modules that `run` imports by a computed name. `package.*` is all of a package."""
     tools: tuple[str, ...] = ()

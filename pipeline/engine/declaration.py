@@ -52,6 +52,8 @@ class Stage:
     """
     step_of: str | None = None
     """The stage that this one is an inner step of. The two are reported and forced as one."""
+    completes: str | None = None
+    """The stage whose work this one finishes, so that `until` never stops between the two."""
 
     @property
     def shown_as(self) -> str:
@@ -84,11 +86,17 @@ def up_to(stages: dict[str, AnyStage], last: str | None) -> dict[str, AnyStage]:
         return stages
     if last not in (shown := shown_names(stages)):
         raise InputError(f"until cannot be {last!r}. {hint(last, shown)}")
-    wanted, first = {last}, next(iter(stages))
-    for stage in reversed(stages.values()):
+    wanted = _with_inputs(stages, {last})
+    wanted = _with_inputs(stages, wanted | {name for name in stages if stages[name].completes in wanted})
+    return {name: stage for name, stage in stages.items() if name in wanted}
+
+
+def _with_inputs(stages: Mapping[str, Stage], names: set[str]) -> set[str]:
+    wanted, first = set(names), next(iter(stages))
+    for stage in reversed([*stages.values()]):
         if stage.name in wanted:
             wanted.update(_reads(stage, first))
-    return {name: stage for name, stage in stages.items() if name in wanted}
+    return wanted
 
 
 def shown_names(stages: Mapping[str, Stage]) -> list[str]:
@@ -110,7 +118,9 @@ def _reads(stage: Stage, first: str) -> list[str]:
 
 def _check(stage: Stage, stages: Mapping[str, Stage]) -> None:
     where = f"stages/{stage.name}"
-    for name in filter(None, [stage.step_of, *(source.stage for source in stage.inputs.values())]):
+    for name in filter(
+        None, [stage.step_of, stage.completes, *(each.stage for each in stage.inputs.values())]
+    ):
         if name not in stages:
             raise InputError(f"{where} names the stage {name!r}. {hint(name, stages)}")
     for name in filter(None, [stage.inside, *stage.needs, *stage.extends]):

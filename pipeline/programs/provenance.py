@@ -4,7 +4,7 @@ It lies beside the program and not in it, since the same bytes can come from sev
 the tools. The latest build that gave those bytes is the one on record, but verdicts add up.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -54,6 +54,8 @@ class Provenance(Record):
     other_verdicts: tuple[Verdict, ...] = ()
     """The earlier verdicts that still stand, such as those on other runners."""
     missed_budgets: tuple[MissedBudget, ...] = ()
+    adapters: dict[str, CheckpointIdentity] = field(default_factory=dict)
+    """The adapters that a request may choose, by their names."""
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], format: int) -> dict[str, Any]:
@@ -107,7 +109,8 @@ class Provenance(Record):
     def for_shipping(self) -> Self:
         """Return it with a folder's name in place of its path, which says nothing on another machine."""
         adapter = self.adapter.for_shipping() if self.adapter else None
-        return replace(self, checkpoint=self.checkpoint.for_shipping(), adapter=adapter)
+        adapters = {name: each.for_shipping() for name, each in self.adapters.items()}
+        return replace(self, checkpoint=self.checkpoint.for_shipping(), adapter=adapter, adapters=adapters)
 
 
 def runner_version(target: "Target[Any, Any]", options: "RunOptions") -> str:

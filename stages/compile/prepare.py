@@ -4,9 +4,11 @@ It writes the same bytes whether or not a vendor's SDK is installed. It is cheap
 program by running it.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from stages.errors import UnsupportedError
 from stages.lib.ir.forms import Forms
 from stages.lib.ir.interface import GRAPH_FILE, Interface
 from stages.lib.ir.lowering import serialised
@@ -14,17 +16,31 @@ from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.relowering import lower_again
 from stages.lib.targets import find_target
 from stages.lib.targets.compile_options import CompileOptions
+from stages.lib.targets.shared.kernels.adapters import with_adapters
 from stages.lib.targets.specializations import specializations
 from stages.progress import Progress
 
 
 def run(
-    out: Path, options: CompileOptions[Any], progress: Progress, *, export: Path, model: Path | None = None
+    out: Path,
+    options: CompileOptions[Any],
+    progress: Progress,
+    *,
+    export: Path,
+    model: Path | None = None,
+    adapters: Mapping[str, Path] | None = None,
 ) -> None:
+    """`adapters` are given only where they are compiled into the graph."""
     target, interface = find_target(options.target), Interface.read(export)
     known_forms_only = False
     if options.forms is not None:
-        if (lowered := lower_again(export, target.dialect(), options.forms)) is None:
+        dialect = with_adapters(target.dialect(), adapters) if adapters else target.dialect()
+        if (lowered := lower_again(export, dialect, options.forms)) is None:
+            if adapters:
+                raise UnsupportedError(
+                    f"A stage has edited {export / GRAPH_FILE}, so model.adapters cannot be compiled into "
+                    "it. Merge one with model.adapter instead."
+                )
             progress.note(f"A stage has edited {export / GRAPH_FILE}, so it is compiled as it is.")
             graph = (export / GRAPH_FILE).read_bytes()
         else:

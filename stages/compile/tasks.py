@@ -7,6 +7,7 @@ from typing import Any
 from stages.lib.estimates import FP32, weight_bytes
 from stages.lib.parts import Part
 from stages.lib.request import Request
+from stages.lib.targets.compile_options import AttachOptions
 from stages.tasks import MIB, Task
 
 LIGHT_MEMORY = 200 * MIB
@@ -17,11 +18,13 @@ def prepare_tasks(request: Request) -> list[Task]:
     for options in request.programs:
         check = partial(request.target.check_fit, request.facts, options)
         task = _task(options, options.part, check=check, code=request.target_code("prepare"))
+        if request.target.takes_adapters != "compiled" or not options.part.graph.keeps_state:
+            task = replace(task, unread=("adapters",))
         if tuning := request.target.tuning_code(options):
             memory = LIGHT_MEMORY + _tuning_bytes(request, options.part)
             tasks.append(replace(task, memory=memory, code=task.code | tuning))
         else:
-            tasks.append(replace(task, unread=("model",)))
+            tasks.append(replace(task, unread=(*task.unread, "model")))
     return tasks
 
 
@@ -45,6 +48,19 @@ def vendor_tasks(request: Request) -> list[Task]:
 
 def tasks(request: Request) -> list[Task]:
     return [_task(each, each.part, disk=0, code=request.target_definition) for each in request.programs]
+
+
+def attach_prepare_tasks(request: Request) -> list[Task]:
+    tasks = []
+    for each in request.programs if request.adapters else ():
+        is_compiled = request.vendor_call(each) is not None
+        options = AttachOptions(request.target_name, each.part.graph.keeps_state, is_compiled)
+        tasks.append(_task(options, each.part, code=request.target_code("prepare")))
+    return tasks
+
+
+def attach_tasks(request: Request) -> list[Task]:
+    return tasks(request) if request.adapters else []
 
 
 def _task(options: Any, part: Part, **fields: Any) -> Task:

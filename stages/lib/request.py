@@ -38,6 +38,8 @@ class Request:
         _ = self.precision, self.shapes, self.run_options, self.use
         if self.config.speculation != SpeculationConfig():
             self._check_speculation()
+        if self.adapters:
+            self._check_adapters()
         if self.known_facts is None and self.use_name != DEFAULT_USE:
             return  # Only the default use can list its parts before the model is known.
         for part in self.parts:
@@ -58,6 +60,19 @@ class Request:
                 f"speculation.{what} is not supported on {self.target_name}, whose programs give the logits "
                 "of one token in a run. Leave it out."
             )
+
+    def _check_adapters(self) -> None:
+        self.require_generation("model.adapters")
+        if self.target.takes_adapters is None:
+            raise InputError(
+                f"model.adapters is not supported on {self.target_name}. Merge each adapter into a program "
+                "of its own, with model.adapter."
+            )
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of the adapters that a request may choose, in the order of their ids."""
+        return sorted(self.config.model.adapters)
 
     @property
     def facts(self) -> ModelFacts:

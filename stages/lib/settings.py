@@ -1,8 +1,9 @@
 """These are the keys that all stages share. conf/config.yaml holds their values and explains them."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from stages.errors import InputError
 from stages.lib.parts import Speculation
@@ -17,6 +18,14 @@ MACHINE_KEYS = ("cache", "executor", "jobs", "memory_gib")
 
 
 @dataclass(frozen=True)
+class AdapterConfig:
+    source: str
+    revision: str | None = None
+    subfolder: str | None = None
+    base_tokenizer: bool = False
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     source: str | None = None
     revision: str | None = None
@@ -24,6 +33,7 @@ class ModelConfig:
     adapter: str | None = None
     adapter_revision: str | None = None
     adapter_subfolder: str | None = None
+    adapters: dict[str, str | AdapterConfig] = field(default_factory=dict, hash=False)
     miniature: str | None = None
     seed: int = 0
     real_preset: str | None = None
@@ -48,8 +58,35 @@ class ModelConfig:
         for key in ("subfolder", "adapter_subfolder"):
             if (inner := Path(getattr(self, key) or "")).is_absolute() or ".." in inner.parts:
                 raise InputError(f"model.{key} is {inner}. Give a path inside the repository, like fp16.")
+        for name in self.adapters:
+            self._check_adapter(name)
         if not 0 <= self.seed < 2**32:
             raise InputError(f"model.seed is {self.seed}. Give 0 to {2**32 - 1}.")
+
+    def adapter_named(self, name: str) -> AdapterConfig:
+        """Return one of `adapters`, for which a source alone is short."""
+        return AdapterConfig(given) if isinstance(given := self.adapters[name], str) else given
+
+    def with_adapter(self, name: str) -> Self:
+        """Return the model with one of `adapters` as the adapter that is laid over it."""
+        own = self.adapter_named(name)
+        return replace(
+            self,
+            adapters={},
+            adapter=own.source,
+            adapter_revision=own.revision,
+            adapter_subfolder=own.subfolder,
+        )
+
+    def _check_adapter(self, name: str) -> None:
+        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_.-]{0,63}", name)):
+            raise InputError(
+                f"model.adapters has the name {name!r:.100}. Give a letter, and then up to 63 letters, "
+                "digits, dots, dashes or underscores."
+            )
+        if self.adapter_named(name).source.strip().lower() in ("", "false"):
+            raise InputError(f"model.adapters.{name} names no adapter. Give a folder or a Hub id.")
+        self.with_adapter(name)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from stages.lib.request import Request
 from stages.lib.uses import find_use, use_names
-from stages.load.options import LoadOptions
+from stages.load.options import AdapterOptions, LoadOptions
 from stages.tasks import Code, Task
 
 
@@ -13,3 +13,12 @@ def tasks(request: Request) -> list[Task]:
     for name in [model.use] if model.use else use_names():
         code |= find_use(name).code_of("load")
     return [Task(options, code=code)]
+
+
+def adapter_tasks(request: Request) -> list[Task]:
+    model, dtype = request.config.model, "float16" if request.precision.rounds else "float32"
+    tasks = []
+    for name in request.adapters:
+        graph, is_shared = request.stateful_parts[0].graph.name, model.adapter_named(name).base_tokenizer
+        tasks.append(Task(AdapterOptions(name, graph, dtype, model.layers, is_shared), name))
+    return tasks

@@ -1,5 +1,7 @@
 """What the reference stage is asked to do for a request, and roughly what that costs."""
 
+from dataclasses import replace
+
 from stages.lib.estimates import FP32
 from stages.lib.probes.options import ReferenceOptions
 from stages.lib.request import Request
@@ -24,3 +26,11 @@ def tasks(request: Request) -> list[Task]:
     mask = max(options.boundaries, default=0) ** 2 * FP32
     memory = TORCH_MEMORY + resident_weights(request) * FP32 + mask
     return [Task(options, disk=logits, memory=memory, code=request.use.code_of("reference"))]
+
+
+def adapter_tasks(request: Request) -> list[Task]:
+    (base,) = tasks(request)
+    options = ReferenceOptions(
+        request.use_name, request.precision.exported_as, layerwise=is_layerwise(request)
+    )
+    return [replace(base, options=options, part=name) for name in request.adapters]

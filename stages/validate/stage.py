@@ -29,12 +29,12 @@ def run(
     bundle = Bundle(model, {name: PartFiles.at(folder) for name, folder in programs.items()})
     comparison = find_use(options.use).comparison(ValidationRun(bundle, reference, options, progress))
     found = comparison.compare()
-    report = _judge_correctness(found, WeightCheck.read(reference), ModelFacts.read(model), options)
+    report = judge_correctness(found, WeightCheck.read(reference), ModelFacts.read(model), options)
     comparison.judge(report).write(out)
     comparison.short_probe().write(out)
 
 
-def _judge_correctness(
+def judge_correctness(
     found: Findings, weights: WeightCheck, facts: ModelFacts, options: ValidateOptions
 ) -> ValidationReport:
     """Return the report so far, or raise if the program is wrong or would overflow on its device."""

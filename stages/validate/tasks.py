@@ -48,6 +48,10 @@ def tasks(request: Request) -> list[Task]:
     ]
 
 
+def adapter_tasks(request: Request) -> list[Task]:
+    return tasks(request) if request.adapters else []
+
+
 def _attention_bytes(request: Request) -> int:
     """Return the memory of attention's scores, on a target that scores all of the cache that it reads."""
     if not (request.target.scores_whole_cache and request.stateful_parts):

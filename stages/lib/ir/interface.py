@@ -25,6 +25,8 @@ SEQUENCE_LENGTHS = "sequence_lengths"
 """An input [batch, 1] with the length of each row's whole sequence, by which LongRoPE chooses its factors."""
 TOKEN_PLACES = "token_places"
 """An input [1, tokens] of a graph whose texts lie end to end. It has each token's place in its own text."""
+LORA_IDS = "lora_ids"
+"""An input [batch, 1] with each row's adapter, or in a paged graph [1, tokens]. The base model is 0."""
 PADDING = -1
 """The position of a token that only fills up a chunk."""
 

@@ -44,6 +44,8 @@ class Probe:
     """The number of patches down and across each of its images."""
     stops_at_all: bool = False
     """Whether a program is compared at every run of kept positions, and not only at the last that fits."""
+    adapter: int = 0
+    """The id of the adapter that it runs with."""
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,8 @@ class ValidationReport(Record):
     """Why the model need not do better than chance, if it need not."""
     figures: dict[str, float | None] = field(default_factory=dict)
     """What the precision costs in the use's own terms, where that is not KL."""
+    adapter_error: float | None = None
+    """What `max_error` is over the probes of `model.adapters`."""
     same_bits_with_guesses: bool = False
     """Whether speculative decoding was shown to change no logit."""
     failure: Failure | None = None

@@ -2,14 +2,16 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.records import Record
+from stages.spelling import hint
 
 BINARY_FOLDER = "qpc"
 GENERATION_CONFIG = "generation_config.json"
@@ -36,6 +38,16 @@ class PartFiles:
 
 
 @dataclass(frozen=True)
+class AdapterNames(Record):
+    """Names the adapters that are attached to a program. Their ids count from 1, in this order."""
+
+    FILE = "adapters.json"
+    FORMAT = 3
+
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Bundle:
     model: Path
     """Holds model.json, config.json, generation_config.json and tokenizer/."""
@@ -53,6 +65,12 @@ class Bundle:
     def specs(self) -> dict[str, ProgramSpec]:
         """Each program's spec, by its part's name."""
         return {name: ProgramSpec.read(files.folder) for name, files in self.programs.items()}
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names of the adapters that a request may choose."""
+        folder = next(iter(self.programs.values())).folder
+        return AdapterNames.read(folder).names if (folder / AdapterNames.FILE).is_file() else ()
 
     @property
     def stateful_specs(self) -> list[ProgramSpec]:
@@ -74,6 +92,16 @@ class Bundle:
     def main_spec(self) -> ProgramSpec:
         """The spec that stands for the whole in a heading, which is that of any program but a tower."""
         return min(self.specs.values(), key=lambda spec: spec.part.graph.is_tower)
+
+
+def adapter_id(name: str | None, names: Sequence[str]) -> int:
+    """Return the id of one of a program's adapters, or 0 for the base model."""
+    if name is None:
+        return 0
+    if name not in names:
+        remedy = hint(str(name), names) if names else "Build it with model.adapters={NAME: SOURCE}."
+        raise InputError(f"The program has no adapter {name!r:.100}. {remedy}")
+    return 1 + names.index(name)
 
 
 def read_generation_config(model: Path) -> dict[str, Any]:

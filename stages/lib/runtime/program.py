@@ -13,7 +13,7 @@ import numpy as np
 from stages.errors import InputError
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.base_program import BaseProgram
-from stages.lib.runtime.bundle import Bundle, PartFiles, read_generation_config
+from stages.lib.runtime.bundle import Bundle, PartFiles, adapter_id, read_generation_config
 from stages.lib.runtime.completion import Completion, Update
 from stages.lib.runtime.generation import cancelling, metrics, relay
 from stages.lib.runtime.options import RunOptions
@@ -105,6 +105,8 @@ class Program(BaseProgram):
         """How many prompts are served at once."""
         self.token_capacity = self._sequences.allocator.capacity
         """How many tokens fit at once, over all of them. Requests that share a prefix count it once."""
+        self.adapters = bundle.adapters
+        """The names of the LoRA adapters that a request may choose."""
         self.vocab_size = self.facts.vocab_size
         self.stop_token_ids = self.facts.stop_token_ids
         self.says_whether_to_sample = self._settings.says_whether_to_sample
@@ -157,6 +159,7 @@ class Program(BaseProgram):
         self,
         prompts: Prompts,
         *,
+        adapter: str | Sequence[str | None] | None = None,
         images: Sequence[Any] = (),
         videos: Sequence[Any] = (),
         system: str | None = None,
@@ -183,6 +186,7 @@ class Program(BaseProgram):
     ) -> Generation:
         """Continue each prompt: a text, a conversation or token ids. Each is shown the `images` and `videos`.
 
+        `adapter` is one of `adapters` or None for the base model, or else a list with one for each prompt.
         `on_text` gets a prompt's index and the next piece of its answer, in the caller's thread. `Decoding`,
         `Sampling` and the method `sampling` describe the other keywords.
         """
@@ -208,6 +212,7 @@ class Program(BaseProgram):
         if decoding.max_new_tokens == 0 and prompt_logprobs is None:
             raise InputError("max-new-tokens is 0. Give 1 or more.")
         asked = listed(prompts, system=system, tools=tools, template_arguments=template_arguments)
+        decodings = _with_adapters(decoding, adapter, len(asked))
         shown = [*images, *map(Video, videos)]
         pictures = self._prepare(asked, shown, chat=chat, max_new_tokens=max_new_tokens)
 
@@ -219,7 +224,7 @@ class Program(BaseProgram):
         ]
         streams = [stream for stream, _ in readers]
         updates: SimpleQueue[Update] = SimpleQueue()
-        completions = self.submit(spans, decoding, updates.put if on_text else None, streams=streams)
+        completions = self.submit(spans, decodings, updates.put if on_text else None, streams=streams)
         with cancelling(completions):
             if on_text:
                 relay(updates, len(completions), on_text)
@@ -235,11 +240,14 @@ class Program(BaseProgram):
         unused = self._settings.notes(checkpoint_settings, given)
         return Generation(outputs, speed, (*notes.values(), *sorted(unread), *unused))
 
-    def logits(self, rows: Sequence[Sequence[int]]) -> np.ndarray:
+    def logits(
+        self, rows: Sequence[Sequence[int]], *, adapter: str | Sequence[str | None] | None = None
+    ) -> np.ndarray:
         """Return the next token's logits after each row of token ids, as [rows, vocabulary]."""
         prompts = listed(rows)
         spans = self._spans(prompts, self._prepare(prompts, (), chat=False), chat=False)
-        with cancelling(completions := self.submit(spans, Decoding(0, reuse_prefix=False))):
+        decodings = _with_adapters(Decoding(0, reuse_prefix=False), adapter, len(spans))
+        with cancelling(completions := self.submit(spans, decodings)):
             for completion in completions:
                 completion.wait()
         return np.array([completion.logits for completion in completions])
@@ -279,7 +287,7 @@ class Program(BaseProgram):
         decodings = [self._fitted(prompt, decodings[index]) for index, prompt in enumerate(prompts)]
         completions = [
             Completion(
-                prompt,
+                replace(prompt, adapter=adapter_id(decodings[index].adapter, self.adapters)),
                 decodings[index],
                 self._with_stops(streams[index] if streams else self.codec.stream(), decodings[index]),
                 self.stop_token_ids,
@@ -375,6 +383,14 @@ class Program(BaseProgram):
         assert self.bundle.tower_spec is not None
         encode = partial(encode_image, self._tower, self.bundle.tower_spec)
         return join_features([self._worker.call(partial(encode, *run)) for run in tower_runs([picture])])
+
+
+def _with_adapters(decoding: Decoding, adapter: Any, prompts: int) -> list[Decoding]:
+    """Return a decoding for each prompt, from one adapter for all or a list of them."""
+    names = adapter if isinstance(adapter, list | tuple) else [adapter] * prompts
+    if len(names) != prompts:
+        raise InputError(f"adapter lists {len(names)} for {prompts} prompts. Give one, or one for each.")
+    return [replace(decoding, adapter=name) for name in names]
 
 
 def _given(**settings: Any) -> dict[str, Any]:

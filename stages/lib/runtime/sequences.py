@@ -131,4 +131,5 @@ class Sequences:
         is_long = self.allocator.is_long
         if cursor.length and is_long(cursor.run_for) != is_long(cursor.final_length(span)):
             self.allocator.rewind(slot, 0)
-            self.extend({slot: Span(cursor.keys, following=len(span) + span.following)})
+            following = len(span) + span.following
+            self.extend({slot: Span(cursor.keys, following=following, adapter=cursor.adapter)})

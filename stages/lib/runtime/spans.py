@@ -45,6 +45,8 @@ class Span:
     """How many tokens are known to come next, since they did in the span that this one was cut from."""
     tentative: int = 0
     """How many of the last tokens may be dropped again before the next span, as guesses would be."""
+    adapter: int = 0
+    """The id of the adapter that a sequence has if this span starts it. The base model is 0."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -54,13 +56,13 @@ class Span:
         following = self.following + len(self) - stop
         tentative = min(self.tentative, stop - start) if stop == len(self) else 0
         if (images := self.images) is None:
-            return Span(self.token_ids[part], None, following, tentative)
+            return Span(self.token_ids[part], None, following, tentative, self.adapter)
         is_image, first = images.is_image[part], images.is_image[:start].sum()
         rope = images.rope[:, part] - (images.rope[:, :start].max(initial=-1) + 1)
         rows = slice(first, first + is_image.sum())
         features = {name: value[..., rows, :] for name, value in images.features.items()}
         own = SpanImages(is_image, rope, features, None if images.keys is None else images.keys[part])
-        return Span(self.token_ids[part], own if is_image.any() else None, following, tentative)
+        return Span(self.token_ids[part], own if is_image.any() else None, following, tentative, self.adapter)
 
     @property
     def keys(self) -> np.ndarray:

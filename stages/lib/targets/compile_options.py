@@ -53,6 +53,17 @@ class CompileOptions(Generic[Hardware]):
 
 
 @dataclass(frozen=True)
+class AttachOptions:
+    """Holds the options for adding the adapters to one prepared program."""
+
+    target: str
+    is_adapted: bool
+    """Whether adapters change this part. A vision tower only learns their names."""
+    is_compiled: bool
+    """Whether a vendor's compiler made a binary of it."""
+
+
+@dataclass(frozen=True)
 class VendorOptions:
     """Holds the options for one call of a vendor's compiler. They and the bytes that it reads are its key."""
 

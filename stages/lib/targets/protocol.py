@@ -110,6 +110,8 @@ class Target(VendorCompiled[Settings, Hardware], Protocol[Settings, Hardware]):
     """The most tokens of a row that one run can take. A larger `prefill_seq_len` shrinks to it."""
     runs_draft_head: bool = False
     """Whether it prepares `Graph.draft_head` too, and opens that for `PartFiles.is_draft_head`."""
+    takes_adapters: Literal["attached", "compiled"] | None = None
+    """Whether `attach` alone gives a program `model.adapters`, or they are compiled into its own graph."""
     card_resource: str | None = None
     """What a Ray node must declare to run programs on the target's card."""
 
@@ -174,6 +176,10 @@ class Target(VendorCompiled[Settings, Hardware], Protocol[Settings, Hardware]):
         self, out: Path, export: Path, spec: ProgramSpec, hardware: Hardware, progress: Progress
     ) -> None:
         """Write the program's own files into `out`, which lies in `export`, without a vendor's tools."""
+
+    def attach(self, out: Path, adapters: Mapping[str, Path], *, is_compiled: bool) -> None:
+        """Add the adapters' files to a prepared program. `is_compiled` says that it has a vendor's binary."""
+        return
 
     @abstractmethod
     def open_session(self, part: PartFiles, options: RunOptions) -> "Session":

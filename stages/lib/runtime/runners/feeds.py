@@ -5,7 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from stages.lib.ir.interface import COMP_CTX_LENGTHS, FEATURES, NUM_LOGITS, PADDING, SEQUENCE_LENGTHS
+from stages.lib.ir.interface import (
+    COMP_CTX_LENGTHS,
+    FEATURES,
+    LORA_IDS,
+    NUM_LOGITS,
+    PADDING,
+    SEQUENCE_LENGTHS,
+)
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.spans import TOKEN_AXIS, Span, join_features
 from stages.lib.runtime.state.cursor import Cursor
@@ -33,6 +40,7 @@ class FeedBuilder:
         self._read_lengths = partial(spec.context.read_lengths, spec.part)
         self._has_read_length = COMP_CTX_LENGTHS in inputs
         self.has_lengths = SEQUENCE_LENGTHS in inputs
+        self._needs_adapters = LORA_IDS in inputs
         # Padding must not look like an image token, or it would take a row of features.
         self._filler = int(spec.interface.vision is not None and spec.interface.vision.image_token_id == 0)
 
@@ -62,6 +70,9 @@ class FeedBuilder:
         if self.has_lengths:
             lengths = [Cursor.final_length(*chunks.get(row, _IDLE)) for row in batch]
             feeds[SEQUENCE_LENGTHS] = np.array(lengths, np.int64)[:, None]
+        adapters = [Cursor.adapter_for(*chunks.get(row, _IDLE)) for row in batch]
+        if self._needs_adapters or any(adapters):
+            feeds[LORA_IDS] = np.array(adapters, np.int64)[:, None]
         if self.has_num_logits:
             feeds[NUM_LOGITS] = np.array(num_logits, np.int64)
         return feeds

@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from stages.errors import InputError
-from stages.lib.ir.interface import SEQUENCE_LENGTHS
+from stages.lib.ir.interface import LORA_IDS, SEQUENCE_LENGTHS
 from stages.lib.ir.paging import LOGIT_TOKENS, PENDING, SLOTS, SPANS, Pool
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.runners.feeds import FeedBuilder
@@ -120,6 +120,8 @@ class PageRunner(Runner):
         if self._feeds.has_lengths:
             lengths = [cursors[slot].final_length(chunk) for slot, chunk in chunks.items()]
             feeds[SEQUENCE_LENGTHS] = np.repeat(lengths, [*map(len, chunks.values())])[None]
+        if any(adapters := [cursors[slot].adapter_for(chunk) for slot, chunk in chunks.items()]):
+            feeds[LORA_IDS] = np.repeat(adapters, [*map(len, chunks.values())])[None]
         if self._vision:
             feeds |= self._feeds.images(chunks.values(), first_run=not self._has_run)
         logits = self._session.run(feeds)["logits"][0]

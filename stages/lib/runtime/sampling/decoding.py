@@ -29,6 +29,8 @@ class Decoding:
     """Whether the request may start from what earlier ones computed, and leaves its own work to others."""
     prefix_scope: str = ""
     """Only requests of an equal scope reuse each other's prefixes, so no other can learn what they hold."""
+    adapter: str | None = None
+    """The name of one of the program's `adapters`. None is the base model."""
 
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "logprobs", "prompt_logprobs"):

@@ -81,7 +81,7 @@ class PrefixCache:
         """Take a snapshot of the slot, in place of those that could supply no more than it."""
         allocator, cursor = self._allocator, self._allocator.cursors[slot]
         key, is_trimmable = (
-            PrefixKey(scope, allocator.is_long(cursor.run_for)),
+            PrefixKey(scope, allocator.is_long(cursor.run_for), cursor.adapter),
             allocator.is_trimmable(cursor.length),
         )
         earlier = self._kept(key)

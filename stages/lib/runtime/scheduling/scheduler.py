@@ -164,7 +164,8 @@ class RequestScheduler:
         return self._allocator.cursors[request.slot].length
 
     def _key(self, request: ScheduledRequest) -> PrefixKey:
-        return PrefixKey(request.completion.decoding.prefix_scope, self._allocator.is_long(request.length))
+        completion, is_long = request.completion, self._allocator.is_long(request.length)
+        return PrefixKey(completion.decoding.prefix_scope, is_long, completion.prompt.adapter)
 
     def _keep(self, request: ScheduledRequest, scope: Hashable) -> None:
         if request.completion.decoding.reuse_prefix and self._computed(request):

@@ -24,6 +24,7 @@ class PrefixKey(NamedTuple):
     """Who may share the state."""
     is_long: bool
     """Whether LongRoPE rotated the keys by its factors for long sequences."""
+    adapter: int = 0
 
 
 @dataclass(eq=False, frozen=True)

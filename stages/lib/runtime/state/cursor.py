@@ -20,6 +20,8 @@ class Cursor(NamedTuple):
     """The `final_length` with which the latest tokens were run."""
     tentative: int = 0
     """How many of the latest tokens were run as tentative."""
+    adapter: int = 0
+    """The id of the adapter with which all of the tokens were run."""
 
     @property
     def keys(self) -> np.ndarray:
@@ -38,6 +40,10 @@ class Cursor(NamedTuple):
         """Return the length that the sequence is known to reach, with the span and all that follows it."""
         return self.length + len(span) + span.following
 
+    def adapter_for(self, span: Span) -> int:
+        """Return the adapter with which the span runs here. A sequence keeps that of its first span."""
+        return self.adapter if self.length else span.adapter
+
     def after(self, span: Span) -> "Cursor":
         """Return the end of the sequence once the span has been added."""
         length, lags = self.length + len(span.token_ids), self.lags
@@ -47,9 +53,10 @@ class Cursor(NamedTuple):
             lags = (*lags, *over_text, *(self.lag + np.arange(1, len(span) + 1) - used).tolist())
         is_plain = span.images is None and type(span.token_ids) is list  # NumPy is slow for a decoded token.
         history = self.history + (array("q", span.token_ids) if is_plain else span.keys).tobytes()
-        return Cursor(length, lags, history, length + span.following, span.tentative)
+        return Cursor(length, lags, history, length + span.following, span.tentative, self.adapter_for(span))
 
     def rewound(self, length: int) -> "Cursor":
         """Return the end of the sequence's first `length` tokens."""
         tentative = max(self.tentative - (self.length - length), 0)
-        return Cursor(length, self.lags[:length], self.keys[:length].tobytes(), self.run_for, tentative)
+        history = self.keys[:length].tobytes()
+        return Cursor(length, self.lags[:length], history, self.run_for, tentative, self.adapter)

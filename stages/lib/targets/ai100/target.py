@@ -1,6 +1,6 @@
 """Defines Cloud AI 100 as a target."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -37,6 +37,7 @@ class Ai100(Target[Settings, Hardware]):
     settings = Settings
     precisions = (Precision.FP16, Precision.MXFP6, Precision.INT4)
     static_shapes = True
+    takes_adapters = "compiled"
     graph = inputs.GRAPH
     code = MappingProxyType(
         {
@@ -99,6 +100,11 @@ class Ai100(Target[Settings, Hardware]):
         from stages.lib.targets.ai100.prepare import prepare
 
         prepare(out, export, spec, hardware, progress)
+
+    def attach(self, out: Path, adapters: Mapping[str, Path], *, is_compiled: bool) -> None:
+        from stages.lib.targets.ai100.vllm import write_adapter_ids
+
+        write_adapter_ids(out, sorted(adapters), is_compiled=is_compiled)
 
     def tuning_code(self, options: CompileOptions[Hardware]) -> Code | None:
         code = Code((f"{__package__}.precision.tuning",), ("onnxruntime", "tokenizers", "transformers"))

@@ -1,6 +1,7 @@
 """Lists the vLLM settings that agree with a program. vllm-qaic takes a prebuilt QPC's shapes on trust."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 import onnx_ir as ir
 
 from stages.lib.ir.builder import attributes
-from stages.lib.ir.interface import SEQUENCE_LENGTHS
+from stages.lib.ir.interface import LORA_IDS, SEQUENCE_LENGTHS
 from stages.lib.ir.program_spec import ProgramSpec, Shapes
 from stages.lib.ir.relowering import KERNELS_FILE
 from stages.lib.quantize.precision import Precision
+from stages.lib.targets.ai100.compiler.inputs import ADAPTER_IDS, QPC
 from stages.lib.targets.ai100.options import Hardware
 from stages.records import Record
 
@@ -47,6 +49,8 @@ def write_vllm_settings(out: Path, export: Path, spec: ProgramSpec, hardware: Ha
         arguments["quantization"] = "mxfp6"
     if hardware.mxint8_kv_cache:
         arguments["kv_cache_dtype"] = "mxint8"
+    if LORA_IDS in spec.interface.names:
+        arguments["enable_lora"] = True
     if spec.interface.vision is not None:
         # vLLM sends image_idx 0 with every chunk of a step, so a second chunk would get the first's features.
         arguments["long_prefill_token_threshold"] = shapes.prefill_seq_len
@@ -54,6 +58,14 @@ def write_vllm_settings(out: Path, export: Path, spec: ProgramSpec, hardware: Ha
         # Two images could meet in a chunk, and vLLM would cut off the features that do not fit.
         arguments["limit_mm_per_prompt"] = {"image": 1}
     VllmSettings(arguments, tuple(_obstacles(export, spec, shapes))).write(out)
+
+
+def write_adapter_ids(out: Path, names: Sequence[str], *, is_compiled: bool) -> None:
+    """vLLM looks for the ids beside the binary. compile.sh copies them to the one that it makes."""
+    ids = json.dumps({name: number for number, name in enumerate(names, 1)}, indent=1)
+    for folder in (out, out / QPC) if is_compiled else (out,):
+        folder.mkdir(exist_ok=True)
+        (folder / ADAPTER_IDS).write_bytes(f"{ids}\n".encode())
 
 
 def _obstacles(export: Path, spec: ProgramSpec, shapes: Shapes) -> Iterator[str]:

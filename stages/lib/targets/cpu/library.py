@@ -36,6 +36,15 @@ def kernels_for(part: PartFiles, choice: str) -> Kernels:
     return kernels
 
 
+def needs_our_kernels(stock: Kernels) -> str:
+    """Return the refusal of a program with adapters, where the stock operators would run it."""
+    cause = stock.note or f"hw.kernels is {STOCK}."
+    return (
+        f"Only our kernels apply the adapters of model.adapters. {cause} For the stock operators, merge "
+        "each adapter into a program of its own with model.adapter."
+    )
+
+
 @cache
 def choose_kernels(choice: str) -> Kernels:
     """Return the named kernels, or for `auto` the fastest that can run here."""

@@ -1,6 +1,6 @@
 """Defines the CPU as a target. It refuses no model for its size, since another machine may run it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -52,6 +52,7 @@ class Cpu(Target[Settings, Hardware]):
     precisions = (Precision.FP32, Precision.INT8, Precision.INT4)
     static_shapes = False
     runs_draft_head = True
+    takes_adapters = "attached"
     graph = f"{BINARY_FOLDER}/{GRAPH_FILE}"
     code = MappingProxyType(
         {
@@ -92,6 +93,11 @@ class Cpu(Target[Settings, Hardware]):
         from stages.lib.targets.cpu.prepare import prepare
 
         prepare(out, export, spec, fp16_cache=hardware.fp16_kv_cache)
+
+    def attach(self, out: Path, adapters: Mapping[str, Path], *, is_compiled: bool) -> None:
+        from stages.lib.targets.cpu.attaching import attach
+
+        attach(out, adapters)
 
     def open_session(self, part: PartFiles, options: RunOptions) -> "Session":
         from stages.lib.targets.cpu.session import CpuSession

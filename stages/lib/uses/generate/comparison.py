@@ -21,6 +21,7 @@ from stages.lib.uses.generate.guessing import judge_guessing
 from stages.lib.uses.generate.harness import Harness
 from stages.lib.uses.generate.outputs import ReferenceIndex
 from stages.lib.uses.generate.short_probe import ShortProbe, TowerAnswer
+from stages.lib.uses.generate.trials import Trial
 from stages.lib.uses.generate.verdict import drift_budget, findings, judge_cost, judge_loss
 
 _FLOAT32, _NARROWER = 0.005, 0.08
@@ -98,20 +99,28 @@ def _what_was_emulated(shipped: CostRun) -> str:
     )
 
 
-def _short_probe(harness: Harness, shipped: CostRun, reference: Path) -> ShortProbe:
-    """Return the probe, with tolerances that follow from how the shipped program has just answered it."""
-    least = _NARROWER if harness.spec.precision.rounds else _FLOAT32
-    trial = max(shipped.trials, key=lambda trial: trial.name == SHORT_PROBE)
+def _least_tolerance(harness: Harness) -> float:
+    return _NARROWER if harness.spec.precision.rounds else _FLOAT32
+
+
+def trial_probe(harness: Harness, shipped: CostRun, trial: Trial) -> ShortProbe:
+    """Return a trial as a probe, whose tolerance follows from how the shipped program has answered it."""
     ids = trial.probe.token_ids
-    probe = ShortProbe.of(
+    return ShortProbe.of(
         ids[: trial.prompt],
         ids[trial.prompt : trial.length],
         trial.expected(shipped.same_weights),
         shipped.logits[trial.name],
-        least,
+        _least_tolerance(harness),
     )
+
+
+def _short_probe(harness: Harness, shipped: CostRun, reference: Path) -> ShortProbe:
+    probe = trial_probe(harness, shipped, max(shipped.trials, key=lambda trial: trial.name == SHORT_PROBE))
     if (image := next((each for each in harness.probes if each.grids), None)) is None:
         return probe
     port = FEATURES[0]
     expected, validated = load_arrays(reference, port)[image.name], shipped.features[image.name][port]
-    return replace(probe, tower=TowerAnswer.of(image.grids[0], expected, validated, least))
+    return replace(
+        probe, tower=TowerAnswer.of(image.grids[0], expected, validated, _least_tolerance(harness))
+    )

@@ -33,7 +33,8 @@ class Harness:
     def __init__(self, bundle: Bundle, reference: Path, options: ValidateOptions) -> None:
         self._programs, self._reference, self._options = bundle.programs, reference, options.run
         self._target = find_target(options.target)
-        self._language, self._tower = bundle.stateful_specs, bundle.tower_spec
+        self._language = [spec.resized(None, options.run.slots) for spec in bundle.stateful_specs]
+        self._tower = bundle.tower_spec
         self.spec, self.decode_spec = self._language[0], self._language[-1]
         assert self.spec.shapes is not None
         self.shapes = self.spec.shapes

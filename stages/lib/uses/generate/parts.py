@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stages.lib.ir.interface import COMP_CTX_LENGTHS, FEATURES, HEAD_HIDDEN, SEQUENCE_LENGTHS
+from stages.lib.ir.interface import COMP_CTX_LENGTHS, FEATURES, HEAD_HIDDEN, LORA_IDS, SEQUENCE_LENGTHS
 from stages.lib.models.facts import VisionFacts
 from stages.lib.parts import Graph, Part, Speculation
 
@@ -17,6 +17,7 @@ _LANGUAGE = Graph(
         "image_idx_output",
         "batch_index",
         COMP_CTX_LENGTHS,
+        LORA_IDS,
         SEQUENCE_LENGTHS,
     ),
     keeps_state=True,

@@ -11,7 +11,7 @@ from stages.errors import InputError
 from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.arrays import ORIGINAL, ROUNDED, save_arrays
 from stages.lib.probes.comparison import ReferenceRun
-from stages.lib.probes.inputs import Passage, make_passages, make_probes
+from stages.lib.probes.inputs import SHORT_PROBE, Passage, make_passages, make_probes
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.lib.probes.statistics import Mean, token_losses
 from stages.lib.runtime.text.codec import TextCodec
@@ -57,6 +57,18 @@ def record_reference(run: ReferenceRun) -> None:
         noise=exported.noise,
         loss_by_kind={kind: Mean.over(each).value for kind, each in losses.items()},
     ).write(out)
+
+
+def record_short_probe(run: ReferenceRun) -> None:
+    """Record the short probe alone, with the weights that the reference has by now."""
+    facts, tokenize = ModelFacts.read(run.model), _encoder(run.model)
+    probes = tuple(
+        each for each in make_probes(facts, tokenize or str.encode, ()) if each.name == SHORT_PROBE
+    )
+    with Pass(run.reference, probes, None, partial(save_arrays, run.out)) as adapted:
+        run.run(adapted.calls, "the adapter's")
+    save_arrays(run.out, ROUNDED, adapted.logits)
+    ReferenceIndex(probes, run.options.layerwise, tokenize is not None, noise=adapted.noise).write(run.out)
 
 
 def _predicting(

@@ -89,6 +89,8 @@ class ShortProbe(Record):
     answers: tuple[Answer, ...]
     tolerance: float
     tower: TowerAnswer | None = None
+    adapters: tuple["ShortProbe", ...] = ()
+    """A probe of each of the program's adapters."""
 
     @classmethod
     def of(
@@ -109,9 +111,9 @@ class ShortProbe(Record):
         errors = [answer.error(row) for answer, row in zip(self.answers, logits, strict=True)]
         return np.inf if np.inf in errors else float(np.median(errors))
 
-    def run(self, sequences: Sequences) -> list[np.ndarray]:
+    def run(self, sequences: Sequences, adapter: int = 0) -> list[np.ndarray]:
         """Return a program's logits for each answer. Its slots are left empty."""
-        spans = [Span(np.array(ids)) for ids in (self.prompt, *([token] for token in self.steps))]
+        spans = [Span(np.array(ids), adapter=adapter) for ids in (self.prompt, *([t] for t in self.steps))]
         slot = sequences.slots - 1
         try:
             return [sequences.extend({slot: span})[slot][-1].copy() for span in spans]
@@ -132,6 +134,11 @@ def check_program(path: Path, program: Program, options: RunOptions) -> str:
 def _fault(probe: ShortProbe, program: Program, options: RunOptions) -> str:
     bundle = program.bundle
     errors = {"answers": (probe.error(probe.run(program.sequences)), probe.tolerance)}
+    for number, (name, own) in enumerate(zip(program.adapters, probe.adapters, strict=True), 1):
+        errors[f"answers with the adapter {name}"] = (
+            own.error(own.run(program.sequences, number)),
+            own.tolerance,
+        )
     if (tower := probe.tower) and (spec := bundle.tower_spec):
         assert spec.interface.vision is not None
         with closing(open_session(bundle.programs[spec.part.name], options)) as session:

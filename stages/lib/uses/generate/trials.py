@@ -80,6 +80,6 @@ def _spans(trial: Trial, features: Mapping[str, Features], vision: VisionFacts |
     if vision and trial.probe.grids:
         yield image_span(ids[: trial.prompt], trial.probe.grids, features[trial.name], vision)
     else:
-        yield Span(ids[: trial.prompt])
+        yield Span(ids[: trial.prompt], adapter=trial.probe.adapter)
     for before, stop in itertools.pairwise(trial.stops):
         yield Span(ids[before + 1 : stop + 1])

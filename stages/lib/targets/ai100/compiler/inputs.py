@@ -13,6 +13,7 @@ SPECIALIZATIONS = "specializations.json"
 CUSTOM_IO = "custom_io.yaml"
 QPC = "qpc"
 BINARY = "programqpc.bin"
+ADAPTER_IDS = "adaptername_to_id.json"
 
 
 def write_inputs(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.targets.ai100.compiler.arguments import PathFlag, arguments
-from stages.lib.targets.ai100.compiler.inputs import BINARY, GRAPH, QPC
+from stages.lib.targets.ai100.compiler.inputs import ADAPTER_IDS, BINARY, GRAPH, QPC
 from stages.lib.targets.ai100.compiler.node_precision import NODE_PRECISION, NODE_PRECISION_FLAG
 from stages.lib.targets.ai100.device import sdk
 from stages.lib.targets.ai100.options import Hardware
@@ -48,6 +48,7 @@ if "$@" \\
 {arguments}
   && [ -s "$here/{qpc}/{binary}" ]; then
   rm -rf "$here/{qpc}.earlier"
+  if [ -f "$here/{adapter_ids}" ]; then cp "$here/{adapter_ids}" "$here/{qpc}"; fi
   echo "Built $here/{qpc}"
 else
   rm -rf "$here/{qpc}"
@@ -75,6 +76,7 @@ def write_script(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
         node_precision=NODE_PRECISION,
         qpc=QPC,
         binary=BINARY,
+        adapter_ids=ADAPTER_IDS,
     )
     (out / SCRIPT).write_bytes(text.encode())
     (out / SCRIPT).chmod(0o755)

@@ -1,5 +1,5 @@
 // A linear layer, with the RMS norm before it and the gate or the residual sum after it.
-#include "product.h"
+#include "adapters.h"
 
 enum { LONGEST_RUN = 192 };
 
@@ -27,5 +27,6 @@ void linear(Call *call, const Attributes *attributes, const Tensor *inputs) {
         .residual = residual->data,
         .result = output_like(call, x, outputs),
     };
+    product.addends = adapter_addends(call, &product, &inputs[7]);
     multiply(call, &product);
 }

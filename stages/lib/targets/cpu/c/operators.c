@@ -17,7 +17,7 @@ typedef struct {
 } Operator;
 
 static Operator operators[] = {
-    {.name = "Linear", linear, "?f??bfff"},
+    {.name = "Linear", linear, "?f??bffflllb"},
     {.name = "Experts", experts, "?flf??bf??bf"},
     {.name = "Attention", attention, "?ffffffll?l?l"},
     {.name = "Convolution", convolution, "?fflflfl"},

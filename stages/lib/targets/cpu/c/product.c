@@ -65,6 +65,10 @@ static void write_results(const Plan *plan, const Panel *panel, int64_t first, i
             load_some((const float *)bias->data + panel->rows[side], bias->count - panel->rows[side]);
     for (int64_t token = first; token < end; token++) {
         Floats y[SIDES] = {biases[0], biases[1]};
+        for (int side = 0; product->addends && product->addends[token] && side < SIDES; side++) {
+            int64_t row = panel->first_row + side * plan->half;
+            y[side] += load_some(product->addends[token] + row, product->matrix.rows - row);
+        }
         for (int term = 0; term < plan->activations.terms; term++, sums++)
             y[0] += (*sums)[0], y[1] += (*sums)[1];
         if (product->gating == INTERLEAVED) {

@@ -26,6 +26,8 @@ typedef struct {
     int64_t tokens;
     const Run *runs;
     int64_t run_count;
+    // If not NULL, each token has NULL or a number for each of the matrix's rows, which is added like a bias.
+    const float *const *addends;
     Gating gating;
     const float *residual;  // If not NULL, the result is this plus `attributes->scale` times the product.
     float *result;

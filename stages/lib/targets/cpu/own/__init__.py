@@ -6,11 +6,12 @@ from functools import partial
 from stages.lib.ir.scope import Dialect, Lowering
 from stages.lib.targets.cpu import stock
 from stages.lib.targets.cpu.own import fusions, mixers, states, tokenwise
+from stages.lib.targets.cpu.own.adapters import AdapterInputs
 from stages.lib.targets.cpu.stock.products import SQUARED_RELU
 
 
-def dialect(layout: states.PaddedRows) -> Dialect:
-    """Return the dialect for one way of laying out tokens and state."""
+def dialect(layout: states.PaddedRows, adapters: AdapterInputs | None = None) -> Dialect:
+    """Return the dialect for one way of laying out tokens and state. `adapters` makes it take adapters."""
     lowerings: dict[str, Lowering] = {
         "Angles": tokenwise.angles,
         "Attention": partial(mixers.attention, layout),
@@ -20,7 +21,7 @@ def dialect(layout: states.PaddedRows) -> Dialect:
         "DeltaRule": partial(mixers.delta_rule, layout),
         "Experts": tokenwise.experts,
         "LastToken": layout.last_tokens,
-        "Linear": tokenwise.linear,
+        "Linear": partial(tokenwise.linear, adapters),
         "LinearAttention": partial(mixers.linear_attention, layout),
         "PlainExperts": partial(tokenwise.experts, **SQUARED_RELU),
         "RmsNorm": tokenwise.rms_norm,

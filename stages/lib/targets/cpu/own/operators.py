@@ -1,7 +1,7 @@
 """Writes our operators into a graph, and makes that graph ready to load.
 
-    Linear(x, *matrix, norm, residual)      residual + scale * (matrix @ rms_norm(x)). If `gated`, the first
-                                            half of the product's rows gates the second.
+    Linear(x, *matrix, norm, residual,      residual + scale * (matrix @ rms_norm(x)). If `gated`, the first
+           *adapters)                       half of the product's rows gates the second. See adapters.py.
     Experts(x, chosen, routing weights, *gate_up, *down)
     Norm(x, weight, gate)                   rms_norm(x) * silu(gate)
     Attention(query, key, value, sinks, cos, sin, spans, page table, *keys, *values)

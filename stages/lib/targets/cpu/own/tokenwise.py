@@ -10,11 +10,13 @@ from stages.lib.ir.scope import Scope
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.ir.weights import Weight
 from stages.lib.quantize.blocks import Blocks
+from stages.lib.targets.cpu.own.adapters import AdapterInputs
 from stages.lib.targets.cpu.own.operators import emit
 from stages.lib.targets.cpu.stock import products, rotary
 
 
 def linear(
+    adapters: AdapterInputs | None,
     op: Scope,
     x: Value,
     matrix: WeightSpec,
@@ -27,7 +29,8 @@ def linear(
     if weight.is_reordered and norm is not None:
         x, norm = rms_norm(op, x, norm, epsilon=fused.pop("epsilon")), None
     inputs = op.in_column_order(x, weight), *_matrix(op, weight, bias), norm, residual
-    return emit(op, "Linear", *inputs, **_scheme(weight), **fused)
+    adapting = adapters.of(op, weight) if adapters else ()
+    return emit(op, "Linear", *inputs, *adapting, **_scheme(weight), **fused)
 
 
 def experts(
