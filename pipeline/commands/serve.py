@@ -1,19 +1,27 @@
-"""Build if need be, or open --program, then answer OpenAI's API over HTTP."""
+"""Build if need be, or open each --program, then answer OpenAI's and Anthropic's APIs over HTTP."""
 
 import argparse
 import gc
 import os
 import re
+import signal
+import sys
+from contextlib import ExitStack
 from importlib.util import find_spec
+from pathlib import Path
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
 
 from pipeline.cli.console import Console
-from pipeline.cli.opening import add_program_arguments, found_program, generating, open_stored
+from pipeline.cli.opening import add_program_arguments
+from pipeline.server import logs
 from pipeline.server.limits import Limits
 from stages.errors import InputError
 
+if TYPE_CHECKING:
+    from pipeline.server.models import Models
+
 KEY_VARIABLE = "PIPELINE_API_KEY"
-DEFAULT_SLOTS = 16
-"""A slot costs no memory until it has tokens, and past this many each answer only gets slower."""
 EXTRA = ("llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn")
 LIMITS = {
     "max_body_mb": "the size of a request",
@@ -43,47 +51,77 @@ def add_arguments(group: argparse._ActionsContainer) -> None:
     for name, meaning in LIMITS.items():
         flag, default = f"--{name.replace('_', '-')}", getattr(Limits, name)
         add(flag, type=int, default=default, metavar="N", help=f"limits {meaning}; default: %(default)s")
-    add_program_arguments(group)
+    text = "info logs each request, and warning only those that fail; default: %(default)s"
+    add("--log-level", type=str.lower, choices=logs.LEVELS, default="info", help=text)
+    add("--log-format", choices=logs.FORMATS, default="text", help="default: %(default)s")
+    add_program_arguments(group, several=True)
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
     if not all(map(find_spec, EXTRA)):
         raise InputError("serve needs its extra. In a clone, run: pip install '.[serve]'")
+    from pipeline.cli.serving import Deployment
     from pipeline.server.access import Access
     from pipeline.server.listening import Server, bind, is_loopback, url_of
-    from pipeline.server.served import ServedModel
 
     limits = Limits(**{name: getattr(arguments, name) for name in LIMITS})
     access = Access(_api_keys(arguments), _hosts(arguments), _origins(arguments))
+    programs = _programs(arguments)
     # The address is tried first, since a build may take long.
-    with bind(arguments.host, arguments.port) as listener:
+    with bind(arguments.host, arguments.port) as listener, ExitStack() as closing:
         if not (access.keys or arguments.allow_no_key or is_loopback(listener)):
             raise InputError(
                 f"With --host {arguments.host} and no API key, whoever can reach this machine could use the "
                 f"model. Set {KEY_VARIABLE}, or add --allow-no-key if that is meant."
             )
-        with (
-            found_program(arguments, console, generating(None)) as found,
-            open_stored(found.stored, found.options_with(DEFAULT_SLOTS), arguments, console) as program,
-        ):
-            name, url = arguments.model_name or found.name, f"{url_of(listener)}/v1"
-            model = ServedModel(program, name, limits, arguments.checkpoint_settings)
-            program.preload()
-            model.sampling()  # Settings that cannot be applied are refused now, and not with every request.
-            server = Server(model, access)
-            for note in program.notes:
-                console.aside(f"Note: {note}")
-            listener.listen()
-            room = {"slots": program.slots, "token_capacity": program.token_capacity}
-            console.say(
-                f"Serving {name} at {url}, on {program.runner}. "
-                f"{program.token_capacity:,} tokens fit, in {program.slots} slot{'s' * (program.slots > 1)}."
-            )
-            console.document({"ok": True, "url": url, "model": name, "runner": program.runner, **room})
-            # The command line collects garbage seldom, to start sooner. A server's would pile up.
-            gc.set_threshold(700)
+        # The handler is set now, since the signal would otherwise end a server that is still loading.
+        signals: SimpleQueue[bool] = SimpleQueue()
+        before = signal.signal(signal.SIGUSR1, lambda *_: signals.put(True))
+        closing.callback(signal.signal, signal.SIGUSR1, before)
+        deployment = Deployment(programs, arguments, console, limits, closing)
+        server = Server(deployment.models, limits, access)
+        listener.listen()
+        _announce(deployment.models, f"{url_of(listener)}/v1", console)
+        closing.enter_context(logs.logging_to(sys.stderr, arguments.log_level, arguments.log_format))
+        console.progress = logs.LoggedProgress()
+        # The command line collects garbage seldom, to start sooner. A server's would pile up.
+        gc.set_threshold(700)
+        with deployment.replacing(signals):
             server.run([listener])
     return 0
+
+
+def _programs(arguments: argparse.Namespace) -> list[tuple[str | None, Path | None]]:
+    """Return the name and the path of each program. A build has no path."""
+    programs: list[tuple[str | None, Path | None]] = []
+    for text in arguments.program:
+        name, is_named, path = text.partition("=")
+        if not is_named or Path(text).expanduser().exists():  # A folder's own name may have "=".
+            programs.append((arguments.model_name, Path(text)))
+        elif name and path:
+            programs.append((name, Path(path)))
+        else:
+            raise InputError(f"--program is {text!r}. Give PATH or NAME=PATH.")
+    if arguments.model_name and [name for name, _ in programs] not in ([], [arguments.model_name]):
+        raise InputError("--model-name names a single program. Leave it out, and give --program NAME=PATH.")
+    return programs or [(arguments.model_name, None)]
+
+
+def _announce(models: "Models", url: str, console: Console) -> None:
+    from pipeline.server.generation.model import LanguageModel
+
+    entries: list[dict[str, Any]] = []
+    for model in models:
+        for note in model.program.notes:
+            console.aside(f"Note: {note}")
+        entries.append({"model": model.name, "use": model.use, "runner": model.program.runner})
+        ending = f"Its use is {model.use}."
+        if isinstance(model, LanguageModel):
+            slots, tokens = model.program.slots, model.program.token_capacity
+            entries[-1] |= {"slots": slots, "token_capacity": tokens}
+            ending = f"{tokens:,} tokens fit, in {slots} slot{'s' * (slots > 1)}."
+        console.say(f"Serving {model.name} at {url}, on {model.program.runner}. {ending}")
+    console.document({"ok": True, "url": url, **entries[0], "models": entries})
 
 
 def _api_keys(arguments: argparse.Namespace) -> list[str]:

@@ -1,1 +1,1 @@
-"""An HTTP server that speaks OpenAI's API for one program. It needs the `serve` extra."""
+"""The HTTP server. Its core knows no API, and each API's folder translates requests and answers."""

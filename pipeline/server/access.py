@@ -16,8 +16,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipeline.server.errors import ApiError
+from pipeline.server.records import Record
 
 ANY = "*"
+ID_HEADERS = ("x-request-id", "request-id")
+"""OpenAI's clients read a request's id from the first, and Anthropic's from the second."""
 _LOCAL_NAME = r"([a-z0-9-]+\.)*localhost"
 _LOCAL_ORIGIN = rf"[a-z][a-z0-9+.-]*://({_LOCAL_NAME}|127(\.[0-9]+){{3}}|\[::1\])(:[0-9]+)?"
 
@@ -48,19 +51,20 @@ class Gate:
             allow_methods=("GET", "POST"),
             allow_headers=(ANY,),
             allow_private_network=True,
-            expose_headers=("Retry-After",),
+            expose_headers=("Retry-After", *ID_HEADERS),
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         host, origin = re.sub(r":[0-9]*\Z", "", headers.get("host", "")).lower(), headers.get("origin")
         app: ASGIApp = self._cors
+        refusal = Record.of(scope).refusal
         if not self._allows_host(host):
             message = f"This server does not answer to the name {host!r}. Start it with --allow-host NAME."
-            app = ApiError(message, status=403, code="host_not_allowed").response()
+            app = refusal(ApiError(message, status=403, code="host_not_allowed"))
         elif origin is not None and not self._cors.is_allowed_origin(origin):
             message = f"Pages of {origin!r} may not call this server. Start it with --allow-origin ORIGIN."
-            app = ApiError(message, status=403, code="origin_not_allowed").response()
+            app = refusal(ApiError(message, status=403, code="origin_not_allowed"))
         await app(scope, receive, send)
 
     def _allows_host(self, host: str) -> bool:
@@ -74,11 +78,18 @@ class Gate:
         return True
 
     async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        token = given.strip().encode() if scheme.lower() == "bearer" else b""
-        matches = [key for key in self._access.keys if secrets.compare_digest(token, key.encode())]
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        matches = [
+            key
+            for token in given
+            for key in self._access.keys
+            if secrets.compare_digest(token.strip().encode(), key.encode())
+        ]
         if matches or not self._access.keys or scope["path"] == "/health":
             await self._app({**scope, "auth": next(iter(matches), None)}, receive, send)
         else:
-            message = "The API key is missing or wrong. Send the header `Authorization: Bearer KEY`."
-            await ApiError(message, status=401, code="invalid_api_key").response()(scope, receive, send)
+            message = "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            refusal = Record.of(scope).refusal(ApiError(message, status=401, code="invalid_api_key"))
+            await refusal(scope, receive, send)

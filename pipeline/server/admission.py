@@ -71,7 +71,7 @@ class Queue:
     """Counts the answers that are being prepared, waiting or running. Only the event loop uses it."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         self.answers = 0
 
     @contextmanager
@@ -80,14 +80,14 @@ class Queue:
 
         A request counts for at most half of the queue, so that it never shuts the others out.
         """
-        if answers > self._capacity:
+        if answers > self.capacity:
             raise ApiError(
-                f"The request asks for {answers} answers, and this server holds {self._capacity} at once "
+                f"The request asks for {answers} answers, and this server holds {self.capacity} at once "
                 "(its slots and --max-queue). Lower `n`, or send fewer prompts.",
                 param="n",
             )
-        counted = min(answers, max(self._capacity // 2, 1))
-        if self.answers + counted > self._capacity:
+        counted = min(answers, max(self.capacity // 2, 1))
+        if self.answers + counted > self.capacity:
             raise ApiError("The queue is full (--max-queue). Try again soon.", status=429, code="queue_full")
         self.answers += counted
         try:

@@ -1,19 +1,23 @@
-"""Measures and parses a request's body, and declares the fields that steer generation.
+"""Measures and parses a request's body.
 
-A field that is not declared is refused.
+Clients send fields that are meant for other servers. One that is known to change the answer is applied or
+refused. Any other is ignored, and the log names it once.
 """
 
-import hashlib
+import logging
+import re
 from codecs import BOM_UTF8
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import cache
 from itertools import accumulate
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 from pipeline.server.errors import ApiError, unsupported
 
+logger = logging.getLogger(__name__)
 JsonObject = dict[str, Any]
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
@@ -21,84 +25,81 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 MAX_VALUES = 100_000
 MAX_DEPTH = 100
 """A chat template may indent what it is given, which multiplies its size by its depth."""
+MAX_LOGGED_FIELDS = 100
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_logged_fields: set[str] = set()
 
 
 class Fields(BaseModel):
     """A JSON object of a request. A null counts as an absent field."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
     IGNORED: ClassVar[set[str]] = set()
     """These fields cannot change the answer."""
+    REFUSED: ClassVar[Mapping[str, Any]] = {}
+    """These would change it, and we lack them. Each is given with the value that changes nothing, if any."""
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_ignored(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {
-            name: value for name, value in fields.items() if value is not None and name not in cls.IGNORED
-        }
+    def _keep_declared(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        declared, kept = _declared(cls), {}
+        for name, value in given.items():
+            if value is None or name in cls.IGNORED:
+                continue
+            if name in declared:
+                kept[name] = value
+            elif name not in cls.REFUSED:
+                _log_unknown(name)
+            elif value not in (cls.REFUSED[name], "", [], {}):
+                raise unsupported(name, f"This server does not support `{name}`. Leave it out.")
+        return kept
 
 
-def _as_list(value: Any) -> Any:
+@cache
+def _declared(kind: type[Fields]) -> set[str]:
+    return {field.alias or name for name, field in kind.model_fields.items()}
+
+
+def _log_unknown(name: str) -> None:
+    """The name is a client's text, so it is logged only if it looks like a field's."""
+    is_new = len(_logged_fields) < MAX_LOGGED_FIELDS and name not in _logged_fields
+    if is_new and re.fullmatch(r"[A-Za-z0-9_]{1,40}", name):
+        _logged_fields.add(name)
+        logger.warning("A request has the unknown field `%s`, which is ignored.", name)
+
+
+def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-class StreamOptions(Fields):
-    IGNORED = {"include_obfuscation", "continuous_usage_stats"}
-    include_usage: bool = False
+def text_as(kind: str) -> BeforeValidator:
+    """Return a validator that takes a plain text for a list of one part of this type."""
+    return BeforeValidator(lambda given: [{"type": kind, "text": given}] if isinstance(given, str) else given)
 
 
-class GenerationBody(Fields):
-    """The fields that every endpoint which generates takes."""
+def as_tagged(choice: Any) -> Any:
+    """Return a plain word as the object of that type."""
+    return {"type": choice} if isinstance(choice, str) else choice
 
-    IGNORED = {
-        *("metadata", "store", "service_tier", "prediction"),
-        *("prompt_cache_options", "prompt_cache_retention"),
-    }
+
+class Body(Fields):
+    """The body of any request for a model."""
+
     MAX_TOKEN_IDS: ClassVar[int] = 0
+    """It may have so many numbers beyond `MAX_VALUES`."""
     model: str | None = None
-    user: str | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    n: int = Field(1, ge=1, lt=2**63)
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    stop: Annotated[
-        Items[Annotated[str, Field(min_length=1, max_length=1000)]], BeforeValidator(_as_list)
-    ] = Field([], max_length=32)
-    seed: int | None = None
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: dict[Annotated[int, Field(strict=False, ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
-    # OpenAI lacks the rest, which are spelt as vLLM and llama.cpp spell them.
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    ignore_eos: bool = False
-    cache_salt: str | None = None
 
     @property
     def answers(self) -> int:
-        """How many answers the request asks for in all."""
-        return self.n
+        """How many places the request takes in its model's queue."""
+        return 1
 
     @property
-    def images(self) -> int:
-        return 0
-
-    @property
-    def has_plain_answers(self) -> bool:
-        """Whether answers are only text, with no log-probabilities to spell and no tool calls to parse."""
-        raise NotImplementedError
-
-    def prefix_scope(self, api_key: str | None) -> str:
-        """Return a name that is equal for the requests which may reuse each other's prefixes."""
-        parts = [api_key, self.cache_salt, self.prompt_cache_key, self.user, self.safety_identifier]
-        return hashlib.sha256(to_json(parts)).hexdigest()
+    def is_heavy(self) -> bool:
+        """Whether it is costly to prepare however few bytes it has, as an image is once it is decoded."""
+        return False
 
     @classmethod
     def parse(cls, body: bytes | bytearray) -> Self:
@@ -113,8 +114,6 @@ class GenerationBody(Fields):
         except ValidationError as error:
             fault = error.errors(include_url=False, include_context=False, include_input=False)[0]
         param = ".".join(map(str, fault["loc"]))
-        if fault["type"] == "extra_forbidden":
-            raise unsupported(param, f"This server does not support `{param}`. Leave it out.")
         if fault["type"] == "model_type":
             raise ApiError(f"{param or 'The body'} must be a JSON object.", param=param or None)
         raise ApiError(f"{param}: {fault['msg']}.", param=param)

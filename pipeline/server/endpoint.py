@@ -1,82 +1,102 @@
-"""An endpoint takes a request that generates from its first byte to its last, within the server's limits."""
+"""An endpoint takes a request for a model from its first byte to its last, within the server's limits."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AsyncExitStack, ExitStack, nullcontext
 from dataclasses import dataclass
-from time import monotonic
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from pipeline.server.admission import SMALL_BODY, BodyReader, Queue
-from pipeline.server.bodies import GenerationBody
+from pipeline.server.bodies import Body
 from pipeline.server.errors import as_api_error
-from pipeline.server.exchange import Exchange, Names, event
-from pipeline.server.metrics import ServerMetrics
-from pipeline.server.served import ServedModel, Work
+from pipeline.server.exchange import Client, Exchange
+from pipeline.server.limits import Limits
+from pipeline.server.models import Models
+from pipeline.server.pacing import Pace
+from pipeline.server.records import CLIENT_LEFT, ErrorForm, Record
 from pipeline.server.threads import Threads
 
-CLIENT_LEFT = 499
-B = TypeVar("B", bound=GenerationBody)
+B = TypeVar("B", bound=Body)
+
+
+@dataclass(frozen=True)
+class Api:
+    """The routes that write their errors in one form."""
+
+    routes: Sequence[Route]
+    error_form: ErrorForm
+
+
+class Core:
+    """What all endpoints share."""
+
+    def __init__(self, models: Models, limits: Limits) -> None:
+        self.models, self.bodies, self.threads, self.pace = models, BodyReader(limits), Threads(), Pace()
+        self.unparsed = Queue(sum(model.queue.capacity for model in models))
+        """Until its model and its number of answers are known, a request counts as one here."""
+
+    def route(
+        self, path: str, uses: Collection[str], body_type: type[B], prepare: Callable[[B, Any], Exchange]
+    ) -> Route:
+        """Return a route for models of these uses. `prepare` gets the body and the `ServedModel` it names."""
+        return Route(path, Endpoint(self, uses, body_type, prepare), methods=["POST"])
 
 
 @dataclass(frozen=True)
 class Endpoint(Generic[B]):
-    """Generates. It is an ASGI application, so that one scope holds a request until its last byte."""
+    """It is an ASGI application, so that one scope holds a request until its last byte."""
 
-    model: ServedModel
-    bodies: BodyReader
-    queue: Queue
-    metrics: ServerMetrics
-    threads: Threads
-    names: Names
+    core: Core
+    uses: Collection[str]
     body_type: type[B]
-    prepare: Callable[[B, ServedModel], Work]
+    prepare: Callable[[B, Any], Exchange]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        arrived, status, exchange = monotonic(), 200, None
+        record, exchange = Record.of(scope), None
+        client = Client(scope, receive, send, self.core.threads, self.core.pace)
         try:
             async with AsyncExitStack() as held:
-                exchange = await self._start(Request(scope, receive), held)
-                await exchange.respond(receive, send)
-            self.metrics.duration.observe(monotonic() - arrived)
+                exchange = await self._start(Request(scope, receive), client, held)
+                try:
+                    await exchange.respond(client)
+                finally:
+                    record.usage, record.times = exchange.close()
         except ClientDisconnect:
-            status = CLIENT_LEFT
+            record.status = CLIENT_LEFT
         except Exception as failure:
-            error = as_api_error(failure)
-            status = error.status
-            traceback.clear_frames(
-                failure.__traceback__
-            )  # They hold the request, until a garbage collection.
-            if exchange and exchange.has_begun:
-                await send({"type": "http.response.body", "body": event(error.document())})
+            error = as_api_error(failure, record.id)
+            # The frames would hold the request until a garbage collection.
+            traceback.clear_frames(failure.__traceback__)
+            refusal = record.refusal(error)
+            if exchange and client.has_begun:
+                await client.end(exchange.failure_event(error))
             else:
-                await error.response()(scope, receive, send)
-        finally:
-            self.metrics.requests.labels(scope["path"], status).inc()
-            if exchange:
-                exchange.close()
-                self.metrics.count_tokens(exchange.usage())
-                if exchange.updates.first_at:
-                    self.metrics.first_token.observe(exchange.updates.first_at - arrived)
+                await refusal(scope, receive, send)
 
-    async def _start(self, request: Request, held: AsyncExitStack) -> Exchange:
-        """Read, check and submit a request. Its share of the server's limits is added to `held`."""
-        data = await held.enter_async_context(self.bodies.holding(request))
-        is_large, prepare = len(data) > SMALL_BODY, self.threads.prepare
-        unparsed = held.enter_context(ExitStack())
-        unparsed.enter_context(
-            self.queue.holding(1)
-        )  # Until its number of answers is known, it counts as one.
-        async with self.threads.large_turn if is_large else nullcontext():
-            body = await prepare(lambda: self.body_type.parse(data), is_large=is_large)
-            self.model.check_name(body.model)
+    async def _start(self, request: Request, client: Client, held: AsyncExitStack) -> Exchange:
+        """Read, check and submit a request. Its model and its share of the limits are added to `held`."""
+        core = self.core
+        data = await held.enter_async_context(core.bodies.holding(request))
+
+        def parse() -> tuple[B, bool]:
+            body = self.body_type.parse(data)
+            return body, body.is_heavy
+
+        def start() -> Exchange:
+            exchange = self.prepare(body, model)
+            exchange.start(client)
+            return exchange
+
+        is_large, unparsed = len(data) > SMALL_BODY, held.enter_context(ExitStack())
+        unparsed.enter_context(core.unparsed.holding(1))
+        async with core.threads.large_turn if is_large else nullcontext():
+            body, is_heavy = await core.threads.prepare(parse, is_large=is_large)
             unparsed.close()
-            held.enter_context(self.queue.holding(body.answers))
-            is_large = is_large or body.images > 0  # An image is large once decoded, however small its file.
-            work = await prepare(lambda: self.prepare(body, self.model), is_large=is_large)
-            exchange = Exchange(self.model, self.names, body, work, self.threads)
-            await prepare(lambda: exchange.start(body.prefix_scope(request.auth)), is_large=is_large)
-        return exchange
+            model = held.enter_context(core.models.holding(body.model, self.uses))
+            Record.of(request.scope).model = body.model or model.name
+            held.enter_context(model.queue.holding(body.answers))
+            return await core.threads.prepare(start, is_large=is_large or is_heavy)

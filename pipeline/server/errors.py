@@ -1,11 +1,8 @@
-"""Turns whatever ends a request into an error of OpenAI's form."""
+"""Turns whatever ends a request into an error, which each API then writes in its own form."""
 
 import logging
 import traceback
-from typing import Any
-
-from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
+from collections.abc import Mapping
 
 from stages.errors import BuildError, InputError
 
@@ -18,16 +15,18 @@ _MAX_QUOTED = 1000
 class ApiError(Exception):
     """A request that gets no answer. `param` names the field at fault, and `code` is for programs."""
 
-    def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None):
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int = 400,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__(message[:_MAX_QUOTED])
         self.status, self.param, self.code = status, param and param[:_MAX_QUOTED], code
-
-    def document(self) -> dict[str, Any]:
-        kind = {429: "rate_limit_error", 500: "server_error"}.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
-
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.document(), self.status, _HEADERS.get(self.status))
+        self.headers = headers or _HEADERS.get(status)
 
 
 def unsupported(param: str, message: str) -> ApiError:
@@ -35,19 +34,16 @@ def unsupported(param: str, message: str) -> ApiError:
     return ApiError(message, param=param, code="unsupported_parameter")
 
 
-def as_api_error(error: BaseException) -> ApiError:
+def as_api_error(error: BaseException, request_id: str) -> ApiError:
     """Return what the client is told. A failure that is not the client's is also logged."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, InputError):
         return ApiError(str(error))
-    if isinstance(error, HTTPException):
-        paths = "POST /v1/chat/completions and /v1/completions, and GET /v1/models, /health and /metrics"
-        return ApiError(f"{error.detail}. This server has {paths}.", status=error.status_code)
     if isinstance(error, BuildError):
-        logger.error("A request failed: %s", error)
+        logger.error("Request %s failed: %s", request_id, error)
         return ApiError(str(error), status=500)
     # The message of an unforeseen exception may quote the prompt, so the log has only where it was raised.
     frames = "".join(traceback.format_tb(error.__traceback__))
-    logger.error("A request failed with %s:\n%s", type(error).__name__, frames)
+    logger.error("Request %s failed with %s:\n%s", request_id, type(error).__name__, frames)
     return ApiError("The server failed on this request. Its log says where.", status=500)

@@ -15,7 +15,9 @@ import uvicorn
 from pipeline.server.access import Access
 from pipeline.server.app import create_app
 from pipeline.server.connections import Connection
-from pipeline.server.served import ServedModel
+from pipeline.server.endpoint import Core
+from pipeline.server.limits import Limits
+from pipeline.server.models import Models
 from stages.errors import InputError
 
 
@@ -49,10 +51,11 @@ def is_loopback(listener: socket.socket) -> bool:
 class Server(uvicorn.Server):
     """At SIGTERM, SIGHUP or Ctrl-C it stops listening, and lets its requests finish. A second drops them."""
 
-    def __init__(self, model: ServedModel, access: Access) -> None:
+    def __init__(self, models: Models, limits: Limits, access: Access) -> None:
+        core = Core(models, limits)
         config = uvicorn.Config(
-            create_app(model, access),
-            http=partial(Connection, timeout_s=model.limits.client_timeout_s, requests=model.capacity),  # type: ignore[arg-type]
+            create_app(core, access),
+            http=partial(Connection, timeout_s=limits.client_timeout_s, requests=core.unparsed.capacity),  # type: ignore[arg-type]
             lifespan="off",
             ws="none",
             log_config=None,

@@ -1,52 +1,88 @@
 """Declares what /metrics tells Prometheus."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from time import monotonic
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
-from pipeline.server.admission import BodyReader, Queue
-from pipeline.server.bodies import JsonObject
-from stages.lib.runtime.program import Program
+from pipeline.server.endpoint import Core
+from pipeline.server.records import Record, Usage
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_TOKENS = {
+    "prompt": "Tokens of prompts, cached or not.",
+    "cached": "Tokens of prompts that were not computed again.",
+    "generated": "Tokens of answers.",
+    "draft": "Tokens that were guessed ahead and checked.",
+    "accepted": "Guesses that were right.",
+}
+_SECONDS = {
+    "time_to_first_token": "From a request's arrival to its first token.",
+    "request_duration": "From a request's arrival to the end of its answer.",
+    "queue": "From when a request is ready to run until it starts.",
+    "prefill": "From a request's start to its first token, or to its result.",
+    "decode": "From a request's first token to its last.",
+}
+_GAUGES = {
+    "slots": "Answers that can run at once.",
+    "answers_running": "Answers that have a slot.",
+    "answers_waiting": "Answers that wait for a slot.",
+    "answers_admitted": "Answers that count against the queue's limit.",
+    "snapshot_bytes": "State that is kept for shared prefixes.",
+}
 
 
-class ServerMetrics:
-    def __init__(self, program: Program, queue: Queue, bodies: BodyReader) -> None:
+class ServerMetrics(Collector):
+    def __init__(self, core: Core) -> None:
+        self._core = core
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        registry.register(self)
+        meaning = "Requests that ended. 499 is a client that left."
+        self._requests = Counter("pipeline_requests", meaning, ["path", "status", "model"], registry=registry)
+        self._tokens = {
+            name: Counter(f"pipeline_{name}_tokens", meaning, ["model"], registry=registry)
+            for name, meaning in _TOKENS.items()
+        }
+        self._seconds = {
+            name: Histogram(
+                f"pipeline_{name}_seconds", meaning, ["model"], buckets=_BUCKETS, registry=registry
+            )
+            for name, meaning in _SECONDS.items()
+        }
+        for model in core.models:
+            self._count_tokens(Usage(), model.name)  # A rate needs a first sample, so they start at 0.
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"pipeline_{name}", meaning, labels, registry=registry)
+    def count(self, record: Record) -> None:
+        """Add a request that has ended."""
+        self._requests.labels(record.path, record.status, record.model).inc()
+        if record.usage is None:
+            return
+        self._count_tokens(record.usage, record.model)
+        seconds = record.times.phases()
+        if record.usage.generated and record.times.first_output:
+            seconds["time_to_first_token"] = record.times.first_output - record.arrived
+        if record.status == 200:
+            seconds["request_duration"] = monotonic() - record.arrived
+        for name, value in seconds.items():
+            self._seconds[name].labels(record.model).observe(value)
 
-        def seconds(name: str, meaning: str) -> Histogram:
-            return Histogram(f"pipeline_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+    def collect(self) -> Iterator[Metric]:
+        """Yield the gauges, which are read from the models that are served now."""
+        gauges = {
+            name: GaugeMetricFamily(f"pipeline_{name}", meaning, labels=["model"])
+            for name, meaning in _GAUGES.items()
+        }
+        gauges["answers_admitted"].add_metric([""], self._core.unparsed.answers)
+        for model in self._core.models:
+            for name, value in model.gauges().items():
+                gauges[name].add_metric([model.name], value)
+        yield from gauges.values()
+        meaning = "The bodies of requests that have not ended."
+        yield GaugeMetricFamily("pipeline_body_bytes", meaning, self._core.bodies.held)
 
-        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
-            Gauge(f"pipeline_{name}", meaning, registry=registry).set_function(read)
-
-        self.requests = counter(
-            "requests", "Requests that ended. 499 is a client that left.", "path", "status"
-        )
-        self._prompt = counter("prompt_tokens", "Tokens of prompts, cached or not.")
-        self._cached = counter("cached_tokens", "Tokens of prompts that were not computed again.")
-        self._generated = counter("generated_tokens", "Tokens of answers.")
-        self._drafted = counter("draft_tokens", "Tokens that were guessed ahead and checked.")
-        self._accepted = counter("accepted_tokens", "Guesses that were right.")
-        self.first_token = seconds("time_to_first_token", "From a request's arrival to its first token.")
-        self.duration = seconds("request_duration", "From a request's arrival to the end of its answer.")
-        gauge("slots", "Answers that can run at once.", lambda: program.slots)
-        gauge("answers_running", "Answers that have a slot.", lambda: program.load.running)
-        gauge("answers_waiting", "Answers that wait for a slot.", lambda: program.load.waiting)
-        gauge("answers_admitted", "Answers that count against the queue's limit.", lambda: queue.answers)
-        gauge("body_bytes", "The bodies of requests that have not ended.", lambda: bodies.held)
-        gauge(
-            "snapshot_bytes", "State that is kept for shared prefixes.", lambda: program.load.snapshot_bytes
-        )
-
-    def count_tokens(self, usage: JsonObject) -> None:
-        self._prompt.inc(usage["prompt_tokens"])
-        self._cached.inc(usage["prompt_tokens_details"]["cached_tokens"])
-        self._generated.inc(usage["completion_tokens"])
-        self._drafted.inc(usage["completion_tokens_details"]["draft_tokens"])
-        self._accepted.inc(usage["completion_tokens_details"]["accepted_tokens"])
+    def _count_tokens(self, usage: Usage, model: str) -> None:
+        for name, counter in self._tokens.items():
+            counter.labels(model).inc(getattr(usage, name))

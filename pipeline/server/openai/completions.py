@@ -1,52 +1,77 @@
-"""/v1/completions: prepares a request, and writes its answers."""
+"""/v1/completions: declares a request, and writes its answers."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import Annotated, Any, Literal
 
-from pipeline.server.bodies import JsonObject
-from pipeline.server.openai.bodies import CompletionBody
-from pipeline.server.served import LEAST_LOGPROB, ServedModel, Work, spelling
+from pydantic import BeforeValidator, Field
+
+from pipeline.server.bodies import Items, JsonObject
+from pipeline.server.generation.answers import Work
+from pipeline.server.generation.bodies import MostTokens
+from pipeline.server.generation.model import LanguageModel
+from pipeline.server.openai.choices import (
+    LEAST_LOGPROB,
+    MAX_TOP_LOGPROBS,
+    Choices,
+    ChoicesBody,
+    Names,
+    spelling,
+)
 from stages.lib.runtime.completion import Completion, Update
 from stages.lib.runtime.results import TokenLogprobs
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.text.codec import TextCodec
 
-DEFAULT_MAX_TOKENS = 16
+NAMES = Names("cmpl-", "text_completion", "text_completion")
 
 
-def prepare_completion(body: CompletionBody, model: ServedModel) -> Work:
-    program = model.program
-    prompts = [_encoded(given, model, body.max_tokens or 1) for given in body.prompt]
-    room = program.ctx_len - max(map(len, prompts))
-    new_tokens = min(DEFAULT_MAX_TOKENS, room) if body.max_tokens is None else body.max_tokens
-    echoed = sum(map(len, prompts)) if body.echo else 0
-    decoding = model.decoding(body, new_tokens, body.logprobs, echoed_tokens=echoed)
+def _as_prompts(prompt: Any) -> Any:
+    is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    return prompt if is_batch else [prompt]
+
+
+class CompletionBody(ChoicesBody):
+    MAX_TOKEN_IDS = 1_000_000
+    prompt: Annotated[Items[str | Items[int]], BeforeValidator(_as_prompts)]
+    max_tokens: MostTokens = 16
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+    best_of: Literal[1] = 1
+    suffix: Literal[""] = ""
+
+    @property
+    def answers(self) -> int:
+        return self.n * len(self.prompt)
+
+
+def complete(body: CompletionBody, model: LanguageModel) -> Choices:
+    codec, prompts = model.program.codec, [_encoded(given, model) for given in body.prompt]
+    decoding = model.decoding(body, prompts, body.max_tokens, body.logprobs, echo=body.echo)
     choices, streams = [], []
     for given, prompt in zip(body.prompt, prompts, strict=True):
         ids = list(map(int, prompt.token_ids))
         if not isinstance(given, str):
             is_shown = body.echo or body.logprobs is not None
-            given = program.codec.decode(ids, skip_special_tokens=False) if is_shown else ""
-        choices += [TextChoice(program.codec, body, given, ids) for _ in range(body.n)]
-        streams += [program.codec.stream(after=ids) for _ in range(body.n)]
-    return Work(prompts, decoding, choices, streams=streams)
+            given = codec.decode(ids, skip_special_tokens=False) if is_shown else ""
+        choices += [TextChoice(codec, body, given, ids) for _ in range(body.n)]
+        streams += [codec.stream(after=ids) for _ in range(body.n)]
+    return Choices(body, model, Work(prompts, decoding, streams), NAMES, choices)
 
 
-def _encoded(given: str | list[int], model: ServedModel, new_tokens: int) -> Span:
+def _encoded(given: str | list[int], model: LanguageModel) -> Span:
     """Return a prompt that fits the context. One that does not is refused before the next is tokenized."""
     if isinstance(given, str):
         model.check_length(given, "prompt")
     else:
-        model.room_after(len(given), new_tokens, "prompt")
+        model.check_room(len(given), "prompt")
     prompt = model.program.encode(given, chat=False)
-    model.room_after(len(prompt), new_tokens, "prompt")
+    model.check_room(len(prompt), "prompt")
     return prompt
 
 
 class TextChoice:
     """Writes one continuation, after its prompt if the request asks for an echo."""
-
-    reasoning_tokens = 0
 
     def __init__(self, codec: TextCodec, body: CompletionBody, prompt: str, ids: list[int]) -> None:
         self._codec, self._prompt_ids = codec, ids

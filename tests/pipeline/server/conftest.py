@@ -60,3 +60,38 @@ def steer(monkeypatch):
         monkeypatch.setattr(program, "submit", submit)
 
     return install
+
+
+@pytest.fixture
+def script(program, monkeypatch):
+    """`script(text)` makes the program answer so, where the request's grammar allows. It gives the prompts.
+
+    The text may be a function of the prompt.
+    """
+
+    class Scripted:
+        def __init__(self, text, grammar):
+            self.tokens, self.grammar = [*program.codec.encode(text), program.stop_token_ids[0]], grammar
+
+        def mask(self, logits):
+            logits[self.tokens[0]] = 1e4
+            if self.grammar:
+                self.grammar.mask(logits)
+
+        def accept(self, token_id):
+            assert token_id == self.tokens.pop(0), "The grammar rules out the script."
+            if self.grammar:
+                self.grammar.accept(token_id)
+
+    def install(reply):
+        def submit(spans, decoding, on_update, constraints, streams):
+            prompts.append(prompt := program.codec.decode(spans[0].token_ids, skip_special_tokens=False))
+            text = reply(prompt) if callable(reply) else reply
+            scripted = [Scripted(text, grammar) for grammar in constraints or [None] * len(spans)]
+            return type(program).submit(program, spans, decoding, on_update, scripted, streams)
+
+        prompts = []
+        monkeypatch.setattr(program, "submit", submit)
+        return prompts
+
+    return install

@@ -80,7 +80,9 @@ def repeated(path, template, item, server, scale):
 
 
 def long_name(server, scale):
-    refused(server, CHAT, HELLO | {"x" * (LARGEST // 11 * scale): 1}, "does not support")
+    name = "x" * (LARGEST // 11 * scale)
+    assert server.fetch(CHAT, HELLO | {name: 1})[0] == 200
+    refused(server, CHAT, HELLO | {"logit_bias": {name: 1}}, "logit_bias")
 
 
 def deep_nesting(server, scale):

@@ -64,3 +64,9 @@ def tool(**fields):
 
 
 TOOLS = [tool(), {"type": "function", "function": {"name": "now"}}]
+LONG_CALL = (
+    '<tool_call>\n{"name": "weather", "arguments": {"days": 2, "city": "'
+    + "Llanfair " * 9
+    + '"}}\n</tool_call>'
+)
+"""It is long enough to be streamed before it has ended."""

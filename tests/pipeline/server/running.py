@@ -17,8 +17,10 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from pipeline.server.access import Access
+from pipeline.server.generation.model import LanguageModel
+from pipeline.server.limits import Limits
 from pipeline.server.listening import Server, bind
-from pipeline.server.served import ServedModel
+from pipeline.server.models import Identity, Models
 
 PATIENCE_S = 120
 
@@ -53,6 +55,14 @@ class Running:
             text = response.read().decode()
             return response.status, loads(text) if "json" in response.headers["content-type"] else text
 
+    def named_events(self, path, body):
+        """Return the documents of a stream in which each event is named by its type."""
+        status, text = self.fetch(path, body | {"stream": True})
+        assert status == 200, text
+        events = [re.fullmatch(r"event: (.+)\ndata: (.+)", each).groups() for each in text.split("\n\n")[:-1]]
+        assert all(loads(data)["type"] == name for name, data in events)
+        return [loads(data) for _, data in events]
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.fetch("/metrics")[1])
         samples = [each for family in families for each in family.samples if each.name == f"pipeline_{name}"]
@@ -70,6 +80,13 @@ class Running:
         connection.connect(("127.0.0.1", self.port))
         connection.sendall(data)
         return connection
+
+
+def anthropic_client(server):
+    import anthropic  # Most users of this module are spared that.
+
+    http = anthropic.DefaultHttpxClient(trust_env=False)
+    return anthropic.Anthropic(base_url=server.url, api_key=server.key, max_retries=0, http_client=http)
 
 
 def raw_request(path, body, length=None):
@@ -95,9 +112,19 @@ def wait_until(condition):
 
 
 @contextmanager
-def in_thread(program, access=None, **options):
+def in_thread(program, access=None, limits=None, **options):
+    """Serve a program that generates, under the name "tiny"."""
+    limits = limits or Limits()
+    with serving(
+        Models([LanguageModel(program, Identity("tiny"), limits, **options)]), access, limits
+    ) as server:
+        yield server
+
+
+@contextmanager
+def serving(models, access=None, limits=None):
     access = access or Access()
-    server = Server(ServedModel(program, "tiny", **options), access)
+    server = Server(models, limits or Limits(), access)
     with bind("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**15)  # A short reply can fill it.
         listener.listen()

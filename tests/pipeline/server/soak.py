@@ -54,7 +54,7 @@ def malformed(draw, body):
             data[: draw.randrange(len(data))],
             draw.randbytes(40),
             body | {draw.choice(["n", "max_tokens", "stream", "top_p", "logit_bias"]): draw.choice(JUNK)},
-            body | {"max_tokens": 10**6},
+            body | {"max_tokens": -2},
             body | {"logit_bias": {"99999": 1}},
             body | {"mirostat": 2},
         ]

@@ -10,13 +10,10 @@ import pytest
 import torch
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatFields
-from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionFields
 from PIL import Image
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
-from pipeline.server.openai.bodies import ChatBody, CompletionBody
 from tests.pipeline.server.qwen import TOOLS, tool, write_checkpoint
 from tests.pipeline.server.running import in_thread
 
@@ -62,12 +59,6 @@ def original(checkpoint):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), AutoTokenizer.from_pretrained(
         folder
     )
-
-
-def test_every_field_of_openai_is_taken_or_known_to_be_refused():
-    refused = {"audio", "function_call", "functions", "moderation", "web_search_options"}
-    for theirs, ours in ((ChatFields, ChatBody), (CompletionFields, CompletionBody)):
-        assert theirs.__annotations__.keys() - ours.model_fields.keys() - ours.IGNORED <= refused
 
 
 def test_responses_have_the_types_of_the_openai_package(server):

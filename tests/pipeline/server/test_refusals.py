@@ -38,7 +38,7 @@ def png(side, **metadata):
 
 def under(schema):
     return HELLO | {
-        "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
     }
 
 
@@ -59,16 +59,16 @@ BAD = {
     "a role": (CHAT, {"messages": [{"role": "cat", "content": "a"}]}, 400, "messages.0.role"),
     "a fraction": (CHAT, HELLO | {"max_tokens": 2.5}, 400, "max_tokens"),
     "another model": (CHAT, HELLO | {"model": "gpt"}, 404, "'tiny'"),
-    "an unknown field": (CHAT, HELLO | {"typical_p": 0.5}, 400, "support `typical_p`"),
+    "a sampler that we lack": (CHAT, HELLO | {"typical_p": 0.5}, 400, "support `typical_p`"),
     "audio": (CHAT, HELLO | {"modalities": ["audio"]}, 400, "modalities"),
-    "an effort": (CHAT, HELLO | {"reasoning_effort": "high"}, 400, "reasoning_effort"),
     "top_logprobs alone": (CHAT, HELLO | {"top_logprobs": 2}, 400, "needs `logprobs`"),
     "a suffix": (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
     "best_of": (COMPLETIONS, {"prompt": "a", "best_of": 2}, 400, "best_of"),
     "an empty prompt": (COMPLETIONS, {"prompt": []}, 400, "empty"),
     "a token": (COMPLETIONS, {"prompt": [10**30]}, 400, "token id"),
     "a biased token": (CHAT, HELLO | {"logit_bias": {"9999": 1}}, 400, "9999"),
-    "a long answer": (CHAT, HELLO | {"max_tokens": 256}, 400, "context length is 256"),
+    "no answer": (CHAT, HELLO | {"max_tokens": 0}, 400, "Give 1 or more"),
+    "no room": (COMPLETIONS, {"prompt": [5] * 256}, 400, "context length is 256"),
     "a long prompt": (COMPLETIONS, {"prompt": "a" * 20_000}, 400, "20000 characters"),
     "many answers": (CHAT, HELLO | {"n": 10**9}, 400, "Lower `n`"),
     "no such tool": (CHAT, HELLO | {"tool_choice": "required"}, 400, "`tools` lacks"),
@@ -88,7 +88,7 @@ BAD = {
     "many images": (CHAT, with_images(*[png(1)] * 9), 400, "9 images"),
     "a text model": (CHAT, with_images(png(1)), 400, "text only"),
     "a long profile is no damage": (CHAT, with_images(png(1, icc_profile=bytes(2 << 20))), 400, "text only"),
-    "a path": ("/v1/embeddings", {}, 404, "/v1/completions"),
+    "a path": ("/v1/audio/speech", {}, 404, "/v1/completions"),
     "a method": (CHAT, None, 405, "POST"),
 }
 

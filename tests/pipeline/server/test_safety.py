@@ -11,7 +11,7 @@ from pipeline.server import connections
 from pipeline.server.access import Access
 from pipeline.server.limits import Limits
 from pipeline.server.openai import chat
-from pipeline.server.openai.bodies import ChatBody
+from pipeline.server.openai.chat_body import ChatBody
 from tests.pipeline.server.hostile import CHAT, COMPLETIONS, HELLO, filled, unread_body
 from tests.pipeline.server.running import PATIENCE_S, in_thread, raw_request, read_to_end, wait_until
 
@@ -113,7 +113,7 @@ def test_no_more_is_tokenized_than_shows_that_a_prompt_cannot_fit(server, progra
     ("owner", "step", "fields"),
     [
         (ChatBody, "parse", {"metadata": "a" * 100_000}),
-        (chat, "reply_grammar", {}),
+        (chat, "prepare_chat", {}),
         (chat.ChatChoice, "whole", {}),
         (chat.ChatChoice, "chunks", {"stream": True, "logprobs": True}),
     ],

@@ -147,7 +147,6 @@ def test_a_stored_name_imports_nothing(build, toy):
     [
         ["generate", "--prompt", "Hello"],
         ["chat"],
-        ["serve"],
         ["bench"],
         ["evaluate", f"evaluate.data={__file__}"],
     ],

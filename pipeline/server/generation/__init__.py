@@ -1,0 +1,1 @@
+"""What every API needs to generate text: settings, conversations, and answers as they come."""

@@ -1,1 +1,0 @@
-"""Reads and constrains what a model writes: its reasoning, its JSON and its tool calls."""
