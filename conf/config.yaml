@@ -16,6 +16,7 @@ speculation:           # guess tokens ahead, and check several in one run
   method: auto         # or off, lookup, mtp or draft; auto guesses only where that cannot change a token
   model: null          # the draft: a smaller checkpoint with the same vocabulary
   precision: null      # the draft's; null is the model's
+  guesses: null        # the most that a step checks; null is 3 where shapes are fixed, and 8 elsewhere
 
 quantize:
   calibration: null    # self, or a file of text: round int4 and int8 weights so that they lose least on it

@@ -16,7 +16,9 @@ def memory_row(sizing: Sizing) -> list[str]:
 
 
 def work_rows(sizing: Sizing) -> Iterator[list[str]]:
-    for name, work in (("prefill chunk", sizing.prefill), ("decode step", sizing.decode)):
+    check = sizing.guessing.check if sizing.guessing else None
+    runs = {"prefill chunk": sizing.prefill, "decode step": sizing.decode, "step with guesses": check}
+    for name, work in runs.items():
         if work:
             ends = dict.fromkeys(map(figure, (work.max_tokens_per_s_at_full_context, work.max_tokens_per_s)))
             yield [

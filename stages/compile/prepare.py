@@ -5,6 +5,7 @@ program by running it.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +44,13 @@ def run(
                 )
             progress.note(f"A stage has edited {export / GRAPH_FILE}, so it is compiled as it is.")
             graph = (export / GRAPH_FILE).read_bytes()
+            context = replace(options.forms.context, guesses=0)
+            options = replace(options, forms=replace(options.forms, context=context))
         else:
             graph, interface = serialised(lowered[0]), lowered[1]
+            known_forms_only = options.forms.known_only
         (out / target.graph).parent.mkdir(exist_ok=True)
         (out / target.graph).write_bytes(graph)
-        known_forms_only = options.forms.known_only and lowered is not None
     spec = ProgramSpec(
         target=options.target,
         part=options.part,

@@ -56,6 +56,8 @@ class Part:
     """For a graph that has no state and is no tower, each set of values that its symbolic dimensions take."""
     speculation: Speculation = "auto"
     """How a part that decodes guesses tokens ahead, unless whoever opens the program chooses otherwise."""
+    guesses: int = 0
+    """How many guesses a decode step is built to check. With 0, the graph has no forms for them."""
 
     @property
     def shares_state(self) -> bool:

@@ -54,12 +54,6 @@ class Request:
             return
         if not self.use.generates:
             self.require_generation("speculation")
-        if self.target.static_shapes:
-            what = "model" if settings.model else f"method={settings.method}"
-            raise InputError(
-                f"speculation.{what} is not supported on {self.target_name}, whose programs give the logits "
-                "of one token in a run. Leave it out."
-            )
 
     def _check_adapters(self) -> None:
         self.require_generation("model.adapters")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from stages.errors import InputError
+from stages.lib.ir.paging import MOST_TENTATIVE
 from stages.lib.parts import Speculation
 from stages.user_cache import cache_root
 
@@ -94,8 +95,11 @@ class SpeculationConfig:
     method: Speculation = "auto"
     model: str | None = None
     precision: str | None = None
+    guesses: int | None = None
 
     def __post_init__(self) -> None:
+        if self.guesses is not None and not 1 <= self.guesses <= MOST_TENTATIVE:
+            raise InputError(f"speculation.guesses is {self.guesses}. Give 1 to {MOST_TENTATIVE}.")
         if not self.model and (self.method == "draft" or self.precision):
             key = "precision" if self.precision else "method=draft"
             raise InputError(

@@ -38,6 +38,23 @@ class ContextForms:
     """A word that ends the name of each state's input, after an underscore."""
     ctx_len: int = 0
     """The context that these forms were chosen for. The defaults suit any, and leave this 0."""
+    guesses: int = 0
+    """The most guesses that a decode step checks after its token. Every state can drop such a run."""
+
+    @property
+    def longest_step(self) -> int:
+        """The most tokens of a row that a decode step takes."""
+        return 1 + self.guesses
+
+    @property
+    def step_lengths(self) -> tuple[int, ...]:
+        """The values of `seq_len` in a decode step. With several lengths of cache, QEfficient has one."""
+        return (self.longest_step,) if self.comp_ctx_lengths or not self.guesses else (1, self.longest_step)
+
+    @property
+    def spare_places(self) -> int:
+        """How much longer than its window a window's state is."""
+        return self.longest_step if self.guesses else 0
 
     def blocks(self, length: int) -> int:
         """Return the number of blocks in which a state of that many positions is read."""
@@ -54,7 +71,7 @@ class ContextForms:
         down to a multiple of 32. The longest gives up only the last position, which no token takes, so that
         it still serves every prompt.
         """
-        if part.shares_state or seq_len == 1 or not self.comp_ctx_lengths:
+        if part.shares_state or seq_len <= self.longest_step or not self.comp_ctx_lengths:
             return self.comp_ctx_lengths
         *shorter, longest = self.comp_ctx_lengths
         moved = {(length - 1) // _LENGTH_STEP * _LENGTH_STEP for length in shorter}
@@ -78,7 +95,10 @@ class Forms:
     """
 
     chunks: tuple[int, ...] = ()
-    """The values that `seq_len` takes in the program's specializations. Empty means any."""
+    """The values that `seq_len` takes in the program's specializations. Empty means any.
+
+    A decode step counts as 1, whatever guesses it checks.
+    """
     positions: int | None = None
     """The number of positions that a token may have. None means any."""
     rows: int | None = None

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from stages.lib.ir.interface import FEATURES, NUM_LOGITS, RETAINED, Port
+from stages.lib.ir.interface import FEATURES, LOGITS_TO_KEEP, NUM_LOGITS, RETAINED, Port
 from stages.lib.ir.paging import LOGIT_TOKENS
 from stages.lib.ir.scope import MainScope, state_kind
 
@@ -15,7 +15,9 @@ def contract_ports(
     """Return the inputs and outputs. `results` pairs each kernel graph output with its lowered value."""
     outputs = [_like(value, source, str(source.name)) for source, value in results]
     if NUM_LOGITS in main.inputs or LOGIT_TOKENS in main.inputs:
-        _name_logits_dim(outputs[0])
+        _name_logits_dim(outputs[0], "kept_tokens")
+    if LOGITS_TO_KEEP in main.inputs:
+        _name_logits_dim(outputs[0], LOGITS_TO_KEEP)
     features = [main.inputs[name] for name in FEATURES if name in main.inputs]
     outputs[1:1] = [_like(main.Identity(value), value, f"{value.name}{RETAINED}") for value in features]
     tag = main.options.forms.context.tag
@@ -39,6 +41,6 @@ def _like(value: ir.Value, model: ir.Value, name: str) -> ir.Value:
     return value
 
 
-def _name_logits_dim(logits: ir.Value) -> None:
+def _name_logits_dim(logits: ir.Value, symbol: str) -> None:
     assert logits.shape is not None
-    logits.shape = ir.Shape([logits.shape[0], "kept_tokens", logits.shape[2]])
+    logits.shape = ir.Shape([logits.shape[0], symbol, logits.shape[2]])

@@ -23,6 +23,16 @@ class State:
     name: str
     kind: StateKind
 
+    @property
+    def pending(self) -> "State":
+        """Beside a recurrent state in a program that checks guesses, the tokens that it may yet drop."""
+        return State(f"{self.name}_pending", self.kind)
+
+    @property
+    def length(self) -> "State":
+        """Beside the same, the number of tokens that it sums up."""
+        return State(f"{self.name}_length", self.kind)
+
 
 KEYS = State("past_key", "full")
 VALUES = State("past_value", "full")

@@ -10,7 +10,7 @@ import numpy as np
 from stages.lib.runtime.forks import HomeProcess
 from stages.lib.runtime.results import FinishReason, Output, TokenLogprobs
 from stages.lib.runtime.sampling.decoding import Decoding
-from stages.lib.runtime.sampling.sampler import Constraint, Sampler, token_logprobs
+from stages.lib.runtime.sampling.sampler import Constraint, NotFiniteError, Sampler, token_logprobs
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.text.stream import StopStrings
 
@@ -65,6 +65,7 @@ class Completion:
         """How many of the prompt's tokens did not have to be computed."""
         self.draft_tokens = self.accepted_tokens = 0
         """How many tokens were guessed ahead and checked, and how many of those were right."""
+        self.takes_guesses = True
         self.constraint = constraint
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
@@ -144,11 +145,16 @@ class Completion:
     def verify(self, guesses: Sequence[int], logits: np.ndarray) -> Iterator[Update]:
         """Choose tokens for as long as each is the one that was guessed. Row i follows the first i guesses.
 
-        Each is drawn just as it would be with no guesses, so equal logits give equal tokens.
+        Each is drawn just as it would be with no guesses, so equal logits give equal tokens. A guess that
+        overflows spoils the rows before it too. So such a row gives no token, and is left to a plain step.
         """
         self.draft_tokens += len(guesses)
         for row, guess in zip(logits, (*guesses, None), strict=True):
-            update = self.advance(row)
+            try:
+                update = self.advance(row)
+            except NotFiniteError:
+                self.takes_guesses = False
+                return
             self.accepted_tokens += update.token_id == guess
             yield update
             if update.token_id != guess or update.finish_reason is not None:

@@ -34,7 +34,8 @@ class Sequences:
         self.allocator: Allocator[Any]
         self.runner: Runner
         # A user's own target need not know of paging.
-        if pools := getattr(decode, "pools", ()):
+        self.is_paged = bool(pools := getattr(decode, "pools", ()))
+        if pools:
             self.allocator = pages = PageAllocator(spec, pools, budget)
             self.runner = PageRunner(spec, pages, decode)
         else:
@@ -45,7 +46,7 @@ class Sequences:
         """The most tokens that a slot holds."""
         self.chunk_length = self.allocator.chunk_length
         """The most tokens of a slot that one run takes."""
-        self.most_tentative = min(MOST_TENTATIVE, self.chunk_length - 1)
+        self.most_tentative = min(spec.context.guesses or MOST_TENTATIVE, self.chunk_length - 1)
         """The most guesses that one run can check after a token."""
         self.why_no_guesses = self.runner.why_no_guesses or "its prefill_seq_len is 1" * (
             self.chunk_length == 1

@@ -16,6 +16,8 @@ class Session(Protocol):
 
     A session may instead have `pools`, as stages/lib/ir/paging.py describes. It then keeps no state: the
     runtime owns that, and feeds it to each run.
+
+    A session may have `why_not_beside(other)`, which gives a clause if the two cannot alternate cheaply.
     """
 
     runner: str

@@ -1,6 +1,10 @@
 """Declares what a target calculates of a program from the model's sizes. None of it is measured."""
 
 from dataclasses import dataclass
+from typing import Self
+
+ACCEPTANCES = (50, 70, 85, 100)
+"""A gain is calculated for these chances, in percent, that a guess is right if those before it are."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,34 @@ class RunWork:
 
 
 @dataclass(frozen=True)
+class Guessing:
+    """Says what speculative decoding can gain at the start of a sequence, if the guesses cost nothing."""
+
+    guesses: int
+    check: RunWork
+    """A decode step in which every row checks so many guesses."""
+    cost: float
+    """The time of that step, in plain steps."""
+    gains: dict[str, float]
+    """The ratio of its tokens per second to a plain step's, by acceptance, as in `70%`."""
+
+    @classmethod
+    def of(cls, plain: RunWork, check: RunWork) -> Self:
+        length = check.tokens // plain.tokens
+        cost = length * plain.max_tokens_per_s / check.max_tokens_per_s
+        gains = {f"{share}%": sum((share / 100) ** n for n in range(length)) / cost for share in ACCEPTANCES}
+        return cls(length - 1, check, cost, gains)
+
+    @property
+    def note(self) -> str:
+        gains = ", ".join(f"{gain:.2f} at {share}" for share, gain in self.gains.items())
+        return (
+            f"A step that checks {self.guesses} guesses (speculation.guesses) is calculated to cost "
+            f"{self.cost:.2f} plain ones. Without the cost of guessing, the gain by acceptance is {gains}."
+        )
+
+
+@dataclass(frozen=True)
 class Sizing:
     """Says what one program takes of each of its devices, and how fast it can be at best."""
 
@@ -30,6 +62,7 @@ class Sizing:
     """What a program may fill of one device. This and the three sizes above are for each device."""
     prefill: RunWork | None = None
     decode: RunWork | None = None
+    guessing: Guessing | None = None
     notes: tuple[str, ...] = ()
 
     @property

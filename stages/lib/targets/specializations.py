@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from stages.lib.ir.interface import COMP_CTX_LENGTHS, Interface
+from stages.lib.ir.forms import Forms
+from stages.lib.ir.interface import COMP_CTX_LENGTHS, LOGITS_TO_KEEP, Interface
 from stages.lib.ir.program_spec import Shapes
 from stages.lib.models.facts import VisionFacts, image_grids
 from stages.lib.targets.compile_options import CompileOptions
@@ -19,7 +20,11 @@ def specializations(options: CompileOptions[Any], interface: Interface) -> tuple
     if options.shapes is None:
         return part.variants
     prefill, decode = _language(options.shapes)
-    variants = [prefill] * part.prefills + [decode] * part.decodes
+    steps = [decode | {"seq_len": n} for n in (options.forms or Forms()).context.step_lengths]
+    if LOGITS_TO_KEEP in interface.names:
+        prefill |= {LOGITS_TO_KEEP: 1}
+        steps = [step | {LOGITS_TO_KEEP: step["seq_len"]} for step in steps]
+    variants = [prefill] * part.prefills + steps * part.decodes
     if prefill == decode:
         variants = variants[:1]
     if options.forms and COMP_CTX_LENGTHS in interface.names:

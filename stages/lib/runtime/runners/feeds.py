@@ -8,6 +8,7 @@ import numpy as np
 from stages.lib.ir.interface import (
     COMP_CTX_LENGTHS,
     FEATURES,
+    LOGITS_TO_KEEP,
     LORA_IDS,
     NUM_LOGITS,
     PADDING,
@@ -29,6 +30,7 @@ class FeedBuilder:
         inputs = {port.name: port for port in spec.interface.inputs}
         self.has_num_logits = NUM_LOGITS in inputs
         """Whether a run can give the logits of more than each row's last token."""
+        self._keeps_logits = LOGITS_TO_KEEP in inputs
         self._names_slots = spec.shapes.full_batch_size is not None
         self._slots = spec.shapes.slots
         self.has_mrope = len(inputs["position_ids"].shape) == 3
@@ -75,7 +77,13 @@ class FeedBuilder:
             feeds[LORA_IDS] = np.array(adapters, np.int64)[:, None]
         if self.has_num_logits:
             feeds[NUM_LOGITS] = np.array(num_logits, np.int64)
+        if self._keeps_logits:
+            feeds[LOGITS_TO_KEEP] = np.zeros((num_logits, 1), np.int64)
         return feeds
+
+    def real_logits(self, row: np.ndarray, count: int) -> np.ndarray:
+        """Return those of a row's logits that follow its `count` real tokens."""
+        return row[:count] if self._keeps_logits else row[-count:]
 
     def images(self, chunks: Iterable[Span], *, first_run: bool) -> dict[str, np.ndarray]:
         """Return the features of just these chunks' image tokens, so that no offset is kept between runs.

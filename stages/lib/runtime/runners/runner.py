@@ -33,6 +33,8 @@ class Runner(ABC):
     """Runs tokens through a program, on the state that its allocator has reserved for them."""
 
     limits: StepLimits
+    step_lengths: tuple[int, ...] = (1,)
+    """Where shapes are fixed, the numbers of tokens to which a decode step can pad its rows."""
     why_no_guesses = ""
     """A clause on why one run cannot check several guessed tokens, if it cannot."""
 

@@ -57,32 +57,29 @@ class SlotRunner(Runner):
         # Prompts go together only where a run pays for every row anyway.
         in_all = turn if self._prefills_singly or self._skips_idle_rows else turn * allocator.slots
         self.limits = StepLimits(in_all, turn, in_all, allocator.chunk_length if spec.static_shapes else 1)
-        if not self._feeds.has_num_logits:
-            self.why_no_guesses = "it gives the logits of one token in a run"
-        elif prefill is not decode:
-            self.why_no_guesses = "with mode=disaggregated its state would move at every guess"
-        elif not allocator.is_trimmable(allocator.max_length):
-            self.why_no_guesses = (
-                f"on {decode.runner} its recurrent state or sliding window cannot drop a token"
-            )
+        self._longest_step, self.step_lengths = spec.context.longest_step, spec.context.step_lengths
+        # A graph without the forms for guesses checks them as a chunk of a prompt, if it can drop them.
+        checks_chunks = self._feeds.has_num_logits and prefill is decode and not spec.static_shapes
+        if not (spec.context.guesses or (checks_chunks and allocator.is_trimmable(allocator.max_length))):
+            self.why_no_guesses = f"on {decode.runner} it needs a build that names a speculation.method"
 
     def run(self, spans: Mapping[int, Span], wanted: Mapping[int, int]) -> dict[int, np.ndarray]:
         if self._allocator.moves:
             self._make_moves()
         if not wanted:
-            return self._execute(self._decode_run(spans), 1, hand_over=False)
+            return self._execute(self._decode_run(spans), is_all=False, hand_over=False)
         is_all, cursors = max(wanted.values()) > 1, self._allocator.cursors
         if not is_all or self._feeds.has_num_logits:
             runs = list(self._plan(spans, decodable=[slot for slot in spans if cursors[slot].length]))
         else:
-            # The graph gives only each row's last logits, so every token needs a run.
-            runs = [run for tokens in cut(spans, 1) for run in self._plan(tokens, decodable=spans)]
+            # Only a decode step gives the logits of all its tokens, and it takes no images.
+            length = 1 if any(span.images for span in spans.values()) else self._longest_step
+            runs = [run for tokens in cut(spans, length) for run in self._plan(tokens, decodable=spans)]
         pieces: dict[int, list[np.ndarray]] = {slot: [] for slot in spans}
         # More of a prompt follows a span whose logits are not wanted.
         last = self._decode if any(wanted.get(slot, 1) for slot in spans) else self._prefill
         for run, following in zip(runs, [*(run.session for run in runs[1:]), last], strict=True):
-            num_logits = max(map(len, run.chunks.values())) if is_all else 1
-            for slot, rows in self._execute(run, num_logits, hand_over=following is not run.session).items():
+            for slot, rows in self._execute(run, is_all, hand_over=following is not run.session).items():
                 pieces[slot] = [*pieces[slot], rows] if is_all else [rows]
         return joined(pieces, wanted)
 
@@ -110,10 +107,9 @@ class SlotRunner(Runner):
         }
 
     def _plan(self, spans: Mapping[int, Span], decodable: Container[int]) -> Iterator[_Run]:
-        """Yield the prefill runs, then one decode run for those `decodable` slots that get one text token."""
-        steps = {
-            s: span for s, span in spans.items() if s in decodable and len(span) == 1 and not span.images
-        }
+        """Yield the prefill runs, then one decode run for those `decodable` slots that get little text."""
+        short = {s: span for s, span in spans.items() if len(span) <= self._longest_step and not span.images}
+        steps = {slot: span for slot, span in short.items() if slot in decodable}
         # Rows may be swapped here, which has to come before any run is planned on them.
         decode = [self._decode_run(steps)] if steps else []
         prompts = {slot: span for slot, span in spans.items() if slot not in steps}
@@ -128,8 +124,11 @@ class SlotRunner(Runner):
         yield from decode
 
     def _decode_run(self, tokens: Mapping[int, Span]) -> _Run:
+        seq_len = max(map(len, tokens.values()))
+        if self._spec.static_shapes:
+            seq_len = next(length for length in self.step_lengths if length >= seq_len)
         if not self._skips_idle_rows:
-            return _Run(self._decode, self._all_rows, tokens, 1)
+            return _Run(self._decode, self._all_rows, tokens, seq_len)
         batch = self._around(tokens)
         self._padded = self._padded + len(batch) - len(tokens) if len(batch) > len(tokens) else 0
         if self._padded >= _PADDING_PER_SWAP:
@@ -137,19 +136,21 @@ class SlotRunner(Runner):
             gap = next(row for row in batch if self._rows.index(row) not in tokens)
             self._swap(self._rows.index(gap), self._rows.index(batch[-1]))
             batch = self._around(tokens)
-        return _Run(self._decode, batch, tokens, 1)
+        return _Run(self._decode, batch, tokens, seq_len)
 
     def _around(self, slots: Collection[int]) -> range:
         rows = [self._rows[slot] for slot in slots]
         return range(min(rows), max(rows) + 1)
 
-    def _execute(self, run: _Run, num_logits: int, *, hand_over: bool) -> dict[int, np.ndarray]:
+    def _execute(self, run: _Run, is_all: bool, *, hand_over: bool) -> dict[int, np.ndarray]:
         if run.session is not self._holder:
             self._hand_over(run.session)
         cursors, rows = self._allocator.cursors, self._rows
         by_row = {rows[slot]: (cursors[slot], chunk) for slot, chunk in run.chunks.items()}
         if self._skips_idle_rows and (fresh := [row for row, (at, _) in by_row.items() if not at.length]):
             self._clear(fresh)
+        is_short = run.seq_len <= self._longest_step
+        num_logits = run.seq_len if is_short else max(map(len, run.chunks.values())) if is_all else 1
         feeds = self._feeds.padded(run.batch, by_row, run.seq_len, num_logits)
         if self._spec.interface.vision:
             feeds |= self._feeds.images([by_row[r][1] for r in sorted(by_row)], first_run=not self._has_run)
@@ -158,7 +159,9 @@ class SlotRunner(Runner):
         results = {}
         for slot, chunk in run.chunks.items():
             cursors[slot] = cursors[slot].after(chunk)
-            results[slot] = logits[rows[slot] - run.batch.start, -len(chunk.token_ids) :]
+            if chunk.tentative and not is_short:  # The graph keeps only a short run's tokens pending.
+                cursors[slot] = cursors[slot]._replace(tentative=0)
+            results[slot] = self._feeds.real_logits(logits[rows[slot] - run.batch.start], len(chunk))
         return results
 
     def _clear(self, rows: list[int]) -> None:

@@ -35,6 +35,10 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
 }
 
 
+class NotFiniteError(StageError):
+    """Logits hold a NaN or an infinity. Whatever raises this has changed nothing."""
+
+
 @dataclass(frozen=True)
 class Sampling:
     """The settings that decide how tokens are drawn."""
@@ -172,7 +176,7 @@ class Sampler:
         token = int(logits.argmax())
         # argmax stops at a NaN, so one element tells whether any overflowed.
         if not math.isfinite(logits[token]):
-            raise StageError(NOT_FINITE)
+            raise NotFiniteError(NOT_FINITE)
         if self._adjusts:
             logits = self._adjusted(logits)
             if not math.isfinite(logits[token := int(logits.argmax())]):
@@ -237,7 +241,7 @@ def token_logprobs(logits: np.ndarray, token_id: int, alternatives: int) -> Toke
     The logits are the model's own, before any penalty, mask or temperature.
     """
     if not math.isfinite(highest := float(logits.max())):
-        raise StageError(NOT_FINITE)
+        raise NotFiniteError(NOT_FINITE)
     normaliser = highest + math.log(np.exp(np.subtract(logits, highest, dtype=np.float32)).sum())
     top: list[int] = []
     if alternatives:

@@ -79,7 +79,8 @@ class Batcher:
             guesses, results = self._run_with_guesses(self.speculator, step, spans)
         else:
             guesses, results = {}, self._runner.run(spans, wanted)
-        updates = {r: self._advance(r, results[r.slot], guesses.get(r)) for r in step}
+        # A request whose guess has overflowed may be set aside, and so leave the step.
+        updates = {r: self._advance(r, results[r.slot], guesses.get(r)) for r in list(step)}
         if self.speculator and self.speculator.drafter:
             self.speculator.drafter.follow(step)
         if decodes:
@@ -97,7 +98,7 @@ class Batcher:
             wanted[request.slot] = len(own) + 1
         started = perf_counter()
         results = self._runner.run(spans, wanted)
-        speculator.costs.note_run(sum(map(len, spans.values())), perf_counter() - started)
+        speculator.note_run(list(map(len, spans.values())), perf_counter() - started)
         return guesses, results
 
     def _advance(

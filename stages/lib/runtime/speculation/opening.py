@@ -16,7 +16,7 @@ from stages.lib.runtime.speculation.drafters import Drafter, DraftModel
 from stages.lib.runtime.speculation.guessers import Forced, Lookup
 from stages.lib.runtime.speculation.head import DraftHead, HiddenStates
 from stages.lib.runtime.speculation.methods import check_takes_guesses, choose_methods, unused_draft
-from stages.lib.runtime.speculation.speculator import Speculator
+from stages.lib.runtime.speculation.speculator import PaddingSpeculator, Speculator
 from stages.lib.runtime.state.slots import whole_state_bytes
 
 
@@ -42,7 +42,7 @@ def open_guessing(
         options.speculation,
         [name for name in has if has[name]],
         sequences.why_no_guesses,
-        is_paged=sequences.allocator.takes_tentative,
+        is_paged=sequences.is_paged,
         has_same_bits=bundle.has_same_bits,
     )
     drafter: Drafter | None = None
@@ -54,10 +54,11 @@ def open_guessing(
         with _sharing(budget, spec, own) as share:
             shared = Sequences(spec, sessions[0], sessions[-1], budget - share)
             drafts = Sequences(own, session, session, share)
+        why_not = drafts.why_no_guesses or _why_not_beside(session, sessions[-1])
         if options.speculation == DRAFT:
-            check_takes_guesses(DRAFT, drafts.why_no_guesses, "this draft")
-        if drafts.why_no_guesses:
-            methods, note = tuple(m for m in methods if m != DRAFT), unused_draft(drafts.why_no_guesses)
+            check_takes_guesses(DRAFT, why_not, "this draft")
+        if why_not:
+            methods, note = tuple(m for m in methods if m != DRAFT), unused_draft(why_not)
         else:
             sequences, stops = shared, program.facts.stop_token_ids
             drafter = DraftModel(drafts, program.facts.vocab_size, facts.vocab_size, stops)
@@ -68,7 +69,12 @@ def open_guessing(
             drafter = DraftHead(head.sequences(spec.draft_head, share), head, model)
     # Every method also takes the tokens that a grammar forces.
     guessers = (Forced, Lookup) if "lookup" in methods else (Forced,)
-    return Guessing(sequences, Speculator(sequences, guessers, drafter) if methods else None, methods, note)
+    kind = PaddingSpeculator if spec.static_shapes else Speculator
+    return Guessing(sequences, kind(sequences, guessers, drafter) if methods else None, methods, note)
+
+
+def _why_not_beside(drafter: Session, model: Session) -> str:
+    return drafter.why_not_beside(model) if hasattr(drafter, "why_not_beside") else ""
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from bisect import bisect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from time import perf_counter
 
 import numpy as np
@@ -18,6 +19,8 @@ _CONFIDENCES = (0.3, 0.5, 0.7, 0.9)
 """These divide a drafter's guesses into grades, by the probability that it gives them itself."""
 _CHANCE_BY_CONFIDENCE = (0.3, 0.5, 0.7, 0.85, 0.95)
 _CHANCE_OF_DRAFT = 0.8
+_COST_OF_COLUMN = 0.1
+"""The first estimate of what one more token in every row costs a device, whose arithmetic is ample."""
 
 Chains = dict[ScheduledRequest, list[Guess]]
 
@@ -53,10 +56,16 @@ class Speculator:
         """Return the guesses to run after each request's last token. Their state has been reserved."""
         limits = {request: most for request in requests if (most := self._limit(request))}
         chains = {request: self._best_chain(request, most) for request, most in limits.items()}
-        forecast = Forecast(len(requests), self.costs.of_run(len(requests)))
+        forecast = Forecast(len(requests), self.costs.of_run(self._size([1] * len(requests))))
         if self.drafter:
             self._draft(self.drafter, chains, limits, forecast)
-        return self._choose(chains, forecast)
+        # A guess takes only memory that is free. It never displaces a request or a kept prefix.
+        chosen, reserve = self._choose(chains, forecast), self._allocator.reserve
+        return {r: tokens for r, tokens in chosen.items() if reserve(r.slot, r.length + len(tokens))}
+
+    def note_run(self, lengths: Sequence[int], seconds: float) -> None:
+        """Take note of how long a decode step took, whose requests ran so many tokens each."""
+        self.costs.note_run(self._size(lengths), seconds)
 
     def release_ended(self) -> None:
         """Forget the requests that no longer have a slot."""
@@ -70,10 +79,15 @@ class Speculator:
         if self.drafter:
             self.drafter.clear()
 
+    def _size(self, lengths: Sequence[int]) -> int:
+        """Return the number of tokens by which the cost of such a step is reckoned."""
+        return sum(lengths)
+
     def _limit(self, request: ScheduledRequest) -> int:
         """No guess passes the answer's limit, or the length at which LongRoPE rotates every key anew."""
         completion, original = request.completion, self._allocator.original_context or 0
-        most = min(self._most, completion.max_new_tokens - len(completion.token_ids) - 1)
+        left = completion.max_new_tokens - len(completion.token_ids) - 1
+        most = min(self._most, left) if completion.takes_guesses else 0
         return min(most, original - request.length) if request.length <= original else most
 
     def _record(self, request: ScheduledRequest) -> _Record:
@@ -101,7 +115,7 @@ class Speculator:
                 drafted[request], grades[request] = [], []
         going = list(drafted)
         while going := self._worth_drafting({request: drafted[request] for request in going}, ahead):
-            started = perf_counter()
+            started, size = perf_counter(), self._size([1] * len(going))
             logits = drafter.logits({request: [g.token for g in drafted[request]] for request in going})
             for request, own in logits.items():
                 token, grade = _likeliest(own)
@@ -110,9 +124,9 @@ class Speculator:
                 grades[request].append((token, grade))
                 ahead.add(chance, costs.per_token)
             if len(logits) == len(going):  # Otherwise it is still reading a prompt.
-                costs.note_draft(len(going), perf_counter() - started)
+                costs.note_draft(size, perf_counter() - started)
             for each in (forecast, ahead):
-                each.add(0, costs.drafting * costs.of_run(len(going)))
+                each.add(0, costs.drafting * costs.of_run(size))
             going = [request for request in logits if len(drafted[request]) < limits[request]]
         for request, chain in drafted.items():
             record, position = records[request], len(request.completion.token_ids)
@@ -143,9 +157,47 @@ class Speculator:
                 break
             forecast.add(guess.chance, per_token)
             chosen.setdefault(request, []).append(guess.token)
-        # A guess takes only memory that is free. It never displaces a request or a kept prefix.
-        reserve = self._allocator.reserve
-        return {r: tokens for r, tokens in chosen.items() if reserve(r.slot, r.length + len(tokens))}
+        return chosen
+
+
+class PaddingSpeculator(Speculator):
+    """Where shapes are fixed, one guess costs a step as much as all. So it takes all of them, or none."""
+
+    def __init__(
+        self,
+        sequences: Sequences,
+        guessers: Sequence[Callable[[Completion], Guesser]],
+        drafter: Drafter | None = None,
+    ) -> None:
+        super().__init__(sequences, guessers, drafter)
+        self._step_lengths = sequences.runner.step_lengths
+        self.costs.per_token = _COST_OF_COLUMN
+
+    def _size(self, lengths: Sequence[int]) -> int:
+        return self._step_lengths[-1 if max(lengths, default=1) > 1 else 0]
+
+    @property
+    def _cost_of_checking(self) -> float:
+        return self.costs.per_token * (self._step_lengths[-1] - self._step_lengths[0])
+
+    def _worth_drafting(self, drafted: Chains, ahead: Forecast) -> list[ScheduledRequest]:
+        """Start only if whole chains are likely to repay the check. After that, a guess costs one run."""
+        run = self.costs.drafting * self.costs.of_run(self._step_lengths[0])
+        chances = {request: self._records[request].drafted.chances[0] for request in drafted}
+        if any(drafted.values()):
+            is_repaid = ahead.gains_by(sum(_chance(drafted[r]) * chances[r] for r in drafted), run)
+        else:
+            gains = accumulate(sum(each**n for each in chances.values()) for n in range(1, self._most + 1))
+            is_repaid = any(
+                ahead.gains_by(x, self._cost_of_checking + n * run) for n, x in enumerate(gains, 1)
+            )
+        return list(drafted) if is_repaid else []
+
+    def _choose(self, chains: Chains, forecast: Forecast) -> dict[ScheduledRequest, list[int]]:
+        gain = sum(guess.chance for chain in chains.values() for guess in chain)
+        if not forecast.gains_by(gain, self._cost_of_checking):
+            return {}
+        return {request: [guess.token for guess in chain] for request, chain in chains.items() if chain}
 
 
 def _chance(chain: Sequence[Guess]) -> float:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stages.lib.ir.forms import ContextForms
 from stages.lib.ir.interface import Port
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.states import POSITION_AXIS
@@ -63,7 +64,8 @@ class SlotAllocator(Allocator[_Copies]):
         elif slot_bytes:
             check_budget(budget, slot_bytes, f"one request of {ctx_len} tokens")
             slots = min(slots, budget // slot_bytes)
-        super().__init__(spec, {_kind(port) for port in states}, slots, budget)
+        super().__init__(spec, {_kind(port, spec.context) for port in states}, slots, budget)
+        self.takes_tentative = spec.context.guesses > 0
         self.used_bytes = self._slots_bytes = slots * slot_bytes
         self.copies_cheaply = on_host
         if not on_host:
@@ -203,9 +205,9 @@ def _is_most_of(part: int, whole: int) -> bool:
     return (whole - part) * _COPIES_PER_PREFILL <= whole
 
 
-def _kind(state: Port) -> Kind:
+def _kind(state: Port, context: ContextForms) -> Kind:
     if state.state == "window":
-        return Window(int(state.shape[POSITION_AXIS]))
+        return Window(int(state.shape[POSITION_AXIS]) - context.spare_places)
     return Full() if state.state == "full" else Recurrent()
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from fractions import Fraction
 from pathlib import Path
 from threading import RLock
 from weakref import WeakSet
@@ -20,8 +21,9 @@ from stages.lib.targets.ai100.device import sdk
 from stages.lib.targets.ai100.device.driver import LoadedProgram, Shape
 from stages.lib.targets.ai100.device.placement import Placement
 
+_WHOLE = Fraction(1)
 _loaded: WeakSet["CardSession"] = WeakSet()
-"""This process's sessions on cards, which take turns where they share a device."""
+"""This process's sessions on cards, which take turns on a device that has too few cores for them all."""
 _changing_turns = RLock()
 """This is held to change which sessions are loaded or active, since each program has a thread of its own."""
 
@@ -48,7 +50,8 @@ def open_session(part: PartFiles, options: RunOptions) -> Session:
         taken = {number for session in _loaded for number in session.device_ids}
     if not (ids := placement.choose(ready, options.devices(spec.part.name), taken)):
         return _on_host(folder, spec, options, f"this machine does not have {placement}")
-    return CardSession(LoadedProgram(part.binary.absolute(), ids, options.sdk_root), spec)
+    share = Fraction(placement.num_cores, min(device.cores for device in ready if device.id in ids))
+    return CardSession(LoadedProgram(part.binary.absolute(), ids, options.sdk_root), spec, share)
 
 
 def _on_host(folder: Path, spec: ProgramSpec, options: RunOptions, reason: str) -> Session:
@@ -68,7 +71,9 @@ class CardSession:
 
     state_on_host = False
 
-    def __init__(self, program: LoadedProgram, spec: ProgramSpec) -> None:
+    def __init__(self, program: LoadedProgram, spec: ProgramSpec, share: Fraction = _WHOLE) -> None:
+        """`share` is the part of each device's cores that the program takes."""
+        self._share = share
         self.runner = f"Cloud AI 100 (device {', '.join(map(str, program.device_ids))})"
         self.device_ids = program.device_ids
         self._program, self._home = never_freed_in_forks(program), HomeProcess()
@@ -121,6 +126,14 @@ class CardSession:
             self._state_matters, self._fetched = False, {}
             self._unsent = {name: self._unsent[name] for name in self._unskippable}
 
+    def why_not_beside(self, other: object) -> str:
+        if isinstance(other, CardSession) and self._in_the_way([other]):
+            return (
+                "it would take turns with the model on a device, and move all state at every guess. Give it "
+                "another device, or build with an hw.num_cores at which both fit"
+            )
+        return ""
+
     def close(self) -> None:
         if not self._home.is_current:  # The devices are the parent's.
             return
@@ -160,10 +173,13 @@ class CardSession:
             self._program.deactivate()
 
     def _rivals(self) -> list["CardSession"]:
-        """Return the active sessions that share a device with this one."""
-        return [
-            other for other in _loaded if other._program.active and {*self.device_ids} & {*other.device_ids}
-        ]
+        """Return the active sessions that leave this one too few cores."""
+        return self._in_the_way([other for other in _loaded if other._program.active])
+
+    def _in_the_way(self, others: Collection["CardSession"]) -> list["CardSession"]:
+        by_device = ([other for other in others if number in other.device_ids] for number in self.device_ids)
+        crowded = (own for own in by_device if self._share + sum(other._share for other in own) > 1)
+        return list(dict.fromkeys(other for own in crowded for other in own))
 
     def _padding(self) -> Tensors:
         """Return the inputs of the shortest run that changes no state."""

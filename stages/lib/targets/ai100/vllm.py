@@ -57,6 +57,8 @@ def write_vllm_settings(out: Path, export: Path, spec: ProgramSpec, hardware: Ha
     if spec.specializations[0].get("vision_size", shapes.prefill_seq_len) < shapes.prefill_seq_len:
         # Two images could meet in a chunk, and vLLM would cut off the features that do not fit.
         arguments["limit_mm_per_prompt"] = {"image": 1}
+    if guesses := spec.context.guesses:
+        arguments["speculative_config"] = {"method": "ngram", "num_speculative_tokens": guesses}
     VllmSettings(arguments, tuple(_obstacles(export, spec, shapes))).write(out)
 
 
@@ -76,6 +78,8 @@ def _obstacles(export: Path, spec: ProgramSpec, shapes: Shapes) -> Iterator[str]
     if SEQUENCE_LENGTHS in spec.interface.names:
         original = spec.interface.original_context
         yield f"vLLM sends no lengths for LongRoPE to switch by. Build with ctx_len={original} or less."
+    if spec.context.guesses and spec.interface.vision is not None:
+        yield "vLLM checks no guesses for a model that takes images. Remove the keys under speculation."
     if spec.interface.vision is None and _has_mrope(export):
         yield "vLLM sends this model four rows of positions, which need its tower. Remove model.vision=false."
 

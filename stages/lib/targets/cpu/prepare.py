@@ -18,7 +18,7 @@ from stages.lib.ir.patterns import prune
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.relowering import KERNELS_FILE, lower_again
 from stages.lib.ir.weight_spec import HEAD_GRAPH_FILE
-from stages.lib.targets.cpu import own
+from stages.lib.targets.cpu import own, stock
 from stages.lib.targets.cpu.attaching import AdaptableMatrices
 from stages.lib.targets.cpu.caches import narrow_caches
 from stages.lib.targets.cpu.library import LAYERED_GRAPH, LAYERED_HEAD, OWN_GRAPH, OWN_HEAD
@@ -42,18 +42,19 @@ def prepare(out: Path, export: Path, spec: ProgramSpec, *, fp16_cache: bool) -> 
             narrow_caches(model)
         return serialised(model)
 
-    (out / spec.graph).parent.mkdir()
-    (out / spec.graph).write_bytes(finished(ir.load(export / GRAPH_FILE)))
+    plain, forms = out / spec.graph, Forms(context=spec.context)
+    plain.parent.mkdir(exist_ok=True)
+    plain.write_bytes(finished(ir.load(plain if spec.context.guesses else export / GRAPH_FILE)))
     adapters = AdapterInputs() if spec.part.graph.keeps_state else None
     if spec.part.graph.packs_texts:
         ours = _lower_packed(export)
     else:
-        ours = _lower(export, KERNELS_FILE, adapters, paged=spec.shapes is not None)
+        ours = _lower(export, KERNELS_FILE, forms, adapters, paged=spec.shapes is not None)
     if ours:
         if adapters:
             AdaptableMatrices(tuple(adapters.numbers)).write(out)
         graphs = {(LAYERED_GRAPH, OWN_GRAPH): ours}
-        if spec.part.decodes and (head := _lower(export, HEAD_GRAPH_FILE, None, paged=True)):
+        if spec.part.decodes and (head := _lower(export, HEAD_GRAPH_FILE, forms, None, paged=True)):
             graphs[LAYERED_HEAD, OWN_HEAD] = head
             for model in (ours, head):
                 _give_final_hidden(model.graph)
@@ -84,14 +85,19 @@ def _lower_packed(export: Path) -> ir.Model | None:
     return lowered[0]
 
 
-def _lower(export: Path, name: str, adapters: AdapterInputs | None, *, paged: bool) -> ir.Model | None:
+def _lower(
+    export: Path, name: str, forms: Forms, adapters: AdapterInputs | None, *, paged: bool
+) -> ir.Model | None:
     """Lower with our own dialect. If any state is left to other operators, then all of it lies in rows."""
     dialect = own.dialect(Pools() if paged else PaddedRows(), adapters)
-    if (lowered := lower_again(export, dialect, Forms(), name)) is None:
+    if forms.context.guesses and not paged:  # Our operators keep tokens pending only in a pool.
+        recurrent = {op: stock.DIALECT.kernels[op] for op in ("CausalConv", "DeltaRule", "LinearAttention")}
+        dialect = replace(dialect, kernels={**dialect.kernels, **recurrent})
+    if (lowered := lower_again(export, dialect, forms, name)) is None:
         return None
     model, interface = lowered
     if paged and (interface.states or SPANS not in interface.names):
-        return _lower(export, name, adapters, paged=False)
+        return _lower(export, name, forms, adapters, paged=False)
     # The session retains an image's features itself, so no run needs to copy them.
     copies = {port.name + RETAINED for port in interface.inputs if not port.state}
     model.graph.outputs[:] = [port for port in model.graph.outputs if port.name not in copies]

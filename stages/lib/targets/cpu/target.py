@@ -7,8 +7,10 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from stages.errors import InputError
+from stages.lib.ir.forms import ContextForms, Forms
 from stages.lib.ir.interface import GRAPH_FILE
 from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.models.facts import ModelFacts
 from stages.lib.parts import Part
 from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.bundle import BINARY_FOLDER, PartFiles
@@ -57,7 +59,7 @@ class Cpu(Target[Settings, Hardware]):
     code = MappingProxyType(
         {
             "export": Code((f"{__package__}.stock",)),
-            "prepare": Code((f"{__package__}.prepare",), ("onnx", "onnx-ir")),
+            "prepare": Code((f"{__package__}.prepare", f"{__package__}.stock"), ("onnx", "onnx-ir")),
             "validate": Code((f"{__package__}.inspecting",), ("onnxruntime", "onnx", "onnx-ir")),
         }
     )
@@ -86,6 +88,10 @@ class Cpu(Target[Settings, Hardware]):
         from stages.lib.targets.cpu.stock import DIALECT
 
         return DIALECT
+
+    def forms(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> Forms | None:
+        """The plain graph is the export's, unless its state must be able to drop guesses."""
+        return Forms(context=ContextForms(guesses=options.part.guesses)) if options.part.guesses else None
 
     def prepare(
         self, out: Path, export: Path, spec: ProgramSpec, hardware: Hardware, progress: Progress

@@ -25,7 +25,8 @@ def sizing(facts: ModelFacts, options: CompileOptions[None], adapter: Adapter) -
         # A program with slots has one more, in which it prefills.
         rows = shapes.slots + (shapes.slots > 1 and shapes.full_batch_size is not None)
         parameters = sizes.parameters
-        state = rows * (_keys_and_values(facts, shapes.ctx_len, cache_length(shapes)) + sizes.recurrent_state)
+        places = cache_length(shapes, options.part.guesses)
+        state = rows * (_keys_and_values(facts, shapes.ctx_len, places) + sizes.recurrent_state)
         tokens = shapes.prefill_seq_len * (1 if shapes.full_batch_size else shapes.batch_size)
         activations = tokens * max(layout.widest_product, 2 * facts.experts * layout.expert_width)
     width = options.precision.bytes_per_weight

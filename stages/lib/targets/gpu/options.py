@@ -38,11 +38,12 @@ def allows_software(options: RunOptions) -> bool:
     return in_config or os.environ.get(ALLOW_SOFTWARE) == "1"
 
 
-def pads_chunks(shapes: Shapes) -> bool:
-    """Say whether a prefill has several rows, so that the shorter ones are padded."""
-    return shapes.full_batch_size is None and shapes.batch_size > 1
+def most_padding(shapes: Shapes, guesses: int) -> int:
+    """Return the most padding that a row gets after its tokens, where a run has several rows of several."""
+    prefills_together = shapes.full_batch_size is None and shapes.batch_size > 1
+    return shapes.prefill_seq_len if prefills_together else guesses * (shapes.slots > 1)
 
 
-def cache_length(shapes: Shapes) -> int:
+def cache_length(shapes: Shapes, guesses: int) -> int:
     """Return the places in a cache. Attention writes a chunk's padding too, which needs room at the end."""
-    return shapes.ctx_len + shapes.prefill_seq_len * pads_chunks(shapes)
+    return shapes.ctx_len + most_padding(shapes, guesses)

@@ -64,10 +64,12 @@ def _bring_shapes_over(op: GraphBuilder, node: ir.Node, origins: Origins) -> Seq
     for index, value in enumerate(node.inputs if node.op_type in ELEMENTWISE else ()):
         if value is not None and (origin := origins[value]).source == "shape" and origin.is_single:
             assert origin.dtype is not None
-            start, one = op.Reshape(value, np.zeros(0, np.int64)), np.ones((), origin.dtype.numpy())
-            node.replace_input_with(
-                index, op.Reshape(op.Range(start, op.Add(start, one), one), op.Shape(value))
-            )
+            is_flag = origin.dtype == ir.DataType.BOOL
+            number = op.to_int(value) if is_flag else value
+            start = op.Reshape(number, np.zeros(0, np.int64))
+            one = np.ones((), np.int64 if is_flag else origin.dtype.numpy())
+            brought = op.Reshape(op.Range(start, op.Add(start, one), one), op.Shape(number))
+            node.replace_input_with(index, op.Greater(brought, 0) if is_flag else brought)
     return ()
 
 

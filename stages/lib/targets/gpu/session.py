@@ -22,7 +22,7 @@ from stages.lib.runtime.session import Tensors
 from stages.lib.targets.gpu import provider
 from stages.lib.targets.gpu.adapter import Adapter, gibibytes
 from stages.lib.targets.gpu.discovery import usable_adapter
-from stages.lib.targets.gpu.options import LARGEST_BUFFER, pads_chunks
+from stages.lib.targets.gpu.options import LARGEST_BUFFER, most_padding
 from stages.lib.targets.gpu.origins import Origins
 from stages.lib.targets.gpu.provider import allocate, download, upload, using_device
 from stages.lib.targets.gpu.slots import SlotStage
@@ -151,10 +151,10 @@ class GpuSession:
             if "graph capture" not in str(error):
                 raise
             self._session, self.captures = provider.load(graph, weights), False
-            if spec.shapes and pads_chunks(spec.shapes):
+            if spec.shapes and most_padding(spec.shapes, spec.context.guesses):
                 raise UnsupportedError(
-                    f"{' '.join(self.notes)} Without capture it cannot prefill a batch. Use full_batch_size "
-                    "in place of batch_size."
+                    f"{' '.join(self.notes)} Without capture it cannot prefill a batch or check its guesses. "
+                    "Use full_batch_size in place of batch_size, and speculation.method=off."
                 ) from error
 
     def _run_once(self, feeds: Tensors, state: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -82,7 +82,7 @@ class Gpu(Target[Settings, None]):
     def forms(self, facts: ModelFacts, options: CompileOptions[None]) -> Forms:
         if (shapes := options.shapes) is None:
             return Forms()
-        context = ContextForms(window_states=True, ctx_len=shapes.ctx_len)
+        context = ContextForms(window_states=True, ctx_len=shapes.ctx_len, guesses=options.part.guesses)
         return Forms(positions=shapes.ctx_len, rows=shapes.slots, context=context)
 
     def prepare(self, out: Path, export: Path, spec: ProgramSpec, hardware: None, progress: Progress) -> None:

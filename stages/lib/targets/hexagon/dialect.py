@@ -32,6 +32,10 @@ class _WholeRows(StateAccess):
         """Leave the empty places as they are, since attention masks them."""
         return state if slots is None else op.Gather(state, op.Squeeze(slots, [1]))
 
+    def read_slots(self, op: GraphBuilder, state: Value, slots: Value, name: str, *shape: int) -> Value:
+        """For some shapes of state, the NPU's GatherND of several rows reads its indices wrongly."""
+        return op.Gather(state, op.Squeeze(slots, [1]))
+
 
 def _holds(role: Role, blocks: Blocks) -> bool:
     return blocks.size in (16, 32, 64, 128)

@@ -18,7 +18,7 @@ from stages.lib.ir.patterns import prune, rewrite
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.targets.hexagon.layout import Layout, Variant
 from stages.lib.targets.shared.host import ort
-from stages.lib.targets.shared.kernels.recurrence import STEP_OR_BLOCKS
+from stages.lib.targets.shared.kernels.state import SHORT_OR_LONG
 
 _Types = dict[str, tuple[ir.DataType, Sequence[int]]]
 """Holds the type and the shape of tensors by their names."""
@@ -32,11 +32,13 @@ def write_pieces(model: ir.Model, spec: ProgramSpec, binary_bytes: int, out: Pat
     states = {port.name for port in spec.interface.states}
     for name, symbols in zip(_variant_names(spec), spec.specializations, strict=True):
         names = [f"{name}.{number}" for number in range(len(spans))] if len(spans) > 1 else [name]
-        pieces = {piece: (span, 1) for piece, span in zip(names, spans, strict=True)}
-        has_all_logits = NUM_LOGITS in spec.interface.names and symbols["seq_len"] > 1
+        is_step = symbols.get("seq_len", 1) <= spec.context.longest_step
+        num_logits = symbols.get("seq_len", 1) if is_step else 1
+        pieces = {piece: (span, num_logits) for piece, span in zip(names, spans, strict=True)}
+        has_all_logits = NUM_LOGITS in spec.interface.names and not is_step
         if all_logits := "all_logits" if has_all_logits else None:
             pieces[all_logits] = spans[-1][-1:], symbols["seq_len"]
-        for piece, graph in _cut(model, symbols, pieces, states).items():
+        for piece, graph in _cut(_in_one_form(model, is_step), symbols, pieces, states).items():
             (out / f"{piece}.onnx").write_bytes(serialised(graph))
         variants.append(Variant(symbols, tuple(names), all_logits))
     binaries = list(zip(*(variant.pieces for variant in variants), strict=True))
@@ -47,7 +49,7 @@ def write_pieces(model: ir.Model, spec: ProgramSpec, binary_bytes: int, out: Pat
 def _variant_names(spec: ProgramSpec) -> list[str]:
     count, part = len(spec.specializations), spec.part
     if part.graph.keeps_state:
-        return (["prefill"] * part.prefills + ["decode"] * part.decodes)[:count]
+        return (["prefill"] * part.prefills + ["decode", "check"] * part.decodes)[:count]
     return [f"variant{number}" for number in range(count)]
 
 
@@ -112,14 +114,17 @@ def _fix_shapes(model: ir.Model, symbols: dict[str, int], num_logits: int) -> No
         assert port.shape is not None
         port.shape = ir.Shape([dim if isinstance(dim, int) else lengths[str(dim)] for dim in port.shape])
 
-    def one_form(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
-        """The compiler would compute both of a recurrence's forms, and then choose."""
-        if node.doc_string != STEP_OR_BLOCKS:
-            return None
-        return op.Identity(node.inputs[1 if symbols["seq_len"] == 1 else 2])
 
-    for function in model.functions.values():
+def _in_one_form(model: ir.Model, is_step: bool) -> ir.Model:
+    """Return a copy with one of each recurrence's forms. The compiler would compute both, and then choose."""
+
+    def one_form(op: GraphBuilder, node: ir.Node) -> ir.Value | None:
+        return op.Identity(node.inputs[1 if is_step else 2]) if node.doc_string == SHORT_OR_LONG else None
+
+    copy = model.clone()
+    for function in copy.functions.values():
         rewrite(function.graph, one_form)
+    return copy
 
 
 def _keep_stages(graph: ir.Graph, span: range, wanted: Collection[str]) -> set[str]:

@@ -92,7 +92,7 @@ class Hexagon(Target[Settings, Hardware]):
             positions=shapes.ctx_len,
             # In the dense form the compiler would unpack quantised experts beforehand.
             experts=cheapest_form((GATHERED, *PACKED), tokens, facts.experts or 1, k),
-            context=ContextForms(window_states=True, ctx_len=shapes.ctx_len),
+            context=ContextForms(window_states=True, ctx_len=shapes.ctx_len, guesses=options.part.guesses),
         )
 
     def prepare(

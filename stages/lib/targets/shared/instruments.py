@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 import onnx_ir as ir
 
 from stages.lib.ir.builder import GraphBuilder
-from stages.lib.ir.interface import NUM_LOGITS, Port
+from stages.lib.ir.interface import LOGITS_TO_KEEP, NUM_LOGITS, Port
 from stages.lib.ir.layers import LAYERS, layer_calls
 from stages.lib.ir.paging import LOGIT_TOKENS
 from stages.lib.targets.inspection import CHOSEN, FORCED, PEAK
@@ -45,7 +45,9 @@ def give_all_logits(model: ir.Model) -> tuple[Port, ...]:
 
     Nothing changes in a graph that has that input already, or that picks its last token in another way.
     """
-    graph = model.graph
+    graph, added = model.graph, (Port(NUM_LOGITS, "int64", ()),)
+    if any(value.name == LOGITS_TO_KEEP for value in graph.inputs):
+        return added  # On the host that input may have any length, and the runtime makes it `num_logits`.
     *_, last_layer = layer_calls(graph).values()
     after = list(graph)[list(graph).index(last_layer) :]
     gathers = [node for node in after if node.op_type == "GatherND"]
@@ -57,7 +59,7 @@ def give_all_logits(model: ir.Model) -> tuple[Port, ...]:
     gather.replace_input_with(1, op.Max(op.Sub(gather.inputs[1], back), 0))
     graph.insert_before(gather, op.nodes)
     graph.outputs[0].shape = None
-    return (Port(NUM_LOGITS, "int64", ()),)
+    return added
 
 
 def record_peaks(model: ir.Model, norms: Collection[str]) -> None:

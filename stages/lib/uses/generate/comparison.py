@@ -55,7 +55,9 @@ class LogitComparison:
         if options.emulated_runs is not None:
             report = replace(report, notes=(*report.notes, _what_was_emulated(self._shipped)))
         report = judge_cost(report, cost, harness.spec.precision, options)
-        return judge_guessing(report, harness, drift_budget(options, harness.spec.precision))
+        budget = drift_budget(options, harness.spec.precision)
+        runs_whole = options.runs_binary or not self._found.is_layerwise
+        return judge_guessing(report, harness, budget, runs_whole=runs_whole)
 
     def short_probe(self) -> ShortProbe:
         return _short_probe(self._harness, self._shipped, self._reference)

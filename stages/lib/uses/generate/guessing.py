@@ -19,17 +19,22 @@ _PROMPT = 28
 _CASE = "right and wrong guesses of speculative decoding"
 
 
-def judge_guessing(report: ValidationReport, harness: Harness, budget: float) -> ValidationReport:
+def judge_guessing(
+    report: ValidationReport, harness: Harness, budget: float, *, runs_whole: bool
+) -> ValidationReport:
     """Add whether the program gives the same bits with guesses, which `speculation.method=auto` requires.
 
     A method that was asked for by name may differ in the last digits, and fails the build past `budget`.
+    `runs_whole` says whether this machine can open the program with all its layers.
     """
     method = harness.decode_spec.part.speculation
-    is_asked = method not in ("auto", "off")
+    is_asked = method not in ("auto", "off") or (harness.spec.context.guesses > 0 and not harness.is_paged)
     if method == "mtp":
         check_takes_guesses(method, "" if harness.is_paged else HEAD_NEEDS_OUR_KERNELS)
     if not (is_asked or harness.is_paged):
         return report
+    if not (runs_whole or harness.is_paged):
+        return report.having_tried({_CASE: False})
     with harness.opened(None, Recording()) as sequences:
         if is_asked:
             check_takes_guesses(method, sequences.why_no_guesses)

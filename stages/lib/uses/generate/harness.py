@@ -81,7 +81,7 @@ class Harness:
                 inputs = (*spec.interface.inputs, *sessions[0].added_inputs)
                 spec = replace(spec, interface=replace(spec.interface, inputs=inputs))
             sequences = Sequences(spec, sessions[0], sessions[-1])
-            self.is_paged = sequences.allocator.takes_tentative
+            self.is_paged = sequences.is_paged
             yield sequences
 
     def head_logits(self, token_ids: Sequence[int], hidden: np.ndarray) -> np.ndarray:

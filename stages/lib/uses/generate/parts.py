@@ -2,7 +2,14 @@
 
 from dataclasses import replace
 
-from stages.lib.ir.interface import COMP_CTX_LENGTHS, FEATURES, HEAD_HIDDEN, LORA_IDS, SEQUENCE_LENGTHS
+from stages.lib.ir.interface import (
+    COMP_CTX_LENGTHS,
+    FEATURES,
+    HEAD_HIDDEN,
+    LOGITS_TO_KEEP,
+    LORA_IDS,
+    SEQUENCE_LENGTHS,
+)
 from stages.lib.models.facts import VisionFacts
 from stages.lib.parts import Graph, Part, Speculation
 
@@ -17,6 +24,7 @@ _LANGUAGE = Graph(
         "image_idx_output",
         "batch_index",
         COMP_CTX_LENGTHS,
+        LOGITS_TO_KEEP,
         LORA_IDS,
         SEQUENCE_LENGTHS,
     ),
@@ -52,13 +60,15 @@ def generation_parts(
     *,
     disaggregated: bool,
     has_head: bool = False,
+    guesses: int = 0,
 ) -> tuple[Part, ...]:
     """Return the language half's parts, and then the tower's if the model is built with one."""
     graph = replace(_LANGUAGE, draft_head=_HEAD if has_head else None)
     if vision is not None:
         graph = replace(graph, arguments={"takes_images": True})
     *earlier, last = (
-        replace(part, graph=graph) for part in ((PREFILL, DECODE) if disaggregated else (LANG,))
+        replace(part, graph=graph, guesses=guesses)
+        for part in ((PREFILL, DECODE) if disaggregated else (LANG,))
     )
     language = (*earlier, replace(last, speculation=speculation))
     if vision is None:

@@ -6,7 +6,8 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from stages.errors import InputError
-from stages.lib.parts import Part
+from stages.lib.ir.paging import MOST_TENTATIVE
+from stages.lib.parts import Part, Speculation
 from stages.lib.runtime.bundle import DRAFT, Bundle
 from stages.lib.runtime.options import RunOptions
 from stages.lib.uses.generate.parts import generation_parts
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from stages.lib.probes.comparison import Comparison, ReferenceRun, ValidationRun
     from stages.lib.request import Request
     from stages.lib.runtime.program import Program
+
+_COMPILED_GUESSES = 3
+"""With fixed shapes a step pays for every guess that it could check, so by default they are few."""
 
 
 class Generate(Use):
@@ -38,14 +42,20 @@ class Generate(Use):
 
     def parts(self, request: "Request") -> tuple[Part, ...]:
         vision = request.known_facts.vision if request.known_facts else None
-        config = request.config
-        is_split, has_head = config.mode == "disaggregated", _builds_head(request)
-        return generation_parts(vision, config.speculation.method, disaggregated=is_split, has_head=has_head)
+        return generation_parts(
+            vision,
+            _method(request),
+            disaggregated=request.config.mode == "disaggregated",
+            has_head=_builds_head(request),
+            guesses=_guesses(request),
+        )
 
     def companions(self, request: "Request") -> Mapping[str, Sequence[str]]:
         settings = request.config.speculation
         overrides = [f"model={settings.model}", "model.vision=false", "mode=combined"]
         overrides += [f"precision={settings.precision}"] if settings.precision else []
+        # A draft drops its own wrong guesses, so its graph needs the same forms.
+        overrides += [f"speculation.guesses={guesses}"] if (guesses := _guesses(request)) else []
         return {DRAFT: overrides} if settings.model else {}
 
     def check_companion(self, name: str, model: Path, companion: Path) -> None:
@@ -75,6 +85,28 @@ class Generate(Use):
         from stages.lib.uses.generate.short_probe import check_program
 
         return check_program(short_probe, program, options)
+
+
+def _method(request: "Request") -> Speculation:
+    """Where shapes are fixed, `auto` never guesses. So there, to name a draft is to ask for it."""
+    settings = request.config.speculation
+    is_implied = settings.method == "auto" and settings.model and request.target.static_shapes
+    return "draft" if is_implied else settings.method
+
+
+def _guesses(request: "Request") -> int:
+    """Return how many guesses a decode step is built to check. By default, `auto` builds for none."""
+    asked, method = request.config.speculation.guesses, _method(request)
+    if method == "off" or (method == "auto" and not asked):
+        return 0
+    # A compiled program tells a step from a chunk of a prompt by its length.
+    is_static, chunk = request.target.static_shapes, request.shapes.prefill_seq_len
+    if (most := chunk - 1 - is_static) < (asked or 1):
+        raise InputError(
+            f"prefill_seq_len is {chunk}, which leaves no room for the guesses of speculative decoding. "
+            f"Give {(asked or 1) + 1 + is_static} or more, or speculation.method=off."
+        )
+    return asked or min(_COMPILED_GUESSES if is_static else MOST_TENTATIVE, most)
 
 
 def _builds_head(request: "Request") -> bool:

@@ -29,8 +29,9 @@ class Watched(Completion):
     seen_logits = ()
 
     def advance(self, logits):
+        update = super().advance(logits)
         self.seen_logits += (logits.copy(),)
-        return super().advance(logits)
+        return update
 
 
 def request(prompt, count, index=0, stops=(), on_update=None, constraint=None, **decoding):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from stages.lib.ir.builder import GraphBuilder
-from stages.lib.ir.interface import COMP_CTX_LENGTHS
+from stages.lib.ir.interface import COMP_CTX_LENGTHS, LOGITS_TO_KEEP
 from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_spec import KERNELS, WeightSpec
 from stages.lib.models.facts import LayerLayout, ModelFacts, Sizes, VisionFacts
@@ -23,10 +23,18 @@ _DECODER = Graph(
     "",
     ("input_ids", "position_ids"),
     ("logits",),
-    optional_ports=("vision_embeds", "image_idx", "image_idx_output", "batch_index", COMP_CTX_LENGTHS),
+    optional_ports=(
+        "vision_embeds",
+        "image_idx",
+        "image_idx_output",
+        "batch_index",
+        COMP_CTX_LENGTHS,
+        LOGITS_TO_KEEP,
+    ),
     keeps_state=True,
 )
 COMBINED = Part("combined", _DECODER, prefills=True, decodes=True)
+GUESSING = Part("guessing", _DECODER, prefills=True, decodes=True, guesses=3)
 DECODE_ONLY = Part("decode_only", _DECODER, decodes=True)
 TOWER = Part(
     "tower", Graph("tower", "", ("pixel_values", "image_grid_thw"), ("vision_embeds",), is_tower=True)

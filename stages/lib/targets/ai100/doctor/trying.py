@@ -162,4 +162,7 @@ def results(spec: ProgramSpec, session: Session) -> np.ndarray:
         sequences = Sequences(spec, session, session)
         slot = sequences.slots - 1
         prompt = [sequences.extend({slot: text[:_PROMPT]})[slot]] if spec.part.prefills else []
+        if guesses := spec.context.guesses:  # The first of them stays.
+            prompt.append(sequences.extend({slot: Span(ids[: 1 + guesses], tentative=guesses)}, "all")[slot])
+            sequences.rewind(slot, _PROMPT + 2)
         return np.concatenate([*prompt, sequences.extend({slot: text[_PROMPT:]}, "all")[slot]])

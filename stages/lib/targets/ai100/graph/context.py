@@ -38,7 +38,9 @@ def choose_context(facts: ModelFacts, options: CompileOptions[Hardware]) -> Cont
         and not hardware.retain_full_kv
     ):
         longest_state = min(facts.sliding_window, shapes.ctx_len)
-    lengths = comp_ctx_lengths(options.comp_ctx_lengths, shapes.ctx_len)
+    # Several lengths would cost a program that checks guesses its plain step, so they must be asked for.
+    given = (options.comp_ctx_lengths or ()) if options.part.guesses else options.comp_ctx_lengths
+    lengths = comp_ctx_lengths(given, shapes.ctx_len)
     return ContextForms(
         comp_ctx_lengths=lengths if longest_state == shapes.ctx_len else (),
         attention_block=block if block and block < longest_state else None,
@@ -46,6 +48,7 @@ def choose_context(facts: ModelFacts, options: CompileOptions[Hardware]) -> Cont
         kv_copies=copies,
         tag=hardware.state_tag,
         ctx_len=shapes.ctx_len,
+        guesses=options.part.guesses,
     )
 
 
@@ -69,7 +72,7 @@ def fitting_block(facts: ModelFacts, shapes: Shapes, part: Part, copies: int) ->
     """Return the longest block whose scores, mask, keys and values each fit a core's fast memory."""
     layout = facts.layout
     prefill = (1 if shapes.full_batch_size else shapes.batch_size, shapes.prefill_seq_len)
-    runs = [prefill] * part.prefills + [(shapes.slots, 1)] * part.decodes
+    runs = [prefill] * part.prefills + [(shapes.slots, 1 + part.guesses)] * part.decodes
     score = max(layout.heads * _FP16_BYTES, _INDEX_BYTES)
     vector = layout.kv_heads * copies * max(layout.head_width * _FP16_BYTES, 3 * _INDEX_BYTES)
     per_position = max(rows * max(tokens * score, vector) for rows, tokens in runs)
@@ -81,6 +84,11 @@ def context_notes(context: ContextForms, facts: ModelFacts, part: Part) -> Itera
     if context.comp_ctx_lengths:
         lengths = ", ".join(map(str, context.comp_ctx_lengths))
         yield f"A step reads only as much of the cache as it needs, out of {lengths} (comp_ctx_lengths)."
+    if context.guesses and 1 not in context.step_lengths:
+        yield (
+            f"With comp_ctx_lengths, every decode step runs {context.longest_step} tokens a row, even if it "
+            "has no guesses."
+        )
     if context.attention_block:
         yield (
             f"The {part.name} program attends in blocks of at most {context.attention_block} positions "

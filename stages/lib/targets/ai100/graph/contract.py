@@ -18,7 +18,8 @@ from stages.lib.targets.ai100.options import Hardware
 OPSETS = (17, 18)
 MAX_GRAPH_BYTES = 2**31 - 1
 FAULTS_SHOWN = 8
-STATE = re.compile(rf"({'|'.join(state.name for state in STATES)})\.[0-9]+(_[A-Za-z0-9]+)?")
+_STATE_NAMES = (each.name for state in STATES for each in (state, state.pending, state.length))
+STATE = re.compile(rf"({'|'.join(_STATE_NAMES)})\.[0-9]+(_[A-Za-z0-9]+)?")
 
 
 def check_contract(path: Path, spec: ProgramSpec, hardware: Hardware) -> list[str]:

@@ -30,7 +30,7 @@ def choose_experts(facts: ModelFacts, options: CompileOptions[Hardware]) -> tupl
         form, why = cheapest((*plain, *PACKED), chunk), "which is the least work for its chunk"
     else:
         # Packing would make its prefill faster, but no packed program that decodes is known to compile.
-        form = cheapest(plain, shapes.slots)
+        form = cheapest(plain, shapes.slots * (1 + options.part.guesses // 2))
         why = "which is the least work for decoding"
     return form, [_explained(form, why, options.part, runs, count, k)]
 

@@ -9,7 +9,7 @@ from stages.lib.targets.ai100.graph.forms import choose_forms
 from stages.lib.targets.ai100.options import MAX_DEVICES, Hardware
 from stages.lib.targets.ai100.sizing.work import FP16_BYTES, Run, output_bytes, slot_bytes
 from stages.lib.targets.compile_options import CompileOptions
-from stages.lib.targets.sizing import Sizing
+from stages.lib.targets.sizing import Guessing, Sizing
 
 GIB = 2**30
 DOCUMENTED_DEVICES = (1, 2, 4, 8, 16)
@@ -18,7 +18,7 @@ DOCUMENTED_DEVICES = (1, 2, 4, 8, 16)
 def sizing(facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing:
     """Size a program, taking its weights, state and activations to be sliced evenly over its devices."""
     sizes, shapes, hardware = facts.sizes, options.shapes, options.hardware
-    part, prefill, decode, state = options.part, None, None, 0.0
+    part, prefill, decode, check, state = options.part, None, None, None, 0.0
     if part.graph.is_tower:
         weights = float(sizes.vision_parameters * FP16_BYTES)
     else:
@@ -34,7 +34,8 @@ def sizing(facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing:
         rows = 1 if shapes.full_batch_size else shapes.batch_size
         prefill = Run(facts, options, rows, shapes.prefill_seq_len) if part.prefills else None
         decode = Run(facts, options, shapes.slots, 1) if part.decodes else None
-        activations = max(run.activation_bytes() for run in (prefill, decode) if run)
+        check = Run(facts, options, shapes.slots, 1 + part.guesses) if decode and part.guesses else None
+        activations = max(run.activation_bytes() for run in (prefill, decode, check) if run)
     devices = hardware.num_devices
     found = Sizing(
         part=part.name,
@@ -45,6 +46,7 @@ def sizing(facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing:
         capacity_bytes=round(hardware.device_memory_gib * GIB),
         prefill=prefill.work() if prefill else None,
         decode=decode.work() if decode else None,
+        guessing=Guessing.of(decode.work(), check.work()) if decode and check else None,
     )
     return replace(found, notes=_notes(found, hardware))
 
@@ -56,7 +58,7 @@ def _stateless_activation_bytes(facts: ModelFacts, options: CompileOptions[Hardw
 
 
 def _notes(found: Sizing, hardware: Hardware) -> tuple[str, ...]:
-    notes = []
+    notes = [found.guessing.note] if found.guessing else []
     if hardware.chooses_devices and found.fits:
         notes.append(f"The {found.part} program takes hw.num_devices={found.devices}, the fewest that fit.")
     if found.devices not in DOCUMENTED_DEVICES:

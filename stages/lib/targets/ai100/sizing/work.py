@@ -17,7 +17,7 @@ BYTES_PER_S = 137e9
 
 @dataclass(frozen=True)
 class Run:
-    """Describes a prefill chunk or a decode step of one program."""
+    """Describes a prefill chunk of one program, or a decode step with or without guesses."""
 
     facts: ModelFacts
     options: CompileOptions[Hardware]
@@ -50,13 +50,17 @@ class Run:
             3 * self.tokens * layout.widest_product * FP16_BYTES,
             2 * block * (self.tokens * layout.heads + self.rows * cached) * FP16_BYTES,
             rows * (layout.hidden + 2 * layout.expert_width) * FP16_BYTES + fetched * self._fetched_bytes,
-            self.rows * self.facts.vocab_size * FP32_BYTES,
+            self._logit_rows * self.facts.vocab_size * FP32_BYTES,
         )
         return round(2 * self.tokens * layout.hidden * FP16_BYTES + max(steps))
 
     @property
     def _forms(self) -> Forms:
         return self.options.forms or Forms()
+
+    @property
+    def _logit_rows(self) -> int:
+        return self.tokens if self.seq_len <= self._forms.context.longest_step else self.rows
 
     @property
     def _weight_bytes(self) -> float:
@@ -88,7 +92,7 @@ class Run:
 
     def _flops(self, length: int) -> int:
         layout, (common, output, expert) = self.facts.layout, self._parameters()
-        products = self.tokens * common + self.rows * output + self._expert_work()[1] * expert
+        products = self.tokens * common + self._logit_rows * output + self._expert_work()[1] * expert
         attention = 2 * layout.heads * layout.head_width * positions(self.facts, self._forms, length)
         recurrence = 3 * self.facts.sizes.recurrent_state  # A token reads it twice and writes it once.
         return 2 * (products + self.tokens * (attention + recurrence))
@@ -114,7 +118,9 @@ def positions(facts: ModelFacts, forms: Forms, length: int) -> int:
     """Return the positions that all attention layers hold together, of a context of this length."""
     window = facts.sliding_window or 0
     windowed = facts.layout.window_layers if forms.context.keeps_only(window) else 0
-    return windowed * window + (facts.layout.attention_layers - windowed) * length
+    return (
+        windowed * (window + forms.context.spare_places) + (facts.layout.attention_layers - windowed) * length
+    )
 
 
 def slot_bytes(facts: ModelFacts, options: CompileOptions[Hardware], length: int) -> float:
@@ -123,4 +129,6 @@ def slot_bytes(facts: ModelFacts, options: CompileOptions[Hardware], length: int
     mean_length = positions(facts, forms, length) / layers if layers else length
     cached = sizes.kv_per_token * forms.context.kv_copies * mean_length
     cache_bytes = MXINT8_BYTES if options.hardware.mxint8_kv_cache else FP16_BYTES
-    return cached * cache_bytes + sizes.recurrent_state * FP16_BYTES
+    # A pending token holds a recurrent layer's inputs twice: before its convolution, and after it.
+    pending = 2 * facts.layout.widest_product * (facts.layers - layers) * forms.context.spare_places
+    return cached * cache_bytes + (sizes.recurrent_state + pending * bool(sizes.recurrent_state)) * FP16_BYTES

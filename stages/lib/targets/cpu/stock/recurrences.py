@@ -3,11 +3,10 @@
 from onnx_ir import Value
 
 from stages.lib.ir.scope import LayerScope
-from stages.lib.ir.states import RECURRENT
 from stages.lib.targets.shared.contrib import CONTRIB
-from stages.lib.targets.shared.kernels import tokens
-from stages.lib.targets.shared.kernels.linear_attention import for_value_heads
-from stages.lib.targets.shared.kernels.state import recall
+from stages.lib.targets.shared.kernels.delta_rule import delta_inputs
+from stages.lib.targets.shared.kernels.linear_attention import for_value_heads, linear_inputs
+from stages.lib.targets.shared.kernels.state import through_state
 
 
 def delta_rule(
@@ -21,13 +20,12 @@ def delta_rule(
     key_width: int,
     value_width: int,
 ) -> Value:
-    state, keep = recall(op, RECURRENT, value_heads, value_width, key_width)
-    gates = [op.Where(op.shared(tokens.is_real), gate, 0.0) for gate in (log_decay, strength)]
-    result, state = op.GatedDeltaNet(
-        qkv, None, None, None, *gates, state, domain=CONTRIB, outputs=2, qk_l2_norm=1
-    )
-    keep(state)
-    return result
+    def advance(state: Value, is_real: Value, qkv: Value, *gates: Value) -> tuple[Value, Value]:
+        real = (op.Where(is_real, gate, 0.0) for gate in gates)
+        return op.GatedDeltaNet(qkv, None, None, None, *real, state, domain=CONTRIB, outputs=2, qk_l2_norm=1)
+
+    inputs = delta_inputs(qkv, log_decay, strength, key_heads * key_width, value_heads, value_width)
+    return through_state(op, (value_heads, value_width, key_width), inputs, advance)
 
 
 def linear_attention(
@@ -46,16 +44,17 @@ def linear_attention(
         by_head = for_value_heads(op, op.Reshape(x, [0, 0, -1, key_width]), key_heads, value_heads)
         return op.Reshape(by_head, [0, 0, -1])
 
-    state, keep = recall(op, RECURRENT, value_heads, key_width, value_width)
-    value, log_decay = (op.Where(op.shared(tokens.is_real), x, 0.0) for x in (value, log_decay))
-    result, state = op.LinearAttention(
-        *(repeated(query), repeated(key), value, state, log_decay),
-        domain=CONTRIB,
-        outputs=2,
-        q_num_heads=value_heads,
-        kv_num_heads=value_heads,
-        scale=1.0,
-        update_rule="gated",
-    )
-    keep(state)
-    return result
+    def advance(state: Value, is_real: Value, query: Value, key: Value, *rest: Value) -> tuple[Value, Value]:
+        value, log_decay = (op.Where(is_real, x, 0.0) for x in rest)
+        return op.LinearAttention(
+            *(repeated(query), repeated(key), value, state, log_decay),
+            domain=CONTRIB,
+            outputs=2,
+            q_num_heads=value_heads,
+            kv_num_heads=value_heads,
+            scale=1.0,
+            update_rule="gated",
+        )
+
+    inputs = linear_inputs(query, key, value, log_decay, key_heads * key_width, value_heads, value_width)
+    return through_state(op, (value_heads, key_width, value_width), inputs, advance)

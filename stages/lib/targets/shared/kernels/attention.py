@@ -62,7 +62,7 @@ def attention(
 
     def mix(block: Block, weights: Value) -> Value:
         # A weight of zero would not silence a NaN in memory that this sequence has yet to write.
-        written = op.Where(op.shared(_is_empty, block), 0.0, values(block))
+        written = op.Where(op.shared(_is_empty, block, window if context.guesses else 0), 0.0, values(block))
         return op.Reshape(op.MatMul(op.Reshape(weights, [0, groups, -1, 0]), written), [0, heads, -1, 0])
 
     first, *others = cache.blocks
@@ -119,9 +119,18 @@ def _extend(op: GraphBuilder, before: _Softmax | None, scores: Value) -> tuple[_
     return _Softmax(largest, total), op.Mul(powers, op.Div(_SUM_SCALE, total)), share
 
 
-def _is_empty(main: MainScope, block: Block) -> Value:
-    """Return whether a place of the block holds no token of the row, as [batch, 1, places, 1]."""
-    return main.Unsqueeze(main.Equal(block.held(main), EMPTY), [1, 3])
+def _is_empty(main: MainScope, block: Block, window: int) -> Value:
+    """Return whether a place of the block holds no token of the row, as [batch, 1, places, 1].
+
+    Given a window, the places behind it count as empty too, since a dropped guess may lie there.
+    """
+    held = _within(main, block.held(main), main.once(tokens.first_position), window)
+    return main.Unsqueeze(main.Equal(held, EMPTY), [1, 3])
+
+
+def _within(main: MainScope, held: Value, own: Value, window: int) -> Value:
+    """Return the held positions, with `EMPTY` for those behind the window of the position `own`."""
+    return main.Where(main.Greater(held, main.Sub(own, window)), held, EMPTY) if window else held
 
 
 def _is_before_span(main: MainScope, block: Block, window: int) -> Value:
@@ -132,7 +141,4 @@ def _is_before_span(main: MainScope, block: Block, window: int) -> Value:
 def _is_hidden(main: MainScope, block: Block, window: int) -> Value:
     """Return whether a token must not attend to a place of the block, as [batch, 1, seq, places]."""
     own = main.Unsqueeze(main.once(tokens.positions), [1, 3])
-    held = main.Unsqueeze(block.held(main), [1, 2])
-    if window:
-        held = main.Where(main.Greater(held, main.Sub(own, window)), held, EMPTY)
-    return main.Greater(held, own)
+    return main.Greater(_within(main, main.Unsqueeze(block.held(main), [1, 2]), own, window), own)

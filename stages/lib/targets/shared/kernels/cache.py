@@ -63,9 +63,14 @@ class FullCache:
 
 
 class WindowCache:
-    """Keeps the latest `window` tokens, each at its position modulo the window."""
+    """Keeps the latest tokens, each at its position modulo the state's length.
 
-    def __init__(self, op: LayerScope, window: int) -> None:
+    That length is the window's, and in a program that checks guesses a few more. So a token that is dropped
+    has overwritten only one that no later token attends to.
+    """
+
+    def __init__(self, op: LayerScope, attended: int) -> None:
+        window = attended + op.options.forms.context.spare_places
         self._op, self._window = op, window
         count = op.options.forms.context.blocks(window)
         self.blocks: list[Block] = [*(StateBlock(n, count, window) for n in range(count)), Displaced(window)]

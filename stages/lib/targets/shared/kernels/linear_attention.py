@@ -5,17 +5,8 @@ from onnx_ir import Value
 
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.scope import LayerScope
-from stages.lib.ir.states import RECURRENT
-from stages.lib.targets.shared.kernels.recurrence import (
-    BLOCK,
-    FORGOTTEN,
-    Decays,
-    Rule,
-    decays,
-    recur,
-    transpose,
-)
-from stages.lib.targets.shared.kernels.state import recall
+from stages.lib.targets.shared.kernels.recurrence import FORGOTTEN, Decays, Rule, decays, recur, transpose
+from stages.lib.targets.shared.kernels.state import Inputs
 
 
 def linear_attention(
@@ -30,20 +21,24 @@ def linear_attention(
     key_width: int,
     value_width: int,
 ) -> Value:
-    state, keep = recall(op, RECURRENT, value_heads, key_width, value_width)
-    reads, state = recur(
-        op,
-        Rule(_step, _block),
-        state,
-        *(
-            for_value_heads(op, op.Reshape(x, [0, 0, -1, key_width]), key_heads, value_heads)
-            for x in (query, key)
-        ),
-        op.Reshape(value, [0, 0, value_heads, value_width]),
-        op.Unsqueeze(op.at_least(log_decay, FORGOTTEN), [3]),
-    )
-    keep(state)
+    def by_head(query: Value, key: Value, value: Value, log_decay: Value) -> list[Value]:
+        shared = (op.Reshape(x, [0, 0, -1, key_width]) for x in (query, key))
+        return [
+            *(for_value_heads(op, x, key_heads, value_heads) for x in shared),
+            op.Reshape(value, [0, 0, value_heads, value_width]),
+            op.Unsqueeze(op.at_least(log_decay, FORGOTTEN), [3]),
+        ]
+
+    inputs = linear_inputs(query, key, value, log_decay, key_heads * key_width, value_heads, value_width)
+    reads = recur(op, Rule(_step, _block), (value_heads, key_width, value_width), inputs, by_head)
     return op.Reshape(reads, [0, 0, -1])
+
+
+def linear_inputs(
+    query: Value, key: Value, value: Value, log_decay: Value, keys: int, heads: int, width: int
+) -> Inputs:
+    """`keys` is the width of all the keys together. `heads` and `width` are those of the values."""
+    return [(query, keys), (key, keys), (value, heads * width), (log_decay, heads)]
 
 
 def for_value_heads(op: GraphBuilder, x: Value, key_heads: int, value_heads: int) -> Value:
@@ -58,7 +53,7 @@ def write_and_read(
     carried = op.Mul(op.MatMul(query, state), left.since_start)
     read = op.Add(carried, op.MatMul(op.Mul(op.MatMul(query, keys), left.between), value))
     written = op.MatMul(op.Mul(keys, left.until_end), value)
-    return read, op.Add(op.Mul(state, op.cut(left.since_start, 2, BLOCK - 1)), written)
+    return read, op.Add(op.Mul(state, left.overall), written)
 
 
 def _step(
@@ -69,6 +64,6 @@ def _step(
 
 
 def _block(
-    op: GraphBuilder, state: Value, query: Value, key: Value, value: Value, log_decay: Value
+    op: GraphBuilder, state: Value, query: Value, key: Value, value: Value, log_decay: Value, *, size: int
 ) -> tuple[Value, Value]:
-    return write_and_read(op, state, query, transpose(op, key), value, decays(op, log_decay))
+    return write_and_read(op, state, query, transpose(op, key), value, decays(op, log_decay, size))

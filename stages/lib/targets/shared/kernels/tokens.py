@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
-from stages.lib.ir.interface import NUM_LOGITS
+from stages.lib.ir.interface import LOGITS_TO_KEEP, NUM_LOGITS
 from stages.lib.ir.scope import MainScope, Scope
 
 
@@ -73,8 +73,21 @@ def _slots(main: MainScope) -> Value:
 
 
 def last_token(op: Scope, hidden: Value) -> Value:
-    """Return the hidden state of each row's last real token, as [batch, 1, width]."""
+    """Return the hidden state of each row's last real token, as [batch, 1, width].
+
+    In a program that checks guesses, return those of its last `num_logits_to_keep`. A row with fewer real
+    tokens gives its first so many columns, as in QEfficient.
+    """
+    if op.options.forms.context.guesses:
+        return op.GatherND(hidden, op.shared(_kept_columns), batch_dims=1)
     return op.GatherND(hidden, op.Unsqueeze(op.shared(last_column), [2]), batch_dims=1)
+
+
+def _kept_columns(main: MainScope) -> Value:
+    main.inputs[LOGITS_TO_KEEP] = port = ir.val(LOGITS_TO_KEEP, ir.DataType.INT64, [LOGITS_TO_KEEP, 1])
+    count = main.dim(port, 0)
+    first = main.at_least(main.Sub(main.once(real_count), count), 0)
+    return main.Add(first, main.Unsqueeze(main.count(count), [1]))
 
 
 def last_tokens(op: Scope, hidden: Value) -> Value:

@@ -23,8 +23,8 @@ class FixedCosts(Costs):
         pass
 
 
-def speculator(sequences, guessers=(), drafter=None, **costs):
-    made = Speculator(sequences, guessers, drafter)
+def speculator(sequences, guessers=(), drafter=None, kind=Speculator, **costs):
+    made = kind(sequences, guessers, drafter)
     made.costs = FixedCosts(**costs)
     return made
 

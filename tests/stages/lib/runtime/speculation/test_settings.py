@@ -40,11 +40,8 @@ def test_auto_guesses_only_where_validation_has_shown_the_same_bits(build):
 def test_rows_take_lookup_when_it_is_asked_for_and_their_state_can_drop_tokens(build):
     with opened(build(*LLAMA), kernels="stock", speculation="lookup") as program:
         assert program.generate([[7] * 20], **REPEATS).outputs[0].accepted_tokens > 15
-    hybrid = build(*HYBRID, "speculation.method=lookup", "until=compile")
-    with pytest.raises(pipeline.InputError, match=r"lookup is not supported.*cannot drop a token"):
-        opened(hybrid, kernels="stock", speculation="lookup")
-    with opened(hybrid, kernels="stock") as program:
-        assert program.speculation == () and "lookup is off here" in program.notes[-1]
+    with pytest.raises(pipeline.InputError, match=r"lookup is not supported.*names a speculation.method"):
+        opened(build(*HYBRID, "until=compile"), kernels="stock", speculation="lookup")
 
 
 def test_a_pack_keeps_its_method_and_its_draft(cli, tmp_path):
@@ -63,12 +60,12 @@ def test_a_pack_keeps_its_method_and_its_draft(cli, tmp_path):
     assert timed["bench"]["measurements"][0]["accepted_tokens"] > 0
 
 
-def test_a_draft_that_cannot_drop_tokens_here_is_left_out_unless_it_is_asked_for(build):
-    built = build(*LLAMA, "speculation.model=falcon_h1", "speculation.method=draft", "until=compile")
-    with opened(built, kernels="stock") as program:
-        assert program.speculation == () and "The draft is not used here" in program.notes[-1]
+def test_a_draft_is_built_to_drop_tokens_on_the_stock_operators_if_the_method_is_named(build):
+    drafted = *LLAMA, "speculation.model=falcon_h1", "until=compile"
+    with opened(build(*drafted, "speculation.method=draft"), kernels="stock") as program:
+        assert program.generate([[7] * 20], **REPEATS).outputs[0].draft_tokens
     with pytest.raises(pipeline.InputError, match="not supported for this draft"):
-        opened(built, kernels="stock", speculation="draft")
+        opened(build(*drafted), kernels="stock", speculation="draft")
 
 
 def test_a_draft_shares_the_budget_for_state(build):
@@ -96,8 +93,9 @@ def test_a_draft_of_another_vocabulary_is_refused(cli, tmp_path):
         (["speculation.method=draft"], "needs a draft"),
         (["speculation.precision=int4"], "needs a draft"),
         (["speculation.method=lokup"], "Did you mean lookup"),
-        (["speculation.method=lookup", "hw=ai100"], "method=lookup is not supported on ai100"),
-        (["speculation.method=lookup", "prefill_seq_len=1"], "its prefill_seq_len is 1"),
+        (["speculation.guesses=9"], "Give 1 to 8"),
+        (["speculation.guesses=3", "hw=ai100", "prefill_seq_len=4"], "Give 5 or more"),
+        (["speculation.method=lookup", "prefill_seq_len=1"], "prefill_seq_len is 1"),
     ],
 )
 def test_a_method_that_cannot_be_had_is_refused_by_name(cli, overrides, message):

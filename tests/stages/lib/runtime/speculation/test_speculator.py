@@ -15,6 +15,7 @@ from stages.lib.runtime.speculation.drafters import DraftModel
 from stages.lib.runtime.speculation.estimates import Costs
 from stages.lib.runtime.speculation.guessers import Guess, Lookup
 from stages.lib.runtime.speculation.head import DraftHead, HiddenStates
+from stages.lib.runtime.speculation.speculator import PaddingSpeculator
 from tests.stages.lib.runtime.serving import TURN_END, drain, least_budget, request, serve, traffic
 from tests.stages.lib.runtime.speculation.guessing import guesses, oracle, speculator
 from tests.stages.lib.runtime.test_batcher import KINDS, alone
@@ -115,7 +116,7 @@ def test_lookup_trusts_long_matches_and_learns_from_its_own_answer():
     assert looked_up(text, [*always_right, 150])[0].chance > looked_up(text, [150])[0].chance
 
 
-def counts_checked(chance, requests, **costs):
+def steady(chance):
     class Steady:
         def __init__(self, completion):
             pass
@@ -123,8 +124,12 @@ def counts_checked(chance, requests, **costs):
         def guess(self, most):
             return [Guess(0, chance**count) for count in range(1, most + 1)]
 
+    return Steady
+
+
+def counts_checked(chance, requests, **costs):
     sequences = toy(full_batch_size=8)
-    batcher = Batcher(sequences, speculator=speculator(sequences, [Steady], **costs))
+    batcher = Batcher(sequences, speculator=speculator(sequences, [steady(chance)], **costs))
     batcher.scheduler.add([request([at], 20) for at in range(requests)])
     batcher.step()
     batcher.step()
@@ -135,6 +140,18 @@ def test_the_number_of_guesses_follows_acceptance_cost_and_load():
     assert [counts_checked(chance, 1, per_token=0.3) for chance in (0.2, 0.5, 0.8, 0.99)] == [0, 1, 4, 8]
     assert [counts_checked(0.5, 1, per_token=cost) for cost in (0.02, 0.3, 1.5)] == [4, 1, 0]
     assert counts_checked(0.5, 8, per_token=0.3) == 0
+
+
+def test_with_fixed_shapes_a_step_checks_all_guesses_or_none():
+    def checked(chance, step_lengths):
+        sequences = toy()
+        sequences.runner.step_lengths = step_lengths
+        made = speculator(sequences, [steady(chance)], kind=PaddingSpeculator, per_token=0.1)
+        serve(Batcher(sequences, speculator=made), request([3], 20))
+        return sequences.session.shapes[1][0] - 1
+
+    # The eight further tokens cost 0.73 plain steps, unless every step has them anyway.
+    assert [checked(0.4, (1, 9)), checked(0.45, (1, 9)), checked(0.1, (9,))] == [0, 8, 8]
 
 
 @pytest.mark.parametrize("per_token", [0.05, 1.0])

@@ -36,6 +36,8 @@ def feeds_for(spec, symbols):
     feeds["input_ids"][:] = random.integers(20, 400, feeds["input_ids"].shape)
     feeds["position_ids"][:] = 5 + np.arange(symbols["seq_len"])
     feeds["position_ids"][..., max(1, symbols["seq_len"] - 3) :] = -1
+    for name in (name for name in feeds if "_length." in name):  # Two pending tokens stay.
+        feeds[name][:] = 3
     if spec.interface.vision:
         feeds["input_ids"][:, 1:3] = spec.interface.vision.image_token_id
     if "batch_index" in feeds:

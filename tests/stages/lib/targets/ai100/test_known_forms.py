@@ -25,6 +25,7 @@ LAYOUTS = [
     "full_batch_size=2",
     "mode=disaggregated",
     "full_batch_size=2 mode=disaggregated hw.prefill.experts=packed",
+    "full_batch_size=2 speculation.method=lookup",
 ]
 LAYERS = {"llama": 1, "qwen3_moe": 1, "qwen3_5_moe": 3, "qwen3_vl_moe": 2}
 ALWAYS = [
@@ -32,6 +33,7 @@ ALWAYS = [
     ("qwen3_moe", LAYOUTS[2]),
     ("qwen3_5_moe", LAYOUTS[0]),
     ("qwen3_5_moe", LAYOUTS[3]),
+    ("qwen3_5_moe", LAYOUTS[4]),
     ("qwen3_vl_moe", LAYOUTS[1]),
 ]
 _compared = set()

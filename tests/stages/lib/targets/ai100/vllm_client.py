@@ -12,7 +12,8 @@ import numpy as np
 
 
 class Client:
-    def __init__(self, sdk_root, qpc, *, mrope, max_num_seqs, max_model_len, additional_config, **_):
+    def __init__(self, sdk_root, qpc, *, mrope, max_num_seqs, max_model_len, additional_config, **others):
+        self.guesses = others.get("speculative_config", {}).get("num_speculative_tokens", 0)
         sys.path += [f"{sdk_root}/dev/lib/{platform.machine()}", f"{sdk_root}/dev/python"]
         self.rt, api = map(importlib.import_module, ("qaicrt", "QAicApi_pb2"))
         self.rows, self.max_length, self.mrope = max_num_seqs, max_model_len, mrope
@@ -70,20 +71,28 @@ class Client:
     def prefill(self, slot, tokens, start):
         ids, positions = np.full((2, 1, self.chunk), -1)
         ids[0, : len(tokens)], positions[0, : len(tokens)] = tokens, range(start, start + len(tokens))
-        return self.run(ids, positions, np.array([[slot]]))[0]
+        return self.run(ids, positions, np.array([[slot]]))[0][0]
 
     def decode(self, steps):
         """Run each slot, token and position as a row. The rows after them are idle, with -1 for all three."""
         table = np.full((self.rows, 3, 1), -1)
         table[: len(steps), :, 0] = np.reshape(steps, (-1, 3))
         self.idle_rows += self.rows - len(steps)
-        return self.run(table[:, 1], table[:, 2], table[:, 0])[: len(steps)]
+        return [token for (token,) in self.run(table[:, 1], table[:, 2], table[:, 0])[: len(steps)]]
+
+    def check(self, slot, tokens, start):
+        """Return the likeliest token after each of a token and its guesses."""
+        ids, positions = np.full((2, self.rows, self.guesses + 1), -1)
+        ids[0, : len(tokens)], positions[0, : len(tokens)] = tokens, range(start, start + len(tokens))
+        return self.run(ids, positions, [[slot], *[[-1]] * (self.rows - 1)])[0][: len(tokens)]
 
     def run(self, ids, positions, slots):
         assert positions.max() < self.max_length - 1
         given = {"input_ids": ids, "position_ids": [positions] * 4 if self.mrope else positions}
         given |= {"batch_index": slots, "image_idx": [[0]], "image_idx_output": [[0]]}
-        given["logits"] = np.zeros((len(ids), 1, self.bindings["logits"].dims[-1]))
+        kept = 1 if ids.shape[1] == self.chunk else ids.shape[1]
+        given["num_logits_to_keep"] = np.zeros((kept, 1))
+        given["logits"] = np.zeros((len(ids), kept, self.bindings["logits"].dims[-1]))
         if "comp_ctx_lengths" in self.bindings:
             own = (each["comp_ctx_lengths"][0] for each in self.allowed if each["input_ids"] == [*ids.shape])
             given["comp_ctx_lengths"] = np.zeros(min(length for length in own if length > positions.max()))
@@ -97,4 +106,4 @@ class Client:
         assert set(statuses) == {self.rt.QStatus.QS_SUCCESS}
         logits = self.bindings["logits"]
         result = np.frombuffer(bytes(self.execution.getData()[1][logits.index]), self.dtypes[logits.type])
-        return result.reshape(len(ids), -1).argmax(-1).tolist()
+        return result.reshape(len(ids), kept, -1).argmax(-1).tolist()
