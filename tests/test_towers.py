@@ -11,6 +11,7 @@ from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoPr
 
 import pipeline
 from stages.errors import UnsupportedError
+from stages.lib.models.families import FAMILIES
 from stages.lib.models.miniatures import write_checkpoint
 from tests.support.checkpoints import edit_json, load, miniature, read_config, remove_weights
 from tests.support.model_table import SHAPES
@@ -156,6 +157,8 @@ def test_an_unknown_tower_is_named_and_tried_only_on_demand(tmp_path):
     assert load(folder, tmp_path, vision=True).facts.vision.tile.tokens == 36
 
 
-def test_image_tokens_that_attend_both_ways_are_refused_by_name(tmp_path):
+def test_unknown_ways_of_attending_to_later_tokens_are_refused_by_name(tmp_path, monkeypatch):
+    folder = miniature("gemma3", tmp_path)
+    monkeypatch.delitem(FAMILIES, "gemma3")
     with pytest.raises(UnsupportedError, match=r"gemma3 .* attend to later ones"):
-        load(miniature("gemma3", tmp_path), tmp_path, vision=True)
+        load(folder, tmp_path, vision=True)

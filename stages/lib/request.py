@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from stages.errors import InputError
 from stages.lib.ir.program_spec import Shapes
-from stages.lib.models.facts import ModelFacts
+from stages.lib.models.facts import ModelFacts, image_grids
 from stages.lib.parts import Graph, Part
 from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.options import RunOptions
@@ -23,6 +23,7 @@ from stages.spelling import nearest
 from stages.tasks import Code
 
 Section = TypeVar("Section")
+_CHUNK_STEP = 32
 _STATE_KEYS = ("mode", "full_batch_size", "comp_ctx_lengths")
 
 
@@ -179,6 +180,11 @@ class Request:
             raise InputError(
                 f"prefill_seq_len is {chunk}, above the ctx_len of {ctx_len}. Lower it, or raise ctx_len."
             )
+        vision = facts.vision if facts else None
+        if vision and vision.lookahead and self.target.static_shapes and "prefill_seq_len" in self.defaulted:
+            # Tokens that attend to each other must fit one chunk.
+            image = max(map(vision.tokens, image_grids(config.image_sizes, vision)))
+            chunk = max(chunk, image + -image % _CHUNK_STEP + chunk * vision.attends_across_prompt)
         chunk = min(chunk, ctx_len, self.target.longest_chunk or chunk)
         return Shapes(config.batch_size, chunk, ctx_len, config.full_batch_size)
 

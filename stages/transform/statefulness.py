@@ -9,7 +9,7 @@ import torch
 from stages.lib.tracing.trace_graph import UntraceableError
 
 _STATEFUL = (
-    ("Attention", "ChunkedAttention", "SparseAttention"),
+    ("Attention", "ChunkedAttention", "LookaheadAttention", "SparseAttention"),
     ("CausalConv",),
     ("DeltaRule", "LinearAttention"),
     ("IndexKeys",),

@@ -29,6 +29,8 @@ TOKEN_PLACES = "token_places"
 """An input [1, tokens] of a graph whose texts lie end to end. It has each token's place in its own text."""
 LORA_IDS = "lora_ids"
 """An input [batch, 1] with each row's adapter, or in a paged graph [1, tokens]. The base model is 0."""
+LOOKAHEAD = "lookahead"
+"""An input [batch, seq] with the number of later tokens in its chunk that each token also attends to."""
 PADDING = -1
 """The position of a token that only fills up a chunk."""
 

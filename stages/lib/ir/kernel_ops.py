@@ -132,6 +132,12 @@ KERNEL_OPS = {
         ("query", "key", "value", "log_decay"),
         ("key_heads", "value_heads", "key_width", "value_width"),
     ),
+    "LookaheadAttention": KernelOp(
+        "Does as Attention does, but a token also attends to as many later ones of its chunk as the graph's "
+        "input `lookahead` says. A window hides only earlier tokens.",
+        ("query", "key", "value"),
+        _ATTENTION,
+    ),
     "LookBack": KernelOp(
         "Gives what `x` [batch, seq, width] was at each of the `distances` before each token, or 0 before "
         "the first, as [batch, seq, distances, width]. It keeps the recurrent `state` of that name.",

@@ -159,6 +159,10 @@ class LayerScope(Scope):
             )
         return self.arguments[key][1]
 
+    def has_input(self, name: str) -> bool:
+        """Say whether the main graph has an input of that name."""
+        return name in self._main.inputs
+
     def state(self, state: State, *shape: int | str) -> ir.Value:
         """Return this layer's memory of earlier tokens, which has the given shape in each slot."""
         name, kind = state.name, state.kind

@@ -1,7 +1,7 @@
 """What is known of a model without importing transformers. The load stage writes it."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from stages.errors import InputError
 from stages.records import Record
@@ -21,6 +21,16 @@ class Tile:
 
 
 @dataclass(frozen=True)
+class Lookahead:
+    """Says which tokens attend to later ones in the language half. A run must take them all together."""
+
+    within: Literal["image", "prompt"]
+    """Whether an image's tokens attend to each other, or all the tokens of a prompt that has an image."""
+    only_in_windows: bool = False
+    """Whether the layers that have no sliding window stay causal."""
+
+
+@dataclass(frozen=True)
 class VisionFacts:
     """How a vision tower cuts an image into patches, and the tokens that stand for it in a prompt."""
 
@@ -35,6 +45,19 @@ class VisionFacts:
     """This is None for a tower that takes a grid of patches of any size."""
     video_token_id: int | None = None
     """This is None unless the model is built to take video."""
+    token_budget: int | None = None
+    """Gemma 4's processor scales every image to nearly this many tokens, and its tower pools the patches."""
+    lookahead: Lookahead | None = None
+
+    @property
+    def fixed_tokens(self) -> int | None:
+        """The most tokens that the processor gives one run of the tower, if no image's size can raise it."""
+        return self.tile.tokens if self.tile else self.token_budget
+
+    @property
+    def attends_across_prompt(self) -> bool:
+        """Whether all the tokens of a prompt with an image attend to each other, as in PaliGemma."""
+        return self.lookahead is not None and self.lookahead.within == "prompt"
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
         """Return the patches down and across that the tower takes in one run, for an image of this size."""

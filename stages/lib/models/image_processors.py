@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import transformers
@@ -17,10 +17,13 @@ from stages.lib.models.config import one_line
 from stages.lib.models.facts import VisionFacts
 from stages.lib.models.text_facts import TextFacts
 from stages.lib.models.tokenizer import open_tokenizer
+from stages.lib.models.towers import merge_order
 
 # SmolVLM's processor is Idefics3's with video added, for which it demands a further package.
 _SAME_FOR_IMAGES = {"SmolVLMProcessor": "Idefics3Processor"}
-_SPLITTING = ("do_image_splitting", "crop_to_patches")
+_SPLITTING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
+_LEAST_BUDGET = 70
+"""Gemma 4 knows this budget, and its doubles."""
 
 
 def _image_processor(folder: Path, config: PreTrainedConfig) -> Any:
@@ -31,8 +34,17 @@ def _image_processor(folder: Path, config: PreTrainedConfig) -> Any:
         )
 
 
+def _tokenizer(folder: Path) -> Any:
+    if (text := TextFacts.read(folder)).problem:
+        raise InputError(text.problem)
+    return open_tokenizer(folder, class_name=text.tokenizer_class)
+
+
 class GridProcessor:
     """Scales an image and cuts it into a grid of patches, for a tower that takes a grid of any size."""
+
+    replacement: tuple[str, str] | None = None
+    """The mark of an image in a prompt and what the processor puts there, if that is more than its tokens."""
 
     def __init__(self, folder: Path, config: PreTrainedConfig, vision: VisionFacts) -> None:
         self._processor, self._vision = _image_processor(folder, config), vision
@@ -61,9 +73,7 @@ class GridProcessor:
 
     def _patches(self, image: Image.Image, **settings: Any) -> tuple[np.ndarray, tuple[int, int]]:
         with processing("image"):
-            made = self._processor(image, **settings)
-            pixels = np.asarray(made["pixel_values"], np.float32)
-            _, down, across = map(int, made["image_grid_thw"][0])
+            pixels, (down, across) = self._unpacked(self._processor(image, **settings))
         if pixels.shape != (expected := self._vision.pixel_shape((down, across))):
             raise InputError(
                 f"The checkpoint's image processor gives patches of {list(pixels.shape)}, but its tower "
@@ -71,15 +81,64 @@ class GridProcessor:
             )
         return pixels, (down, across)
 
+    def _unpacked(self, made: Any) -> tuple[np.ndarray, tuple[int, int]]:
+        _, down, across = map(int, made["image_grid_thw"][0])
+        return np.asarray(made["pixel_values"], np.float32), (down, across)
+
+
+class PooledGridProcessor(GridProcessor):
+    """Does the same for Gemma 4, whose processor scales each image to one of a few budgets of tokens."""
+
+    def __init__(self, folder: Path, config: PreTrainedConfig, vision: VisionFacts) -> None:
+        super().__init__(folder, config, vision)
+        tokenizer = _tokenizer(folder)
+        with processing("image"):
+            self.replacement = (
+                tokenizer.image_token,
+                tokenizer.boi_token + tokenizer.image_token + tokenizer.eoi_token,
+            )
+
+    def tokens(self, height: int, width: int, limit: int | None = None) -> int:
+        from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
+
+        vision = self._vision
+        with processing("image"):
+            patches = self._settings(limit)["max_soft_tokens"] * vision.merge_size**2
+            size = get_aspect_ratio_preserving_size(
+                height, width, vision.patch_size, patches, vision.merge_size
+            )
+        return vision.tokens(vision.grid(*size))
+
+    def _settings(self, limit: int | None) -> dict[str, Any]:
+        budget = self._processor.max_soft_tokens
+        while limit and budget > max(limit, _LEAST_BUDGET):
+            budget //= 2
+        return {"max_soft_tokens": budget}
+
+    def _unpacked(self, made: Any) -> tuple[np.ndarray, tuple[int, int]]:
+        """Drop the patches that pad the image to its budget, and put those of each token together."""
+        across, down = (int(last) + 1 for last in np.asarray(made["image_position_ids"][0]).max(0))
+        order = merge_order((down, across), self._vision.merge_size)
+        return np.asarray(made["pixel_values"][0], np.float32)[order], (down, across)
+
+
+class Tiles(NamedTuple):
+    """What a processor makes of one image."""
+
+    token_ids: list[int]
+    """The tokens that take the place of one image token."""
+    pixels: np.ndarray
+    replacement: tuple[str, str] | None
+    """The image's mark in a prompt and the text that replaces it, if the mark is not the image token."""
+
 
 class TileProcessor:
     """Fits an image to the tiles that a tower takes, and gives the tokens that stand for it in a prompt."""
 
     def __init__(self, folder: Path, config: PreTrainedConfig, *, split: bool) -> None:
         """Without `split`, an image is one tile, even where the checkpoint would cut it into several."""
-        if (text := TextFacts.read(folder)).problem:
-            raise InputError(text.problem)
-        pixels = _image_processor(folder, config)
+        tokenizer, pixels = _tokenizer(folder), _image_processor(folder, config)
+        self._image_token_id = config.image_token_id
         self._lock = threading.Lock()
         """transformers' tokenizers change themselves as they encode."""
         self._settings = {} if split else {name: False for name in _SPLITTING if hasattr(pixels, name)}
@@ -89,18 +148,23 @@ class TileProcessor:
             self._processor = kind.from_dict(
                 kind.get_processor_dict(folder)[0],
                 image_processor=pixels,
-                tokenizer=open_tokenizer(folder, class_name=text.tokenizer_class),
+                tokenizer=tokenizer,
                 video_processor=None,
             )
 
-    def __call__(self, image: Image.Image) -> tuple[list[int], np.ndarray]:
-        """Return the tokens that take the place of one image token, and the pixels of all the tiles."""
-        processor = self._processor
+    def __call__(self, image: Image.Image) -> Tiles:
+        processor, replacement = self._processor, None
         with processing("image"), self._lock:
             made = processor(
                 images=[image], text=[processor.image_token], add_special_tokens=False, **self._settings
             )
-            return list(map(int, made["input_ids"][0])), np.asarray(made["pixel_values"], np.float32)
+            if processor.tokenizer.convert_tokens_to_ids(processor.image_token) != self._image_token_id:
+                (text,) = processor.tokenizer.batch_decode(
+                    made["input_ids"], clean_up_tokenization_spaces=False
+                )
+                replacement = processor.image_token, text
+            ids = list(map(int, made["input_ids"][0]))
+            return Tiles(ids, np.asarray(made["pixel_values"], np.float32), replacement)
 
 
 def _without_video(kind: Any) -> Any:

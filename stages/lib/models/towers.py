@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -34,6 +35,21 @@ def tower_layers(model: Any) -> torch.nn.ModuleList:
 def takes_grid(model: Any) -> bool:
     """Return whether the tower takes a grid of patches of any size, and not tiles of one size."""
     return "image_grid_thw" in inspect.signature(model.base_model.get_image_features).parameters
+
+
+def pools_grid(model: Any) -> bool:
+    """Return whether the tower takes any grid as patches with their positions, and pools them into tokens."""
+    return "image_position_ids" in inspect.signature(model.base_model.get_image_features).parameters
+
+
+def merge_size(tower_config: Any) -> int:
+    """Return the side of the square of a grid's patches that becomes one token."""
+    return int(getattr(tower_config, "pooling_kernel_size", None) or tower_config.spatial_merge_size)
+
+
+def merge_order(grid: tuple[int, int], merge: int) -> np.ndarray:
+    """Return the indices of a grid's patches, counted row by row, with those of each token together."""
+    return np.arange(grid[0] * grid[1]).reshape(-1, merge, grid[1] // merge, merge).swapaxes(1, 2).ravel()
 
 
 def has_mrope(model: Any) -> bool:

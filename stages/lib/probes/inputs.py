@@ -137,7 +137,8 @@ def _image_probes(
     before, after = text(prose.QUESTION, 9), text(prose.RECIPE, 3 + _STEPS_AFTER_IMAGE)
     for grid in grids:
         yield _probe(f"image {grid[0]}x{grid[1]}", before + image(grid) + after, _STEPS_AFTER_IMAGE, (grid,))
-    if grids:
+    # Where a whole prompt attends to itself, a program of static shapes takes one image and little text.
+    if grids and not vision.attends_across_prompt:
         first, second = grids[0], grids[:2][-1]
         ids = before + image(first) + text(prose.ESSAY, _BETWEEN_IMAGES) + image(second) + after
         yield _probe("two images", ids, _STEPS_AFTER_IMAGE, (first, second))

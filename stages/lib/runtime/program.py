@@ -316,6 +316,10 @@ class Program(BaseProgram):
         if decoding.max_new_tokens != 0:
             budget = new_token_budget(len(prompt), self.ctx_len, decoding.max_new_tokens)
             decoding = replace(decoding, max_new_tokens=budget)
+        if decoding.prompt_logprobs is not None and prompt.lookahead.any():
+            raise InputError(
+                "This model's image tokens see later ones, so their prompt has no log-probabilities."
+            )
         self._sequences.check(prompt)
         return decoding
 

@@ -164,7 +164,15 @@ def tokenize(
                 f"The prompt has the token id {token!r}. This model's are 0 to {facts.vocab_size - 1}."
             )
     tokens = np.asarray(ids, np.int64)
-    return place_pictures(tokens, pictures, facts.vision) if pictures and facts.vision else tokens
+    if not pictures or facts.vision is None:
+        return tokens
+    tokens = place_pictures(tokens, pictures, facts.vision)
+    if facts.vision.attends_across_prompt and len(tokens) > (window := facts.sliding_window or len(tokens)):
+        raise InputError(
+            f"The prompt has {len(tokens)} tokens that must all attend to each other, which is supported "
+            f"only within the sliding window of {window}. Give fewer images, or less text."
+        )
+    return tokens
 
 
 def answer_readers(
@@ -193,6 +201,8 @@ def _encode(
     prompt: Any, codec: TextCodec, vision: VisionFacts | None, pictures: Sequence[Picture], *, chat: bool
 ) -> list[int]:
     """Return the tokens of a text or a conversation. Pictures whose places it does not mark come first."""
+    if pictures and vision and vision.attends_across_prompt:
+        return _encode_prefix(prompt, codec, vision.image_token_id, len(pictures))
     replacements = [picture.replacement for picture in pictures if picture.replacement]
     videos = sum(picture.is_video for picture in pictures)
     if conversation := _as_conversation(prompt, codec, chat=chat):
@@ -208,6 +218,16 @@ def _encode(
         return ids
     start = int(ids[:1] == codec.opening)
     return ids[:start] + vision.enclosed([vision.image_token_id]) * (len(pictures) - videos) + ids[start:]
+
+
+def _encode_prefix(prompt: Any, codec: TextCodec, image_token: int, images: int) -> list[int]:
+    """Return a prompt in the one form that PaliGemma knows: the images, the BOS token, and a line of text."""
+    if not isinstance(prompt, str):
+        raise InputError("With an image, this model takes a plain text, and no messages or system prompt.")
+    ids = codec.encode(f"{prompt}\n", add_special_tokens=False)
+    ids = ids if image_token in ids else [image_token] * images + ids
+    end, bos = len(ids) - ids[::-1].index(image_token), codec.facts.bos_token_id
+    return [*ids[:end], *([] if bos is None else [bos]), *ids[end:]]
 
 
 def new_token_budget(prompt_tokens: int, ctx_len: int, max_new_tokens: int | None) -> int:

@@ -52,7 +52,7 @@ class Sequences:
             self.chunk_length == 1
         )
         """A clause on why the program cannot check guesses, if it cannot."""
-        self._takes_images = spec.interface.vision is not None
+        self._takes_images, self._spec = spec.interface.vision is not None, spec
 
     def length(self, slot: int) -> int:
         """Return the number of tokens in the slot."""
@@ -70,6 +70,8 @@ class Sequences:
             )
         if span.images and not self._takes_images:
             raise InputError("The span has images, but this build is text only.")
+        if span.images and span.images.lookahead is not None:
+            self._check_lookahead(span)
         if span.tentative > (most := min(len(span), MOST_TENTATIVE)):
             raise InputError(f"The span has {span.tentative} tentative tokens. Give at most {most}.")
 
@@ -110,6 +112,26 @@ class Sequences:
         """Empty every slot, and drop every snapshot."""
         self.allocator.clear()
         self.runner.settle()
+
+    def _check_lookahead(self, span: Span) -> None:
+        """Refuse tokens that attend to each other, unless one run can take them."""
+        if span.lookahead[-1]:
+            raise InputError("The span ends among tokens that attend to each other. Give them in one span.")
+        if not self._spec.static_shapes:
+            return
+        if (together := span.lookahead.max() + 1) > self.chunk_length:
+            raise InputError(
+                f"{together} tokens of the prompt attend to each other, and a run takes {self.chunk_length}. "
+                f"Build with prefill_seq_len={together} or more."
+            )
+        most = self._spec.specializations[0]["vision_size"]
+        if any(
+            chunk.images and chunk.images.is_image.sum() > most
+            for chunk in span.chunks(self.chunk_length, most)
+        ):
+            raise InputError(
+                "The prompt's images attend to each other, and a run takes only one. Give one image."
+            )
 
     def _checked(self, slot: int) -> int:
         if not 0 <= slot < self.slots:

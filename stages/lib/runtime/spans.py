@@ -33,6 +33,13 @@ class SpanImages:
     """One row for each image token, in order."""
     keys: np.ndarray | None = None
     """What `Span.keys` returns, once the images have been hashed."""
+    lookahead: np.ndarray | None = None
+    """How many of the tokens after it each token attends to, in a model where some do."""
+
+    @property
+    def depend_on_images(self) -> np.ndarray:
+        """Whether each token's state depends on more than the ids so far and the images before it."""
+        return self.is_image if self.lookahead is None else self.is_image | (self.lookahead > 0)
 
 
 @dataclass(slots=True)  # A frozen one is three times as slow to make, and every decoded token makes one.
@@ -61,8 +68,21 @@ class Span:
         rope = images.rope[:, part] - (images.rope[:, :start].max(initial=-1) + 1)
         rows = slice(first, first + is_image.sum())
         features = {name: value[..., rows, :] for name, value in images.features.items()}
-        own = SpanImages(is_image, rope, features, None if images.keys is None else images.keys[part])
-        return Span(self.token_ids[part], own if is_image.any() else None, following, tentative, self.adapter)
+        keys, lookahead = (None if each is None else each[part] for each in (images.keys, images.lookahead))
+        own = SpanImages(is_image, rope, features, keys, lookahead)
+        kept = own if own.depend_on_images.any() else None
+        return Span(self.token_ids[part], kept, following, tentative, self.adapter)
+
+    @property
+    def lookahead(self) -> np.ndarray:
+        """How many of the tokens after it each token attends to. They must all be in the same run."""
+        if self.images is None or self.images.lookahead is None:
+            return np.zeros(len(self), np.int64)
+        return self.images.lookahead
+
+    def uncut(self, stop: int) -> int:
+        """Return the first place from `stop` on where a cut parts no tokens that attend to each other."""
+        return stop + int(self.lookahead[stop - 1]) if self.images and 0 < stop < len(self) else stop
 
     @property
     def keys(self) -> np.ndarray:
@@ -70,7 +90,9 @@ class Span:
         if self.images is None:
             return np.asarray(self.token_ids, np.int64)
         if self.images.keys is None:
-            return np.where(self.images.is_image, _UNKNOWN_IMAGE, np.asarray(self.token_ids, np.int64))
+            return np.where(
+                self.images.depend_on_images, _UNKNOWN_IMAGE, np.asarray(self.token_ids, np.int64)
+            )
         return self.images.keys
 
     def with_keys(self) -> "Span":
@@ -78,22 +100,28 @@ class Span:
         if self.images is None or self.images.keys is not None:
             return self
         keys = self.keys
-        edges = np.flatnonzero(np.diff(self.images.is_image, prepend=False, append=False))
-        for start, stop in edges.reshape(-1, 2):
+        for start, stop in _runs(self.images.depend_on_images):
             image, digest = self[start:stop].images, hashlib.sha256()
             assert image is not None
-            for array in (image.rope, *image.features.values()):
+            seen = np.asarray(self.token_ids[start : self.uncut(stop)], np.int64)
+            for array in (seen, image.rope, *image.features.values()):
                 digest.update(np.ascontiguousarray(array).data)
             keys[start:stop] = _UNKNOWN_IMAGE - 1 - (int.from_bytes(digest.digest()[:8]) >> 2)
         return replace(self, images=replace(self.images, keys=keys))
 
     def chunks(self, length: int, image_tokens: int | None = None) -> Iterator["Span"]:
-        """Yield the span in pieces of at most `length` tokens, with at most `image_tokens` from images."""
+        """Yield the span in pieces of at most `length` tokens, with at most `image_tokens` from images.
+
+        Tokens that attend to each other stay in one piece, even if they alone are more than that.
+        """
         start = 0
         while start < len(self):
             chunk = self[start : start + length]
             if chunk.images and image_tokens:
                 chunk = chunk[: np.searchsorted(chunk.images.is_image.cumsum(), image_tokens, "right")]
+            if chunk.images and chunk.lookahead[-1]:
+                ends = np.flatnonzero(chunk.lookahead == 0)
+                chunk = chunk[: ends[-1] + 1] if len(ends) else self[start : self.uncut(start + 1)]
             yield chunk
             start += len(chunk)
 
@@ -127,5 +155,15 @@ def image_span(
     if len(unassigned):
         raise InputError(f"Token {unassigned[0]} is an image token, but no image is left for it.")
     rope[:, done:] = position + np.arange(len(ids) - done)
+    lookahead = None
+    if vision.lookahead:
+        lookahead = np.zeros(len(ids), np.int64)
+        for start, stop in _runs(is_image | vision.attends_across_prompt):
+            lookahead[start:stop] = np.arange(stop - start)[::-1]
     # Slicing drops the features that the span ends too early for.
-    return Span(ids, SpanImages(is_image, rope, features))[:]
+    return Span(ids, SpanImages(is_image, rope, features, lookahead=lookahead))[:]
+
+
+def _runs(is_marked: np.ndarray) -> np.ndarray:
+    """Return the start and the stop of each run of marked tokens."""
+    return np.flatnonzero(np.diff(is_marked, prepend=False, append=False)).reshape(-1, 2)

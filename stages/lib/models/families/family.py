@@ -1,8 +1,10 @@
 """The record that describes a family."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from stages.lib.models.facts import Lookahead
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Processor:
     """The text of each special token that is not spelt as Qwen's."""
     named_tokens: Mapping[str, str] = field(default_factory=dict)
     """The special tokens that the processor asks the tokenizer for, by name."""
+    mark: str | None = None
+    """What the chat template writes for an image, if that is not the image token."""
 
 
 @dataclass(frozen=True)
@@ -48,3 +52,5 @@ class Family:
     """The types of tower that `tower` holds for, where a config may name any."""
     video: bool = False
     """Whether it reads a video as Qwen3-VL does: as pairs of frames, each like an image after its time."""
+    lookahead: Callable[[Any], Lookahead | None] | None = None
+    """Takes the text config, if some of the family's models have tokens that attend to later ones."""

@@ -10,7 +10,7 @@ _SHARED_KEYS = {
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     "num_kv_shared_layers": 2,
 }
-_GEMMA4 = _SHARED_KEYS | {"global_head_dim": 64}
+GEMMA4 = _SHARED_KEYS | {"global_head_dim": 64}
 _INKLING = {"unpadded_vocab_size": 512, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 2}
 _MINIATURES: dict[str, dict[str, Any]] = {
     "cohere_compass_text": {
@@ -18,9 +18,8 @@ _MINIATURES: dict[str, dict[str, Any]] = {
     },
     "dots1": {"n_shared_experts": 1, "first_k_dense_replace": 1},
     "gemma3n_text": _SHARED_KEYS,
-    "gemma4": {"text_config": _GEMMA4},
-    "gemma4_text": _GEMMA4,
-    "gemma4_unified_text": _GEMMA4,
+    "gemma4_text": GEMMA4,
+    "gemma4_unified_text": GEMMA4,
     "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
     "gpt_bigcode": {"n_positions": 4096},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "max_position_embeddings": 4096},

@@ -85,7 +85,8 @@ def _shrink(default: PreTrainedConfig, chosen: Mapping[str, Any]) -> dict[str, A
         fields.pop("layer_types", None)
     aliases = {default.attribute_map.get(name) for name in chosen}
     kept = {name: value for name, value in fields.items() if name not in aliases}
-    return kept | {name: value for name, value in chosen.items() if not name.endswith("_config")}
+    shrunk = {name for name in fields if name.endswith("_config")}
+    return kept | {name: value for name, value in chosen.items() if name not in shrunk}
 
 
 def _each_kind(per_layer: list[Any]) -> list[Any]:

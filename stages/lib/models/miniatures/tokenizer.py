@@ -69,7 +69,9 @@ def write_tokenizer(folder: Path, config: Mapping[str, Any]) -> None:
     moved = {name: config[key] for key, name in TOKEN_FIELDS.items() if family.tower and key in config}
     spelt = {processor.spellings.get(name, f"<|{name}|>"): at for name, at in (SPECIAL_IDS | moved).items()}
     (folder / "tokenizer.json").write_bytes(_tokenizer(spelt).to_str().encode())
-    template = _TEMPLATE.replace(_QWEN_IMAGE, processor.spellings.get("image_pad", _QWEN_IMAGE))
+    template = _TEMPLATE.replace(
+        _QWEN_IMAGE, processor.mark or processor.spellings.get("image_pad", _QWEN_IMAGE)
+    )
     if family.video:
         template = template.replace("part.text", f"'{_QWEN_VIDEO}' if part.type == 'video' else part.text")
     documents = {

@@ -37,6 +37,12 @@ class Normal:
 
 # These give a slow decay, so that a recurrent state outlives a chunk.
 _BY_NAME = {"A_log": Normal(-2.5, 1.0), "dt_bias": Normal(-1.0, 0.5), "sinks": Normal(2.0, 1.0)}
+# Gemma 4's tower clips at these bounds, which a few of its values reach.
+_BY_NAME |= {
+    f"{side}_{end}": Normal(at, 0.1)
+    for side in ("input", "output")
+    for end, at in (("min", -2.0), ("max", 2.0))
+}
 
 
 def matrix(width: int, gain: float = 1.0) -> Normal:

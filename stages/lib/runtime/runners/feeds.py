@@ -9,6 +9,7 @@ from stages.lib.ir.interface import (
     COMP_CTX_LENGTHS,
     FEATURES,
     LOGITS_TO_KEEP,
+    LOOKAHEAD,
     LORA_IDS,
     NUM_LOGITS,
     PADDING,
@@ -43,6 +44,7 @@ class FeedBuilder:
         self._has_read_length = COMP_CTX_LENGTHS in inputs
         self.has_lengths = SEQUENCE_LENGTHS in inputs
         self._needs_adapters = LORA_IDS in inputs
+        self.has_lookahead = LOOKAHEAD in inputs
         # Padding must not look like an image token, or it would take a row of features.
         self._filler = int(spec.interface.vision is not None and spec.interface.vision.image_token_id == 0)
 
@@ -63,6 +65,10 @@ class FeedBuilder:
             feeds["position_ids"] = planes = np.stack([feeds["position_ids"]] * 4)
             for row, (cursor, chunk) in chunks.items():
                 planes[1:, batch.index(row), : len(chunk)] = cursor.rope(chunk)
+        if self.has_lookahead:
+            feeds[LOOKAHEAD] = np.zeros((len(batch), seq_len), np.int64)
+            for row, (_, chunk) in chunks.items():
+                feeds[LOOKAHEAD][batch.index(row), : len(chunk)] = chunk.lookahead
         if self._names_slots or len(batch) < self._slots:
             feeds["batch_index"] = np.array([[row] for row in batch], np.int64)
         if self._has_read_length:
@@ -91,7 +97,7 @@ class FeedBuilder:
         A session retains the features that it was fed. A run without images reads none of them, so they are
         left out unless this is the session's first run.
         """
-        pieces = [chunk.images.features for chunk in chunks if chunk.images]
+        pieces = [chunk.images.features for chunk in chunks if chunk.images and chunk.images.is_image.any()]
         feeds = {"image_idx": _IMAGES_FROM_START if pieces else _NO_IMAGES}
         if not pieces and not first_run:
             return feeds

@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from stages.errors import InputError
-from stages.lib.ir.interface import LORA_IDS, SEQUENCE_LENGTHS
+from stages.lib.ir.interface import LOOKAHEAD, LORA_IDS, SEQUENCE_LENGTHS
 from stages.lib.ir.paging import LOGIT_TOKENS, PENDING, SLOTS, SPANS, Pool
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.runners.feeds import FeedBuilder
@@ -122,6 +122,8 @@ class PageRunner(Runner):
             feeds[SEQUENCE_LENGTHS] = np.repeat(lengths, [*map(len, chunks.values())])[None]
         if any(adapters := [cursors[slot].adapter_for(chunk) for slot, chunk in chunks.items()]):
             feeds[LORA_IDS] = np.repeat(adapters, [*map(len, chunks.values())])[None]
+        if self._feeds.has_lookahead:
+            feeds[LOOKAHEAD] = np.concatenate([chunk.lookahead for chunk in chunks.values()])[None]
         if self._vision:
             feeds |= self._feeds.images(chunks.values(), first_run=not self._has_run)
         logits = self._session.run(feeds)["logits"][0]

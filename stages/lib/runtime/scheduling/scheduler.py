@@ -195,6 +195,7 @@ class RequestScheduler:
             ends = (*request.branches, request.prompt_length, request.length)
             most = min(room, limits.per_prompt, MOST_SCORED if request.is_being_scored else room)
             count = min(most, *(end - start for end in ends if end > start))
+            count = request.completion.prompt.uncut(start + count) - start
             if not self._make_room(request, start + count):
                 break
             step[request] = count

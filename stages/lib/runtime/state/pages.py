@@ -67,6 +67,11 @@ class PageAllocator(Allocator[list[np.ndarray]]):
         ]
         super().__init__(spec, [table.kind for table in self.tables], slots, budget or default_budget(0))
         self.moves: list[PageMove] = []
+        vision = spec.interface.vision
+        self._longest_run = self.chunk_length + (
+            (vision.fixed_tokens or 0) if vision and vision.lookahead else 0
+        )
+        """A step goes on past a chunk's end, to that of an image whose tokens attend to each other."""
         self._wrote_last_page = [False] * slots
         """Whether each slot wrote the last tokens of its last page, so that no other holder reads further."""
         if budget:
@@ -121,7 +126,7 @@ class PageAllocator(Allocator[list[np.ndarray]]):
         self._give_back()
 
     def _bytes_for(self, length: int) -> int:
-        return sum(t.kind.most_entries(length, self.chunk_length) * t.entry_bytes for t in self.tables)
+        return sum(t.kind.most_entries(length, self._longest_run) * t.entry_bytes for t in self.tables)
 
     def _must_copy(self, table: PageTable, slot: int) -> bool:
         """Say whether the slot's next token would change an entry that another holder reads."""

@@ -104,7 +104,8 @@ class PictureReader:
         vision, size = self._vision, image_size(source)
         if grids := self._grids:  # Setting the image upright may yet change which of them it gets.
             return lambda _: max(map(vision.tokens, grids))
-        return lambda limit: self._processor.tokens(*size, self._within_device(limit))
+        around = len(encode(self._processor.replacement[1])) if self._processor.replacement else 0
+        return lambda limit: self._processor.tokens(*size, self._within_device(limit)) + around
 
     def open(self, source: "ImageSource | Video", limit: int | None = None) -> Picture:
         """Read and prepare an image or a video. `limit` is what `token_limit` gave for its prompt."""
@@ -114,9 +115,13 @@ class PictureReader:
             return self._open_video(source, limit)
         vision, image, name = self._vision, read_image(source), image_name(source)
         if vision.tile:
-            token_ids, tiles = self._processor(image)
+            token_ids, tiles, replacement = self._processor(image)
+            if vision.attends_across_prompt:  # What else the processor adds goes once around the whole text.
+                token_ids = [token for token in token_ids if token == vision.image_token_id]
             grid = vision.grid(image.height, image.width)
-            return Picture(token_ids, list(tiles.reshape(-1, *vision.pixel_shape(grid))), grid)
+            return Picture(
+                token_ids, list(tiles.reshape(-1, *vision.pixel_shape(grid))), grid, None, replacement
+            )
         if self._grids is None:
             limit = self._within_device(limit)
             pixels, grid = self._processor(image, limit)
@@ -138,7 +143,7 @@ class PictureReader:
             f"{height} x {width}. {remedy}"
         )
         token_ids = [vision.image_token_id] * vision.tokens(grid)
-        return Picture(token_ids, [pixels], grid, note if is_changed else None)
+        return Picture(token_ids, [pixels], grid, note if is_changed else None, self._processor.replacement)
 
     def _open_video(self, video: Video, limit: int | None) -> Picture:
         from stages.lib.models.video_processor import VIDEO_MARK
@@ -207,13 +212,14 @@ class PictureReader:
     def _processor(self) -> Any:
         """The checkpoint's processor. It is opened late, since text alone needs no transformers."""
         from stages.lib.models.architecture import read_config
-        from stages.lib.models.image_processors import GridProcessor, TileProcessor
+        from stages.lib.models.image_processors import GridProcessor, PooledGridProcessor, TileProcessor
 
         with self._opening():
             folder, config = self._model / TOKENIZER_FOLDER, read_config(self._model)
             if self._vision.tile:
                 return TileProcessor(folder, config, split=self._facts.split_images)
-            return GridProcessor(folder, config, self._vision)
+            kind = PooledGridProcessor if self._vision.token_budget else GridProcessor
+            return kind(folder, config, self._vision)
 
 
 def _distance(size: tuple[int, int], grid: Grid, patch_size: int) -> float:

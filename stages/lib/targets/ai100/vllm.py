@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from stages.lib.ir.builder import attributes
-from stages.lib.ir.interface import LORA_IDS, SEQUENCE_LENGTHS
+from stages.lib.ir.interface import LOOKAHEAD, LORA_IDS, SEQUENCE_LENGTHS
 from stages.lib.ir.program_spec import ProgramSpec, Shapes
 from stages.lib.ir.relowering import KERNELS_FILE
 from stages.lib.quantize.precision import Precision
@@ -80,6 +80,8 @@ def _obstacles(export: Path, spec: ProgramSpec, shapes: Shapes) -> Iterator[str]
         yield f"vLLM sends no lengths for LongRoPE to switch by. Build with ctx_len={original} or less."
     if spec.context.guesses and spec.interface.vision is not None:
         yield "vLLM checks no guesses for a model that takes images. Remove the keys under speculation."
+    if LOOKAHEAD in spec.interface.names:
+        yield "vLLM does not say which tokens attend to later ones. Build with model.vision=false."
     if spec.interface.vision is None and _has_mrope(export):
         yield "vLLM sends this model four rows of positions, which need its tower. Remove model.vision=false."
 

@@ -1,4 +1,4 @@
-"""Translates the convolutions with which a vision tower projects its patches. They become Linear ops."""
+"""Translates the convolutions with which a vision tower projects its patches, and their pooling."""
 
 import math
 from collections.abc import Sequence
@@ -47,6 +47,18 @@ def _image_patches(
     patches = op.Transpose(op.Reshape(strips, [-1, channels * height, across, width]), perm=[0, 2, 1, 3])
     projected = _project(c, op.Reshape(patches, [-1, channels * height * width]), weight, bias)
     return op.Transpose(op.Reshape(projected, [-1, down, across, len(weight)]), perm=[0, 3, 1, 2])
+
+
+@translates("avg_pool2d")
+def _pooled_patches(
+    c: OperatorCall, x: Tensor, kernel: Sequence[int], stride: Sequence[int] = (), *_: Any
+) -> ir.Value:
+    """Translate a mean over squares that cover the patches exactly."""
+    (height, width), (down, across) = kernel, c.out.shape[2:]
+    if tuple(stride or kernel) != (height, width) or x.shape[2:] != (down * height, across * width):
+        raise UntraceableError("it pools patches in squares that overlap, or that do not cover them")
+    squares = c.op.Reshape(c.get(x), [-1, height, across, width])
+    return c.op.Reshape(c.op.ReduceMean(squares, axes=[1, 3], keepdims=0), [-1, x.shape[1], down, across])
 
 
 def _project(c: OperatorCall, patches: ir.Value, weight: Tensor, bias: Tensor | None) -> ir.Value:

@@ -41,6 +41,14 @@ def _amax(c: OperatorCall, x: Tensor, dims: Sequence[int] = (), keepdim: bool = 
     return c.op.ReduceMax(c.get(x), axes=_axes(c, x, dims), keepdims=int(keepdim))
 
 
+@translates("all")
+def _all(c: OperatorCall, x: Tensor, dim: int, keepdim: bool = False) -> ir.Value:
+    any_false = c.op.ReduceMax(
+        c.op.to_float(c.op.Not(c.graph.get(x))), axes=[c.axis(x, dim)], keepdims=int(keepdim)
+    )
+    return c.op.Less(any_false, 0.5)
+
+
 @translates("sum")
 def _sum(
     c: OperatorCall, x: Tensor, dims: Sequence[int] | None = None, keepdim: bool = False, **_: Any

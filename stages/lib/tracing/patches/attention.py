@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stages.lib.models.facts import Lookahead
 from stages.lib.tracing.patches.indexer import Selection
 from stages.lib.tracing.patches.text_attention import TextMask, attend, text_mask
 from stages.lib.tracing.trace_graph import OWN_ATTENTION, UntraceableError
@@ -66,6 +67,7 @@ def attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    lookahead: Lookahead | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Emit an attention kernel op, which keeps the keys and values itself unless it takes whole texts."""
@@ -83,6 +85,9 @@ def attention(
             result = tracer.kernel(
                 "SparseAttention", dropped, *rows, s_aux, **settings, window=0, group=group
             )
+        case Causal(int(window), False) if lookahead and (window or not lookahead.only_in_windows):
+            assert s_aux is None, "no model with lookahead has sinks"
+            result = tracer.kernel("LookaheadAttention", *rows, **settings, window=window)
         case Causal(int(window), chunked):
             kernel = "ChunkedAttention" if chunked else "Attention"
             result = tracer.kernel(kernel, *rows, s_aux, **settings, window=window)

@@ -4,7 +4,9 @@ transformers works out what follows from the size in a few functions that all su
 stand in for them, and have their parameters.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,6 +62,39 @@ def _windows(
 ) -> tuple[_SameOrder, PatchWindows]:
     tokens = window_size // spatial_merge_size // patch_size
     return _SameOrder(), PatchWindows(tokens * spatial_merge_size, spatial_merge_size)
+
+
+@contextmanager
+def pooled_tower(tower: Any, patches: int) -> Iterator[Tensor]:
+    """Have Gemma 4's tower take one image with no padding, in which the patches of a token lie together.
+
+    It yields the positions to call the model with. They are only counted: the tower gets the graph's own.
+    """
+    tracer, merge = Tracer.current(), tower.config.pooling_kernel_size
+    rows, columns = tracer.tensor(_on_grid("PatchPositions", merge=merge), (patches, 2), torch.int64).unbind(
+        1
+    )
+    positions = torch.stack([columns, rows], 1)
+
+    def pool(hidden: Tensor, *_: Any) -> tuple[Tensor, int]:
+        """The tower indexes its batch by the second result, which would be a mask of the real tokens."""
+        return hidden.unflatten(1, (-1, merge**2)).mean(2), 0
+
+    def replacing(given: dict[str, Any], _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return args, kwargs | given
+
+    tower.pooler._avg_pool_by_positions = pool
+    with tracer.paused():
+        example = torch.zeros(1, patches, 2, dtype=torch.int8)
+    with (
+        tower.register_forward_pre_hook(
+            partial(replacing, {"pixel_position_ids": positions[None]}), with_kwargs=True
+        ),
+        tower.encoder.register_forward_pre_hook(
+            partial(replacing, {"attention_mask": None}), with_kwargs=True
+        ),
+    ):
+        yield example
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

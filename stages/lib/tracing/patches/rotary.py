@@ -49,9 +49,16 @@ def rotary(module: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: A
         # It looks cos and sin up in a table, which traces as it is.
         return type(module).forward(module, x, position_ids, *args, **kwargs)
     tracer = Tracer.current()
-    # Text has positions [batch, seq] or [axes, batch, seq]; a vision tower has [patches, axes].
+    # Text has positions [batch, seq] or [axes, batch, seq], a tower [patches, axes] or [1, patches, axes].
     patches = x.ndim == 2
-    positions = position_ids.t()[:, None] if patches else position_ids
+    batched_patches = position_ids.shape[:-1] == x.shape[:2] and position_ids.ndim == 3
+    positions = (
+        position_ids.t()[:, None]
+        if patches
+        else position_ids.permute(2, 0, 1)
+        if batched_patches
+        else position_ids
+    )
     if positions.ndim == 2:
         unsqueezed = tracer.graph.op.Unsqueeze(tracer.graph.get(positions), [0])
         positions = tracer.tensor(unsqueezed, (1, *positions.shape), positions.dtype)
@@ -62,6 +69,7 @@ def rotary(module: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: A
         nonlocal is_complex
         at = torch.nn.functional.pad(at, (0, 1), value=last)
         shaped = at.t() if patches else at[:, None] if position_ids.ndim == 3 else at
+        shaped = at.t()[None] if batched_patches else shaped
         result = type(module).forward(module, torch.zeros(1), shaped, *args, **kwargs)
         if is_complex := isinstance(result, Tensor) and result.is_complex():
             result = result.real, result.imag

@@ -40,7 +40,9 @@ class Harness:
         self.shapes = self.spec.shapes
         index = ReferenceIndex.read(reference)
         self.probes, self.passages = index.probes, index.passages
-        self.trials = fit_trials(self.probes, self.shapes.ctx_len)
+        longest_run = self.shapes.prefill_seq_len if self.spec.static_shapes else self.shapes.ctx_len
+        fitting = fit_trials(self.probes, self.shapes.ctx_len)
+        self.trials = [each for each in fitting if each.together(self.spec.interface.vision) <= longest_run]
         self.reach = max(trial.length for trial in self.trials)
         """The most tokens that any trial gives a slot."""
         self.rounds = rounds(self.trials, self.shapes.slots)

@@ -1,12 +1,13 @@
 """Lists the programs that generation runs: the language half, whole or as two, and any vision tower."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from stages.lib.ir.interface import (
     COMP_CTX_LENGTHS,
     FEATURES,
     HEAD_HIDDEN,
     LOGITS_TO_KEEP,
+    LOOKAHEAD,
     LORA_IDS,
     SEQUENCE_LENGTHS,
 )
@@ -27,6 +28,7 @@ _LANGUAGE = Graph(
         LOGITS_TO_KEEP,
         LORA_IDS,
         SEQUENCE_LENGTHS,
+        LOOKAHEAD,
     ),
     keeps_state=True,
     pack_folder="language",
@@ -65,7 +67,8 @@ def generation_parts(
     """Return the language half's parts, and then the tower's if the model is built with one."""
     graph = replace(_LANGUAGE, draft_head=_HEAD if has_head else None)
     if vision is not None:
-        graph = replace(graph, arguments={"takes_images": True})
+        lookahead = {"lookahead": asdict(vision.lookahead)} if vision.lookahead else {}
+        graph = replace(graph, arguments={"takes_images": True, **lookahead})
     *earlier, last = (
         replace(part, graph=graph, guesses=guesses)
         for part in ((PREFILL, DECODE) if disaggregated else (LANG,))

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
 from stages.lib.models.facts import VisionFacts
-from stages.lib.models.towers import image_features
+from stages.lib.models.towers import image_features, merge_order
 from stages.lib.models.wrapping import wrapped
 from stages.lib.probes.arrays import ByProbe
 from stages.lib.probes.inputs import Probe, probe_pixels
@@ -182,11 +183,22 @@ class Pass(ExitStack):
 
 def _image_inputs(probe: Probe, vision: VisionFacts) -> dict[str, torch.Tensor]:
     """Return the probe's images in the form that transformers' processors give them."""
-    pixels = torch.from_numpy(np.concatenate(probe_pixels(probe, vision)))
+    images = [torch.from_numpy(each) for each in probe_pixels(probe, vision)]
+    pixels, is_image = torch.cat(images), (torch.tensor([probe.token_ids]) == vision.image_token_id).int()
     if vision.tile:
-        return {"pixel_values": pixels.view(*vision.tile.shape[:-4], *pixels.shape)}
-    return {
-        "pixel_values": pixels,
-        "image_grid_thw": torch.tensor([(1, *grid) for grid in probe.grids]),
-        "mm_token_type_ids": (torch.tensor([probe.token_ids]) == vision.image_token_id).int(),
-    }
+        inputs = {"pixel_values": pixels.view(*vision.tile.shape[:-4], *pixels.shape)}
+        if vision.attends_across_prompt:
+            return inputs | {
+                "token_type_ids": (torch.arange(len(probe.token_ids)) > probe.kept[0]).int()[None]
+            }
+        return inputs | ({"token_type_ids": is_image} if vision.lookahead else {})
+    if vision.token_budget:
+        places = (np.divmod(merge_order(grid, vision.merge_size), grid[1]) for grid in probe.grids)
+        positions = [torch.from_numpy(np.stack([column, row], 1)) for row, column in places]
+        return {
+            "pixel_values": pad_sequence(images, batch_first=True),
+            "image_position_ids": pad_sequence(positions, batch_first=True, padding_value=-1),
+            "mm_token_type_ids": is_image,
+        }
+    grids = torch.tensor([(1, *grid) for grid in probe.grids])
+    return {"pixel_values": pixels, "image_grid_thw": grids, "mm_token_type_ids": is_image}

@@ -34,6 +34,12 @@ class Trial:
     def length(self) -> int:
         return self.stops[-1] + 1
 
+    def together(self, vision: VisionFacts | None) -> int:
+        """Return the most tokens that attend to each other, and so need one run."""
+        if not (vision and vision.lookahead and self.probe.grids):
+            return 1
+        return self.prompt if vision.attends_across_prompt else max(map(vision.tokens, self.probe.grids))
+
     def expected(self, logits: ByProbe) -> np.ndarray:
         """Return the reference's logits at the stops."""
         first = self.probe.kept.index(self.stops[0])

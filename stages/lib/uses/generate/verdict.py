@@ -184,9 +184,9 @@ def coverage(harness: Harness, facts: ModelFacts, reference: ReferenceIndex) -> 
             crossed["an image of every compiled size"] = grids >= fitting
         if any(down != across for down, across in fitting):
             crossed["an image that is not square"] = any(down != across for down, across in grids)
-        if fitting and room > chunk:
+        if fitting and room > chunk and not vision.lookahead:
             crossed["an image that spans chunks"] = any((np.diff(span) == 1).any() for span in spans)
-        if fitting and room > 2 * chunk:
+        if fitting and room > 2 * chunk and not vision.attends_across_prompt:
             apart = any((np.diff(span) > 1).any() for span in spans)
             crossed["two images with a whole chunk of text between"] = apart
     return crossed

@@ -1,5 +1,6 @@
 """These wrappers trace a language model and its vision tower, with the ports that QEfficient gives them."""
 
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -7,18 +8,21 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from stages.lib.ir.interface import HEAD_HIDDEN
+from stages.lib.ir.interface import HEAD_HIDDEN, LOOKAHEAD
 from stages.lib.models.draft_head import HEAD, empty_head
+from stages.lib.models.facts import Lookahead
 from stages.lib.models.towers import (
     deepstack_layers,
     has_mrope,
     image_features,
+    merge_size,
     patch_width,
+    pools_grid,
     tower_layers,
     tower_of,
 )
 from stages.lib.tracing import patches
-from stages.lib.tracing.patches import tower_attention
+from stages.lib.tracing.patches import patch_grid, tower_attention
 from stages.lib.tracing.patches.attention import Causal
 from stages.lib.tracing.trace_graph import UntraceableError
 from stages.lib.tracing.tracer import Tracer
@@ -28,9 +32,15 @@ from stages.lib.tracing.wrapper import Outputs, Wrapper
 class DecoderWrapper(Wrapper):
     """Traces the language half, which gives the logits after each row's last token."""
 
-    def __init__(self, model: Any, *, takes_images: bool = False) -> None:
+    def __init__(
+        self, model: Any, *, takes_images: bool = False, lookahead: dict[str, Any] | None = None
+    ) -> None:
         super().__init__(model)
-        self._trace = _text_with_images if takes_images else _text
+        self._trace = (
+            partial(_text_with_images, lookahead=Lookahead(**lookahead) if lookahead else None)
+            if takes_images
+            else _text
+        )
 
     def trace(self, tracer: Tracer) -> Outputs:
         return self._trace(tracer, self.model, tracer.marker("batch_size"), tracer.marker("seq_len"))
@@ -98,7 +108,9 @@ def _text(tracer: Tracer, model: Any, batch: int, length: int) -> Outputs:
     return {"logits": _logits(tracer, model, ids, positions)}
 
 
-def _text_with_images(tracer: Tracer, model: Any, batch: int, length: int) -> Outputs:
+def _text_with_images(
+    tracer: Tracer, model: Any, batch: int, length: int, lookahead: Lookahead | None
+) -> Outputs:
     """Trace a language half in which a tower's features take the place of the image tokens.
 
     The model is run on text alone, and the features are put into the embeddings that it hands its decoder.
@@ -111,6 +123,8 @@ def _text_with_images(tracer: Tracer, model: Any, batch: int, length: int) -> Ou
     rows = (4,) if has_mrope(model) else ()
     positions = tracer.input("position_ids", (*rows, batch, length), torch.int64)
     first = tracer.input("image_idx", (1, 1), torch.int64)
+    if lookahead:
+        tracer.input(LOOKAHEAD, (batch, length), torch.int64)
 
     found = tracer.kernel("ImageRows", ids, first, token=model.config.image_token_id, outputs=3)
     is_image = tracer.tensor(found[0], (batch, length, 1), torch.bool)
@@ -124,6 +138,8 @@ def _text_with_images(tracer: Tracer, model: Any, batch: int, length: int) -> Ou
         if depth:
             by_layer = [spread(tracer.graph.op.Gather(deep, layer)) for layer in range(depth)]
             kwargs |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": by_layer}
+        if lookahead:  # A decoder hands its further keywords on to each layer's attention.
+            kwargs["lookahead"] = lookahead
         return args, kwargs
 
     decoder._deepstack_process = lambda hidden, mask, features: hidden + torch.where(mask, features, 0.0)
@@ -135,9 +151,14 @@ def _text_with_images(tracer: Tracer, model: Any, batch: int, length: int) -> Ou
 def _patch_tower(tracer: Tracer, model: Any, length: int) -> Outputs:
     """Trace a tower that takes a grid of patches of any size, on one image that becomes `length` tokens."""
     tower = tower_of(model)
-    merge, width = tower.config.spatial_merge_size, patch_width(tower.config)
+    merge, width = merge_size(tower.config), patch_width(tower.config)
     pixels = tracer.input("pixel_values", (length * merge**2, width))
     tracer.port("image_grid_thw", ("batch_size", "time", "grid_h", "grid_w"), torch.int64)
+    if pools_grid(model):
+        with patch_grid.pooled_tower(tower, len(pixels)) as positions:
+            return _tower_outputs(
+                model.base_model.get_image_features(pixels[None], positions, return_dict=True)
+            )
     # Kernels read the size from that input. What is left to read from this grid is the number of patches.
     one_column = torch.tensor([[1, length * merge, merge]])
     return _tower_outputs(model.base_model.get_image_features(pixels, one_column, return_dict=True))
@@ -174,8 +195,17 @@ def _tower_outputs(result: Any) -> Outputs:
 
 def _logits(tracer: Tracer, model: Any, ids: Tensor, positions: Tensor) -> Tensor:
     inputs = {"input_ids": ids, "position_ids": positions.clamp(min=0), **_unpadded(tracer, *ids.shape)}
-    head = model.get_output_embeddings()
-    with head.register_forward_pre_hook(lambda _, args: (_last_token(tracer, args[0]),)):
+    head, decoder = model.get_output_embeddings(), model.get_decoder()
+
+    def unmasked(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """PaliGemma makes a causal mask for a decoder that makes its own from what it is given."""
+        is_made = isinstance(mask := kwargs.get("attention_mask"), Causal) and mask.window == 0
+        return args, kwargs | {"attention_mask": inputs["attention_mask"]} if is_made else kwargs
+
+    with (
+        decoder.register_forward_pre_hook(unmasked, with_kwargs=True),
+        head.register_forward_pre_hook(lambda _, args: (_last_token(tracer, args[0]),)),
+    ):
         return model(**inputs).logits
 
 

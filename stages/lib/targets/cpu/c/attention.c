@@ -1,6 +1,6 @@
 // Causal attention with grouped queries. It rotates a run's queries and keys, and adds its keys and values to
 // their sequences' pages. A page is [key heads, positions, width]. Without a table of pages, each sequence
-// has one page as long as its context.
+// has one page as long as its context. A token may also see some later tokens of its span, as in an image.
 #include "softmax.h"
 
 // A share either has all the blocks of keys that its queries see, or collects the parts that follow it.
@@ -26,6 +26,7 @@ typedef struct {
     Share *shares;
     void *gathered;
     float *result;
+    const int64_t *lookahead;  // How many later tokens each of the run's tokens sees. It may be NULL.
 } Attention;
 
 static Cache cache_of(const Attention *self, const Span *span, int64_t head) {
@@ -109,6 +110,10 @@ static void write_share(const Attention *self, const Share *share) {
     }
 }
 
+static const int64_t *lookahead_of(const Attention *self, const Share *share) {
+    return self->lookahead ? self->lookahead + share->span->first + share->first / self->group : NULL;
+}
+
 static void gather_shares(const void *work, int64_t first, int64_t end) {
     const Attention *self = work;
     int64_t width = self->width, group = self->group;
@@ -121,6 +126,7 @@ static void gather_shares(const void *work, int64_t first, int64_t end) {
             query_at(self, share->head, share->span->first) + share->first * width,
             share->span->position * group + share->first,
             share->count,
+            lookahead_of(self, share),
         };
         const float *sinks = self->sinks && share->role != PART ? self->sinks + share->head * group : NULL;
         for (int64_t q = 0; q < share->count; q++)
@@ -155,6 +161,8 @@ static Totals list_shares(const Attention *self, Share *shares) {
                 Share share = {span, head, first, smaller_of(queries - first, QUERY_BLOCK)};
                 int64_t lowest = horizon(self->attributes, span->position + first / self->group),
                         highest = span->position + (first + share.count - 1) / self->group;
+                if (self->lookahead)
+                    highest += self->lookahead[span->first + (first + share.count - 1) / self->group];
                 int64_t block = lowest / KEY_BLOCK, end = highest / KEY_BLOCK + 1;
                 totals.cost += (highest + 1 - lowest) * self->width * (share.count + 16) / 40;
                 // A decoded token has too few queries to keep the threads busy, so they share its blocks.
@@ -195,6 +203,16 @@ static void check_pages(Call *call, const Attention *self) {
     }
 }
 
+// Checks that no token sees past its span, or further than a later token does.
+static void check_lookahead(Call *call, const Attention *self) {
+    for (const Span *span = self->spans.each; span < self->spans.each + self->spans.count; span++)
+        for (int64_t token = span->first + span->count - 1, most = 0; token >= span->first; token--) {
+            require(call, self->lookahead[token] >= 0 && self->lookahead[token] <= most,
+                    "A token looks ahead past its span, or past what the next token sees.");
+            most = self->lookahead[token] + 1;
+        }
+}
+
 void attention(Call *call, const Attributes *attributes, const Tensor *inputs) {
     const Tensor *sinks = &inputs[3], *table = &inputs[7], *keys = &inputs[8], *values = &inputs[10];
     Attention self = {attributes, &inputs[0],  &inputs[1],
@@ -223,6 +241,10 @@ void attention(Call *call, const Attributes *attributes, const Tensor *inputs) {
                 self.values.stride == self.keys.stride,
             misfit);
     check_pages(call, &self);
+    if ((self.lookahead = inputs[12].data)) {
+        require(call, inputs[12].count == tokens, misfit);
+        check_lookahead(call, &self);
+    }
     self.result = output_like(call, self.query, heads * width);
     clear_padding(&self.spans, self.result, heads * width);
     self.queries = scratch(call, tokens * heads * width * sizeof(float));

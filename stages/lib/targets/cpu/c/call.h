@@ -23,7 +23,7 @@ typedef struct {
 // ONNX's numbers for the types of elements.
 typedef enum { ANY_TYPE = 0, FLOAT32 = 1, UINT8 = 2, INT64 = 7, FLOAT16 = 10 } ElementType;
 
-enum { MOST_AXES = 8, MOST_INPUTS = 13 };
+enum { MOST_AXES = 8, MOST_INPUTS = 14 };
 
 // An optional input that is left out has no data, and a count of 0.
 typedef struct {

@@ -19,7 +19,7 @@ typedef struct {
 static Operator operators[] = {
     {.name = "Linear", linear, "?f??bffflllb"},
     {.name = "Experts", experts, "?flf??bf??bf"},
-    {.name = "Attention", attention, "?ffffffll?l?l"},
+    {.name = "Attention", attention, "?ffffffll?l?ll"},
     {.name = "Convolution", convolution, "?fflflfl"},
     {.name = "Recurrence", recurrence, "?ffffflflfl"},
     {.name = "Norm", norm, "?fff"},

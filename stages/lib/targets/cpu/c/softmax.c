@@ -181,7 +181,7 @@ INLINE void gather(const Queries *self, const bool is_half, const Block *block, 
     for (int64_t q = 0; q < self->count; q++) {
         int64_t position = (self->first + q) / self->group,
                 first = horizon(self->attributes, position) - start;
-        weigh(scores[q], keys, first, position - start, self->attributes->softcap,
+        weigh(scores[q], keys, first, last_seen(self, q) - start, self->attributes->softcap,
               gathered_at(gathered, q, width), factors[q]);
     }
     for (int64_t column = 0; column < width; column += STRIP) {
@@ -199,7 +199,7 @@ INLINE void gather(const Queries *self, const bool is_half, const Block *block, 
 void gather_block(const Queries *queries, int64_t number, void *gathered) {
     const Cache *cache = &queries->cache;
     int64_t lowest = horizon(queries->attributes, queries->first / queries->group),
-            end = (queries->first + queries->count - 1) / queries->group + 1;
+            end = last_seen(queries, queries->count - 1) + 1;
     // Keys before the horizon would get a weight of zero, so leaving them out changes no bit.
     Block block = block_of(cache, larger_of(number * KEY_BLOCK, lowest), end);
     // A thread usually goes on to the next block, and after the last one to the next head.

@@ -33,8 +33,16 @@ typedef struct {
     Cache cache;
     int64_t width, group;
     const float *queries;
-    int64_t first, count;  // Query number q is at position q / group.
+    int64_t first, count;      // Query number q is at position q / group.
+    const int64_t *lookahead;  // How many later tokens each token sees, from the first query's on, or NULL.
 } Queries;
+
+// Returns the last position that one of the queries sees. They are counted from the first.
+INLINE int64_t last_seen(const Queries *queries, int64_t q) {
+    int64_t position = (queries->first + q) / queries->group;
+    return position +
+           (queries->lookahead ? queries->lookahead[position - queries->first / queries->group] : 0);
+}
 
 INLINE int64_t gathered_bytes(int64_t width) {
     return sizeof(Gathered) + divide_up(4 * width, CACHE_LINE) * CACHE_LINE;

@@ -23,6 +23,7 @@ def dialect(layout: states.PaddedRows, adapters: AdapterInputs | None = None) ->
         "LastToken": layout.last_tokens,
         "Linear": partial(tokenwise.linear, adapters),
         "LinearAttention": partial(mixers.linear_attention, layout),
+        "LookaheadAttention": partial(mixers.attention, layout, looks_ahead=True),
         "PlainExperts": partial(tokenwise.experts, **SQUARED_RELU),
         "RmsNorm": tokenwise.rms_norm,
         "Sum": tokenwise.total,

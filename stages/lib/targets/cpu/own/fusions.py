@@ -71,7 +71,9 @@ def _is_only_term(product: Any, total: ir.Value) -> bool:
 
 def _fuse_attention(graph: ir.Graph) -> None:
     """Let attention rotate its queries and keys, and read them where their product wrote them."""
-    for node in [node for node in graph if node.op_type in ("Attention", "ChunkedAttention")]:
+    for node in [
+        node for node in graph if node.op_type in ("Attention", "ChunkedAttention", "LookaheadAttention")
+    ]:
         settings = attributes(node)
         widths = settings["key_width"], settings["value_width"]
         if widths != (common_width(*widths),) * 2:

@@ -10,9 +10,11 @@ from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.targets.cpu.own.operators import emit
 from stages.lib.targets.cpu.own.states import PaddedRows
 from stages.lib.targets.cpu.stock.attention import common_width, resize
+from stages.lib.targets.shared.kernels import tokens
 from stages.lib.targets.shared.kernels.convolution import causal_conv
 
 _MOST_TAPS = 8
+_CACHE_INPUTS = 6
 
 
 def attention(
@@ -27,12 +29,15 @@ def attention(
     *,
     key_width: int,
     value_width: int,
+    looks_ahead: bool = False,
     **settings: Any,
 ) -> Value:
     width = common_width(key_width, value_width)
     given = (query, key_width), (key, key_width), (value, value_width)
     chunk = [resize(op, x, own, width) for x, own in given]
     cache = layout.cache(op, settings["kv_heads"], width, settings["window"])
+    if looks_ahead:
+        cache = [*cache, *[None] * (_CACHE_INPUTS - len(cache)), op.shared(tokens.lookahead)]
     result = emit(op, "Attention", *chunk, sinks, cos, sin, *cache, key_width=width, **settings)
     return resize(op, result, width, value_width)
 

@@ -4,7 +4,7 @@
            *adapters)                       half of the product's rows gates the second. See adapters.py.
     Experts(x, chosen, routing weights, *gate_up, *down)
     Norm(x, weight, gate)                   rms_norm(x) * silu(gate)
-    Attention(query, key, value, sinks, cos, sin, spans, page table, *keys, *values)
+    Attention(query, key, value, sinks, cos, sin, spans, page table, *keys, *values, lookahead)
     Convolution(x, weight, spans, *states, *pending)
     Recurrence(query, key, value, log decay, strength, spans, *states, *pending)
     Cos(x), Sin(x), Log(x), Softplus(x)

@@ -22,6 +22,7 @@ DIALECT = Dialect(
         "LastToken": tokens.last_tokens,
         "Linear": products.linear,
         "LinearAttention": recurrences.linear_attention,
+        "LookaheadAttention": attention.lookahead_attention,
         "PatchAttention": stateless.patch_attention,
         "PlainExperts": partial(products.experts, **products.SQUARED_RELU),
         "RmsNorm": norms.rms_norm,

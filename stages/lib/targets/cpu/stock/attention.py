@@ -10,6 +10,7 @@ from stages.lib.ir.scope import LayerScope, MainScope, Scope
 from stages.lib.ir.states import KEYS, VALUES
 from stages.lib.targets.shared.contrib import CONTRIB
 from stages.lib.targets.shared.kernels import tokens
+from stages.lib.targets.shared.kernels.attention import is_hidden
 
 _WIDTH_MULTIPLE = 8
 _HIDDEN = -1e30
@@ -58,6 +59,31 @@ def chunked_attention(op: LayerScope, *inputs: Any, window: int, **settings: Any
     return attention(op, *inputs, window=window, bias=op.shared(_before_span_bias, window), **settings)
 
 
+def lookahead_attention(op: LayerScope, query: Value, key: Value, value: Value, **settings: Any) -> Value:
+    """Attend causally, and replace the results of the tokens that look ahead. Without any, that costs little.
+
+    The operator cannot both look ahead and take rows of unequal length.
+    """
+    causal = attention(op, query, key, value, **settings)
+    heads, softcap = settings["heads"], settings["softcap"]
+    keys, values = (
+        op.to_float(op.Slice(op.retained[state.name], [0, 0], op.shared(_read_ends, width), [2, 3]))
+        for state, width in ((KEYS, settings["key_width"]), (VALUES, settings["value_width"]))
+    )
+    by_head = op.Transpose(op.Reshape(op.Mul(query, settings["scale"]), [0, 0, heads, -1]), perm=[0, 2, 1, 3])
+    grouped = op.Reshape(by_head, [0, settings["kv_heads"], -1, 0])
+    scores = op.Reshape(op.MatMul(grouped, op.Transpose(keys, perm=[0, 1, 3, 2])), [0, heads, -1, 0])
+    if softcap:
+        scores = op.Mul(op.Tanh(op.Div(scores, softcap)), softcap)
+    weights = op.Softmax(op.Where(op.shared(_is_hidden, settings["window"]), _HIDDEN, scores), axis=-1)
+    written = op.Where(op.shared(_is_unwritten), 0.0, values)
+    mixed = op.Reshape(
+        op.MatMul(op.Reshape(weights, [0, settings["kv_heads"], -1, 0]), written), [0, heads, -1, 0]
+    )
+    ahead = op.Reshape(op.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
+    return op.Where(op.Unsqueeze(op.Greater(op.shared(tokens.lookahead), 0), [2]), ahead, causal)
+
+
 def sparse_attention(op: LayerScope, dropped: Value, *inputs: Any, group: int, **settings: Any) -> Value:
     hidden = op.Gather(dropped, op.Div(op.count(op.shared(reach)), group), axis=2)
     return attention(op, *inputs, bias=op.Unsqueeze(op.Where(hidden, _HIDDEN, 0.0), [1]), **settings)
@@ -78,6 +104,28 @@ def resize(op: Scope, x: Value, width: int, wanted: int) -> Value:
     if width == wanted:
         return x
     return op.Reshape(op.Pad(op.Reshape(x, [0, 0, -1, width]), [0] * 7 + [wanted - width]), [0, 0, -1])
+
+
+def _read_length(main: MainScope) -> Value:
+    """Return how much of the cache the tokens that look ahead read, as [1]. Without any, it is one place."""
+    looks_ahead = main.Greater(main.ReduceMax(main.once(tokens.lookahead), keepdims=0), 0)
+    return main.Where(looks_ahead, main.once(reach), 1)
+
+
+def _read_ends(main: MainScope, width: int) -> Value:
+    return main.Concat(main.once(_read_length), [width], axis=0)
+
+
+def _read_places(main: MainScope) -> Value:
+    return main.Unsqueeze(main.count(main.once(_read_length)), [0])
+
+
+def _is_hidden(main: MainScope, window: int) -> Value:
+    return is_hidden(main, main.once(_read_places), window, looks_ahead=True)
+
+
+def _is_unwritten(main: MainScope) -> Value:
+    return main.Unsqueeze(main.Greater(main.once(_read_places), main.once(tokens.last_position)), [1, 3])
 
 
 def _before_span_bias(main: MainScope, window: int) -> Value:

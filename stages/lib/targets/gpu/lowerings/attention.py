@@ -5,6 +5,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir import Value
 
+from stages.lib.ir.interface import LOOKAHEAD
 from stages.lib.ir.scope import LayerScope, MainScope, Scope
 from stages.lib.ir.states import KEYS, VALUES
 from stages.lib.targets.gpu.options import LONGEST_CHUNK
@@ -18,10 +19,14 @@ _WIDTH_MULTIPLE = 8
 def attention(
     op: LayerScope, query: Value, key: Value, value: Value, sinks: Any = None, **settings: Any
 ) -> Value:
-    """Lower to standard ONNX where the operator would ignore a soft cap or, in a captured step, a window."""
+    """Lower to standard ONNX where the operator would ignore a soft cap or, in a captured step, a window.
+
+    So too where tokens look ahead, since they need chunks that are too long for the operator.
+    """
     width, window, ctx_len = settings["key_width"], settings["window"], op.options.forms.context.ctx_len
     slides = window and not 0 < ctx_len <= window
-    if slides or settings["softcap"] or width != settings["value_width"] or width % _WIDTH_MULTIPLE:
+    fits = width == settings["value_width"] and not width % _WIDTH_MULTIPLE
+    if slides or settings["softcap"] or not fits or op.has_input(LOOKAHEAD):
         return portable.attention(op, query, key, value, sinks, **settings)
     caches = [op.state(state, settings["kv_heads"], "ctx_len", width) for state in (KEYS, VALUES)]
     result, keys, values = op.GroupQueryAttention(

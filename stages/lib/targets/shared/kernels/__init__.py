@@ -38,6 +38,7 @@ PORTABLE: dict[str, Lowering] = {
     "LastToken": tokens.last_token,
     "Linear": linear.linear,
     "LinearAttention": linear_attention.linear_attention,
+    "LookaheadAttention": attention.lookahead_attention,
     "LookBack": look_back.look_back,
     "NGramRows": ngrams.ngram_rows,
     "PatchAttention": images.patch_attention,

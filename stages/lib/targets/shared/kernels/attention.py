@@ -34,6 +34,7 @@ def attention(
     softcap: float,
     window: int,
     hides: Callable[[Block], Value] | None = None,
+    looks_ahead: bool = False,
 ) -> Value:
     """Attend causally. `hides` says what else of a block a token must not see, as [batch, 1, seq, places]."""
     context = op.options.forms.context
@@ -58,7 +59,7 @@ def attention(
             scores = op.Mul(op.Tanh(op.Div(scores, softcap)), softcap)
         if hides:
             scores = op.Where(hides(block), _HIDDEN, scores)
-        return op.Where(op.shared(_is_hidden, block, window), _HIDDEN, scores)
+        return op.Where(op.shared(_is_hidden, block, window, looks_ahead), _HIDDEN, scores)
 
     def mix(block: Block, weights: Value) -> Value:
         # A weight of zero would not silence a NaN in memory that this sequence has yet to write.
@@ -84,6 +85,10 @@ def chunked_attention(op: LayerScope, *inputs: Any, window: int, **settings: Any
         return op.shared(_is_before_span, block, window)
 
     return attention(op, *inputs, window=window, hides=hides, **settings)
+
+
+def lookahead_attention(op: LayerScope, *inputs: Any, **settings: Any) -> Value:
+    return attention(op, *inputs, looks_ahead=True, **settings)
 
 
 def sparse_attention(op: LayerScope, dropped: Value, *inputs: Any, group: int, **settings: Any) -> Value:
@@ -138,7 +143,12 @@ def _is_before_span(main: MainScope, block: Block, window: int) -> Value:
     return main.Less(main.Unsqueeze(block.held(main), [1, 2]), main.once(tokens.span_starts, window))
 
 
-def _is_hidden(main: MainScope, block: Block, window: int) -> Value:
-    """Return whether a token must not attend to a place of the block, as [batch, 1, seq, places]."""
+def _is_hidden(main: MainScope, block: Block, window: int, looks_ahead: bool) -> Value:
+    return is_hidden(main, block.held(main), window, looks_ahead)
+
+
+def is_hidden(main: MainScope, held: Value, window: int, looks_ahead: bool) -> Value:
+    """Return whether a token must not see each of `held` [batch, places], as [batch, 1, seq, places]."""
     own = main.Unsqueeze(main.once(tokens.positions), [1, 3])
-    return main.Greater(_within(main, main.Unsqueeze(block.held(main), [1, 2]), own, window), own)
+    last = main.Add(own, main.Unsqueeze(main.once(tokens.lookahead), [1, 3])) if looks_ahead else own
+    return main.Greater(_within(main, main.Unsqueeze(held, [1, 2]), own, window), last)

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
-from stages.lib.ir.interface import LOGITS_TO_KEEP, NUM_LOGITS
+from stages.lib.ir.interface import LOGITS_TO_KEEP, LOOKAHEAD, NUM_LOGITS
 from stages.lib.ir.scope import MainScope, Scope
 
 
@@ -12,6 +12,11 @@ def positions(main: MainScope) -> Value:
     """Return each token's position in its sequence, or -1 for padding, as [batch, seq]."""
     ids = main.inputs["position_ids"]
     return main.Gather(ids, 0) if ids.shape and len(ids.shape) == 3 else ids
+
+
+def lookahead(main: MainScope) -> Value:
+    """Return how many later tokens each token attends to, as [batch, seq]."""
+    return main.inputs[LOOKAHEAD]
 
 
 def is_real(main: MainScope) -> Value:

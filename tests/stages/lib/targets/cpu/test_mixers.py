@@ -49,7 +49,7 @@ def rotated(x, cos, sin):
     st.sampled_from([(1, 1), (3, 3), (2, 8), (1, 7), (1, 50)]),
     st.sampled_from([8, 24, 64, 72, 256]),
     st.sampled_from([0, 0, 1, 5, 140]),
-    st.sets(st.sampled_from(["halves", "sinks", "softcap", "partly rotated", "chunked"])),
+    st.sets(st.sampled_from(["halves", "sinks", "softcap", "partly rotated", "chunked", "lookahead"])),
 )
 def test_attention(instruction_set, length, past, head_counts, width, window, features):
     random, (kv_heads, group) = np.random.default_rng(past), head_counts
@@ -62,6 +62,11 @@ def test_attention(instruction_set, length, past, head_counts, width, window, fe
     for span in spans:
         caches[:, span.state, :, span.position :] = np.nan  # An earlier request may have left anything.
     sinks = normal(random, heads) if "sinks" in features else None
+
+    lookahead = np.zeros(SPANS * length, np.int64)
+    for span in spans if "lookahead" in features else ():
+        start, stop = np.sort(random.integers(span.first, span.first + span.count + 1, 2))
+        lookahead[start:stop] = np.arange(stop - start)[::-1]
 
     def horizon(position):
         back = position % window if window and "chunked" in features else window - 1
@@ -78,9 +83,9 @@ def test_attention(instruction_set, length, past, head_counts, width, window, fe
             "scale": scale,
             "softcap": softcap,
         }
-        states = keys[0], values[0]
+        states, ahead = (keys[0], values[0]), [lookahead] * ("lookahead" in features)
         result, *states = run_on_any_threads(
-            instruction_set, "Attention", [*inputs, *keys, *values], states, **options
+            instruction_set, "Attention", [*inputs, *keys, *values, *ahead], states, **options
         )
         return result.reshape(-1, kv_heads, group, width), *states
 
@@ -90,7 +95,7 @@ def test_attention(instruction_set, length, past, head_counts, width, window, fe
         for token, position in enumerate(range(span.position, span.position + span.count), span.first):
             turned = rotated(qkv[token], np.cos(angles[token]), np.sin(angles[token]))
             written[:, span.state, :, position] = turned[heads : heads + kv_heads], qkv[token, -kv_heads:]
-            seen = span.state, slice(None), slice(horizon(position), position + 1)
+            seen = span.state, slice(None), slice(horizon(position), position + lookahead[token] + 1)
             scores = scale * turned[:heads].reshape(kv_heads, group, width) @ keys[seen].mT.astype(float)
             weights = np.exp(softcap * np.tanh(scores / softcap) if softcap else scores)
             unspent = 0 if sinks is None else np.exp(sinks).reshape(kv_heads, group, 1)
@@ -133,6 +138,14 @@ def test_attention_refuses_what_lies_outside_its_memory(instruction_set, span, t
     inputs = [x, x, x, None, None, None, np.array([span]), table and np.array(table), cache, None, cache]
     with pytest.raises(Exception, match=cause):
         run(instruction_set, "Attention", inputs, heads=1, kv_heads=1, key_width=8)
+
+
+@pytest.mark.parametrize("lookahead", [[0, 0, 1], [2, 0, 0], [-1, 0, 0], [0, 0]])
+def test_attention_refuses_a_lookahead_that_leaves_its_span(instruction_set, lookahead):
+    x, cache = np.ones((1, 3, 8), np.float32), np.ones((1, 1, PAGE_TOKENS, 8), np.float32)
+    inputs = [x, x, x, None, None, None, np.array([SpanRow(0, 3, 0)]), None, cache, None, cache, None]
+    with pytest.raises(Exception, match=r"looks ahead past|do not fit"):
+        run(instruction_set, "Attention", [*inputs, np.array(lookahead)], heads=1, kv_heads=1, key_width=8)
 
 
 def run_recurrent(instruction_set, op_type, inputs, spans, states, token_width, **attributes):
