@@ -29,7 +29,7 @@ def write_clip(path, frames=25, size=(70, 100), fps=10, *, codec="libx264", seed
     with av.open(path, "w", options=options) as container:
         stream = container.add_stream(codec, Fraction(fps))
         stream.height, stream.width = size
-        stream.pix_fmt = {"gif": "rgb8", "mjpeg": "yuvj420p"}.get(codec, "yuv420p")
+        stream.pix_fmt = {"gif": "rgb8", "mjpeg": "yuvj420p", "prores": "yuv422p10le"}.get(codec, "yuv420p")
         if rotation:
             stream.set_display_rotation(rotation)
         for frame in drawn(frames, size, seed):

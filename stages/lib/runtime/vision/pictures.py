@@ -15,15 +15,12 @@ from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts, VisionFacts
 from stages.lib.runtime.spans import Grid
 from stages.lib.runtime.text.control_tokens import Replacement
 from stages.lib.runtime.text.conversation import Video
-from stages.lib.runtime.vision.videos import Footage, measure_video, read_frames, video_name
 
 if TYPE_CHECKING:
-    from stages.lib.models.video_processor import VideoProcessor
+    from stages.lib.runtime.vision.clips import ClipReader
     from stages.lib.runtime.vision.images import ImageSource
 
 _LIMITS = [2**power for power in range(17, 1, -1)]
-_LEAST_GROUP_TOKENS = 64
-"""To fit a limit, a video's frames shrink to about this many tokens. Past that, it is given fewer frames."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,7 @@ class PictureReader:
         _ = self._processor
         if self._vision.video_token_id is not None:
             with suppress(InputError):  # Its fault is for whoever sends a video to hear.
-                _ = self._video_processor
+                _ = self._clips
 
     def token_limit(
         self, sources: Sequence["ImageSource | Video"], room: int, encode: Callable[[str], Sized] = str
@@ -94,25 +91,19 @@ class PictureReader:
         from stages.lib.runtime.vision.images import image_size
 
         if isinstance(source, Video):
-            processor, footage = self._video_processor, measure_video(source.source)
-
-            def tokens(limit: int | None) -> int:
-                indices, grid = self._sampling(footage, limit)
-                return len(encode(processor.text(indices, footage.fps, grid)))
-
-            return tokens
+            return self._clips.counter(source.source, encode)
         vision, size = self._vision, image_size(source)
         if grids := self._grids:  # Setting the image upright may yet change which of them it gets.
             return lambda _: max(map(vision.tokens, grids))
         around = len(encode(self._processor.replacement[1])) if self._processor.replacement else 0
-        return lambda limit: self._processor.tokens(*size, self._within_device(limit)) + around
+        return lambda limit: self._processor.tokens(*size, lowest(limit, self._device_limit)) + around
 
     def open(self, source: "ImageSource | Video", limit: int | None = None) -> Picture:
         """Read and prepare an image or a video. `limit` is what `token_limit` gave for its prompt."""
         from stages.lib.runtime.vision.images import image_name, read_image  # A text prompt is spared Pillow.
 
         if isinstance(source, Video):
-            return self._open_video(source, limit)
+            return self._clips.open(source.source, limit)
         vision, image, name = self._vision, read_image(source), image_name(source)
         if vision.tile:
             token_ids, tiles, replacement = self._processor(image)
@@ -123,7 +114,7 @@ class PictureReader:
                 token_ids, list(tiles.reshape(-1, *vision.pixel_shape(grid))), grid, None, replacement
             )
         if self._grids is None:
-            limit = self._within_device(limit)
+            limit = lowest(limit, self._device_limit)
             pixels, grid = self._processor(image, limit)
             wanted = self._processor.tokens(image.height, image.width)
             is_changed = vision.tokens(grid) < wanted
@@ -134,7 +125,7 @@ class PictureReader:
         else:
             grid = own = vision.grid(image.height, image.width)
             if is_changed := own not in self._grids:
-                grid = min(self._grids, key=lambda grid: _distance(image.size[::-1], grid, vision.patch_size))
+                grid = nearest_grid((image.height, image.width), self._grids, vision.patch_size)
             pixels = self._processor.at_grid(image, grid)
             goal, remedy = "the nearest compiled size", "List its size in image_sizes to use it as it is."
         height, width = (side * vision.patch_size for side in grid)
@@ -145,59 +136,17 @@ class PictureReader:
         token_ids = [vision.image_token_id] * vision.tokens(grid)
         return Picture(token_ids, [pixels], grid, note if is_changed else None, self._processor.replacement)
 
-    def _open_video(self, video: Video, limit: int | None) -> Picture:
-        from stages.lib.models.video_processor import VIDEO_MARK
-
-        processor, footage = self._video_processor, measure_video(video.source)
-        indices, grid = self._sampling(footage, limit)
-        pixels = list(processor.patches(read_frames(video.source, indices), grid))
-        own = processor.indices(footage.frames, footage.fps)
-        own_grid = processor.grid(len(own), footage.height, footage.width)
-
-        def described(frames: Sequence[int], grid: Grid) -> str:
-            height, width = (side * self._vision.patch_size for side in grid)
-            return f"{len(frames)} frames of {height} x {width}"
-
-        bound = "ctx_len and the device take" if self._grids is None else "ctx_len and image_sizes allow"
-        note = (
-            f"{video_name(video.source)} is shown as {described(indices, grid)} (height x width), which is "
-            f"what {bound}. In full detail it would be {described(own, own_grid)}."
-        )
-        replacement = VIDEO_MARK, processor.text(indices, footage.fps, grid)
-        is_changed = (indices, grid) != (own, own_grid)
-        return Picture([], pixels, grid, note if is_changed else None, replacement, is_video=True)
-
-    def _sampling(self, footage: Footage, limit: int | None) -> tuple[list[int], Grid]:
-        """Return which frames of a video are shown, and on which grid, in about `limit` tokens at most."""
-        processor, vision, size = self._video_processor, self._vision, (footage.height, footage.width)
-        indices = processor.indices(footage.frames, footage.fps)
-        grid = processor.grid(len(indices), *size)
-        if self._grids is not None and grid not in self._grids:
-            wanted = grid[0] * vision.patch_size, grid[1] * vision.patch_size
-            grid = min(self._grids, key=lambda each: _distance(wanted, each, vision.patch_size))
-        if limit:
-            least = vision.tokens(grid) if self._grids else min(vision.tokens(grid), _LEAST_GROUP_TOKENS)
-            indices = processor.indices(footage.frames, footage.fps, max(limit // least, 1))
-        if self._grids is None:
-            groups = math.ceil(len(indices) / vision.temporal_patch_size)
-            grid = processor.grid(len(indices), *size, self._within_device(limit, groups))
-        return indices, grid
-
-    def _within_device(self, limit: int | None, runs: int = 1) -> int | None:
-        """Lower a limit of tokens to what the device takes in so many runs of the tower."""
-        return min(filter(None, (limit, (self._device_limit or 0) * runs)), default=None)
-
     @cached_property
-    def _video_processor(self) -> "VideoProcessor":
+    def _clips(self) -> "ClipReader":
         if self._facts.vision is None or self._facts.vision.video_token_id is None or self._grids == []:
             raise InputError(
                 "A video was given, but this build takes none. Video needs Qwen3-VL or Qwen3.5, built by "
                 "this release without model.vision=false."
             )
-        from stages.lib.models.video_processor import VideoProcessor
+        from stages.lib.runtime.vision.clips import ClipReader
 
         with self._opening():
-            return VideoProcessor(self._model / TOKENIZER_FOLDER, self._vision)
+            return ClipReader(self._model / TOKENIZER_FOLDER, self._vision, self._grids, self._device_limit)
 
     @property
     def _vision(self) -> VisionFacts:
@@ -222,10 +171,19 @@ class PictureReader:
             return kind(folder, config, self._vision)
 
 
-def _distance(size: tuple[int, int], grid: Grid, patch_size: int) -> float:
-    """Return how far a size is from the image's. A stretch loses more than scaling, so it counts double."""
-    down, across = (math.log(own / side / patch_size) for own, side in zip(size, grid, strict=True))
-    return 2 * abs(down - across) + abs(down + across) / 2
+def nearest_grid(size: tuple[int, int], grids: Sequence[Grid], patch_size: int) -> Grid:
+    """Return the grid that is nearest to a size. A stretch loses more than scaling, so it counts double."""
+
+    def distance(grid: Grid) -> float:
+        down, across = (math.log(own / side / patch_size) for own, side in zip(size, grid, strict=True))
+        return 2 * abs(down - across) + abs(down + across) / 2
+
+    return min(grids, key=distance)
+
+
+def lowest(*limits: int | None) -> int | None:
+    """Return the lowest of those limits that are set."""
+    return min(filter(None, limits), default=None)
 
 
 def tower_runs(pictures: Sequence[Picture]) -> list[tuple[np.ndarray, Grid]]:

@@ -57,12 +57,18 @@ def assert_as_processed(prepared, expected):
 
 @pytest.mark.parametrize(
     ("name", "codec"),
-    [("a.mov", "libx264"), ("a.webm", "libvpx"), ("a.mkv", "ffv1"), ("a.avi", "mpeg4"), ("a.gif", "gif")],
+    [
+        *(("a.mov", codec) for codec in ("libx264", "libx265", "prores")),
+        *(("a.webm", codec) for codec in ("libvpx", "libvpx-vp9", "libsvtav1")),
+        *(("a.mkv", codec) for codec in ("ffv1", "mpeg2video")),
+        *(("a.avi", codec) for codec in ("libx264", "mpeg4", "mjpeg")),
+        ("a.gif", "gif"),
+    ],
 )
 def test_each_format_gives_the_frames_that_were_drawn(tmp_path, name, codec):
-    content = write_clip(tmp_path / name, 7, (48, 96), codec=codec).read_bytes()
-    assert measure_video(content) == Footage(7, pytest.approx(10), 48, 96)
-    originals = np.array(list(drawn(7, (48, 96))), float)
+    content = write_clip(tmp_path / name, 7, (64, 96), codec=codec).read_bytes()
+    assert measure_video(content) == Footage(7, pytest.approx(10), 64, 96)
+    originals = np.array(list(drawn(7, (64, 96))), float)
     nearest = [
         abs(originals - frame).mean((1, 2, 3)).argmin() for frame in read_frames(content, [0, 3, 3, 6])
     ]
@@ -74,6 +80,20 @@ def test_a_clip_from_an_upright_phone_is_set_upright(tmp_path, clip):
     assert measure_video(turned) == Footage(25, 10, 100, 70)
     (upright,), (stored,) = read_frames(turned, [4]), read_frames(clip, [4])
     np.testing.assert_array_equal(upright, Image.fromarray(stored).transpose(Image.Transpose.ROTATE_270))
+
+
+def test_a_clip_with_sound_that_was_trimmed_without_encoding_has_the_frames_that_play(tmp_path, clip):
+    with av.open(clip) as whole, av.open(tmp_path / "trimmed.mp4", "w") as trimmed:
+        picture, sound = trimmed.add_stream_from_template(whole.streams[0]), trimmed.add_stream("aac", 8000)
+        silence = av.AudioFrame.from_ndarray(np.zeros((2, 40000), np.float32), "fltp")
+        silence.sample_rate = 8000
+        trimmed.mux([*sound.encode(silence), *sound.encode()])
+        for packet in (each for each in whole.demux() if each.size):
+            skipped = 5 * packet.duration  # These frames stay in the file, since later ones depend on them.
+            packet.pts, packet.dts, packet.stream = packet.pts - skipped, packet.dts - skipped, picture
+            trimmed.mux(packet)
+    assert measure_video(tmp_path / "trimmed.mp4") == Footage(20, 10, 70, 100)
+    np.testing.assert_equal([*read_frames(tmp_path / "trimmed.mp4", [0, 19])], [*read_frames(clip, [5, 24])])
 
 
 def test_a_recording_with_no_length_in_its_header_is_counted(tmp_path):
