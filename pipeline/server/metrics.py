@@ -52,8 +52,8 @@ class ServerMetrics(Collector):
             )
             for name, meaning in _SECONDS.items()
         }
-        for model in core.models:
-            self._count_tokens(Usage(), model.name)  # A rate needs a first sample, so they start at 0.
+        for name in (name for model in core.models for name in model.names):
+            self._count_tokens(Usage(), name)  # A rate needs a first sample, so they start at 0.
 
     def count(self, record: Record) -> None:
         """Add a request that has ended."""

@@ -110,5 +110,7 @@ def _with_distinct_names(given: Iterable[ServedModel[BaseProgram]]) -> tuple[Ser
     models = tuple(given)
     for name, count in Counter(name for model in models for name in model.names).items():
         if count > 1:
-            raise InputError(f"Two models are called {name!r}. Give each its own name: --program NAME=PATH.")
+            raise InputError(
+                f"Two models are called {name!r}. Rename one, with --program NAME=PATH or in model.adapters."
+            )
     return models

@@ -21,7 +21,6 @@ from stages.lib.runtime.text.conversation import Conversation
 
 MAX_TOOLS = 128
 FunctionName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class FunctionFields(Fields):
@@ -81,7 +80,7 @@ class ConversationBody(GenerationBody):
 
 def thinking_switches(*, on: bool) -> JsonObject:
     """Return the arguments that turn reasoning on or off. A template gets only those that it knows."""
-    return dict.fromkeys(_THINKING_SWITCHES, on)
+    return {"enable_thinking": on, "thinking": on}
 
 
 def prepare_chat(body: ConversationBody, model: LanguageModel) -> Work:
@@ -91,11 +90,7 @@ def prepare_chat(body: ConversationBody, model: LanguageModel) -> Work:
     options = _reply_options(chat)
     conversation, text = _rendered(chat, model)
     reply = ExpectedReply(program.codec, conversation, text, options)
-    if (
-        chat.effort == "none"
-        and reply.reasons
-        and not _can_switch(program.codec.template_source(conversation))
-    ):
+    if chat.effort == "none" and reply.has_begun_reasoning:
         raise unsupported("reasoning_effort", "This model always reasons. Leave out the effort `none`.")
     constraints = reply_constraints(reply, model.grammars, body.n) if options.needs_grammar else None
     prompts = [program.encode(conversation)]
@@ -141,10 +136,6 @@ def _rendered(chat: Chat, model: LanguageModel) -> tuple[Conversation, str]:
         raise ApiError("This model has no chat template. Use /v1/completions.", param=chat.param)
     model.check_length(text := codec.render(conversation), chat.param)
     return conversation, text
-
-
-def _can_switch(template: str | None) -> bool:
-    return any(name in (template or "") for name in ("reasoning_effort", *_THINKING_SWITCHES))
 
 
 def _reply_options(chat: Chat) -> ReplyOptions:

@@ -37,6 +37,10 @@ class LanguageModel(ServedModel[Program]):
         (self.use,), self._checkpoint_settings = GENERATE, checkpoint_settings
 
     @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.program.adapters)
+
+    @property
     def max_length(self) -> int:
         return self.program.ctx_len
 
@@ -131,5 +135,6 @@ class LanguageModel(ServedModel[Program]):
             stop_token_ids=body.stop_token_ids,
             ignore_stop=body.ignore_eos,
             logprobs=logprobs,
+            adapter=None if body.model == self.name else body.model,
             prompt_logprobs=logprobs if echo else None,
         )

@@ -40,6 +40,7 @@ def openai_api(core: Core) -> Api:
 
 def _entry(model: ServedModel[BaseProgram], name: str) -> JsonObject:
     return {"id": name, "object": "model", "created": model.created, "owned_by": "pipeline"} | {
+        "parent": None if name == model.name else model.name,
         "use": model.use,
         "max_model_len": model.max_length,
         "runner": model.program.runner,
