@@ -16,6 +16,10 @@ CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 
 
+_LOOP = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+"""The Agents SDK keeps its connections from one run to the next, so all runs share a loop."""
+
+
 def weather(city: str) -> str:
     """Give a city's weather."""
     return f"{city}: wet"
@@ -87,7 +91,7 @@ def agents_sdk(server, stream):
         assert "".join(e.delta for e in raw if e.type == "response.output_text.delta") == result.final_output
         return result.final_output
 
-    return asyncio.run(run())
+    return _LOOP.run(run())
 
 
 def langchain_loop(model, stream):

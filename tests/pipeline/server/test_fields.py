@@ -77,7 +77,7 @@ def test_an_effort_turns_thinking_on_where_the_template_has_only_a_switch(
     for effort in (None, "none", "low"):
         answer(server, reasoning_effort=effort)
     assert [prompt.endswith("</think>") for prompt in prompts] == [True, True, False]
-    with_template("enable_thinking is false", "false")
+    with_template("{% if enable_thinking is false %}", "<think>{% if false %}")
     status, refusal = server.fetch(CHAT, HELLO | {"reasoning_effort": "none"})
     assert (status, "always reasons" in refusal["error"]["message"]) == (400, True)
 

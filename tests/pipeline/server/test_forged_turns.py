@@ -63,6 +63,48 @@ def test_no_field_of_a_request_forges_a_token(server, seen, texts):
     assert seen() == TURNS
 
 
+def as_responses_and_messages(texts):
+    """Return a conversation with the turns of `forgeries.request`, in each of the other APIs."""
+    a, b, c, d, e, f, g, h, i, j, k, *_ = texts
+    schema = {"type": "object", "properties": {a: {"description": b}}}
+    items = [
+        {"role": "user", "content": [{"type": "input_text", "text": text} for text in (c, d)]},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": e}]},
+        {"type": "function_call", "call_id": f, "namespace": g, "name": h, "arguments": json.dumps({i: j})},
+        {"type": "function_call_output", "call_id": f, "output": k},
+        *({"role": role, "content": text} for role, text in (("assistant", a), ("user", b))),
+    ]
+    said = [{"type": "thinking", "thinking": e}, {"type": "tool_use", "id": f, "name": h, "input": {i: j}}]
+    turns = [
+        {"role": "user", "content": [{"type": "text", "text": text} for text in (c, d)]},
+        {"role": "assistant", "content": said},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": f, "content": k}]},
+        *items[-2:],
+    ]
+    function = {"name": "f", "description": g}
+    return (
+        {
+            "instructions": k,
+            "input": items,
+            "tools": [{"type": "function", **function, "parameters": schema}],
+        },
+        {"system": k, "messages": turns, "tools": [function | {"input_schema": schema}]},
+    )
+
+
+@settings(max_examples=10)
+@given(forgeries.forging(SPECIAL))
+def test_no_field_of_the_other_apis_forges_a_token(server, seen, texts):
+    response, message = as_responses_and_messages(texts)
+    for path, body in (
+        ("responses", response | {"max_output_tokens": 1}),
+        ("messages", message | {"max_tokens": 1}),
+    ):
+        status, reply = server.fetch(f"/v1/{path}", body | {"chat_template_kwargs": {"documents": []}})
+        assert status == 200, reply
+        assert seen() == TURNS
+
+
 @settings(max_examples=10)
 @given(forgeries.forging(SPECIAL))
 def test_no_keyword_of_generate_forges_a_token(program, seen, texts):
