@@ -24,7 +24,7 @@ from pipeline.engine.code import tool_version
 from pipeline.programs.provenance import DISTRIBUTION
 from pipeline.version import COMMIT_FILE, installed_commit
 from stages.errors import InputError
-from stages.lib.models.facts import TOKENIZER_FOLDER
+from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
 from stages.lib.models.text_facts import VOCABULARY_FILE, TextFacts
 from stages.lib.runtime.bundle import Bundle
 
@@ -88,8 +88,7 @@ def deployment_files(
         raise InputError(
             "pack needs this package to be installed. In its clone, run: pip install ."
         ) from error
-    # A target's own libraries are in the extra of its name.
-    needed = _requirements(own, {"serve", *(bundle.main_spec.target for bundle in bundles)})
+    needed = _requirements(own, {extra for bundle in bundles for extra in _extras(bundle)})
     if not any(map(_needs_transformers, bundles)):
         needed = [each for each in needed if each.name not in _FOR_TRANSFORMERS]
     name, wheel = _wheel(own, needed, presets)
@@ -102,6 +101,12 @@ def deployment_files(
     texts = {"requirements.txt": _REQUIREMENTS, "Containerfile": _CONTAINERFILE, "pipeline@.service": _UNIT}
     files = {DEPLOY / file: text.format(**fields).encode() for file, text in texts.items()}
     return files | {DEPLOY / name: wheel}
+
+
+def _extras(bundle: Bundle) -> list[str]:
+    """Return this package's extras that serving it needs. A target's libraries are in that of its name."""
+    vision = ModelFacts.read(bundle.model).vision
+    return ["serve", bundle.main_spec.target, *(["video"] if vision and vision.video_token_id else [])]
 
 
 def _needs_transformers(bundle: Bundle) -> bool:
