@@ -1,9 +1,13 @@
-"""Finds the commit that this package was made from. The wheel's build hook runs this file alone."""
+"""Names this package, and finds the commit that it was made from.
 
-import importlib.metadata
+The wheel's build hook runs this file alone.
+"""
+
 import subprocess
 from pathlib import Path
 
+DISTRIBUTION = "qpc-pipeline"
+VERSION = "0.3.0"
 COMMIT_FILE = "commit"
 """A wheel has this file among its extra metadata."""
 
@@ -19,11 +23,13 @@ def commit_of(checkout: Path) -> str | None:
         return None
 
 
-def installed_commit(distribution: str) -> str | None:
+def installed_commit() -> str | None:
     """Return the commit of the clone that is running, or else of the one that its wheel was built from."""
+    import importlib.metadata  # It is slow to import, and opening a program needs only `VERSION`.
+
     if commit := commit_of(Path(__file__).parents[1]):
         return commit
     try:
-        return importlib.metadata.distribution(distribution).read_text(f"extra_metadata/{COMMIT_FILE}")
+        return importlib.metadata.distribution(DISTRIBUTION).read_text(f"extra_metadata/{COMMIT_FILE}")
     except importlib.metadata.PackageNotFoundError:
         return None

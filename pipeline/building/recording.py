@@ -10,12 +10,12 @@ from pipeline.building.stage_reports import ADAPTER_VALIDATE, VALIDATE, report_o
 from pipeline.building.workspace import SweepBuild, Workspace
 from pipeline.config.stages import ATTACH, COMPILE
 from pipeline.engine.atomic import replace_file
-from pipeline.engine.code import tool_version
 from pipeline.engine.keys import plain
 from pipeline.engine.nodes import Node
 from pipeline.programs.finding import StoredProgram
-from pipeline.programs.provenance import DISTRIBUTION, CheckpointIdentity, Provenance, runner_version
+from pipeline.programs.provenance import CheckpointIdentity, Provenance, runner_version
 from pipeline.programs.verdicts import Verdict
+from pipeline.version import DISTRIBUTION, VERSION
 from stages.lib.runtime.bundle import PROBE_FILE
 from stages.lib.settings import MACHINE_KEYS
 
@@ -113,7 +113,7 @@ def _settings(build: SweepBuild) -> dict[str, Any]:
 
 
 def _tools(build: SweepBuild) -> dict[str, str | None]:
-    tools = {DISTRIBUTION: tool_version(DISTRIBUTION)}
+    tools: dict[str, str | None] = {DISTRIBUTION: VERSION}
     for node in build.nodes:
         tools |= node.code_recipe["tools"]
     if call := build.request.vendor_call(build.request.programs[0]):

@@ -12,7 +12,7 @@ from typing import Any
 from pipeline.engine.atomic import replace_file
 from pipeline.engine.cache.remote_files import redact
 from pipeline.engine.code import tool_version
-from pipeline.programs.provenance import DISTRIBUTION
+from pipeline.version import DISTRIBUTION
 from stages.lib.targets.checks import Check
 
 FORMAT = 1

@@ -11,9 +11,7 @@ import yaml
 from pipeline.cli.console import Console
 from pipeline.config.composition import GROUPS, Composer
 from pipeline.engine.cache.remote_files import redact
-from pipeline.engine.code import tool_version
-from pipeline.programs.provenance import DISTRIBUTION
-from pipeline.version import installed_commit
+from pipeline.version import DISTRIBUTION, VERSION, installed_commit
 from stages.errors import InputError
 from stages.spelling import hint
 
@@ -80,9 +78,9 @@ def show_config(arguments: argparse.Namespace, console: Console) -> int:
 
 
 def show_version(arguments: argparse.Namespace, console: Console) -> int:
-    version, commit = tool_version(DISTRIBUTION), installed_commit(DISTRIBUTION)
-    console.say(f"{DISTRIBUTION} {version or '(not installed)'}" + f" (commit {commit})" * bool(commit))
-    console.document({"ok": True, "version": version, "commit": commit})
+    commit = installed_commit()
+    console.say(f"{DISTRIBUTION} {VERSION}" + f" (commit {commit})" * bool(commit))
+    console.document({"ok": True, "version": VERSION, "commit": commit})
     return 0
 
 

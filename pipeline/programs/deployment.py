@@ -21,8 +21,7 @@ from packaging.utils import canonicalize_name
 import pipeline
 import stages
 from pipeline.engine.code import tool_version
-from pipeline.programs.provenance import DISTRIBUTION
-from pipeline.version import COMMIT_FILE, installed_commit
+from pipeline.version import COMMIT_FILE, DISTRIBUTION, VERSION, installed_commit
 from stages.errors import InputError
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
 from stages.lib.models.text_facts import VOCABULARY_FILE, TextFacts
@@ -149,16 +148,16 @@ def _wheel(own: metadata.Distribution, needed: Sequence[Requirement], presets: P
         if not re.search(r"(^|/)(\.|__pycache__)", name := path.relative_to(folder).as_posix())
         and path.is_file()
     }
-    stem = f"{DISTRIBUTION.replace('-', '_')}-{own.version}"
+    stem = f"{DISTRIBUTION.replace('-', '_')}-{VERSION}"
     info, tag = f"{stem}.dist-info", f"py3-none-{re.sub('[-.]', '_', sysconfig.get_platform())}"
-    fields = ["Metadata-Version: 2.1", f"Name: {DISTRIBUTION}", f"Version: {own.version}"]
+    fields = ["Metadata-Version: 2.1", f"Name: {DISTRIBUTION}", f"Version: {VERSION}"]
     fields += [f"Requires-Python: {own.metadata['Requires-Python']}"]
     fields += [f"Requires-Dist: {each.name}{each.specifier}" for each in needed]
     texts = {
         "METADATA": "".join(f"{field}\n" for field in fields),
         "WHEEL": f"Wheel-Version: 1.0\nGenerator: {DISTRIBUTION}\nRoot-Is-Purelib: false\nTag: {tag}\n",
         "licenses/LICENSE": own.read_text("licenses/LICENSE"),
-        f"extra_metadata/{COMMIT_FILE}": installed_commit(DISTRIBUTION),
+        f"extra_metadata/{COMMIT_FILE}": installed_commit(),
     }
     files |= {f"{info}/{name}": text.encode() for name, text in texts.items() if text}
     record = "".join(f'"{name}",sha256={_digest(data)},{len(data)}\n' for name, data in files.items())

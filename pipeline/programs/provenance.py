@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from pipeline.engine.cache.store import Store
-from pipeline.engine.code import tool_version
 from pipeline.programs.verdicts import MissedBudget, Verdict, failure_sentence
+from pipeline.version import VERSION
 from stages.lib.runtime.bundle import PROBE_FILE
 from stages.records import Record, RecordError
 
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from stages.lib.models.checkpoints.folder import Checkpoint
     from stages.lib.runtime.options import RunOptions
     from stages.lib.targets.protocol import Target
-
-DISTRIBUTION = "qpc-pipeline"
 
 
 @dataclass(frozen=True)
@@ -115,4 +113,4 @@ class Provenance(Record):
 
 def runner_version(target: "Target[Any, Any]", options: "RunOptions") -> str:
     """Return the versions of what would run a program here, beyond those that its session names."""
-    return f"{tool_version(DISTRIBUTION)} {target.runner_version(options)}".strip()
+    return f"{VERSION} {target.runner_version(options)}".strip()
