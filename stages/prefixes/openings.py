@@ -4,7 +4,7 @@ A template may write a message differently once another follows, and a tokenizer
 to the start of the next. So we continue the opening in several ways, and keep the tokens that all agree on.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
@@ -85,7 +85,7 @@ def _has_no_turns(record: dict[str, object]) -> bool:
 
 
 def _conversation_tokens(
-    given: Conversation, messages: list[Message], codec: TextCodec, turn_ends: tuple[int, ...]
+    given: Conversation, messages: Sequence[Message], codec: TextCodec, turn_ends: tuple[int, ...]
 ) -> list[int]:
     """`given` has the tools and the template's arguments that go with the messages."""
     if given.images:
@@ -102,12 +102,12 @@ def _conversation_tokens(
     return ids[: ends[-1]] if ends and not is_open else ids
 
 
-def _lengthened(messages: list[Message], sequel: str) -> list[Message]:
+def _lengthened(messages: Sequence[Message], sequel: str) -> list[Message]:
     *earlier, last = messages
     return [*earlier, {**last, "content": "".join(part["text"] for part in parts(last)) + sequel}]
 
 
-def _continued(messages: list[Message]) -> Iterator[list[Message]]:
+def _continued(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
     """Yield prompts that start with these messages."""
     if messages and messages[-1]["role"] in ("user", "tool"):
         yield messages
