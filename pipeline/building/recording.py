@@ -104,8 +104,9 @@ def _settings(build: SweepBuild) -> dict[str, Any]:
     for key in (*MACHINE_KEYS, "until", "evaluate", "prefixes"):
         del config[key]
     del config["model"]["source"], config["model"]["adapter"], config["model"]["adapters"]
-    if calibration := config["quantize"]["calibration"]:
-        config["quantize"]["calibration"] = Path(calibration).name  # Packs carry this, so it names no folder.
+    for section, key in (("quantize", "calibration"), ("model", "chat_template")):
+        if file := config[section][key]:
+            config[section][key] = Path(file).name  # Packs carry this, so it names no folder.
     hardware = {options.part.name: options.hardware for options in request.programs}
     config["hw"] = {"target": request.target_name, **{part: each for part, each in hardware.items() if each}}
     settled = {"precision": request.precision, "image_sizes": request.image_sizes, **vars(request.shapes)}

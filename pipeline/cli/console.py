@@ -28,9 +28,9 @@ class Console:
         """Print the result for people."""
         _print(text + end, self._stderr if self.json else self._stdout)
 
-    def aside(self, text: str) -> None:
+    def aside(self, text: str, end: str = "\n") -> None:
         """Print what accompanies the result."""
-        _print(f"{text}\n", self._stderr)
+        _print(text + end, self._stderr)
 
     def error(self, message: str) -> None:
         self.aside(f"Error: {message}")

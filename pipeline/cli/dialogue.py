@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +17,17 @@ from pipeline.engine.atomic import replace_file
 from stages.errors import InputError
 from stages.lib.runtime.program import Program
 from stages.lib.runtime.prompts import listed
+from stages.lib.runtime.replies.expected import ExpectedReply
+from stages.lib.runtime.replies.pieces import (
+    Arguments,
+    BrokenCall,
+    CallStart,
+    Piece,
+    Reasoning,
+    ToolCall,
+    assistant_message,
+)
+from stages.lib.runtime.replies.schemas import member
 from stages.lib.runtime.text.conversation import Conversation, Video, media_part
 from stages.lib.runtime.vision.images import read_image
 from stages.lib.runtime.vision.videos import measure_video
@@ -103,32 +115,68 @@ class Dialogue:
             case ["/save", name]:
                 self._save(_path(name))
             case ["/tool", result]:
-                self._answer(program, [{"role": "tool", "content": result}])
+                self._take_result(program, result)
             case _:
                 images, self._images = [*map(media_part, self._images)], []
                 self._answer(program, [{"role": "user", "content": [*images, line] if images else line}])
 
+    def _take_result(self, program: Program, result: str) -> None:
+        """Results are for the last answer's calls, in their order. The model goes on once it has them all."""
+        given = [*takewhile(lambda message: message["role"] == "tool", reversed(self.messages))]
+        asking = self.messages[-len(given) - 1] if len(self.messages) > len(given) else {}
+        waiting = (asking.get("tool_calls") or [])[len(given) :]
+        call_id = member(waiting[0]).get("id") if waiting else None
+        message = {"role": "tool", "content": result} | ({"tool_call_id": call_id} if call_id else {})
+        if len(waiting) > 1:
+            self.messages.append(message)
+            self._console.aside("Give the result of the next call with /tool.")
+        else:
+            self._answer(program, [message])
+
     def _answer(self, program: Program, new: list[dict[str, Any]]) -> None:
         """The whole conversation is sent each time, and the program computes only what is new."""
         asked = Conversation([*self.messages, *new], self._start.tools, self._start.template_arguments)
-        pieces = []
+        parser = ExpectedReply(program.codec, asked, program.codec.render(asked)).parser()
+        pieces: list[Piece] = []
 
-        def show(_: int, text: str) -> None:
-            pieces.append(text)
-            self._console.say(text, end="")
+        def show(new: list[Piece]) -> None:
+            for piece in new:
+                if not isinstance(piece, CallStart | Arguments):
+                    pieces.append(piece)
+                    self._show(piece, pieces[-2] if len(pieces) > 1 else None)
 
         notes: Sequence[str] = ()
+        is_cut = True
         with suppress(_Stopped), self._stoppable():
-            generation = program.generate(asked, on_text=show, **self._decoding)
+            generation = program.generate(
+                asked, on_text=lambda _, text: show(parser.push(text)), **self._decoding
+            )
             output, notes = generation.outputs[0], generation.notes
+            is_cut = output.finish_reason != "stop"
             if output.prompt_tokens + len(output.token_ids) >= program.ctx_len:
                 notes = [
                     *notes,
                     f"The conversation has filled ctx_len, {program.ctx_len}. /clear starts again.",
                 ]
+        show(parser.finish(cut=is_cut))
         self._console.say()
         self.note(notes)
-        self.messages = [*asked.messages, {"role": "assistant", "content": "".join(pieces)}]
+        self.messages = [*asked.messages, assistant_message(pieces, f"call_{len(asked.messages)}_")]
+
+    def _show(self, piece: Piece, last: Piece | None) -> None:
+        """Reasoning goes to stderr, and each call gets a line of its own."""
+        if isinstance(piece, Reasoning):
+            self._console.aside(piece.text, end="")
+            return
+        if isinstance(last, Reasoning):
+            self._console.aside("\n")
+        elif last and ToolCall in (type(piece), type(last)):
+            self._console.say()
+        match piece:
+            case ToolCall(name, arguments):
+                self._console.say(f"{name}({json.dumps(arguments, ensure_ascii=False)})", end="")
+            case str(text) | BrokenCall(text):
+                self._console.say(text, end="")
 
     @contextmanager
     def _stoppable(self) -> Iterator[None]:

@@ -41,6 +41,7 @@ class ModelConfig:
     layers: int | None = None
     vision: bool | None = None
     split_images: bool = True
+    chat_template: str | None = None
     use: str | None = None
 
     def __post_init__(self) -> None:

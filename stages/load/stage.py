@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from stages.lib.models.rope import rope_settings
 from stages.lib.uses import DEFAULT_USE, find_use, use_names
 from stages.load import inventory
 from stages.load.adapter_config import LoraConfig
+from stages.load.chat_template import read_template
 from stages.load.description import model_facts, tower_names
 from stages.load.draft_head import head_pieces
 from stages.load.merging import merge_adapter
@@ -58,7 +60,14 @@ class _Model:
     """The parameters of its draft head."""
 
 
-def run(out: Path, options: LoadOptions, progress: Progress, *, checkpoint: Checkpoint) -> None:
+def run(
+    out: Path,
+    options: LoadOptions,
+    progress: Progress,
+    *,
+    checkpoint: Checkpoint,
+    files: Mapping[str, Path] | None = None,
+) -> None:
     """Write the model's facts, its normalised config, the index of its parameters and its tokenizer."""
     model = _from_config(checkpoint, options, progress)
     pieces: dict[str, Piece] = {}
@@ -67,7 +76,8 @@ def run(out: Path, options: LoadOptions, progress: Progress, *, checkpoint: Chec
         if model.lora:
             model, pieces = _with_adapter(model, model.lora, pieces, checkpoint, options, progress)
     tower_stored = not pieces or tower_names(model.empty) <= pieces.keys()
-    text = write_tokenizer(out / TOKENIZER_FOLDER, checkpoint, model.published, progress)
+    template = read_template(files["chat_template"]) if files else None
+    text = write_tokenizer(out / TOKENIZER_FOLDER, checkpoint, model.published, progress, template)
     facts = _facts(model, checkpoint, options, tower_stored, progress)
     if find_use(model.use).generates:
         write_generation_config(out, checkpoint, model.published, progress)

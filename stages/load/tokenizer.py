@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +32,23 @@ def image_settings(checkpoint: Checkpoint, progress: Progress) -> dict[str, Any]
 
 
 def write_tokenizer(
-    folder: Path, checkpoint: Checkpoint, published: dict[str, Any], progress: Progress
+    folder: Path,
+    checkpoint: Checkpoint,
+    published: dict[str, Any],
+    progress: Progress,
+    template: str | None = None,
 ) -> TextFacts:
     """Copy the tokenizer's files with their text as plain UTF-8, and add what transformers makes of them.
 
     A tokenizer that does not load stops no build, since token ids need none. The result names the problem.
+    `template` replaces all of the checkpoint's chat templates.
     """
     folder.mkdir()
+    if template is not None:  # transformers prefers this file to a template among the settings.
+        (folder / "chat_template.jinja").write_bytes(template.encode())
     for name in filter(is_tokenizer_file, checkpoint.files):
+        if template is not None and "chat_template" in name:
+            continue
         path = checkpoint.path(name, progress)
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(
@@ -51,6 +61,8 @@ def write_tokenizer(
         facts = _resolve(folder, parse_config(published))
     except InputError as error:
         facts = TextFacts(problem=str(error))
+    if template is not None:
+        facts = replace(facts, templates={"default": template}, image_templates={})
     (folder / CONFIG).unlink()
     facts.write(folder)
     return facts

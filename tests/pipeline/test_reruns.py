@@ -61,6 +61,7 @@ CHANGES = {
     "model.layers": ([], "1", STAGES),
     "model.vision": ([], "false", STAGES),
     "model.split_images": ([], "false", {"load"}),
+    "model.chat_template": ([], "{folder}/own.jinja", {"load"}),
     "model.use": ([], "generate", {"load"}),
     "batch_size": ([], "2", COMPILE),
     "prefill_seq_len": ([], "64", COMPILE),
@@ -118,6 +119,7 @@ def test_a_changed_field_reruns_exactly_its_stages(toy, hub, monkeypatch, key):
     write_checkpoint(toy.folder / "tuned", b"tuned", tower=True)
     write_checkpoint(toy.folder / "tuned/inner", b"inner", tower=True)
     write_adapter(write_adapter(toy.folder / "lora") / "inner", b"inner")
+    (toy.folder / "own.jinja").write_text("{{ messages }}")
     for commit, weights in (("a" * 40, b"old"), ("b" * 40, b"new")):
         write_snapshot(hub, commit, weights)
         write_snapshot(hub, commit, weights, "Lora", write_adapter)

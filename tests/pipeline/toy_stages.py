@@ -37,7 +37,7 @@ def describe(checkpoint, options):
     )
 
 
-def load(out, options, progress, *, checkpoint):
+def load(out, options, progress, *, checkpoint, files=None):
     with _scripted("load", options):
         facts = describe(checkpoint, options)
         facts.write(out)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from stages.lib.models.facts import TOKENIZER_FOLDER
-from stages.lib.models.miniatures.tokenizer import _tokenizer
+from stages.lib.models.miniatures.tokenizer import SPECIAL_IDS, _tokenizer
 from stages.lib.models.text_facts import VOCABULARY_FILE, TextFacts
 from stages.lib.runtime.replies.expected import ExpectedReply
 from stages.lib.runtime.replies.pieces import Arguments, BrokenCall, CallStart, Reasoning, ToolCall
 from stages.lib.runtime.text.codec import TextCodec
 from stages.lib.runtime.text.conversation import Conversation
 
-END, END_ID = "<|im_end|>", 505
+END, END_ID = "<|im_end|>", SPECIAL_IDS["im_end"]
 QUESTION = {"role": "user", "content": "Weather?"}
 
 
@@ -135,7 +135,8 @@ FAMILIES = {
 def write_codec(folder, template, markers=(), **facts):
     """Return the codec of a byte-level tokenizer in which the markers are special tokens."""
     (files := folder / TOKENIZER_FOLDER).mkdir()
-    tokenizer = _tokenizer({text: at for at, text in enumerate([END, *markers], END_ID)})
+    tokenizer = _tokenizer({f"<|{name}|>": at for name, at in SPECIAL_IDS.items()})
+    tokenizer.add_special_tokens([*markers])
     tokenizer.save(str(files / VOCABULARY_FILE))
     TextFacts(templates={"default": template}, **facts).write(files)
     return TextCodec(folder)

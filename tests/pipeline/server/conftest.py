@@ -84,7 +84,7 @@ def script(program, monkeypatch):
                 self.grammar.accept(token_id)
 
     def install(reply):
-        def submit(spans, decoding, on_update, constraints, streams):
+        def submit(spans, decoding, on_update, constraints=None, streams=None):
             prompts.append(prompt := program.codec.decode(spans[0].token_ids, skip_special_tokens=False))
             text = reply(prompt) if callable(reply) else reply
             scripted = [Scripted(text, grammar) for grammar in constraints or [None] * len(spans)]

@@ -60,7 +60,7 @@ class CallReader:
     def __init__(self, cursor: Cursor, format: CallFormat, options: ReplyOptions) -> None:
         self._cursor, self._format, self._functions = cursor, format, options.callable
         self._is_lenient = not options.needs_grammar
-        openings = (format.opening, *format.other_openings * self._is_lenient)
+        openings = (format.opening, *format.other_openings)
         self._openings = [loosely(marker(each)) for each in openings if each]
         others = [*map(with_groups, format.other_heads * self._is_lenient)]
         self._heads = [] if format.is_object else [loosely(format.head), *others]

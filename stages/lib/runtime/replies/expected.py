@@ -26,7 +26,7 @@ class ExpectedReply:
         template = codec.template_source(conversation) or ""
         self._codec, self.options = codec, options or ReplyOptions.offering(conversation.tools)
         self.tokens = codec.added_tokens
-        self.calls = call_format(template, self.tokens)
+        self.calls = call_format(template)
         self.reasoning = reasoning = reasoning_format(template)
         """How the reply may reason. It is None if the model never does, or the prompt has ruled that out."""
         self.reasons = reasoning is not None
@@ -36,10 +36,10 @@ class ExpectedReply:
             self.reasoning = None
         self._layout = _layout(self.reasoning)
         self._written = reasoning.opening if reasoning and self.has_begun_reasoning else ""
-        self.markers = self.reasoning.markers if self.reasoning else ""
+        self._markers = self.reasoning.markers if self.reasoning else ""
         if self.options.callable:
             self._layout = replace(self._layout, calls=self.calls)
-            self.markers += self.calls.markers
+            self._markers += self.calls.markers
         if codec.facts.response_template:
             try:
                 self._follow(ResponseTemplate(codec.facts.response_template), prompt)
@@ -50,7 +50,7 @@ class ExpectedReply:
     def stream(self, after: Sequence[int] = ()) -> TextStream:
         """Return a decoder that keeps the reply's markers, even those that are special tokens."""
         stream = self._codec.stream(after)
-        stream.keep(self.markers)
+        stream.keep(self._markers)
         return stream
 
     def parser(self) -> ReplyParser:
@@ -65,10 +65,15 @@ class ExpectedReply:
     def _follow(self, template: ResponseTemplate, prompt: str) -> None:
         layout = template.layout(self.options.callable, self.calls)
         self.reasons |= Kind.REASONING in (layout.rest, *(region.holds for region in layout.regions))
-        if self.options.needs_grammar:  # The grammar follows our description, so the parser must too.
-            return
-        self._layout, self._written = layout, template.written(prompt)
-        self.markers += template.markers
+        options = self.options
+        if not options.needs_grammar:  # A grammar follows our description, so the parser must then too.
+            self._layout, self._written = layout, template.written(prompt)
+            self._markers += template.markers
+        elif options.callable and not (options.required or layout.calls):
+            raise UnsupportedError(
+                "No grammar is known for this model's tool calls. Require a call, or leave out `strict`, the "
+                "answer's schema and any limit on the calls."
+            )
 
 
 def _layout(reasoning: ReasoningFormat | None) -> Layout:

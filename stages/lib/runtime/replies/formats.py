@@ -4,7 +4,6 @@ A description is the text that the model writes, with capitals for what varies. 
 both follow it. A format is recognised by its `signs`, all of which occur in the chat template.
 """
 
-from collections.abc import Collection
 from dataclasses import astuple, dataclass, replace
 
 
@@ -65,9 +64,6 @@ class CallFormat:
         """A text that spells every marker of the format."""
         own = (self.opening, self.call, self.closing, *self.other_openings, *self.other_heads)
         return spelling(*own, *filter(None, astuple(self.arguments)))
-
-    def spell(self, name: str, arguments: str) -> str:
-        return self.head.replace("NAME", name) + arguments + self.tail
 
 
 @dataclass(frozen=True)
@@ -142,7 +138,7 @@ CALL_FORMATS = {
     "granite3": CallFormat(
         signs=("<|start_of_role|>", "<|tool_call|>"),
         opening="<|tool_call|>[",
-        other_openings=("<tool_call>[",),
+        other_openings=("<tool_call>[",),  # The small models write this, whatever they are told.
         call=_OBJECT,
         separator=", ",
         closing="]",
@@ -211,15 +207,9 @@ REASONING_FORMATS = (
 )
 
 
-def call_format(template: str, tokens: Collection[str]) -> CallFormat:
-    """Return the format that a chat template teaches. `tokens` are those added to the model's vocabulary."""
-    format = next(each for each in CALL_FORMATS.values() if _has_all(template, each.signs))
-    # Granite 3.1's template asks for one marker, but the model's token is spelt as another.
-    if format.opening and marker(format.opening) not in tokens:
-        for other in format.other_openings:
-            if marker(other) in tokens:
-                return replace(format, opening=other, other_openings=(format.opening,))
-    return format
+def call_format(template: str) -> CallFormat:
+    """Return the format that a chat template teaches."""
+    return next(each for each in CALL_FORMATS.values() if _has_all(template, each.signs))
 
 
 def reasoning_format(template: str) -> ReasoningFormat | None:

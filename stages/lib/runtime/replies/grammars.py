@@ -30,7 +30,8 @@ def reply_constraints(reply: ExpectedReply, compiler: GrammarCompiler, count: in
         return compiler.constraints(grammar, count)
     except InputError:
         for function in functions:
-            check_enforceable(function.parameters, function.strict, f"The schema of the tool {function.name}")
+            schema = function.parameters | {"type": "object"}
+            check_enforceable(schema, function.strict, f"The schema of the tool {function.name}")
         check_enforceable(options.schema or {}, options.strict_schema, "The schema")
         raise
 
@@ -88,7 +89,7 @@ class _ReplyGrammar:
         answer = lark.define("rule", self._answer())
         if reasoning is None:
             return lark.text(answer)
-        starts = self._starts()[:1]
+        starts = self._starts(in_reasoning=True)
         thought = lark.free(reasoning.closing, *map(marker, starts))
         resumption = lark.literal(reasoning.resumption) or _GAP
         ways = [f"{lark.through(thought, reasoning.closing)} {resumption} {answer}"]
@@ -98,35 +99,36 @@ class _ReplyGrammar:
         gap = "" if reasoning.answer else _GAP
         return lark.text(f"{gap} {lark.literal(reasoning.opening)} ({after}) | {answer}")
 
-    def _starts(self) -> list[str]:
-        """Return the ways in which calls may start after free text: with the opening, and without."""
+    def _starts(self, *, in_reasoning: bool = False) -> list[str]:
+        """Return the ways in which calls may start after free text. They are those that the parser reads."""
         format = self._format
         if not (self._calls and format.follows_text):
             return []
+        may_omit = format.opening and not (format.is_object or in_reasoning)
         return [
-            format.opening + self._lead,
-            *([self._lead] if format.opening and not format.is_object else []),
+            each + self._lead for each in (format.opening, *format.other_openings, *[""] * bool(may_omit))
         ]
 
     def _answer(self) -> str:
         lark, options, format = self._lark, self._options, self._format
-        opening = lark.literal(self._reply.reasoning.answer if self._reply.reasoning else "")
+        channel = lark.literal(self._reply.reasoning.answer if self._reply.reasoning else "")
         is_bare = format.is_object and not format.opening
         # With no marker, a call and a JSON answer begin alike. So they must be cut into lexemes alike.
-        lead = r'"{" "\"name\"" ": "' if is_bare else lark.literal(format.opening + self._lead)
-        calls = f"{'' if is_bare or opening else _GAP} {lead} {self._calls}"
+        first = r'"{" "\"name\"" ": "' if is_bare else lark.literal(format.opening + self._lead)
+        others = [lark.literal(each + self._lead) for each in format.other_openings]
+        calls = f"{'' if is_bare or channel else _GAP} ({' | '.join([first, *others])}) {self._calls}"
         if options.required and self._calls:
             return calls
         if options.schema is not None:
-            content = f"{opening} {json_rule(options.schema, options.strict_schema)}"
+            content = f"{channel} {json_rule(options.schema, options.strict_schema)}"
             return f"{content} | {calls}" if self._calls else content
-        if is_bare:
-            prose = lark.free(within=rf'{_ANYTHING} & ~/\s*\{{"name": (?s:.*)/')
-            start = lark.define("lazy", r'/\s*\{"name": /')
-            return f"{opening} {prose} | {start} {self._calls}"
+        if is_bare:  # Prose would swallow the start of a call, unless that ends a lexeme at once.
+            start = r'/\s*\{"name": /'
+            prose = lark.free(*format.other_openings, within=f"{_ANYTHING} & ~({start} {_ANYTHING})")
+            return f"{channel} {prose} | ({' | '.join([lark.define('lazy', start), *others])}) {self._calls}"
         prose = lark.free(*map(marker, self._starts()))
         ways = [self._calls_after(prose, start) for start in self._starts()] or [calls]
-        return " | ".join([f"{opening} {prose}", *ways])
+        return " | ".join([f"{channel} {prose}", *ways])
 
     def _calls_after(self, free: str, start: str) -> str:
         rest = start.removeprefix(marker(start))
@@ -181,9 +183,8 @@ class _ReplyGrammar:
         texts = [self._string(each, tags.end, end) for each in strings]
         # Where a string may stand as well, the lexer must see a constant and the end tag as one.
         values = [
-            literal(json.dumps(each.get("const")) + end)
-            if each.get("type") == "null" or ("const" in each and len(each) == 2)
-            else f"{_parameter_rule(each, function)} {literal(end)}"
+            " | ".join(literal(text + end) for text in _constants(each))
+            or f"{_parameter_rule(each, function)} {literal(end)}"
             for each in others
         ]
         if "IS_STRING" not in tags.start:
@@ -193,7 +194,7 @@ class _ReplyGrammar:
     def _dialect(self, quote: str, function: Function, key: str) -> str:
         strings, others = _values(function, key)
         texts = [f"{self._lark.literal(quote)} {self._string(each, quote, quote)}" for each in strings]
-        values = _joined(" | ", [*texts, *(_parameter_rule(each, function) for each in others)])
+        values = _joined(" | ", [*texts, *(_parameter_rule(each, function, ",") for each in others)])
         return f"{_quoted(key + ':')} ({values})"
 
     def _string(self, schema: JsonObject, end_marker: str, ending: str) -> str:
@@ -216,12 +217,19 @@ def _values(function: Function, key: str) -> tuple[Sequence[JsonObject], Sequenc
         )
     if needs_quotes(choices):
         return [], [schema if choices else {}]
-    return [each for each in choices if each["type"] == "string"], [
-        e for e in choices if e["type"] != "string"
-    ]
+    strings = [each for each in choices if each["type"] == "string"]
+    return strings, [each for each in choices if each["type"] != "string"]
 
 
-def _parameter_rule(schema: JsonObject, function: Function) -> str:
+def _constants(schema: JsonObject) -> list[str]:
+    """Return the spellings of a schema's values, if it has few. Qwen's templates teach Python's too."""
+    if schema.get("type") not in ("null", "boolean"):
+        return [json.dumps(schema["const"])] if "const" in schema and "type" in schema else []
+    values = [schema.get("const")] if "const" in schema or schema["type"] == "null" else [True, False]
+    return [spell(value) for value in values for spell in (json.dumps, str)]
+
+
+def _parameter_rule(schema: JsonObject, function: Function, comma: str = ", ") -> str:
     """A parameter's references point into its function's schema, so what they need of that goes along."""
     if '"$ref"' in json.dumps(schema):
         whole = function.parameters
@@ -229,7 +237,7 @@ def _parameter_rule(schema: JsonObject, function: Function) -> str:
             whole = {key: member(whole, key) for key in ("$defs", "definitions")}
         moved = json.dumps(schema | {"$defs": {"tool": whole}}).replace('"$ref": "#', '"$ref": "#/$defs/tool')
         schema = json.loads(moved)
-    return json_rule(schema, function.strict)
+    return json_rule(schema, function.strict, comma)
 
 
 def _count(value: Any) -> str:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from stages.lib.runtime.replies.formats import CallFormat
+from stages.lib.runtime.replies.formats import CallFormat, Json
+from stages.lib.runtime.replies.json_reader import escaped
 from stages.lib.runtime.replies.schemas import member
 from stages.lib.runtime.text.conversation import REASONING_FIELDS, Message
 
@@ -23,13 +24,15 @@ def spelt_calls(calls: Any, format: CallFormat, mark: Callable[[str], str]) -> s
     functions = (
         [member(call, "function") or member(call) for call in calls] if isinstance(calls, list) else []
     )
-    is_known = format.signs and format.is_object
-    if not (is_known and functions and all("name" in each for each in functions)):
+    is_known = format.signs and format.arguments == Json()
+    if not (is_known and functions and all(isinstance(each.get("name"), str) for each in functions)):
         return _json(calls)
-    spelt = (
-        format.spell(_json(str(each["name"]))[1:-1], _json(each.get("arguments", {}))) for each in functions
+    before, _, after = mark(format.head).partition("NAME")
+    texts = (
+        before + escaped(each["name"]) + after + _json(each.get("arguments", {})) + mark(format.tail)
+        for each in functions
     )
-    return mark(format.opening) + mark(format.separator or "").join(spelt) + mark(format.closing)
+    return mark(format.opening) + mark(format.separator or "").join(texts) + mark(format.closing)
 
 
 def _with_short_ids(message: Message, length: int) -> Message:

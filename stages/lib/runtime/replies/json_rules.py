@@ -9,18 +9,18 @@ from stages.lib.runtime.replies.pieces import JsonObject
 from stages.lib.runtime.replies.schemas import member
 from stages.lib.runtime.sampling.grammar import grammar_fault
 
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_SPACING = {"whitespace_flexible": False, "key_separator": ": "}
 """A model that is free to write white space may write nothing else."""
 _DATA = ("const", "enum", "default", "examples")
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
-def json_rule(schema: JsonObject, strict: bool) -> str:
+def json_rule(schema: JsonObject, strict: bool, comma: str = ", ") -> str:
     """Return a grammar's expression for the values of a schema.
 
     A keyword that llguidance cannot enforce fails a strict one, and is passed over in any other.
     """
-    options = _SPACING | {"lenient": not strict, "coerce_one_of": not strict}
+    options = _SPACING | {"item_separator": comma, "lenient": not strict, "coerce_one_of": not strict}
     own = schema if strict else _changed(schema, _without_hard_patterns)
     return f"%json {json.dumps({**own, 'x-guidance': options})}"
 

@@ -91,16 +91,15 @@ class ReplyParser:
         if layout.leading and (found := (yield from cursor.take(layout.leading.opening))):
             yield from self._region(layout.leading, found)
         regions = {region.opening: region for region in layout.regions}
-        while True:
+        while not (cursor.has_ended and cursor.at == len(cursor.text)):
             if (
                 self._reader
                 and not self._has_content
                 and (yield from self._reader.sees_object(after_call=False))
             ):
                 yield from self._calls(layout.rest, cursor.at)
-            if (found := (yield from self._text(layout.rest, [*regions, *self._skipped]))) is None:
-                return
-            if region := regions.get(found.re.pattern):
+            found = yield from self._text(layout.rest, [*regions, *self._skipped])
+            if found and (region := regions.get(found.re.pattern)):
                 yield from self._region(region, found)
 
     def _region(self, region: Region, opening: Match) -> Reading[None]:

@@ -67,8 +67,9 @@ class ResponseTemplate:
         opening, closing = self._bounds.get("tool_calls", (None, None))
         if not opening:
             return True
-        text = format.opening + format.spell("f", "" if isinstance(format.arguments, Tags) else "{}")
-        if not (start := compiled(opening).search(text := text + format.closing)):
+        arguments = "" if isinstance(format.arguments, Tags) else "{}"
+        text = format.opening + format.head.replace("NAME", "f") + arguments + format.tail + format.closing
+        if not (start := compiled(opening).search(text)):
             return False
         end = compiled(closing).search(text, start.end()) if closing else None
         try:

@@ -12,7 +12,7 @@ MAX_OBJECTS, MAX_VALUES = 500, 4000
 """llguidance recurses through references and properties, and a much larger schema overflows its stack."""
 MAX_PATTERNS = 64
 """llguidance intersects a schema's patterns, in a time that grows with their number to a high power."""
-MAX_VALUES_IN_ALL = 20_000
+MAX_VALUES_IN_ALL, MAX_PATTERNS_IN_ALL = 20_000, 1000
 _STRING_RULES = frozenset({"pattern", "format", "allOf", "not"})
 _MAX_POINTER_STEPS = 100
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
@@ -20,7 +20,7 @@ _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list:
 
 def check_schemas(schemas: Iterable[JsonObject]) -> None:
     """Refuse the schemas of one grammar if they are too large to compile."""
-    total = 0
+    all_values = all_patterns = 0
     for schema in schemas:
         values: list[Any] = [schema]
         for value in values:
@@ -35,9 +35,11 @@ def check_schemas(schemas: Iterable[JsonObject]) -> None:
                 f"A schema may hold {MAX_OBJECTS} objects, {MAX_VALUES} values and {MAX_PATTERNS} patterns. "
                 "Give a smaller one."
             )
-        if (total := total + len(values)) > MAX_VALUES_IN_ALL:
+        all_values, all_patterns = all_values + len(values), all_patterns + patterns
+        if all_values > MAX_VALUES_IN_ALL or all_patterns > MAX_PATTERNS_IN_ALL:
             raise InputError(
-                f"A request's schemas may hold {MAX_VALUES_IN_ALL} values in all. Give fewer tools."
+                f"A request's schemas may hold {MAX_VALUES_IN_ALL} values in all, and {MAX_PATTERNS_IN_ALL} "
+                "patterns. Give fewer tools."
             )
 
 

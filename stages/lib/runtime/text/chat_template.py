@@ -38,7 +38,7 @@ class ChatTemplate:
         self._source, self.control = source, control
         self._special_tokens = {name: control.mark(token) for name, token in special_tokens.items()}
         self._reads = cache(self._try_form)
-        self._calls = call_format(source, control.names)
+        self._calls = call_format(source)
 
     def render(self, conversation: Conversation) -> ChatText:
         """Return the text that the model reads, which ends where its answer starts.

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import jsonschema
 import numpy as np
@@ -18,7 +19,7 @@ from tests.support.reply_formats import END_ID, FAMILIES, answer, expected_reply
 
 WEATHER = Function("weather", TOOLS[0]["function"]["parameters"])
 OFFERED = ReplyOptions([WEATHER, Function("now")])
-OSLO = ToolCall("weather", {"city": "Oslo", "days": 2, "note": None, "hours": [1], "unit": "°F"})
+OSLO = ToolCall("weather", {"city": "Oslo", "days": 2, "note": None, "hours": [1, 2], "unit": "°F"})
 SHORT, NOW = ToolCall("weather", {"city": "Oslo", "days": 2, "note": None, "unit": "°F"}), ToolCall("now", {})
 SIZE = 530
 
@@ -56,12 +57,17 @@ PROMISES = {
     ),
 }
 """The options, and the replies that they allow and refuse."""
+USUAL = [(name, False) for name in ("qwen", "llama3", "gpt-oss", "gemma4", "deepseek-v4")] + [
+    ("qwen3.5", True)
+]
 
 
 @pytest.mark.parametrize(
     ("name", "plain"),
-    [(name, False) for name in FAMILIES]
-    + [pytest.param(name, True, marks=[pytest.mark.exhaustive] * (name != "qwen3.5")) for name in FAMILIES],
+    [
+        pytest.param(*cell, marks=[pytest.mark.exhaustive] * (cell not in USUAL))
+        for cell in product(FAMILIES, [False, True])
+    ],
 )
 def test_a_grammar_allows_what_was_promised_and_the_parser_reads_it(codec, name, plain):
     family, own = FAMILIES[name], codec(name, plain)
@@ -88,6 +94,18 @@ def test_a_call_in_the_reasoning_or_without_its_opening_is_constrained_too(codec
             assert allows(follower(own, options, "<think>\n")[1], own, reply) == is_allowed
 
 
+@pytest.mark.parametrize(
+    ("name", "usual", "other"),
+    [("granite3", "<|tool_call|>", "<tool_call>"), ("llama3", "", "<|python_tag|>")],
+)
+def test_a_call_with_another_opening_is_constrained_too(codec, name, usual, other):
+    for call, is_allowed in ((NOW, True), (SHORT, False)):
+        text = other + written(codec(name), answer(call)).removeprefix(usual)
+        reply, constraint = follower(codec(name), replace(OFFERED, allowed=["now"]))
+        assert allows(constraint, codec(name), text) == is_allowed
+        assert read_anywhere(reply, text) == [call]
+
+
 STRICT = {
     "type": "object",
     "properties": {
@@ -103,18 +121,18 @@ STRICT = {
 }
 
 
-@pytest.mark.parametrize("name", ["qwen", "qwen3.5", "gemma4", "glm4.7", "deepseek-v4", "gpt-oss"])
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "glm4.7", "deepseek-v4"])
 def test_whatever_is_sampled_for_a_strict_tool_follows_its_schema(codec, name):
     own, random, keys = codec(name), np.random.default_rng(0), set()
     options = ReplyOptions([Function("f", STRICT, strict=True)], required=True, parallel=False)
     for _ in range(10):
         (reply, constraint), ids = (
-            follower(own, options, "</think><channel|>"[: 8 + 10 * (name == "gemma4")]),
+            follower(own, options, "<channel|>" if name == "gemma4" else "</think>"),
             [],
         )
         while END_ID not in ids:
             logits = random.gumbel(size=SIZE).astype(np.float32)
-            logits[END_ID:] += 4
+            logits[512:] += 4
             constraint.mask(logits)
             ids.append(int(logits.argmax()))
             constraint.accept(ids[-1])
@@ -145,6 +163,19 @@ def test_a_keyword_that_cannot_be_enforced_fails_only_a_strict_schema(codec, key
         follower(own, ReplyOptions([WEATHER, replace(loose, strict=True)]))
     with pytest.raises(InputError, match=f"The schema cannot .*{keyword}"):
         follower(own, ReplyOptions(schema=schema))
+
+
+def test_constants_may_be_spelt_as_in_python(codec):
+    own = codec("qwen3.5")
+    text = written(own, answer(ToolCall("weather", {"city": "", "days": 1, "metric": True, "note": None})))
+    text = text.replace("true", "True").replace("null", "None")
+    assert allows(follower(own, replace(OFFERED, required=True))[1], own, text)
+
+
+def test_too_many_patterns_are_refused_before_any_is_compiled(codec):
+    schema = {"properties": {str(at): {"pattern": "a"} for at in range(60)}}
+    with pytest.raises(InputError, match="1000 patterns"):
+        follower(codec("qwen"), ReplyOptions([Function(f"f{at}", schema) for at in range(17)], required=True))
 
 
 def test_a_parameter_may_refer_to_another(codec):

@@ -15,11 +15,11 @@ TURNS = "{% for m in messages %}CHECK<|im_start|>{{ m.role }}:{{ m.content }}<|i
 
 def test_calls_that_a_template_leaves_out_are_spelt_as_the_model_wrote_them(tmp_path):
     template = "{# <|start_of_role|> <|tool_call|> #}" + TURNS.replace("CHECK", "")
-    codec, asked = write_codec(tmp_path, template, ["<tool_call>"]), Conversation([QUESTION, CALLS])
+    codec, asked = write_codec(tmp_path, template, ["<|tool_call|>"]), Conversation([QUESTION, CALLS])
     calls = '[{"name": "a", "arguments": {"x": "<|im_end|>"}}, {"name": "b", "arguments": {}}]'
-    assert codec.render(asked).endswith(f"assistant:<tool_call>{calls}<|im_end|>")
+    assert codec.render(asked).endswith(f"assistant:<|tool_call|>{calls}<|im_end|>")
     ids = codec.encode_chat(asked)
-    assert [ids.count(*codec.encode(token)) for token in ("<tool_call>", "<|im_end|>")] == [1, 2]
+    assert [ids.count(*codec.encode(token)) for token in ("<|tool_call|>", "<|im_end|>")] == [1, 2]
 
 
 def test_mistral_gets_ids_of_nine_characters_that_still_match(tmp_path):

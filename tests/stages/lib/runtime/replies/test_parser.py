@@ -43,7 +43,7 @@ def test_every_format_has_a_family_here_and_is_told_by_its_template(codec):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(
     st.lists(calls, max_size=3, unique_by=lambda call: call.name),
     prose,

@@ -4,9 +4,14 @@ import pytest
 from transformers.utils.chat_parsing.response_parser import parse_response
 
 from stages.errors import UnsupportedError
+from stages.lib.models.miniatures.tokenizer import write_tokenizer
+from stages.lib.models.text_facts import TextFacts
+from stages.lib.models.tokenizer import open_tokenizer, text_facts
+from stages.lib.runtime.replies.options import Function, ReplyOptions
 from stages.lib.runtime.replies.pieces import CallStart, assistant_message
 from tests.pipeline.server.qwen import TOOLS
 from tests.support.reply_formats import FAMILIES, expected_reply, pieces_of, write_codec
+from tests.support.tokenizer_layouts import configure
 
 ANCHOR = "<|im_start|>assistant:"
 THOUGHT = {"open": "<plan>", "close": ["</plan>", "</plan>!"]}
@@ -76,6 +81,20 @@ def test_a_reply_is_read_as_by_transformers(tmp_path, field, calls, ending, open
 def test_a_call_streams_if_the_template_describes_a_known_format(tmp_path):
     field, text = CASES["qwen"]
     assert reply_of(tmp_path, {"tool_calls": field})[2].parser().push(text[:-20])[0] == CallStart("weather")
+
+
+def test_a_grammar_would_hide_calls_of_an_unknown_format_and_is_refused(tmp_path):
+    codec = reply_of(tmp_path, {"tool_calls": CASES["json"][0]})[0]
+    with pytest.raises(UnsupportedError, match="No grammar"):
+        expected_reply(codec, TOOLS, ReplyOptions([Function("now", strict=True)]))
+
+
+def test_the_load_stage_keeps_the_tokenizers_template(tmp_path):
+    template = {"start_anchor": ANCHOR, "fields": {"thinking": THOUGHT}}
+    write_tokenizer(tmp_path, {"model_type": "llama"})
+    configure(tmp_path, response_template=template)
+    text_facts(open_tokenizer(tmp_path), tmp_path).write(tmp_path)
+    assert TextFacts.read(tmp_path).response_template == template
 
 
 def test_text_outside_the_fields_is_dropped_and_a_bad_call_is_content(tmp_path):
