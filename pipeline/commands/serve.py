@@ -27,6 +27,8 @@ LIMITS = {
     "max_body_mb": "the size of a request",
     "max_images": "the images in a request",
     "max_image_megapixels": "the size of an image",
+    "max_videos": "the videos in a request",
+    "max_video_megapixels": "the size of all a video's frames together",
     "max_queue": "the answers that may wait for a slot",
     "client_timeout_s": "how long a client may keep the server waiting",
 }

@@ -12,6 +12,9 @@ class Limits:
     max_body_mb: int = 20
     max_images: int = 8
     max_image_megapixels: int = 25
+    max_videos: int = 2
+    max_video_megapixels: int = 4000
+    """The pixels of all a video's frames, each of which has to be decoded. This is a minute of 1080p."""
     max_queue: int = 128
     """How many answers may wait for a slot. A request asks for `n` answers to each of its prompts."""
     client_timeout_s: int = 30

@@ -11,7 +11,7 @@ from pipeline.server.bodies import Fields, JsonObject
 from pipeline.server.errors import ApiError, unsupported
 from pipeline.server.generation.answers import Work
 from pipeline.server.generation.bodies import GenerationBody
-from pipeline.server.generation.messages import Message, count_images, template_messages
+from pipeline.server.generation.messages import Image, Message, VideoClip, count_parts, template_messages
 from pipeline.server.generation.model import LanguageModel
 from pipeline.server.generation.replies import ReplyReader
 from stages.lib.runtime.replies.expected import ExpectedReply
@@ -72,7 +72,7 @@ class ConversationBody(GenerationBody):
 
     @property
     def is_heavy(self) -> bool:
-        return count_images(self.chat.messages) > 0
+        return count_parts(self.chat.messages, Image, VideoClip) > 0
 
     def translated(self) -> Chat:
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """Declares a request's messages in no API's form, and turns them into those that a chat template takes.
 
-An image comes only from the request's own bytes.
+An image or a video comes only from the request's own bytes.
 """
 
 import base64
@@ -14,6 +14,7 @@ from pipeline.server.errors import ApiError
 from pipeline.server.limits import Limits
 from stages.errors import InputError
 from stages.lib.runtime.vision.images import ImageSource, ImageTooLargeError, image_size, read_image
+from stages.lib.runtime.vision.videos import VideoTooLargeError, measure_video
 
 LOW_DETAIL = (512, 512)
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
@@ -27,7 +28,13 @@ class Image:
     is_low_detail: bool = False
 
 
-Part = str | Image
+@dataclass(frozen=True)
+class VideoClip:
+    url: str
+    param: str
+
+
+Part = str | Image | VideoClip
 
 
 @dataclass(frozen=True)
@@ -48,18 +55,19 @@ class Message:
     """The call whose result a tool's message gives."""
 
 
-def count_images(messages: Sequence[Message]) -> int:
-    return sum(isinstance(part, Image) for message in messages for part in message.parts)
+def count_parts(messages: Sequence[Message], *kinds: type) -> int:
+    return sum(isinstance(part, kinds) for message in messages for part in message.parts)
 
 
 def template_messages(messages: Sequence[Message], limits: Limits, param: str) -> list[JsonObject]:
     """Return the messages as a chat template takes them."""
-    if (images := count_images(messages)) > limits.max_images:
-        raise ApiError(
-            f"The request has {images} images, and the limit is {limits.max_images} (--max-images).",
-            param=param,
-            code="too_many_images",
-        )
+    for kind, name, limit in ((Image, "images", limits.max_images), (VideoClip, "videos", limits.max_videos)):
+        if (count := count_parts(messages, kind)) > limit:
+            raise ApiError(
+                f"The request has {count} {name}, and the limit is {limit} (--max-{name}).",
+                param=param,
+                code=f"too_many_{name}",
+            )
     # The arguments of earlier calls are parsed for the template, so they have limits like the body's.
     arguments = (call.arguments for message in messages for call in message.calls)
     texts = [text.encode() for text in arguments if isinstance(text, str)]
@@ -85,25 +93,50 @@ def _template_message(message: Message, limits: Limits) -> JsonObject:
 def _content(parts: Sequence[Part], limits: Limits) -> str | list[JsonObject]:
     if len(texts := [part for part in parts if isinstance(part, str)]) == len(parts):
         return "\n".join(texts)
-    return [
-        {"type": "text", "text": part}
-        if isinstance(part, str)
-        else {"type": "image", "image": _image(part, limits)}
-        for part in parts
-    ]
+    return [_part(part, limits) for part in parts]
+
+
+def _part(part: Part, limits: Limits) -> JsonObject:
+    if isinstance(part, Image):
+        return {"type": "image", "image": _image(part, limits)}
+    if isinstance(part, VideoClip):
+        return {"type": "video", "video": _video(part, limits)}
+    return {"type": "text", "text": part}
+
+
+def _base64_in(url: str, param: str, media_type: str) -> str:
+    if not (prefix := _DATA_URL.match(url)):
+        raise ApiError(
+            f"{param}: this server fetches no URL and opens no file. Send data:{media_type};base64,...",
+            param=param,
+            code=f"invalid_{media_type.partition('/')[0]}_url",
+        )
+    return url[prefix.end() :]
+
+
+def _video(clip: VideoClip, limits: Limits) -> bytes:
+    """Return what a data URL holds, once its frames have been counted and are not too many to decode."""
+    encoded = _base64_in(clip.url, clip.param, "video/mp4")
+    try:
+        pixels = measure_video(data := base64.b64decode(encoded)).pixels
+    except (InputError, ValueError) as error:
+        code = "video_too_large" if isinstance(error, VideoTooLargeError) else "invalid_video"
+        raise ApiError(f"{clip.param} cannot be read. {error}", param=clip.param, code=code) from None
+    if pixels > limits.max_video_megapixels * 1e6:
+        raise ApiError(
+            f"{clip.param} has more than {limits.max_video_megapixels} megapixels in all its frames "
+            "(--max-video-megapixels). Shorten it, or scale it down.",
+            param=clip.param,
+            code="video_too_large",
+        )
+    return data
 
 
 def _image(image: Image, limits: Limits) -> ImageSource:
     """Return what a data URL holds, once its header has shown that it is not too large."""
-    url, param = image.url, image.param
-    if not (prefix := _DATA_URL.match(url)):
-        raise ApiError(
-            f"{param}: this server fetches no URL and opens no file. Send data:image/png;base64,...",
-            param=param,
-            code="invalid_image_url",
-        )
+    encoded, param = _base64_in(image.url, image.param, "image/png"), image.param
     try:
-        data = base64.b64decode(url[prefix.end() :])
+        data = base64.b64decode(encoded)
         fits = math.prod(image_size(data)) <= limits.max_image_megapixels * 1e6
     except ImageTooLargeError:
         fits = False

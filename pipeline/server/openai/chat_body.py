@@ -8,7 +8,7 @@ from pipeline.server.bodies import Fields, Items, JsonObject, as_tagged, text_as
 from pipeline.server.errors import ApiError
 from pipeline.server.generation.bodies import MostTokens
 from pipeline.server.generation.chat import Chat, ConversationBody, FunctionFields, ToolChoice
-from pipeline.server.generation.messages import Image, Message, Part, PastCall
+from pipeline.server.generation.messages import Image, Message, Part, PastCall, VideoClip
 from pipeline.server.openai.choices import MAX_TOP_LOGPROBS, ChoicesBody
 
 _FOR_THE_TEMPLATE = {"add_generation_prompt", "continue_final_message", "documents", "verbosity"}
@@ -38,6 +38,24 @@ class ImagePart(ContentPart):
     image_url: ImageUrl
 
 
+class VideoUrl(Fields):
+    url: str
+
+
+class VideoPart(ContentPart):
+    type: Literal["video_url"]
+    video_url: VideoUrl
+
+
+AnyPart = TextPart | RefusalPart | ImagePart | VideoPart
+
+
+def _part(part: AnyPart, param: str) -> Part:
+    if isinstance(part, ImagePart):
+        return Image(part.image_url.url, param, part.image_url.detail == "low")
+    return VideoClip(part.video_url.url, param) if isinstance(part, VideoPart) else part.text
+
+
 class FunctionCall(Fields):
     IGNORED = {"parsed_arguments"}
     name: str
@@ -55,9 +73,7 @@ class ChatMessage(Fields):
     IGNORED = {"annotations", "parsed", "cache_control"}  # Clients send an answer back as it came.
     REFUSED = dict.fromkeys(("audio", "function_call"))
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        Items[Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]], text_as("text")
-    ] = []
+    content: Annotated[Items[Annotated[AnyPart, Field(discriminator="type")]], text_as("text")] = []
     name: str | None = None
     refusal: str | None = None
     reasoning: str | None = None
@@ -68,12 +84,7 @@ class ChatMessage(Fields):
     def translated(self, param: str) -> Message:
         if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
             raise ApiError(f"{param} has no content.", param=f"{param}.content")
-        parts: list[Part] = [
-            Image(part.image_url.url, f"{param}.content.{index}", part.image_url.detail == "low")
-            if isinstance(part, ImagePart)
-            else part.text
-            for index, part in enumerate(self.content)
-        ]
+        parts = [_part(part, f"{param}.content.{index}") for index, part in enumerate(self.content)]
         return Message(
             self.role,
             [*parts, self.refusal] if self.refusal else parts,
