@@ -9,7 +9,7 @@ from stages.lib.runtime.bundle import PartFiles
 from stages.lib.targets.cpu.compilation import INSTRUCTION_SETS, PACKAGE, library_name
 from stages.lib.targets.protocol import Kernels
 
-OPERATOR_SET = "pipeline.cpu.v1"
+OPERATOR_SET = "pipeline.cpu.v2"
 """The ONNX domain of our operators. Its number goes up, here and in c/operators.c, whenever a stored graph
 would no longer mean the same. Programs with another number then run on the stock operators."""
 OWN_GRAPH = f"{OPERATOR_SET}.graph"

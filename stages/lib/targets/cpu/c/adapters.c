@@ -154,3 +154,15 @@ const float *const *adapter_addends(Call *call, const Product *product, const Te
     in_parallel(&product->attributes->team, apply_tiles, &work, tile_count, cost);
     return tile_count ? addends : NULL;
 }
+
+// Gives the adapters of some of a run's tokens, as `adapter_addends` takes them.
+void pick_adapters(Call *call, const Attributes *attributes, const Tensor *inputs) {
+    const int64_t *ids = inputs[0].data, *tokens = inputs[1].data,
+                  count = inputs[0].count ? inputs[1].count : 0;
+    int64_t *picked = output_integers(call, &count, 1);
+    for (int64_t at = 0; at < count; at++) {
+        int64_t token = inputs[0].count == 1 ? 0 : tokens[at];
+        require(call, token >= 0 && token < inputs[0].count, "The adapters do not fit the run's tokens.");
+        picked[at] = ids[token];
+    }
+}

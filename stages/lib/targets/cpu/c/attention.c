@@ -11,7 +11,8 @@ typedef struct {
     const Span *span;
     int64_t head, first, count, first_block, end_block;
     Role role;
-    int64_t place;  // The index of its first Gathered.
+    int64_t place;          // The index of its first Gathered.
+    int64_t number, parts;  // Which of its collector's parts it is, and how many there are.
 } Share;
 
 typedef struct {
@@ -98,16 +99,14 @@ static Gathered *gathered_by(const Attention *self, const Share *share, int64_t 
     return gathered_at(self->gathered, share->place + q, self->width);
 }
 
-static void write_share(const Attention *self, const Share *share) {
+static void write_query(const Attention *self, const Share *share, int64_t q) {
     int64_t width = self->width, group = self->group;
-    for (int64_t q = 0; q < share->count; q++) {
-        const Gathered *gathered = gathered_by(self, share, q);
-        int64_t token = share->span->first + (share->first + q) / group,
-                head = share->head * group + (share->first + q) % group;
-        float *to = self->result + (token * self->attributes->heads + head) * width;
-        for (int64_t i = 0; i < width; i += LANES)
-            store_some(to + i, load(gathered->sums + i) / gathered->total, width - i);
-    }
+    const Gathered *gathered = gathered_by(self, share, q);
+    int64_t token = share->span->first + (share->first + q) / group,
+            head = share->head * group + (share->first + q) % group;
+    float *to = self->result + (token * self->attributes->heads + head) * width;
+    for (int64_t i = 0; i < width; i += LANES)
+        store_some(to + i, load(gathered->sums + i) / gathered->total, width - i);
 }
 
 static const int64_t *lookahead_of(const Attention *self, const Share *share) {
@@ -134,13 +133,27 @@ static void gather_shares(const void *work, int64_t first, int64_t end) {
                             sinks ? sinks + (share->first + q) % group : NULL);
         for (int64_t block = share->first_block; block < share->end_block; block++)
             gather_block(&queries, block, gathered_by(self, share, 0));
-        if (share->role == WHOLE) write_share(self, share);
+        for (int64_t q = 0; share->role == WHOLE && q < share->count; q++) write_query(self, share, q);
+    }
+}
+
+// The parts share out their collector's queries, and merge each query's blocks in order.
+static void collect_parts(const void *work, int64_t first, int64_t end) {
+    const Attention *self = work;
+    for (const Share *share = self->shares + first; share < self->shares + end; share++) {
+        if (share->role != PART) continue;
+        const Share *collector = share - share->number - 1;
+        for (int64_t q = share->number; q < share->count; q += share->parts) {
+            for (const Share *part = collector + 1; part <= collector + share->parts; part++)
+                merge(gathered_by(self, collector, q), gathered_by(self, part, q), self->width);
+            write_query(self, collector, q);
+        }
     }
 }
 
 // The numbers of shares and of the results that they gather, and an estimate of their work.
 typedef struct {
-    int64_t shares, gathered, cost;
+    int64_t shares, gathered, cost, merges;
 } Totals;
 
 static void add_share(Share *shares, Totals *totals, Share share, Role role, int64_t first_block,
@@ -165,12 +178,15 @@ static Totals list_shares(const Attention *self, Share *shares) {
                     highest += self->lookahead[span->first + (first + share.count - 1) / self->group];
                 int64_t block = lowest / KEY_BLOCK, end = highest / KEY_BLOCK + 1;
                 totals.cost += (highest + 1 - lowest) * self->width * (share.count + 16) / 40;
-                // A decoded token has too few queries to keep the threads busy, so they share its blocks.
-                bool is_whole = span->count > 1 || block + 1 == end;
+                // A decoded token and its guesses are too few to keep the threads busy, so those share the
+                // blocks.
+                bool is_whole = span->count > 1 + MOST_TENTATIVE || block + 1 == end;
                 add_share(shares, &totals, share, is_whole ? WHOLE : COLLECTOR, block,
                           is_whole ? end : block);
-                for (; !is_whole && block < end; block++)
+                for (share.parts = is_whole ? 0 : end - block; share.number < share.parts;
+                     share.number++, block++)
                     add_share(shares, &totals, share, PART, block, block + 1);
+                totals.merges += share.parts * share.count;
             }
         }
     }
@@ -182,13 +198,8 @@ static void attend(Call *call, Attention *self) {
     list_shares(self, self->shares = scratch(call, totals.shares * sizeof(Share)));
     self->gathered = scratch(call, totals.gathered * gathered_bytes(self->width));
     in_parallel(&self->attributes->team, gather_shares, self, totals.shares, totals.cost);
-    for (const Share *share = self->shares, *end = share + totals.shares; share < end; share++) {
-        if (share->role != COLLECTOR) continue;
-        for (const Share *part = share + 1; part < end && part->role == PART; part++)
-            for (int64_t q = 0; q < share->count; q++)
-                merge(gathered_by(self, share, q), gathered_by(self, part, q), self->width);
-        write_share(self, share);
-    }
+    in_parallel(&self->attributes->team, collect_parts, self, totals.shares,
+                totals.merges * (20 + self->width / 8));
 }
 
 // Checks every page that the run will write or read.

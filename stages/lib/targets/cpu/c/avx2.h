@@ -1,11 +1,13 @@
 // The vector operations that are particular to AVX2. vector.h says what each one does.
 
-enum { LANES = 8, QUADS = 2, TOKEN_TILE = 4, STRIP_VECTORS = 2 };
+enum { LANES = 8, QUADS = 2, FEW_COLUMNS = 8, TOKEN_TILE = 4, STRIP_VECTORS = 2 };
 typedef float Floats __attribute__((vector_size(32)));
 typedef int32_t Ints __attribute__((vector_size(32)));
 
 // Every processor with these two also has F16C.
 #define PROCESSOR_HAS_INSTRUCTIONS (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+
+INLINE void relax(void) { _mm_pause(); }
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats at_most(Floats x, Floats bound) { return _mm256_min_ps(bound, x); }
@@ -28,12 +30,6 @@ INLINE float maximum_of(Floats x) {
     x = at_least(x, swap_halves(x));
     x = at_least(x, swap_pairs(x));
     return at_least(x, swap_neighbours(x))[0];
-}
-
-INLINE int32_t largest_of(Ints x) {
-    x = larger(x, (Ints)swap_halves((Floats)x));
-    x = larger(x, (Ints)swap_pairs((Floats)x));
-    return larger(x, (Ints)swap_neighbours((Floats)x))[0];
 }
 
 INLINE __m256i first_lanes(int64_t count) {
@@ -62,10 +58,10 @@ INLINE Floats widen_low_halves(Ints x) {
     return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
 
-INLINE __m128i to_bytes(Ints x) {
+INLINE void store_bytes(int8_t *to, Ints x) {
     __m128i words =
         _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
-    return _mm_packs_epi16(words, words);
+    _mm_storel_epi64((__m128i *)to, _mm_packs_epi16(words, words));
 }
 
 INLINE Floats every_other(const Floats x[2], const bool odd) {
@@ -128,6 +124,14 @@ INLINE Ints dot_step(Ints sum, Ints weights, Ints activations, int bits) {
     }
     __asm__("" : "+x"(sum));  // Otherwise the compiler puts off the additions, and runs out of registers.
     return sum;
+}
+
+INLINE Ints dot_word(Ints sum, Ints weights, const int32_t *activations, int bits) {
+    return dot_step(sum, weights, *activations + (Ints){0}, bits);
+}
+
+INLINE Ints dot_join(Ints a, Ints b, int bits) {
+    return bits == 4 ? (Ints)_mm256_add_epi16((__m256i)a, (__m256i)b) : a + b;
 }
 
 INLINE Ints dot_end(Ints sum, int32_t start, int bits) {

@@ -1,12 +1,14 @@
 // The vector operations that are particular to AVX-512 with VNNI. vector.h says what each one does.
 
-enum { LANES = 16, QUADS = 4, TOKEN_TILE = 6, STRIP_VECTORS = 4 };
+enum { LANES = 16, QUADS = 4, FEW_COLUMNS = 20, TOKEN_TILE = 6, STRIP_VECTORS = 4 };
 typedef float Floats __attribute__((vector_size(64)));
 typedef int32_t Ints __attribute__((vector_size(64)));
 
 #define PROCESSOR_HAS_INSTRUCTIONS                                                 \
     (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && \
      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
+
+INLINE void relax(void) { _mm_pause(); }
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats at_most(Floats x, Floats bound) { return _mm512_min_ps(bound, x); }
@@ -15,7 +17,6 @@ INLINE Ints larger(Ints a, Ints b) { return (Ints)_mm512_max_epi32((__m512i)a, (
 INLINE Ints nearest(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
 INLINE float sum_of(Floats x) { return _mm512_reduce_add_ps(x); }
 INLINE float maximum_of(Floats x) { return _mm512_reduce_max_ps(x); }
-INLINE int32_t largest_of(Ints x) { return _mm512_reduce_max_epi32((__m512i)x); }
 
 INLINE __mmask16 first_lanes(int64_t count) {
     return count >= LANES ? 0xFFFF : count > 0 ? (1u << count) - 1 : 0;
@@ -37,7 +38,9 @@ INLINE void store_halves(uint16_t *to, Floats x, int64_t count) {
 
 INLINE Floats widen_low_halves(Ints x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)x)); }
 
-INLINE __m128i to_bytes(Ints x) { return _mm512_cvtepi32_epi8((__m512i)x); }
+INLINE void store_bytes(int8_t *to, Ints x) {
+    _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8((__m512i)x));
+}
 
 INLINE Floats every_other(const Floats x[2], const bool odd) {
     Ints evens = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
@@ -98,5 +101,12 @@ INLINE Ints dot_step(Ints sum, Ints weights, Ints activations, int bits) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(activations));
     return sum;
 }
+
+INLINE Ints dot_word(Ints sum, Ints weights, const int32_t *activations, int bits) {
+    __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(*activations));
+    return sum;
+}
+
+INLINE Ints dot_join(Ints a, Ints b, int bits) { return a + b; }
 
 INLINE Ints dot_end(Ints sum, int32_t start, int bits) { return sum; }

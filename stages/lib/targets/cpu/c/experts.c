@@ -60,7 +60,8 @@ void experts(Call *call, const Attributes *attributes, const Tensor *inputs) {
     require(call, assignments == tokens * chosen->width && routing_weights->count == assignments,
             "The routing does not fit the tokens.");
 
-    Product inward = {gate_up, attributes, x->data, .tokens = assignments, .gating = INTERLEAVED};
+    Product inward = {
+        gate_up, attributes, x->data, .source_count = tokens, .tokens = assignments, .gating = INTERLEAVED};
     int64_t *places = sort_by_expert(call, chosen, &inward);
     inward.result = scratch(call, assignments * down.width * sizeof(float));
     multiply(call, &inward);

@@ -4,7 +4,8 @@
 
 #include "call.h"
 
-enum { API_VERSION = 24, CUSTOM_OPERATOR_VERSION = 16, STATUS_FAILED = 1, OPTIONAL = 1, DEFAULT_MEMORY = 0 };
+enum { API_VERSION = 24, CUSTOM_OPERATOR_VERSION = 16, STATUS_FAILED = 1, VARIADIC = 2, DEFAULT_MEMORY = 0 };
+#define OUT_OF_MEMORY "Cannot allocate memory"  // host.py knows these words.
 
 typedef struct OrtStatus *Status;  // NULL means success.
 typedef void (*const *Api)(void);
@@ -13,6 +14,7 @@ typedef struct {
     Api (*get_api)(uint32_t version);
 } ApiBase;
 
+extern Api api;
 #define API(index, result, ...) ((result (*)(__VA_ARGS__))api[index])
 #define create_status API(0, Status, int code, const char *message)
 #define create_domain API(26, Status, const char *name, void **domain)
@@ -23,12 +25,16 @@ typedef struct {
 #define deallocate API(76, Status, void *allocator, void *memory)
 #define get_float_attribute API(85, Status, const void *info, const char *name, float *value)
 #define get_integer_attribute API(86, Status, const void *info, const char *name, int64_t *value)
+#define get_text_attribute API(87, Status, const void *info, const char *name, char *text, size_t *room)
 #define get_input API(90, Status, const void *context, size_t index, const void **value)
 #define get_output \
     API(91, Status, void *context, size_t index, const int64_t *shape, size_t rank, void **value)
 #define release_status API(93, void, Status status)
 #define release_allocator API(132, void, void *allocator)
+#define get_integers_attribute \
+    API(163, Status, const void *info, const char *name, int64_t *values, size_t *room)
 #define count_inputs API(230, Status, const void *info, size_t *count)
+#define count_outputs API(231, Status, const void *info, size_t *count)
 #define get_constant API(249, Status, const void *info, size_t index, int *is_constant, const void **value)
 #define get_allocator API(278, Status, const void *info, int memory_type, void **allocator)
 #define get_type_and_shape \
@@ -50,7 +56,10 @@ struct CustomOperator {
     int (*input_characteristic)(const CustomOperator *, size_t);
     int (*output_characteristic)(const CustomOperator *, size_t);
     int (*input_memory_type)(const CustomOperator *, size_t);
-    void *for_variadic_ports[4];
+    int (*fewest_inputs)(const CustomOperator *);
+    int (*are_inputs_alike)(const CustomOperator *);
+    int (*fewest_outputs)(const CustomOperator *);
+    int (*are_outputs_alike)(const CustomOperator *);
     Status (*create)(const CustomOperator *, Api, const void *info, void **node);
     Status (*compute)(void *node, void *context);
     void *of_later_versions[7];

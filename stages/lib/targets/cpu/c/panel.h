@@ -31,7 +31,7 @@ typedef struct {
     Activations activations;
     int64_t outputs, half, panels, row_bytes, stack_bytes, blocks, scale_bits, zero_point_bytes;
     int group_steps, block_shift;  // A block has 1 << block_shift groups.
-} Plan;
+} Tiling;
 
 // The next panel, which is asked of memory a little at a time while this one is multiplied.
 typedef struct {
@@ -49,65 +49,66 @@ INLINE void look_ahead(Ahead *ahead, const int lines) {
 // Moves past a tile of each side, which the caller has asked for row by row.
 INLINE void pass_tile(Ahead *ahead) {
     if (ahead->lines > 0)
-        *ahead =
-            (Ahead){{ahead->next[0] + TILE_BYTES, ahead->next[1] + TILE_BYTES}, ahead->lines - TILE_LINES};
+        ahead->next[0] += TILE_BYTES, ahead->next[1] += TILE_BYTES, ahead->lines -= TILE_LINES;
 }
 
-static Panel panel_at(const Plan *plan, int64_t index) {
-    const Product *product = &plan->activations.product;
-    const Run *run = &product->runs[index / plan->panels];
-    int64_t base = run->matrix * product->matrix.rows, first = index % plan->panels * LANES;
-    return (Panel){run, first, {base + first, base + plan->half + first}};
+static Panel panel_at(const Tiling *tiling, int64_t index) {
+    const Product *product = &tiling->activations.product;
+    const Run *run = &product->runs[index / tiling->panels];
+    int64_t base = run->matrix * product->matrix.rows, first = index % tiling->panels * LANES;
+    return (Panel){run, first, {base + first, base + tiling->half + first}};
 }
 
-static const uint8_t *first_byte(const Plan *plan, const Panel *panel) {
-    return (const uint8_t *)plan->activations.product.matrix.values.data + panel->rows[0] * plan->row_bytes;
+static const uint8_t *first_byte(const Tiling *tiling, const Panel *panel) {
+    return (const uint8_t *)tiling->activations.product.matrix.values.data +
+           panel->rows[0] * tiling->row_bytes;
 }
 
 // Says whether a panel suits the loops for one column, for which its rows must go on to the end of a vector.
-static bool can_read_as_it_lies(const Plan *plan, const Panel *panel) {
+static bool can_read_as_it_lies(const Tiling *tiling, const Panel *panel) {
     int64_t last_row = panel->rows[1] + LANES - 1;
-    return plan->activations.group_size == GROUP_SIZE &&
-           last_row * plan->row_bytes + divide_up(plan->row_bytes, VECTOR_BYTES) * VECTOR_BYTES <=
-               plan->stack_bytes;
+    return tiling->activations.group_size == GROUP_SIZE &&
+           last_row * tiling->row_bytes + divide_up(tiling->row_bytes, VECTOR_BYTES) * VECTOR_BYTES <=
+               tiling->stack_bytes;
 }
 
-static Ahead start_reading(const Plan *plan, const Panel *panel) {
-    const Matrix *matrix = &plan->activations.product.matrix;
-    Ahead ahead = {.lines = divide_up(LANES * plan->row_bytes, CACHE_LINE)};
+static Ahead start_reading(const Tiling *tiling, const Panel *panel) {
+    const Matrix *matrix = &tiling->activations.product.matrix;
+    Ahead ahead = {.lines = divide_up(LANES * tiling->row_bytes, CACHE_LINE)};
     for (int side = 0; side < SIDES; side++) {
         int64_t row = panel->rows[side];
-        ahead.next[side] = (const uint8_t *)matrix->values.data + row * plan->row_bytes;
+        ahead.next[side] = (const uint8_t *)matrix->values.data + row * tiling->row_bytes;
         if (matrix->bits == 32) continue;
-        int64_t bytes = plan->blocks * plan->scale_bits / 8;
-        prefetch((const uint8_t *)matrix->scales.data + row * bytes, divide_up(LANES * bytes, CACHE_LINE));
+        int64_t bytes = tiling->blocks * tiling->scale_bits / 8;
+        prefetch((const uint8_t *)matrix->scales.data + row * bytes,
+                 divide_up(LANES * bytes, CACHE_LINE) + 1);
         if (!matrix->zero_points.data) continue;
-        bytes = plan->zero_point_bytes;
+        bytes = tiling->zero_point_bytes;
         prefetch((const uint8_t *)matrix->zero_points.data + row * bytes,
                  divide_up(LANES * bytes, CACHE_LINE));
     }
     return ahead;
 }
 
-static Ahead start_upcoming(const Plan *plan, const Panel *panel, int64_t part) {
-    const Team *team = &plan->activations.product.attributes->team;
-    if (!team->upcoming) return (Ahead){{first_byte(plan, panel), first_byte(plan, panel)}};
-    return (Ahead){{upcoming_start(team, part, 0), upcoming_start(team, part, 1)},
-                   divide_up(LANES * plan->row_bytes, CACHE_LINE)};
+static Ahead start_upcoming(const Tiling *tiling, const Panel *panel) {
+    const Team *team = &tiling->activations.product.attributes->team;
+    if (!team->upcoming) return (Ahead){{first_byte(tiling, panel), first_byte(tiling, panel)}};
+    return (Ahead){{upcoming_start(team, 0), upcoming_start(team, 1)},
+                   divide_up(LANES * tiling->row_bytes, CACHE_LINE)};
 }
 
-INLINE void unpack_weights(const Plan *plan, const Panel *panel, int64_t first, int steps, int bits,
+INLINE void unpack_weights(const Tiling *tiling, const Panel *panel, int64_t first, int steps, int bits,
                            bool is_short, Slab *slab, Ahead *ahead) {
-    const Tensor *values = &plan->activations.product.matrix.values;
+    const Tensor *values = &tiling->activations.product.matrix.values;
     // A word of nibbles makes two steps: its even weights, then its odd ones.
     const int spread = bits == 4 ? 2 : 1;
-    int64_t row_bytes = plan->row_bytes;
+    int64_t row_bytes = tiling->row_bytes;
     for (int step = 0; step < steps; step += spread * LANES) {
         for (int side = 0; side < SIDES; side++) {
             Ints words[LANES];
             if (is_short) look_ahead(ahead, TILE_LINES * 3 / 8);
             int64_t offset = panel->rows[side] * row_bytes + (first + step) * 4 / spread;
-            load_columns(values->data, plan->stack_bytes, offset, row_bytes, words);
+            load_columns(values->data, tiling->stack_bytes, offset, row_bytes, words);
             UNROLLED_FOR (int word = 0; word < LANES; word++) {
                 slab->weights[step + spread * word][side] =
                     bits == 4 ? words[word] & 0x0F0F0F0F : words[word];
@@ -133,7 +134,8 @@ INLINE void unpack_fields(const int bits, const Tensor *tensor, int64_t row_byte
                               row_bytes, words);
             UNROLLED_FOR (int word = 0; word < 4; word++)
                 for (int part = 0; part < per_word; part++, field++) {
-                    if (field < 0 || field >= count) continue;
+                    if (bits == 4 && (field < 0 || field >= count))
+                        continue;  // The others fill whole vectors.
                     Ints low = words[word] >> part * bits;
                     if (bits <= 8)
                         fields[field][side] = to_floats(low & ((1 << bits % 32) - 1)) * (1 / middle) - 1;
@@ -142,15 +144,15 @@ INLINE void unpack_fields(const int bits, const Tensor *tensor, int64_t row_byte
         }
 }
 
-static void unpack_scales(const Plan *plan, const Panel *panel, int64_t group, Slab *slab) {
-    const Matrix *matrix = &plan->activations.product.matrix;
+static void unpack_scales(const Tiling *tiling, const Panel *panel, int64_t group, Slab *slab) {
+    const Matrix *matrix = &tiling->activations.product.matrix;
     const Tensor *scales = &matrix->scales, *zero_points = &matrix->zero_points;
-    int64_t last_group = smaller_of(group + SCALED_GROUPS, plan->activations.groups) - 1;
-    int64_t first = group >> plan->block_shift, count = (last_group >> plan->block_shift) + 1 - first,
-            bytes = plan->zero_point_bytes;
-    if (plan->scale_bits == 32)
-        unpack_fields(32, scales, 4 * plan->blocks, panel, first, count, slab->scales);
-    else unpack_fields(16, scales, 2 * plan->blocks, panel, first, count, slab->scales);
+    int64_t last_group = smaller_of(group + SCALED_GROUPS, tiling->activations.groups) - 1;
+    int64_t first = group >> tiling->block_shift, count = (last_group >> tiling->block_shift) + 1 - first,
+            bytes = tiling->zero_point_bytes;
+    if (tiling->scale_bits == 32)
+        unpack_fields(32, scales, 4 * tiling->blocks, panel, first, count, slab->scales);
+    else unpack_fields(16, scales, 2 * tiling->blocks, panel, first, count, slab->scales);
     if (!zero_points->data) return;
     if (matrix->bits == 8) unpack_fields(8, zero_points, bytes, panel, first, count, slab->corrections);
     else unpack_fields(4, zero_points, bytes, panel, first, count, slab->corrections);

@@ -22,6 +22,7 @@ typedef struct {
     const Attributes *attributes;
     const float *input;
     const int64_t *sources;  // The row of the input that each token is. NULL takes them in order.
+    int64_t source_count;    // The rows of the input, if there are `sources`.
     const float *norm;       // The weight of an RMS norm that comes first, or NULL.
     int64_t tokens;
     const Run *runs;

@@ -42,6 +42,14 @@ static Token token_at(const Recurrence *self, int64_t at, int64_t head) {
     };
 }
 
+// A token's tensors lie far from those of the one before it, so the processor would not fetch them in time.
+static void ask_for_token(const Recurrence *self, Token token, int64_t column, float *result) {
+    for (int64_t i = 0; i < self->key_width; i += CACHE_LINE / 4)
+        __builtin_prefetch(token.query + i), __builtin_prefetch(token.key + i);
+    for (int64_t i = column; i < column + STRIP; i += CACHE_LINE / 4)
+        __builtin_prefetch(token.value + i), __builtin_prefetch(result + i, true);
+}
+
 // Updates the state's columns from `column` on with a token, and reads them with its query if there is a
 // result. Each of the two passes asks for half as much of the next head's state as it reads.
 INLINE void update(const Recurrence *self, const bool is_delta, Token token, int64_t column, Strip *state,
@@ -52,8 +60,9 @@ INLINE void update(const Recurrence *self, const bool is_delta, Token token, int
     float key_factor = is_delta ? 1 / sqrtf(dot_product(token.key, token.key, keys) + 1e-6f) : 1;
     float overlap = dot_product(token.query, token.key, keys), decay = expf(token.log_decay);
     Strip recalled = {0}, read = {0}, change;
+    Stream ahead = *next_head;
     for (int64_t i = 0; i < keys; i++) {
-        ask_for(next_head, STRIP_LINES / 2);
+        ask_for(&ahead, STRIP_LINES / 2);
         UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
             if (is_delta) recalled[v] = fused(state[i][v], splat(token.key[i]), recalled[v]);
             read[v] = fused(state[i][v], splat(token.query[i]), read[v]);
@@ -67,10 +76,11 @@ INLINE void update(const Recurrence *self, const bool is_delta, Token token, int
         if (result) store_some(result + at, (read[v] * decay + change[v] * overlap) * query_factor, count);
     }
     for (int64_t i = 0; i < keys; i++) {
-        ask_for(next_head, STRIP_LINES / 2);
+        ask_for(&ahead, STRIP_LINES / 2);
         Floats key = splat(token.key[i]);
         UNROLLED_FOR (int v = 0; v < VECTORS; v++) state[i][v] = fused(change[v], key, state[i][v] * decay);
     }
+    *next_head = ahead;
 }
 
 // Takes a span's tokens through some columns of a head's state. It works on a copy of those, because where
@@ -95,6 +105,9 @@ static void run_columns(const Recurrence *self, const Span *span, int64_t head, 
         } else {
             token = token_at(self, span->first + number, head);
             result = self->result + ((span->first + number) * self->heads + head) * values;
+            if (number + 2 < span->count)
+                ask_for_token(self, token_at(self, span->first + number + 2, head), column,
+                              result + 2 * self->heads * values);
         }
         if (self->strength) update(self, true, token, column, copy, result, next_head);
         else update(self, false, token, column, copy, result, next_head);

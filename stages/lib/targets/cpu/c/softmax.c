@@ -147,43 +147,55 @@ INLINE void add_sums(float *into, const float *more, int64_t width, const float 
         store(into + i, fused(load(more + i), splat(factors[1]), load(into + i) * factors[0]));
 }
 
-// Turns a query's scores into weights, of which only those from `first` to `last` are not zero.
-static void weigh(float *scores, int32_t keys, int32_t first, int32_t last, float softcap, Gathered *into,
-                  float factors[2]) {
-    Floats highest = splat(LOWEST), total = {0};
+// Caps a query's scores, hides all but those from `first` to `last`, and returns the highest.
+INLINE float confine(float *scores, int32_t keys, int32_t first, int32_t last, float softcap) {
+    Floats highest = splat(LOWEST);
     for (int32_t key = 0; key < keys; key += LANES) {
         Floats x = load(scores + key);
-        if (softcap) x = softcap - 2 * softcap / (exponential(x * (2 / softcap)) + 1);
+        if (softcap) store(scores + key, x = softcap - 2 * softcap / (exponential(x * (2 / softcap)) + 1));
         if (key < first || key + LANES - 1 > last) {
             Ints numbers = lane_numbers() + key;
-            x = choose((numbers >= first) & (numbers <= last), x, splat(-INFINITY));
+            store(scores + key, x = choose((numbers >= first) & (numbers <= last), x, splat(-INFINITY)));
         }
-        store(scores + key, x);
         highest = at_least(highest, x);
     }
-    float top = maximum_of(highest);
-    for (int32_t key = 0; key < keys; key += LANES) {
-        Floats weight = exponential(load(scores + key) - top);
-        store(scores + key, weight);
-        total += weight;
+    return maximum_of(highest);
+}
+
+// Turns the queries' scores into weights. Each loop takes all queries, so that one's waits overlap the next's
+// work.
+static void weigh(const Queries *self, const Block *block, float scores[][KEY_BLOCK], void *gathered,
+                  float factors[][2]) {
+    const int64_t count = self->count, keys = block->keys;
+    float tops[QUERY_BLOCK], totals[QUERY_BLOCK];
+    for (int64_t q = 0, position = self->first / self->group; q < count; position++) {
+        int64_t first = horizon(self->attributes, position) - block->start,
+                last = last_seen(self, q) - block->start,
+                end = smaller_of((position + 1) * self->group - self->first, count);
+        for (; q < end; q++) tops[q] = confine(scores[q], keys, first, last, self->attributes->softcap);
     }
-    rescale(into, top, sum_of(total), factors);
+    for (int64_t q = 0; q < count; q++) {
+        Floats total = {0}, top = splat(tops[q]);
+        for (int32_t key = 0; key < keys; key += LANES) {
+            Floats weight = exponential(load(scores[q] + key) - top);
+            store(scores[q] + key, weight);
+            total += weight;
+        }
+        totals[q] = sum_of(total);
+    }
+    for (int64_t q = 0; q < count; q++)
+        rescale(gathered_at(gathered, q, self->width), tops[q], totals[q], factors[q]);
 }
 
 INLINE void gather(const Queries *self, const bool is_half, const Block *block, Streams *next_keys,
                    void *gathered) {
-    int64_t width = self->width, start = block->start, keys = block->keys;
+    int64_t width = self->width, keys = block->keys;
     _Alignas(CACHE_LINE) float scores[QUERY_BLOCK][KEY_BLOCK];
     float factors[QUERY_BLOCK][2];
     Stream pieces[PIECES + 1];
     Streams own_values = streams_of(&self->cache, self->cache.values, block, pieces);
     score(self, is_half, block, scores, &own_values);
-    for (int64_t q = 0; q < self->count; q++) {
-        int64_t position = (self->first + q) / self->group,
-                first = horizon(self->attributes, position) - start;
-        weigh(scores[q], keys, first, last_seen(self, q) - start, self->attributes->softcap,
-              gathered_at(gathered, q, width), factors[q]);
-    }
+    weigh(self, block, scores, gathered, factors);
     for (int64_t column = 0; column < width; column += STRIP) {
         Strip values[KEY_BLOCK], sums[QUERY_BLOCK];
         if (width - column >= STRIP) copy_values(self, is_half, block, column, next_keys, STRIP, values);

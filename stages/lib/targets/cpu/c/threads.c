@@ -1,6 +1,5 @@
-// Each thread starts on a part of its own, which keeps its reads in order, and then helps with the others'
-// parts. The caller never waits for a worker that has not started, so a busy machine slows a job but cannot
-// stall it.
+// Each thread starts on a part of its own, which keeps its reads in order, and then takes work from the ends
+// of the others' parts. Nobody waits for a thread that has not started, so a busy machine cannot stall a job.
 #include "threads.h"
 
 #include <pthread.h>
@@ -8,98 +7,132 @@
 #include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <time.h>
 
+#include "crowding.h"
 #include "vector.h"
 
 enum { MOST_THREADS = 256, WORK_LINES = 10, MOST_AHEAD = 1 << 19, PAUSES_BEFORE_YIELDING = 256 };
-// In nanoseconds: the least work that is worth another thread, the work in a range, and how long an idle
-// worker polls.
-enum { LEAST_SHARE = 1000, RANGE_COST = 8000, PATIENCE = 2000000 };
+// A thread takes this fraction of what is left of a part, so that ranges get shorter towards a job's end.
+enum { FRACTION = 3 };
+// In nanoseconds: the least work that is worth another thread, the least that is worth a range, and how long
+// an idle worker polls.
+enum { LEAST_SHARE = 1000, LEAST_RANGE = 400, PATIENCE = 2000000 };
+// Each thread's part of such a job takes a time slice or more, so even a crowded thread is of some help.
+enum { LONG_PART = 2000000 };
 
-typedef enum { IDLE, OFFERED, BUSY, ASLEEP } State;
+typedef struct {
+    _Alignas(8) uint32_t first;
+    uint32_t end;
+} Range;
+
+typedef struct {
+    _Alignas(CACHE_LINE) _Atomic Range part;  // The items that nobody has taken yet.
+    _Alignas(CACHE_LINE) atomic_bool is_asleep;
+    sem_t alarm;
+} Thread;
 
 typedef struct {
     Task *task;
     const void *work;
-    int64_t items, range;
+    int64_t parts, least_range;
     Team team;
 } Job;
 
-typedef struct {
-    _Alignas(CACHE_LINE) _Atomic State state;
-    Job job;
-    _Alignas(CACHE_LINE) _Atomic int64_t next;  // The first item of this thread's part that nobody has taken.
-    sem_t alarm;
-} Worker;
-
-static Worker workers[MOST_THREADS];  // The first is the caller.
+static Thread threads[MOST_THREADS];  // The first is the caller, and the others are the workers.
 static int64_t started = 1;
-static pthread_mutex_t one_caller = PTHREAD_MUTEX_INITIALIZER;
+static _Alignas(CACHE_LINE) atomic_flag has_caller;
+// A job lasts until all of its items are reported as done. So a worker may read it once it has taken some.
+static _Alignas(CACHE_LINE) Job current;
+static _Alignas(CACHE_LINE) _Atomic int64_t unfinished;
 
-static bool change(Worker *worker, State from, State to) {
-    return atomic_compare_exchange_strong(&worker->state, &from, to);
+static _Thread_local int64_t own_number;
+static _Thread_local bool has_more;
+
+bool will_continue(void) { return has_more; }
+
+const uint8_t *upcoming_start(const Team *team, int half) {
+    int64_t bytes = team->upcoming_bytes / 2;
+    return team->upcoming + bytes * half + bytes * own_number / uncrowded(team->threads);
 }
 
-static void do_job(const Job *job, int64_t own) {
-    for (int64_t offset = 0; offset < job->team.threads; offset++) {
-        int64_t part = (own + offset) % job->team.threads, end = part_start(&job->team, job->items, part + 1),
-                first;
-        while ((first = atomic_fetch_add(&workers[part].next, job->range)) < end)
-            job->task(job->work, first, smaller_of(first + job->range, end));
+static bool has_items(Range range) { return range.first < range.end; }
+
+// Takes items from the start of a thread's own part, or from the end of another's. There may be none.
+static Range take(int64_t number, int64_t least) {
+    Range left = threads[number].part, taken, rest;
+    do {
+        if (!has_items(left)) return left;
+        int64_t size = left.end - left.first, count = smaller_of(larger_of(size / FRACTION, least), size);
+        taken = rest = left;
+        if (number == own_number) taken.end = rest.first = left.first + count;
+        else taken.first = rest.end = left.end - count;
+    } while (!atomic_compare_exchange_weak(&threads[number].part, &left, rest));
+    has_more = number == own_number && has_items(rest);
+    return taken;
+}
+
+static void do_job(const Job *job, Range range) {
+    int64_t done = 0;
+    for (int64_t offset = 0; offset < job->parts;
+         range = take((own_number + offset) % job->parts, job->least_range)) {
+        if (has_items(range)) job->task(job->work, range.first, range.end), done += range.end - range.first;
+        else if (++offset == job->parts) break;
+    }
+    unfinished -= done;
+}
+
+static bool has_work(void) { return has_items(threads[own_number].part); }
+static bool is_finished(void) { return !unfinished; }
+
+// Waits until the condition holds, or for about so many nanoseconds. It first fetches the upcoming weights.
+INLINE bool wait_until(bool condition(void), const Team *team, int64_t patience) {
+    if (team->upcoming) {
+        const uint8_t *halves[] = {upcoming_start(team, 0), upcoming_start(team, 1)};
+        int64_t bytes = smaller_of(team->upcoming_bytes / 2 / team->threads, MOST_AHEAD);
+        for (int64_t at = 0; at < bytes && !condition(); at += 4 * CACHE_LINE)
+            for (int half = 0; half < 2; half++) prefetch(halves[half] + at, 4);
+    }
+    for (int64_t since = 0;; sched_yield()) {
+        for (int pause = 0; pause < PAUSES_BEFORE_YIELDING; pause++, relax())
+            if (condition()) return true;
+        if (!since) since = nanoseconds();
+        else if (nanoseconds() - since > patience) return false;
     }
 }
 
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000 + now.tv_nsec;
+// These two are functions of their own, so that a profile shows the waiting.
+__attribute__((noinline)) static bool wait_for_work(const Team *team) {
+    return wait_until(has_work, team, PATIENCE);
 }
 
-// Waits a little for a worker to reach a state, and says whether it did. If not, other threads get the core
-// first.
-static bool poll_for(const Worker *worker, State state) {
-    for (int pause = 0; pause < PAUSES_BEFORE_YIELDING; pause++, _mm_pause())
-        if (worker->state == state) return true;
-    sched_yield();
-    return false;
-}
-
-// Fetches weights until the next job comes.
-static void read_ahead(const Worker *self, const Team *team) {
-    const uint8_t *halves[] = {upcoming_start(team, self - workers, 0),
-                               upcoming_start(team, self - workers, 1)};
-    int64_t bytes = smaller_of(part_start(team, team->upcoming_bytes / 2, 1), MOST_AHEAD);
-    for (int64_t at = 0; at < bytes && self->state == IDLE; at += 4 * CACHE_LINE)
-        for (int half = 0; half < 2; half++) prefetch(halves[half] + at, 4);
+__attribute__((noinline)) static void wait_for_workers(const Team *team) {
+    wait_until(is_finished, team, INT64_MAX);
 }
 
 static void *work_for_ever(void *argument) {
-    Worker *self = argument;
-    for (int64_t idle_since = 0;;) {
-        if (poll_for(self, OFFERED)) {
-            idle_since = 0;
-            if (!change(self, OFFERED, BUSY)) continue;
-            Job job = self->job;
+    Thread *self = argument;
+    own_number = self - threads;
+    for (;;) {
+        Watch watch = start_watch();
+        for (Job job = {0}; wait_for_work(&job.team); watch = lap_watch(watch)) {
+            Range range = take(own_number, 1);
+            if (!has_items(range)) continue;
+            job = current;
             prefetch(job.work, WORK_LINES);
-            do_job(&job, self - workers);
-            self->state = IDLE;
-            read_ahead(self, &job.team);
-        } else if (!idle_since) {
-            idle_since = nanoseconds();
-        } else if (nanoseconds() - idle_since > PATIENCE && change(self, IDLE, ASLEEP)) {
-            sem_wait(&self->alarm);
-            idle_since = 0;
+            do_job(&job, range);
         }
+        stop_watch(watch);
+        self->is_asleep = true;  // If a job comes just before this, the others take its part.
+        sem_wait(&self->alarm);
     }
     return NULL;
 }
 
 // Returns how many threads there are. If the system refuses one, the job makes do with fewer.
-static int64_t start_workers(int64_t threads) {
-    for (; started < threads; started++) {
-        Worker *worker = &workers[started];
-        worker->state = IDLE;
+static int64_t start_workers(int64_t count) {
+    for (; started < count; started++) {
+        Thread *worker = &threads[started];
+        worker->is_asleep = false;
         sem_init(&worker->alarm, 0, 0);
         sigset_t all, before;  // Signals are for Python's threads.
         sigfillset(&all);
@@ -109,34 +142,38 @@ static int64_t start_workers(int64_t threads) {
         pthread_sigmask(SIG_SETMASK, &before, NULL);
         if (refusal) return started;
     }
-    return threads;
+    return count;
 }
 
-static void forget_workers(void) { started = 1, pthread_mutex_init(&one_caller, NULL); }
+static void forget_workers(void) {
+    memset(threads, 0, started * sizeof *threads);
+    started = 1;
+    atomic_flag_clear(&has_caller);
+}
 
 __attribute__((constructor, target("no-avx"))) static void prepare_for_forks(void) {
     pthread_atfork(NULL, NULL, forget_workers);
 }
 
 void in_parallel(const Team *team, Task *task, const void *work, int64_t items, int64_t cost) {
-    int64_t threads =
-        smaller_of(smaller_of(team->threads, MOST_THREADS), smaller_of(items, cost / LEAST_SHARE));
-    if (threads <= 1) {
+    int64_t wanted = cost > LONG_PART * team->threads ? team->threads : uncrowded(team->threads),
+            parts = smaller_of(smaller_of(wanted, MOST_THREADS), smaller_of(items, cost / LEAST_SHARE));
+    // While the workers serve another session, working alone is better than waiting.
+    if (parts <= 1 || items > UINT32_MAX || atomic_flag_test_and_set(&has_caller)) {
+        has_more = false;
         if (items) task(work, 0, items);
         return;
     }
-    pthread_mutex_lock(&one_caller);
-    Job job = {task, work, items, larger_of(1, items / divide_up(cost, RANGE_COST)), *team};
-    job.team.threads = start_workers(threads);
-    for (int64_t part = 0; part < job.team.threads; part++)
-        atomic_store_explicit(&workers[part].next, part_start(&job.team, items, part), memory_order_relaxed);
-    for (Worker *worker = workers + 1; worker < workers + job.team.threads; worker++) {
-        worker->job = job;
-        if (atomic_exchange(&worker->state, OFFERED) == ASLEEP) sem_post(&worker->alarm);
+    Job job = {task, work, start_workers(parts), divide_up(items * LEAST_RANGE, cost), *team};
+    current = job;
+    atomic_store_explicit(&unfinished, items, memory_order_relaxed);
+    for (int64_t part = job.parts - 1; part >= 0; part--) {
+        Range range = {items * part / job.parts, items * (part + 1) / job.parts};
+        atomic_store_explicit(&threads[part].part, range, memory_order_release);
     }
-    do_job(&job, 0);
-    for (Worker *worker = workers + 1; worker < workers + job.team.threads; worker++)
-        if (!change(worker, OFFERED, IDLE))
-            while (!poll_for(worker, IDLE) && worker->state == BUSY) continue;
-    pthread_mutex_unlock(&one_caller);
+    for (Thread *worker = threads + 1; worker < threads + job.parts; worker++)
+        if (worker->is_asleep && atomic_exchange(&worker->is_asleep, false)) sem_post(&worker->alarm);
+    do_job(&job, take(0, job.least_range));
+    wait_for_workers(team);
+    atomic_flag_clear_explicit(&has_caller, memory_order_release);
 }

@@ -1,6 +1,7 @@
 // Vectors of LANES floats or integers. The library is compiled once for each instruction set, whose header
 // gives:
 //
+//   relax                       Tells the processor that this thread only polls.
 //   fused                       a * b + c, rounded once.
 //   at_most, at_least           x, bounded. A NaN in x stays.
 //   larger, nearest             The larger integers, and floats rounded to integers.
@@ -8,7 +9,7 @@
 //   load_some, store_some       The first `count` lanes, which may be none. No other memory is touched.
 //   load_halves, store_halves   The same in float16, for a count that is a multiple of 8.
 //   widen_low_halves            The float16 in the low half of each lane.
-//   to_bytes                    A byte for each lane.
+//   store_bytes                 Stores a byte for each lane.
 //   every_other                 The even or the odd lanes of two vectors.
 //   join_quads                  A vector of its quads, which are runs of four lanes.
 //   sum_quads                   Lane r of each quad becomes the sum of that quad of row r.
@@ -17,6 +18,7 @@
 //   transpose_within_quads      Transposes the lanes within each quad of four rows.
 //   dot_begin, _step, _end      The exact sum of (weight - middle) * activation over one group, at four
 //                               bytes a lane and step. `start` is -middle * the sum of the activations.
+//   dot_word, dot_join          A step with the same four activations in each lane, and two sums as one.
 //   TOKEN_TILE, STRIP_VECTORS   The sizes of the tiles whose sums fit in the registers.
 #pragma once
 
@@ -99,6 +101,13 @@ INLINE Ints next_row(Rows *rows) {
 // that row, or the compiler would gather such requests into bursts, during which nothing is multiplied.
 INLINE void prefetch_with_row(Rows *rows, const uint8_t *distant) {
     __asm__ volatile("prefetcht1 %a1\n\tprefetcht0 64(%0)" : "+r"(rows->next) : "p"(distant));
+}
+
+// Reads the row with this number among LANES. With each line that it reads, it asks for one from `distant`
+// on.
+INLINE Ints next_row_and_ask(Rows *rows, const int row, const uint8_t *distant) {
+    if (row * VECTOR_BYTES % CACHE_LINE == 0) prefetch_with_row(rows, distant + row * VECTOR_BYTES);
+    return next_row(rows);
 }
 
 // Reads rows and transposes them, so that lane r of columns[c] is the c-th 32-bit word of row r.

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from stages.lib.ir.builder import attributes, constant
+from stages.lib.ir.builder import GraphBuilder, attributes, constant
 from stages.lib.ir.patterns import Bindings, Pattern, matches, prune, replace
 from stages.lib.targets.cpu.stock.attention import common_width
 
@@ -100,7 +100,28 @@ def _read_in_place(attention: ir.Node) -> None:
             _amend(attention, {index: split.inputs[0]}, **{f"{name}_offset": _offset(x)})
 
 
-FUSIONS = (_fuse_gates, _fuse_norms, _fuse_residuals, _fuse_attention)
+def _localise_shapes(graph: ir.Graph) -> None:
+    """Copy each shape from the latest value that has it, so that an MLP reads nothing but its own input."""
+    latest: dict[str, ir.Value] = {}
+    for node in list(graph):
+        like = latest.get(str(node.outputs[0].shape))
+        if like and any(matches(("Reshape", "x", ("Shape", "earlier")), node.outputs[0])):
+            op = GraphBuilder(f"{node.name}/")
+            node.replace_input_with(1, op.Shape(like))
+            graph.insert_before(node, op.nodes)
+        latest |= {str(value.shape): value for value in node.outputs if value.shape is not None}
+    _tidy(graph)
+
+
+def _mark_last_axes(graph: ir.Graph) -> None:
+    """Write a router's last axis as -1, by which a plan knows it once the shapes are gone."""
+    for node in graph:
+        shape = node.outputs[0].shape
+        if node.op_type in ("Softmax", "TopK") and shape and attributes(node).get("axis") == len(shape) - 1:
+            _amend(node, {}, axis=-1)
+
+
+FUSIONS = (_fuse_gates, _fuse_norms, _fuse_residuals, _fuse_attention, _localise_shapes, _mark_last_axes)
 
 
 def _find(graph: ir.Graph, pattern: Pattern) -> Iterator[tuple[Any, Bindings]]:

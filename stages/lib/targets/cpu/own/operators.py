@@ -7,6 +7,7 @@
     Attention(query, key, value, sinks, cos, sin, spans, page table, *keys, *values, lookahead)
     Convolution(x, weight, spans, *states, *pending)
     Recurrence(query, key, value, log decay, strength, spans, *states, *pending)
+    PickAdapters(ids, tokens)               The adapters of these tokens, or none if the run has none.
     Cos(x), Sin(x), Log(x), Softplus(x)
 
 A matrix is four inputs: values, scales, zero points and bias. Its input is rounded to `terms` bytes. A state
@@ -21,6 +22,8 @@ from onnx_ir import Value
 
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.targets.cpu.library import OPERATOR_SET
+from stages.lib.targets.cpu.own.last_layer import pick_tokens_early
+from stages.lib.targets.cpu.own.plans import join_into_plans
 
 
 def emit(op: GraphBuilder, op_type: str, *inputs: Any, **attributes: Any) -> Value:
@@ -29,16 +32,18 @@ def emit(op: GraphBuilder, op_type: str, *inputs: Any, **attributes: Any) -> Val
 
 
 def flattened(graph: bytes) -> bytes:
-    """Inline the layers, and tell each operator the weights that its threads can fetch while they wait.
+    """Inline the layers, tell each operator which weights to fetch while it waits, and join them into plans.
 
     ONNX Runtime cannot infer types through a function that calls custom operators.
     """
     model = inliner.inline_local_functions(ModelProto.FromString(graph))
+    pick_tokens_early(model.graph)
     weights, upcoming = {tensor.name for tensor in model.graph.initializer}, ""
     for node in reversed(model.graph.node):
         if node.domain == OPERATOR_SET:
             node.input[0] = upcoming
             if node.op_type in ("Linear", "Experts"):
                 upcoming = node.input[2] if node.op_type == "Linear" and node.input[2] in weights else ""
+    join_into_plans(model.graph)
     data: bytes = model.SerializeToString(deterministic=True)
     return data

@@ -3,18 +3,24 @@
 import ctypes
 import mmap
 import os
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import settings
 from onnx import helper
 
 from stages.lib.targets.cpu.compilation import INSTRUCTION_SETS, PACKAGE, library_name
 from stages.lib.targets.cpu.library import OPERATOR_SET
+from stages.lib.targets.cpu.own.plans import join_into_plans
 from stages.lib.targets.shared.host import ort
 
 SANITISED = "PIPELINE_TESTS_SANITISED_KERNELS"
 """This variable names a folder of libraries to test in place of the installed ones."""
+THOROUGH = "PIPELINE_TESTS_THOROUGH_KERNELS"
+"""If this variable is set, a test takes all of its examples, and each with every number of `THREADS`."""
+THREADS = 3, 16, 64
 FOLDER = Path(os.environ.get(SANITISED, PACKAGE))
 _NO_ACCESS = 0
 
@@ -31,6 +37,10 @@ each_instruction_set = pytest.mark.parametrize(
         for name in INSTRUCTION_SETS
     ],
 )
+
+
+def examples(count):
+    return settings(max_examples=count if THOROUGH in os.environ else count // 3)
 
 
 def at_end_of_page(array):
@@ -52,22 +62,32 @@ def run(instruction_set, op_type, inputs, states=(), threads=1, domain=OPERATOR_
     placed = {str(id(x)): place(np.ascontiguousarray(x)) for x in inputs if x is not None}
     names = ["", *("" if x is None else str(id(x)) for x in inputs)]
     node = helper.make_node(op_type, names, ["result"], domain=domain, **attributes)
-    ports = _ports({name: x.dtype for name, x in placed.items()}), _ports({"result": np.dtype(np.float32)})
-    opsets = [helper.make_opsetid("", 23), helper.make_opsetid(domain, 1)]
-    model = helper.make_model(helper.make_graph([node], "", *ports), opset_imports=opsets, ir_version=10)
-    settings, library = ort.SessionOptions(), str(FOLDER / library_name(instruction_set))
-    settings.intra_op_num_threads, settings.log_severity_level = 1, 4
-    settings.enable_cpu_mem_arena = False  # An arena would hide a write past an output's end.
-    settings.register_custom_ops_library(library)
-    ctypes.CDLL(library).use_threads(threads)
-    (result,) = ort.InferenceSession(model.SerializeToString(), settings).run(None, placed)
+    (result,) = run_nodes(instruction_set, [node], placed, {"result": np.float32}, threads)
     return [result, *(placed[str(id(state))] for state in states)] if len(states) else result
 
 
-def run_on_any_threads(*arguments, **options):
-    """Run with one thread and with three, which must agree to the last bit."""
-    alone, shared = (run(*arguments, threads=threads, **options) for threads in (1, 3))
-    np.testing.assert_equal(shared, alone)
+def run_nodes(instruction_set, nodes, feeds, outputs, threads=1):
+    """Run nodes as a program would, in plans. `outputs` gives the type of each by its name."""
+    graph = helper.make_graph(
+        nodes, "", _ports({name: x.dtype for name, x in feeds.items()}), _ports(outputs)
+    )
+    join_into_plans(graph)
+    opsets = [helper.make_opsetid(domain, 1 if domain else 23) for domain in {"", *(n.domain for n in nodes)}]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    options, library = ort.SessionOptions(), str(FOLDER / library_name(instruction_set))
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.enable_cpu_mem_arena = False  # An arena would hide a write past an output's end.
+    options.register_custom_ops_library(library)
+    ctypes.CDLL(library).use_threads(threads)
+    return ort.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def run_on_any_threads(instruction_set, op_type, inputs, *arguments, **options):
+    """Run with one thread and with several, which must agree to the last bit."""
+    on = partial(run, instruction_set, op_type, inputs, *arguments, **options)
+    alone, turn = on(threads=1), sum(x.size for x in inputs if x is not None) % len(THREADS)
+    for threads in THREADS if THOROUGH in os.environ else [THREADS[turn]]:
+        np.testing.assert_equal(on(threads=threads), alone)
     return alone
 
 
@@ -87,6 +107,6 @@ def sigmoid(x):
 
 def _ports(types):
     return [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None)
         for name, dtype in types.items()
     ]

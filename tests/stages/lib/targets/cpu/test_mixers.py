@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from stages.lib.ir.paging import MOST_TENTATIVE, PAGE_TOKENS, SpanRow
 from tests.stages.lib.targets.cpu.operators import (
     assert_close,
     each_instruction_set,
+    examples,
     normal,
     run,
     run_on_any_threads,
@@ -42,7 +43,7 @@ def rotated(x, cos, sin):
     return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(
     lengths,
     st.integers(0, 400),
@@ -186,7 +187,7 @@ def start_some(spans, states):
     return start
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(lengths, st.integers(1, 300), st.integers(1, 8), st.booleans())
 def test_a_convolution(instruction_set, length, channels, taps, silu):
     random = np.random.default_rng(channels)
@@ -207,7 +208,7 @@ def test_a_convolution(instruction_set, length, channels, taps, silu):
     np.testing.assert_array_equal(kept, memory)
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(lengths, st.integers(1, 3), st.integers(1, 2), st.integers(1, 130), st.integers(1, 130), st.booleans())
 def test_a_recurrence(instruction_set, length, key_heads, group, key_width, value_width, is_delta):
     random, heads = np.random.default_rng(key_width), key_heads * group

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.stages.lib.targets.cpu.operators import (
     assert_close,
     each_instruction_set,
+    examples,
     normal,
     run,
     run_on_any_threads,
@@ -80,7 +81,7 @@ def on_the_grid(random, count, width):
     return (steps * sizes).astype(np.float32)
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(schemes, tokens, st.integers(1, 70), st.integers(1, 1300), st.sets(st.sampled_from("ngr")))
 @example(Scheme(4, 32, np.float16, True), 1, 40, 9000, set())
 @example(Scheme(8, 16, np.float32, True), 9, 40, 9000, set())
@@ -104,7 +105,7 @@ def test_a_linear_layer_with_what_is_fused_into_it(instruction_set, scheme, coun
     )
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(schemes, tokens, st.integers(1, 200), st.integers(1, 2500))
 @example(Scheme(32), 5, 100, 1056)
 def test_byte_activations_lose_only_their_rounding_and_no_token_sways_another(
@@ -138,7 +139,7 @@ def test_a_nan_reaches_its_own_token_alone(instruction_set, bits):
     assert np.isfinite(actual[0]).all() and np.isnan(actual[1]).all() and not actual[2].any()
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(schemes, tokens, st.integers(1, 9), st.integers(1, 300), st.integers(1, 150), st.booleans())
 @example(Scheme(32), 8, 4, 96, 64, False)
 def test_a_mixture_of_experts(instruction_set, scheme, count, experts, width, inner, is_clamped):
@@ -164,7 +165,7 @@ def test_a_mixture_of_experts(instruction_set, scheme, count, experts, width, in
     np.testing.assert_array_equal(mix(slice(1)), together[:1])
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(tokens, st.integers(1, 300), st.booleans())
 def test_a_norm(instruction_set, count, width, is_gated):
     random = np.random.default_rng(width)

@@ -16,6 +16,7 @@ from stages.lib.runtime.bundle import PartFiles
 from stages.lib.targets.cpu import compilation, library
 from stages.lib.targets.cpu.library import OPERATOR_SET, OWN_GRAPH
 from stages.lib.targets.cpu.own import mixers
+from stages.lib.targets.cpu.own.plans import operators_of
 from tests.stages.lib.targets.cpu.operators import each_instruction_set, run, runs_here
 from tests.support import uncovered
 from tests.support.uncovered import uncovered_operators
@@ -51,8 +52,28 @@ def test_the_plain_graph_ships_beside_ours(build):
     )
     assert OPERATOR_SET not in {opset.domain for opset in plain.opset_import}
     # A layer is five products and attention, with its norms, rotation, gate and sums folded into them.
-    between = [node.op_type for node in ours.graph.node if "/" in node.name and node.op_type != "Constant"]
-    assert sorted(between) == ["Attention"] * 4 + ["Linear"] * 20
+    layer = ["Linear", "Linear", "Attention", "Linear", "Linear", "Linear"]
+    (plan,) = (operators_of(node) for node in ours.graph.node if node.domain == OPERATOR_SET)
+    # The wanted tokens are picked before the last layer's MLP.
+    assert plan == [
+        "Cos",
+        "Sin",
+        *layer * 3,
+        *layer[:-2],
+        "Gather",
+        "PickAdapters",
+        *layer[-2:],
+        "Norm",
+        "Linear",
+    ]
+
+
+def test_a_hybrid_mixture_is_one_plan_whose_last_experts_take_only_the_wanted_tokens(build):
+    folder = folder_of(build(*HYBRID, "speculation.method=off", "until=compile"))
+    nodes = onnx.load(folder / OWN_GRAPH, load_external_data=False).graph.node
+    (plan,) = (operators_of(node) for node in nodes if node.domain == OPERATOR_SET)
+    after_mixers = plan[max(at for at, name in enumerate(plan) if name in ("Attention", "Recurrence")) :]
+    assert after_mixers.index("Gather") < after_mixers.index("Softmax") < after_mixers.index("Experts")
 
 
 @pytest.mark.parametrize(
@@ -130,8 +151,8 @@ def test_the_operator_set_changes_with_the_operators():
     )
     declared = re.findall(r'\.name = "\w+", \w+, "\S+"|X\(\w+\)|enum \{ PAGE.*|int64_t first, .*', source)
     assert (OPERATOR_SET, hashlib.sha256(str(declared).encode()).hexdigest()[:8]) == (
-        "pipeline.cpu.v1",
-        "ca23e079",
+        "pipeline.cpu.v2",
+        "b29ddda6",
     )
 
 

@@ -15,7 +15,7 @@ from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.cpu.target import TARGET
-from tests.stages.lib.targets.cpu.operators import each_instruction_set
+from tests.stages.lib.targets.cpu.operators import THREADS, each_instruction_set
 
 SEQUENCES, LENGTH, VOCABULARY = 3, 150, 200
 LISTED = -(-LENGTH // PAGE_TOKENS)
@@ -118,7 +118,8 @@ def test_logits_do_not_depend_on_how_a_sequence_is_run(build, instruction_set, p
     built = build(*f"model={program} seq=short until=compile".split())
     part = PartFiles.at(built.programs["lang_qpc_path"].parent)
     spec = ProgramSpec.read(part.folder)
-    one, three = (TARGET.open_session(part, RunOptions(threads=n, kernels=instruction_set)) for n in (1, 3))
+    counts = 1, THREADS[PROGRAMS.index(program) % len(THREADS)]
+    one, several = (TARGET.open_session(part, RunOptions(threads=n, kernels=instruction_set)) for n in counts)
 
     @settings(max_examples=3)
     @given(st.integers(0, 2**32), st.integers(1, LENGTH - 1))
@@ -128,7 +129,7 @@ def test_logits_do_not_depend_on_how_a_sequence_is_run(build, instruction_set, p
         ids[1, :shared] = ids[0, :shared]
         pages = random.permutation(SEQUENCES * LISTED).reshape(SEQUENCES, LISTED)
         sequences = [Sequence(*own) for own in zip(ids, random.permutation(SEQUENCES), pages, strict=True)]
-        run_at_random(Driver(three, spec), random, sequences, shared)
+        run_at_random(Driver(several, spec), random, sequences, shared)
         assert any(own.logits for own in sequences)
         for own in sequences:
             whole = Sequence(own.ids, 0, np.arange(LISTED)), own.ids, 0
@@ -136,5 +137,5 @@ def test_logits_do_not_depend_on_how_a_sequence_is_run(build, instruction_set, p
             assert np.isfinite(expected).all()
             np.testing.assert_equal(own.logits, {position: expected[position] for position in own.logits})
 
-    with closing(one), closing(three):
+    with closing(one), closing(several):
         check()
