@@ -46,6 +46,8 @@ class ShippedWeights:
         """The number of stored values that have been compared."""
         for export in exports:
             for stored in WeightTable.read(export).weights:
+                if stored.weight.for_drafts:  # It cannot change a token.
+                    continue
                 first = 0
                 for name in stored.weight.spec.parameters:
                     self._copies[name].append(_Copy(export / WEIGHTS_FILE, stored, first))

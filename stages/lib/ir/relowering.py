@@ -37,7 +37,7 @@ def lower_again(
         return None
     table, interface = WeightTable.read(export), Interface.read(export)
     stored = [each.weight for each in table.weights]
-    schemes = {weight.spec: weight.scheme for weight in stored}
+    schemes = {weight.spec: weight.scheme for weight in stored if not weight.for_drafts}
     options = GraphOptions(lambda specs: schemes[specs[0]], "batch_index" in interface.names, forms)
     model, data = lower(source, dialect, options, DataFile(stored))
     if data.table() != table:

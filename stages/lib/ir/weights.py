@@ -40,13 +40,15 @@ class Weight:
     """How a transposed stack has gate and up along axis 1, if the two are to be stored as two tensors."""
     doubled: bool = False
     """Whether a stack that is not transposed has each row along axis 1 twice running."""
+    for_drafts: bool = False
+    """Whether it is a coarser copy of another weight, which only a draft head reads for its guesses."""
 
     @property
     def name(self) -> str:
         first, *others = self.spec.parameters
         joined = "".join(f"+{'.'.join(other.split('.')[-2:])}" for other in others)
         rows = f".{self.rows.start}_{self.rows.stop}" if self.span else ""
-        return first + joined + rows + ".T" * self.transposed
+        return first + joined + rows + ".T" * self.transposed + ".draft" * self.for_drafts
 
     @property
     def rows(self) -> range:

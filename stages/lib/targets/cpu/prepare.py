@@ -5,6 +5,7 @@ Runtime optimises a graph when it loads it. Its saved form would hold a second c
 only the processor that made it.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from stages.lib.ir.patterns import prune
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.relowering import KERNELS_FILE, lower_again
 from stages.lib.ir.weight_spec import HEAD_GRAPH_FILE
+from stages.lib.ir.weight_table import WeightTable
+from stages.lib.ir.weights import Weight
 from stages.lib.targets.cpu import own, stock
 from stages.lib.targets.cpu.attaching import AdaptableMatrices
 from stages.lib.targets.cpu.caches import narrow_caches
@@ -53,14 +56,17 @@ def prepare(out: Path, export: Path, spec: ProgramSpec, *, fp16_cache: bool) -> 
     if ours:
         if adapters:
             AdaptableMatrices(tuple(adapters.numbers)).write(out)
-        graphs = {(LAYERED_GRAPH, OWN_GRAPH): ours}
         if spec.part.decodes and (head := _lower(export, HEAD_GRAPH_FILE, forms, None, paged=True)):
-            graphs[LAYERED_HEAD, OWN_HEAD] = head
-            for model in (ours, head):
+            # Validation checks the head with the model's own output matrix, which transformers has too.
+            copies = [each.weight for each in WeightTable.read(export).weights if each.weight.for_drafts]
+            quick = _lower(export, HEAD_GRAPH_FILE, forms, None, paged=True, copies=copies)
+            assert quick is not None
+            for model in (ours, head, quick):
                 _give_final_hidden(model.graph)
-        for (layered_name, name), model in graphs.items():
-            (out / layered_name).write_bytes(layered := finished(model))
-            (out / name).write_bytes(flattened(layered))
+            (out / LAYERED_HEAD).write_bytes(finished(head))
+            (out / OWN_HEAD).write_bytes(flattened(finished(quick)))
+        (out / LAYERED_GRAPH).write_bytes(layered := finished(ours))
+        (out / OWN_GRAPH).write_bytes(flattened(layered))
     replace(spec, resizable=True).write(out)
 
 
@@ -86,10 +92,16 @@ def _lower_packed(export: Path) -> ir.Model | None:
 
 
 def _lower(
-    export: Path, name: str, forms: Forms, adapters: AdapterInputs | None, *, paged: bool
+    export: Path,
+    name: str,
+    forms: Forms,
+    adapters: AdapterInputs | None,
+    *,
+    paged: bool,
+    copies: Sequence[Weight] = (),
 ) -> ir.Model | None:
     """Lower with our own dialect. If any state is left to other operators, then all of it lies in rows."""
-    dialect = own.dialect(Pools() if paged else PaddedRows(), adapters)
+    dialect = own.dialect(Pools() if paged else PaddedRows(), adapters, copies)
     if forms.context.guesses and not paged:  # Our operators keep tokens pending only in a pool.
         recurrent = {op: stock.DIALECT.kernels[op] for op in ("CausalConv", "DeltaRule", "LinearAttention")}
         dialect = replace(dialect, kernels={**dialect.kernels, **recurrent})
@@ -97,9 +109,9 @@ def _lower(
         return None
     model, interface = lowered
     if paged and (interface.states or SPANS not in interface.names):
-        return _lower(export, name, forms, adapters, paged=False)
+        return _lower(export, name, forms, adapters, paged=False, copies=copies)
     # The session retains an image's features itself, so no run needs to copy them.
-    copies = {port.name + RETAINED for port in interface.inputs if not port.state}
-    model.graph.outputs[:] = [port for port in model.graph.outputs if port.name not in copies]
+    retained = {port.name + RETAINED for port in interface.inputs if not port.state}
+    model.graph.outputs[:] = [port for port in model.graph.outputs if port.name not in retained]
     prune(model.graph)
     return model

@@ -23,9 +23,11 @@ def linear(
     bias: WeightSpec | None = None,
     norm: Any = None,
     residual: Value | None = None,
+    *,
+    copies: Sequence[Weight] = (),
     **fused: Any,
 ) -> Value:
-    weight = op.weight(matrix)
+    weight = next((copy for copy in copies if copy.spec == matrix), op.weight(matrix))
     if weight.is_reordered and norm is not None:
         x, norm = rms_norm(op, x, norm, epsilon=fused.pop("epsilon")), None
     inputs = op.in_column_order(x, weight), *_matrix(op, weight, bias), norm, residual

@@ -11,6 +11,7 @@ from transformers.modeling_layers import MtpLayer
 import pipeline
 from stages.lib.ir.weight_table import WeightTable
 from stages.lib.targets.cpu import prepare
+from stages.lib.targets.cpu.library import OWN_HEAD
 from stages.lib.uses.generate import wrappers
 from tests.stages.lib.runtime.speculation.guessing import FixedCosts
 from tests.stages.lib.targets.cpu.operators import runs_here
@@ -73,6 +74,8 @@ def test_most_guesses_of_a_trained_head_are_accepted_from_its_pack(cli, trained,
     asked = f"model={trained}", *SETTINGS, "precision=int8", "speculation.method=mtp"
     assert cli("pack", *asked, "--out", tmp_path / "pack").status == 0
     assert "the draft head's logits" in json.loads((tmp_path / "pack/validation.json").read_text())["covered"]
+    (graph,) = (tmp_path / "pack").rglob(OWN_HEAD)
+    assert b"lm_head.weight.draft" in graph.read_bytes()
     with pipeline.load_program(tmp_path / "pack") as program:
         assert program.speculation == ("mtp",)
         # So small a model costs little more than its head, which a clock would soon find out.
@@ -84,7 +87,7 @@ def test_most_guesses_of_a_trained_head_are_accepted_from_its_pack(cli, trained,
     assert accepted > 0.6 * checked and accepted > len(rows) * (LENGTH - 3) / 3
 
 
-def test_the_head_shares_the_embedding_and_the_output_matrix(build, trained):
+def test_the_head_shares_the_embedding_and_guesses_with_a_coarser_output_matrix(build, trained):
     def names(method):
         built = build(
             f"model={trained}", *SETTINGS, "precision=int8", "until=export", f"speculation.method={method}"
@@ -93,7 +96,8 @@ def test_the_head_shares_the_embedding_and_the_output_matrix(build, trained):
 
     with_head, without = names("auto"), names("lookup")
     assert with_head[: len(without)] == without
-    assert {name.partition(".")[0] for name in with_head[len(without) :]} == {"mtp"}
+    assert {name.partition(".")[0] for name in with_head[len(without) : -1]} == {"mtp"}
+    assert with_head[-1] == "lm_head.weight.draft"
 
 
 def swap_the_inputs(monkeypatch):
