@@ -6,6 +6,8 @@ from pathlib import Path
 
 from stages.lib import cgroups
 
+PROCESSORS = Path("/sys/devices/system/cpu")
+
 
 def usable_cores() -> int:
     """Return the cores that this process may run on, or its CPU quota or `$PIPELINE_THREADS` if less.
@@ -17,6 +19,22 @@ def usable_cores() -> int:
     if (reserved := os.environ.get("PIPELINE_THREADS", "")).isdecimal():
         limits.append(int(reserved))
     return max(1, min(limits))
+
+
+def default_threads() -> int:
+    """Return the threads for a program: the usable cores, but only one hardware thread of a physical core."""
+    return min(usable_cores(), len(core_folders()) or usable_cores())
+
+
+def core_folders() -> list[Path]:
+    """Return Linux's description of one hardware thread of each core that this process may run on."""
+    cores = {}
+    with suppress(AttributeError, OSError):
+        for number in os.sched_getaffinity(0):
+            folder = PROCESSORS / f"cpu{number}"
+            cores[(folder / "topology/thread_siblings_list").read_text()] = folder
+        return list(cores.values())
+    return []
 
 
 def _quota(group: Path) -> int | None:

@@ -11,7 +11,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from stages.lib import cgroups
-from stages.lib.cores import usable_cores
+from stages.lib.cores import default_threads, usable_cores
 from stages.lib.runtime.state.budget import default_budget
 from stages.lib.thread_pools import considerate_threads
 from tests.support.manual import ROOT
@@ -70,6 +70,17 @@ def test_a_reservation_can_only_lower_the_count(container, monkeypatch):
     for reserved, cores in (("2", 2), ("8", 4)):
         monkeypatch.setenv("PIPELINE_THREADS", reserved)
         assert usable_cores() == cores
+
+
+@pytest.mark.parametrize(("limit", "threads"), [("max 100", 32), ("4000 100", 32), ("400 100", 4)])
+def test_a_program_takes_one_thread_for_each_physical_core(container, tmp_path, monkeypatch, limit, threads):
+    container({"cpu.max": limit})
+    monkeypatch.setattr("stages.lib.cores.PROCESSORS", tmp_path)
+    assert default_threads() == usable_cores()
+    for number in range(64):
+        (folder := tmp_path / f"cpu{number}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{number % 32},{number % 32 + 32}\n")
+    assert default_threads() == threads
 
 
 def test_torch_and_numpy_follow_the_quota_only_while_a_stage_runs(container, request):

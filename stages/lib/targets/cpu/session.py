@@ -5,14 +5,15 @@ import ctypes
 import numpy as np
 
 from stages.errors import UnsupportedError
-from stages.lib.cores import usable_cores
-from stages.lib.ir.interface import LORA_IDS, TOKEN_PLACES
+from stages.lib.cores import default_threads
+from stages.lib.ir.interface import LORA_IDS, TOKEN_PLACES, WEIGHTS_FILES
 from stages.lib.ir.paging import Pool, is_pool
 from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.session import Tensors
 from stages.lib.targets.cpu.attaching import attached_inputs
 from stages.lib.targets.cpu.library import OWN_GRAPH, OWN_HEAD, kernels_for, needs_our_kernels
+from stages.lib.targets.cpu.numa import spread_weights
 from stages.lib.targets.shared.host import HostSession
 
 _DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16"}
@@ -29,8 +30,11 @@ class CpuSession(HostSession):
         if adapters and not kernels.library:
             raise UnsupportedError(needs_our_kernels(kernels))
         if kernels.library:
+            threads = options.threads or default_threads()
+            if graph is None and not part.is_draft_head:
+                spread_weights(part.folder.absolute().parent.glob(WEIGHTS_FILES), threads)
             graph = graph or (part.folder / (OWN_HEAD if part.is_draft_head else OWN_GRAPH)).read_bytes()
-            ctypes.CDLL(str(kernels.library)).use_threads(options.threads or usable_cores())
+            ctypes.CDLL(str(kernels.library)).use_threads(threads)
         super().__init__(part.folder, options, graph, operators=kernels.library)
         self.runner += f", with {kernels.title}"
         ports = (port for port in self._session.get_inputs() if is_pool(port.name))

@@ -35,7 +35,7 @@ class Settings:
 
     target: str = "cpu"
     threads: int | None = None
-    """None uses every core that the process may run on."""
+    """None uses every physical core that the process may run on."""
     kernels: str = "auto"
     """`auto` takes the fastest of `avx512`, `avx2` and ONNX Runtime's `stock` operators that can run."""
     fp16_kv_cache: bool = False

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stages.errors import LESS_MEMORY, StageError
-from stages.lib.cores import usable_cores
+from stages.lib.cores import default_threads
 from stages.lib.ir.interface import RETAINED
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.forks import HomeProcess, never_freed_in_forks
@@ -175,7 +175,7 @@ def _load(graph: bytes, weights: Path, replaced: Tensors, options: RunOptions, o
     ort.set_default_logger_severity(_FATAL_ONLY)
     settings = ort.SessionOptions()
     settings.log_severity_level = _FATAL_ONLY
-    settings.intra_op_num_threads = options.threads or usable_cores()
+    settings.intra_op_num_threads = options.threads or default_threads()
     settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights))
     if operators:
         settings.register_custom_ops_library(str(operators))
