@@ -89,7 +89,8 @@ class Sequences:
         for slot, span in spans.items():
             self._rotate_for(slot, self.allocator.cursors[slot], span)
             self._reserve(slot, self.length(slot) + len(span))
-        return self.runner.run(spans, {s: len(span) if logits == "all" else 1 for s, span in spans.items()})
+        wanted = {slot: len(span) if logits == "all" else 1 for slot, span in spans.items()}
+        return self.runner.run_in_chunks(spans, wanted)
 
     def snapshot(self, slot: int) -> Snapshot:
         """Return the slot's sequence as it is now. It lasts until `release_all`, or the next request."""

@@ -19,6 +19,8 @@ from stages.lib.runtime.state.pages import PageAllocator
 
 _SHARE_BESIDE_ANSWERS = 3 / 8
 """While other calls' answers are under way, prompts get this much of a chunk, so that no answer stalls."""
+_CHUNKS_ALONE, _LONGEST_RUN = 8, 1024
+"""Otherwise a prompt gets several chunks at once, so that each of a mixture's experts meets more tokens."""
 
 
 class PageRunner(Runner):
@@ -28,7 +30,8 @@ class PageRunner(Runner):
         self._allocator, self._session, self._vision = allocator, session, spec.interface.vision
         self._feeds, self._has_run = FeedBuilder(spec), False
         chunk = allocator.chunk_length
-        self.limits = StepLimits(chunk, chunk, max(int(chunk * _SHARE_BESIDE_ANSWERS), 1))
+        alone = max(min(_CHUNKS_ALONE * chunk, _LONGEST_RUN), chunk)
+        self.limits = StepLimits(chunk, chunk, max(int(chunk * _SHARE_BESIDE_ANSWERS), 1), alone=alone)
         self._memory = {
             pool.name: _mapped(pool, allocator.budget // table.entry_bytes)
             for table in allocator.tables
@@ -43,9 +46,16 @@ class PageRunner(Runner):
         self._states = next((t.rows for t in allocator.tables if t.pools[0].kind == "recurrent"), None)
 
     def run(self, spans: Mapping[int, Span], wanted: Mapping[int, int]) -> dict[int, np.ndarray]:
+        return self._run_in_pieces(spans, wanted, self.limits.alone)
+
+    def run_in_chunks(self, spans: Mapping[int, Span], wanted: Mapping[int, int]) -> dict[int, np.ndarray]:
+        return self._run_in_pieces(spans, wanted, self._allocator.chunk_length)
+
+    def _run_in_pieces(
+        self, spans: Mapping[int, Span], wanted: Mapping[int, int], longest: int
+    ) -> dict[int, np.ndarray]:
         if self._allocator.moves:
             self.settle()
-        longest = self._allocator.chunk_length
         if not wanted or all(len(span) <= longest and not span.images for span in spans.values()):
             return self._execute(spans, wanted)
         pieces: dict[int, list[np.ndarray]] = {slot: [] for slot in spans}

@@ -22,6 +22,8 @@ class StepLimits:
     """What replaces `in_all` while other calls' answers wait, unless a prompt fits per_prompt whole."""
     padded_to: int = 1
     """A piece of a prompt counts as the next multiple of this."""
+    alone: int = 0
+    """A long prompt takes up to this many tokens instead, if it delays no answer and the memory is free."""
 
     @property
     def prompts_at_once(self) -> int:
@@ -44,6 +46,10 @@ class Runner(ABC):
 
         They are [tokens, vocabulary]. `wanted` is 0, 1 or the span's length, and 1 where it names no number.
         """
+
+    def run_in_chunks(self, spans: Mapping[int, Span], wanted: Mapping[int, int]) -> dict[int, np.ndarray]:
+        """Do as `run` does, but take at most `prefill_seq_len` tokens of a slot at once."""
+        return self.run(spans, wanted)
 
     @abstractmethod
     def settle(self) -> None:

@@ -186,7 +186,8 @@ class RequestScheduler:
         answered, spent = {request.call for request in answers}, 0
         unserved = (request for request in behind if request.slot != NO_SLOT)
         while request := next(unserved, None) or self._next_in_turn():
-            room = (limits.beside_answers if answered - {request.call} else limits.in_all) - spent
+            delays_answers = bool(answered - {request.call})
+            room = (limits.beside_answers if delays_answers else limits.in_all) - spent
             if not spent and request.length <= limits.per_prompt:
                 room = limits.per_prompt  # Cutting a short prompt would read a mixture's experts again.
             if room <= 0 or (request.slot == NO_SLOT and not self._admit(request)):
@@ -194,9 +195,15 @@ class RequestScheduler:
             start = self._computed(request)
             ends = (*request.branches, request.prompt_length, request.length)
             most = min(room, limits.per_prompt, MOST_SCORED if request.is_being_scored else room)
-            count = min(most, *(end - start for end in ends if end > start))
-            count = request.completion.prompt.uncut(start + count) - start
-            if not self._make_room(request, start + count):
+            left = min(end - start for end in ends if end > start)
+            uncut = request.completion.prompt.uncut
+            count, longer = (
+                uncut(start + min(size, left)) - start for size in (most, max(limits.alone, most))
+            )
+            may_grow = longer > count and not (spent or delays_answers or request.is_being_scored)
+            if may_grow and self._allocator.reserve(request.slot, start + longer):
+                count = longer
+            elif not self._make_room(request, start + count):
                 break
             step[request] = count
             spent += count + -count % limits.padded_to

@@ -20,12 +20,12 @@ DENSE, WINDOWED, HYBRID = ["pages.0"], ["pages.64"], ["pages.0", "states"]
 class Plan:
     """Steps a scheduler over paged state. Every answer is the token 1, over and over."""
 
-    def __init__(self, pools=DENSE, slots=4, entries=10_000, ctx_len=4096, original_context=None):
+    def __init__(self, pools=DENSE, slots=4, entries=10_000, ctx_len=4096, original_context=None, alone=0):
         spec = toy_spec("cpu", full_batch_size=slots, chunk=CHUNK, ctx_len=ctx_len)
         spec = replace(spec, interface=replace(spec.interface, original_context=original_context))
         pools = [Pool(name, "float32", ENTRY // 4) for name in pools]
         self.allocator = PageAllocator(spec, pools, entries * ENTRY)
-        self.scheduler = RequestScheduler(self.allocator, StepLimits(CHUNK, CHUNK, BESIDE))
+        self.scheduler = RequestScheduler(self.allocator, StepLimits(CHUNK, CHUNK, BESIDE, alone=alone))
         self.names, self.computed, self.most_entries = {}, 0, 0
 
     def add(self, **completions):
@@ -67,6 +67,18 @@ def test_a_step_takes_a_smaller_chunk_together_with_the_tokens_of_other_calls():
     plan.step()
     plan.add(b=request(text(130, 7), 2))
     assert [plan.step() for _ in range(4)] == [{"a": 1, "b": count} for count in (48, 48, 34, 1)]
+
+
+def test_a_prompt_takes_several_chunks_at_once_only_while_it_delays_no_answer():
+    (plan := Plan(alone=512)).add(a=request(text(700), 3))
+    assert [plan.step() for _ in range(2)] == [{"a": 512}, {"a": 188}]
+    plan.add(b=request(text(700, 7), 1))
+    assert plan.finish() == [{"a": 1, "b": 48}, {"a": 1, "b": 48}, {"b": 512}, {"b": 92}]
+
+
+def test_a_prompt_goes_chunk_by_chunk_if_its_window_has_no_room_for_more():
+    (plan := Plan(WINDOWED, entries=8, alone=512)).add(a=request(text(600), 1, reuse_prefix=False))
+    assert plan.finish() == [{"a": count} for count in (128, 128, 128, 128, 88)]
 
 
 def test_a_prompt_that_fits_a_chunk_is_not_cut_for_other_calls():
