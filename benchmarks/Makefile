@@ -5,7 +5,7 @@ BIN := .venv-bench/bin
 READY := $(VENV)/.installed
 LLAMA_CPP := $(VENV)/llama.cpp
 OPENVINO := $(VENV)/openvino
-SUITES ?= builds generation speed first_token release serving prefixes speculation accuracy large_cache full_size
+SUITES ?= builds generation speed first_token release cores serving prefixes speculation accuracy large_cache full_size
 CMAKE := cmake -S $(LLAMA_CPP) -DCMAKE_BUILD_TYPE=Release \
 	$(foreach part,BUILD_TESTS BUILD_EXAMPLES BUILD_APP BUILD_UI USE_PREBUILT_UI OPENSSL,-DLLAMA_$(part)=OFF)
 

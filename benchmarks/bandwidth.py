@@ -10,7 +10,7 @@ from timeit import repeat
 import onnx_ir as ir
 import torch
 
-from benchmarks.contenders import THREADS
+from benchmarks.contenders import THREADS, chosen_share
 
 _FLOATS = 1 << 28
 
@@ -38,10 +38,7 @@ def bandwidth(device: str = "cpu") -> float:
 def _bytes_per_token(graph: str, checkpoint: Path) -> float:
     """Count the chosen experts, and the embedding only if it is also the output matrix."""
     config = json.loads((checkpoint / "config.json").read_bytes())
-    is_tied, config = config.get("tie_word_embeddings", False), config.get("text_config", config)
-    experts = config.get("num_experts_per_tok", 1) / config.get(
-        "num_experts", config.get("num_local_experts", 1)
-    )
+    is_tied, experts = config.get("tie_word_embeddings", False), chosen_share(checkpoint)
     initializers = (value.const_value for value in ir.load(graph).graph.initializers.values())
     tensors = {(x.location, x.offset): x for x in initializers if isinstance(x, ir.ExternalTensor)}
     return sum(

@@ -110,6 +110,15 @@ def config_of(model_id: str) -> Path | None:
     return None
 
 
+def chosen_share(checkpoint: Path) -> float:
+    """Return the share of a layer's experts that one token chooses."""
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    config = config.get("text_config", config)
+    return config.get("num_experts_per_tok", 1) / config.get(
+        "num_experts", config.get("num_local_experts", 1)
+    )
+
+
 def qwen_config(folder: Path, layers: int = 4) -> bool:
     """Write Qwen3.5-35B-A3B's config if it is here, with its vocabulary cut to suit so many layers."""
     if config := config_of("Qwen/Qwen3.5-35B-A3B"):

@@ -22,6 +22,7 @@ SECTIONS = {
     "release": tuple(
         f"release_{name}" for name in ("memory", "prefix", "gap", "smollm2", "granite", "qwen", "first_token")
     ),
+    "cores": ("cores_smollm2", "cores_granite", "cores_qwen"),
     "prefixes": ("shipped_prefix",),
     "serving": ("serving",),
     "speculation": ("lookup_smollm2", "lookup_granite", "draft_smollm2", "run_cost_smollm2", "head_qwen"),

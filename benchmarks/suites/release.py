@@ -64,13 +64,16 @@ def command(side: str, *words: object) -> Any:
     return run(sys.executable, "-m", "pipeline", *words, "precision=int4", cache_dir, cwd=trees()[side])
 
 
+def built(side: str, checkpoint: Path, slots: int, ctx_len: int) -> dict:
+    sizes = (f"full_batch_size={slots}", f"ctx_len={ctx_len}", "model.vision=false", "until=compile")
+    plainly = [] if side == RELEASE else ["speculation.method=off"]
+    return command(side, "--json", f"model={checkpoint}", *sizes, *plainly).build
+
+
 @contextmanager
 def worker(side: str, checkpoint: Path, slots: int, ctx_len: int) -> Iterator[Callable[..., Any]]:
     """Build a program and open it in a process of its own. Yield a function that has it do a work."""
-    sizes = (f"full_batch_size={slots}", f"ctx_len={ctx_len}", "model.vision=false", "until=compile")
-    plainly = [] if side == RELEASE else ["speculation.method=off"]
-    built = command(side, "--json", f"model={checkpoint}", *sizes, *plainly).build
-    program = built["programs"]["lang_qpc_path"]
+    program = built(side, checkpoint, slots, ctx_len)["programs"]["lang_qpc_path"]
     argv = [sys.executable, "-P", str(Path(__file__).with_name("release_worker.py")), program, str(THREADS)]
     environment = os.environ | {
         "PYTHONPATH": str(trees()[side]),
@@ -161,15 +164,20 @@ def release_granite() -> Iterator[Figure]:
     yield from speed("Granite MoE", published("granite_moe_1b"))
 
 
-def release_qwen() -> Iterator[Figure]:
+def qwen_checkpoint() -> Path | None:
     if not (checkpoint := WORK / "qwen").exists():
         with scratch() as folder:
             if not qwen_config(folder):
-                return
+                return None
             run(sys.executable, "-m", "benchmarks.checkpoints", folder, folder / "seeded", "--layers", 4)
             WORK.mkdir(parents=True, exist_ok=True)
             shutil.move(folder / "seeded", checkpoint)
-    yield from speed("Qwen's shape", checkpoint)
+    return checkpoint
+
+
+def release_qwen() -> Iterator[Figure]:
+    if checkpoint := qwen_checkpoint():
+        yield from speed("Qwen's shape", checkpoint)
 
 
 def release_first_token() -> Iterator[Figure]:
