@@ -164,12 +164,12 @@ def release_granite() -> Iterator[Figure]:
     yield from speed("Granite MoE", published("granite_moe_1b"))
 
 
-def qwen_checkpoint() -> Path | None:
-    if not (checkpoint := WORK / "qwen").exists():
+def qwen_checkpoint(layers: int = 4) -> Path | None:
+    if not (checkpoint := WORK / f"qwen-{layers}").exists():
         with scratch() as folder:
-            if not qwen_config(folder):
+            if not qwen_config(folder, layers):
                 return None
-            run(sys.executable, "-m", "benchmarks.checkpoints", folder, folder / "seeded", "--layers", 4)
+            run(sys.executable, "-m", "benchmarks.checkpoints", folder, folder / "seeded", "--layers", layers)
             WORK.mkdir(parents=True, exist_ok=True)
             shutil.move(folder / "seeded", checkpoint)
     return checkpoint

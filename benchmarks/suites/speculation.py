@@ -1,6 +1,7 @@
 """Times speculative decoding beside plain decoding: python -m benchmarks.suites.speculation [NAME ...]
 
-Every answer is greedy, and each contender of ours must give the same tokens as plain decoding.
+Every answer is greedy, and each contender of ours must give the same tokens as plain decoding. The builds
+are kept where `benchmarks.suites.release` keeps its own.
 """
 
 import json
@@ -19,10 +20,11 @@ import numpy as np
 from huggingface_hub import snapshot_download
 
 import pipeline
-from benchmarks.contenders import THREADS, ours, published, qwen_config, scratch, seeded
+from benchmarks.contenders import THREADS, ours, published, scratch
 from benchmarks.figures import Figure, interleave, run_suite
 from benchmarks.peers import llama_cpp
 from benchmarks.speculation_prompts import COPYING, PROSE
+from benchmarks.suites import release
 from benchmarks.suites.serving import HOST, server
 from stages.lib.runtime.program import Program
 from stages.lib.runtime.results import Output
@@ -46,9 +48,11 @@ def smollm2_360m() -> Path:
     return Path(snapshot_download(SMOLLM2_360M, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
 
 
-def built(checkpoint: Path, folder: Path, *overrides: str, until: str = "compile") -> str:
+def built(checkpoint: Path, *overrides: str, until: str = "compile") -> str:
     settings = "precision=int4", f"ctx_len={CTX_LEN}", *overrides
-    return ours(checkpoint, folder / "cache", *settings, until=until).build["programs"]["lang_qpc_path"]
+    return ours(checkpoint, release.WORK / "cache-ours", *settings, until=until).build["programs"][
+        "lang_qpc_path"
+    ]
 
 
 @contextmanager
@@ -116,23 +120,22 @@ def under_auto(label: str, path: str) -> Iterator[Figure]:
 
 def lookup_smollm2() -> Iterator[Figure]:
     checkpoint, label = smollm2_360m(), "SmolLM2-360M int4"
-    with scratch() as folder:
-        path = built(checkpoint, folder, "speculation.method=auto", until="validate")
-        with both_ways(path) as programs:
-            yield (copying := race(f"{label}: quoting and editing", programs, COPYING, COPIED_TOKENS, 1.8))
-        if llama_cpp.is_built():
+    path = built(checkpoint, "speculation.method=auto", until="validate")
+    with both_ways(path) as programs:
+        yield (copying := race(f"{label}: quoting and editing", programs, COPYING, COPIED_TOKENS, 1.8))
+    if llama_cpp.is_built():
+        with scratch() as folder:
             (gguf,) = llama_cpp.convert(checkpoint, folder, ["Q4_0"]).values()
             peers = {str(flags[1]): partial(llama_cpp_rate, gguf, flags) for flags in LLAMA_CPP_METHODS}
             name, best = max(interleave(peers, REPEATS).items(), key=lambda peer: median(peer[1]))
-            work = f"{label}: quoting and editing"
-            yield Figure(work, "tokens/s", copying.ours, f"llama.cpp {name}", best, at_least=1.5)
-        yield from under_auto(label, path)
+        work = f"{label}: quoting and editing"
+        yield Figure(work, "tokens/s", copying.ours, f"llama.cpp {name}", best, at_least=1.5)
+    yield from under_auto(label, path)
 
 
 def lookup_granite() -> Iterator[Figure]:
-    with scratch() as folder:
-        path = built(published("granite_moe_1b"), folder, "speculation.method=auto", until="validate")
-        yield from under_auto("Granite MoE int4", path)
+    path = built(published("granite_moe_1b"), "speculation.method=auto", until="validate")
+    yield from under_auto("Granite MoE int4", path)
 
 
 def draft_smollm2() -> Iterator[Figure]:
@@ -141,7 +144,7 @@ def draft_smollm2() -> Iterator[Figure]:
         f"speculation.model={published('smollm2_135m')}",
         "speculation.precision=int4",
     )
-    with scratch() as folder, both_ways(built(smollm2_360m(), folder, "precision=int8", *draft)) as programs:
+    with both_ways(built(smollm2_360m(), "precision=int8", *draft)) as programs:
         yield race("SmolLM2-360M int8, drafted by 135M int4", programs, PROSE[:4], PROSE_TOKENS, 1.25)
 
 
@@ -165,10 +168,8 @@ def run_cost(label: str, program: Program, count: int, target: float) -> Figure:
 
 
 def run_cost_smollm2() -> Iterator[Figure]:
-    with scratch() as folder:
-        path = built(published("smollm2_135m"), folder)
-        with pipeline.load_program(path, threads=THREADS) as program:
-            yield run_cost("SmolLM2-135M int4", program, 9, 2.0)
+    with pipeline.load_program(built(published("smollm2_135m")), threads=THREADS) as program:
+        yield run_cost("SmolLM2-135M int4", program, 9, 2.0)
 
 
 def imposing(logits: Callable[..., Mapping[Any, np.ndarray]], answer: Sequence[int]) -> Callable[..., Any]:
@@ -192,18 +193,15 @@ def head_qwen() -> Iterator[Figure]:
     )
     # Random weights would repeat a token, and with it the experts that it reads.
     settings = {"ignore_stop": True, "frequency_penalty": 100.0}
-    with scratch() as folder:
-        if not qwen_config(folder, QWEN_LAYERS):
-            return
-        with seeded(folder, "--layers", QWEN_LAYERS) as checkpoint:
-            path = built(checkpoint, folder, "speculation.method=mtp")
-        with both_ways(path) as (guessing, plain):
-            yield run_cost(label, plain, 2, 1.35)
-            (answer,) = plain.generate([prompt], max_new_tokens=COPIED_TOKENS, **settings).outputs
-            head = guessing.speculator.drafter
-            head.logits = imposing(head.logits, answer.token_ids)
-            work = f"{label}: its head, with an imposed acceptance of {IMPOSED_ACCEPTANCE:.0%}"
-            yield race(work, (guessing, plain), [[prompt]], COPIED_TOKENS, 1.25, **settings)
+    if not (checkpoint := release.qwen_checkpoint(QWEN_LAYERS)):
+        return
+    with both_ways(built(checkpoint, "speculation.method=mtp")) as (guessing, plain):
+        yield run_cost(label, plain, 2, 1.35)
+        (answer,) = plain.generate([prompt], max_new_tokens=COPIED_TOKENS, **settings).outputs
+        head = guessing.speculator.drafter
+        head.logits = imposing(head.logits, answer.token_ids)
+        work = f"{label}: its head, with an imposed acceptance of {IMPOSED_ACCEPTANCE:.0%}"
+        yield race(work, (guessing, plain), [[prompt]], COPIED_TOKENS, 1.25, **settings)
 
 
 if __name__ == "__main__":
