@@ -127,8 +127,7 @@ class Deployment:
         if not isinstance(program, Program):
             return ServedModel(program, identity, self._limits)
         model = LanguageModel(program, identity, self._limits, self._arguments.checkpoint_settings)
-        program.preload()
-        model.sampling()  # Settings that cannot be applied are refused now, and not with every request.
+        model.preload()
         return model
 
 

@@ -43,6 +43,7 @@ class Core:
         self, path: str, uses: Collection[str], body_type: type[B], prepare: Callable[[B, Any], Exchange]
     ) -> Route:
         """Return a route for models of these uses. `prepare` gets the body and the `ServedModel` it names."""
+        body_type.model_rebuild()  # Its validator is built now, and not for the first request.
         return Route(path, Endpoint(self, uses, body_type, prepare), methods=["POST"])
 
 

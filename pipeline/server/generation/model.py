@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,11 +11,13 @@ from pipeline.server.errors import ApiError
 from pipeline.server.generation.bodies import GenerationBody
 from pipeline.server.limits import Limits
 from pipeline.server.models import Identity, ServedModel
+from stages.errors import InputError
 from stages.lib.runtime.program import Program
 from stages.lib.runtime.sampling.decoding import Decoding
 from stages.lib.runtime.sampling.grammar import GrammarCompiler
 from stages.lib.runtime.sampling.sampler import Sampling
 from stages.lib.runtime.spans import Span
+from stages.lib.runtime.text.conversation import Conversation
 
 GENERATE = ("generate",)
 """The uses of an endpoint that needs a `LanguageModel`."""
@@ -47,6 +50,13 @@ class LanguageModel(ServedModel[Program]):
     @cached_property
     def grammars(self) -> GrammarCompiler:
         return GrammarCompiler(self.program.codec.vocabulary_json(), self.program.stop_token_ids)
+
+    def preload(self) -> None:
+        """Do now what the first request would wait for, and refuse settings that cannot be applied."""
+        self.program.preload()
+        self.sampling()
+        with suppress(InputError):  # There may be no chat template.
+            self.program.codec.render(Conversation([{"role": "user", "content": "Hello"}]))
 
     def gauges(self) -> dict[str, int]:
         load = self.program.load
