@@ -20,9 +20,10 @@ from pipeline.server.errors import ApiError, as_api_error
 from pipeline.server.metrics import ServerMetrics
 from pipeline.server.openai.routes import openai_api
 from pipeline.server.records import Record, request_id
+from pipeline.server.retrieval.routes import retrieval_api
 
 logger = logging.getLogger(__name__)
-APIS = (openai_api, anthropic_api)
+APIS = (openai_api, anthropic_api, retrieval_api)
 """The server's own paths, and those that it lacks, have the errors of the first."""
 _PROBES = ("/health", "/metrics")
 
