@@ -33,7 +33,10 @@ _PROMPT_TOKENS, _DECODED_TOKENS = 256, 8
 def keep_lossy_nodes_in_fp32(prepared: Path, model: Path, progress: Progress) -> None:
     """Add the nodes that overflow or lose too much to the program's node precision file."""
     spec = ProgramSpec.read(prepared)
-    runs = _image_runs(spec) if spec.part.graph.is_tower else _text_runs(spec, _texts(model))
+    if spec.part.graph.is_tower:
+        runs = _image_runs(spec)
+    else:
+        runs = (_text_runs if spec.part.graph.keeps_state else _whole_text_runs)(spec, _texts(model))
     names, pieces = set(read_fp32_nodes(prepared)), _segments(prepared / spec.graph, spec)
     with progress.task("Finding the nodes that need fp32", len(pieces)) as advance:
         for segment in pieces:
@@ -52,7 +55,7 @@ def keep_lossy_nodes_in_fp32(prepared: Path, model: Path, progress: Progress) ->
 
 def _segments(graph: Path, spec: ProgramSpec) -> list[Segment]:
     """Return a segment for each layer, unless the layers cannot be run apart."""
-    if spec.part.graph.is_tower:
+    if not spec.part.graph.keeps_state:
         return [WHOLE]
     model = ir.load(graph)
     pieces = by_layer(len(layer_calls(model.graph)))
@@ -110,6 +113,17 @@ def _text_runs(spec: ProgramSpec, texts: Sequence[Sequence[int]]) -> list[dict[s
             sequences.extend({0: Span(text[: min(_DECODED_TOKENS, sequences.max_length)])}, logits="all")
             sequences.release_all()
     return log.runs
+
+
+def _whole_text_runs(spec: ProgramSpec, texts: Sequence[Sequence[int]]) -> list[dict[str, np.ndarray]]:
+    """Return the feeds of a graph without state, with each text cut or repeated to fill a variant's rows."""
+    variants = [symbols for symbols in spec.specializations if symbols["seq_len"] <= _PROMPT_TOKENS]
+    symbols = (variants or spec.specializations[:1])[-1]
+    feeds = {
+        port.name: np.full(port.sized(symbols), port.name.endswith("_mask"), port.dtype)
+        for port in spec.interface.inputs
+    }
+    return [feeds | {"input_ids": np.resize(text, feeds["input_ids"].shape)} for text in texts]
 
 
 def _image_runs(spec: ProgramSpec) -> list[dict[str, np.ndarray]]:

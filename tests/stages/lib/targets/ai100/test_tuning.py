@@ -1,5 +1,6 @@
 """hw.fp32_nodes=auto finds the nodes that fp16 cannot compute, and no others."""
 
+import shutil
 import subprocess
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from stages.lib.targets.ai100.precision.losses import Losses
 from stages.lib.targets.shared.host import ort
 from tests.stages.lib.targets.ai100.test_simulation import X, model_of
-from tests.support.checkpoints import overflowing
+from tests.support.checkpoints import overflowing, read_tensors, write_tensors
 
 SMALL = ("hw=ai100", "prefill_seq_len=16", "ctx_len=32")
 
@@ -77,3 +78,16 @@ def test_where_no_node_is_found_the_compiler_gets_no_file(build, sdk, tmp_path):
     assert (program / "node_precision.yaml").read_bytes() == b""
     subprocess.run([program / "compile.sh", sdk.root], check=True, capture_output=True, cwd=tmp_path)
     assert [any("node-precision" in word for word in call) for call in sdk.calls] == [False, False]
+
+
+@pytest.mark.exhaustive
+def test_an_encoder_s_overflow_is_found_too(build, sdk, text_model, tmp_path):
+    folder = shutil.copytree(text_model("embed/bert"), tmp_path / "model")
+    tensors = read_tensors(folder)
+    for name in ("intermediate", "output"):
+        tensors[f"encoder.layer.0.{name}.dense.weight"] *= 3000
+    write_tensors(folder, tensors)
+    settings = (f"model={folder}", "hw=ai100", f"hw.sdk_root={sdk.root}", f"cache.dir={tmp_path / 'cache'}")
+    report = build(*settings, "hw.fp32_nodes=auto").validation
+    assert report["peak_activation"] > 65504 and report["figures"]["cosine"] > 0.999
+    assert "nodes in fp32" in " ".join(report["notes"])
