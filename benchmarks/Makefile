@@ -5,13 +5,14 @@ BIN := .venv-bench/bin
 READY := $(VENV)/.installed
 LLAMA_CPP := $(VENV)/llama.cpp
 OPENVINO := $(VENV)/openvino
-SUITES ?= builds generation speed first_token release cores serving prefixes speculation accuracy large_cache full_size
+RETRIEVAL := $(VENV)/retrieval
+SUITES ?= builds generation speed first_token release cores serving prefixes speculation retrieval accuracy large_cache full_size
 CMAKE := cmake -S $(LLAMA_CPP) -DCMAKE_BUILD_TYPE=Release \
 	$(foreach part,BUILD_TESTS BUILD_EXAMPLES BUILD_APP BUILD_UI USE_PREBUILT_UI OPENSSL,-DLLAMA_$(part)=OFF)
 
 .PHONY: all
 
-all: $(READY) $(LLAMA_CPP)/.built $(OPENVINO)/.installed
+all: $(READY) $(LLAMA_CPP)/.built $(OPENVINO)/.installed $(RETRIEVAL)/.installed
 	cd .. && for suite in $(SUITES); do $(BIN)/python -m benchmarks.suites.$$suite || exit; done
 	cd .. && $(BIN)/python -m benchmarks.page
 
@@ -38,4 +39,10 @@ $(OPENVINO)/.installed: requirements-openvino.txt | $(READY)
 	$(OPENVINO)/bin/python -m pip install --quiet -r requirements-openvino.txt
 	$(OPENVINO)/bin/python -m pip install --quiet --no-deps optimum-intel==2.2.0
 	$(OPENVINO)/bin/python -m pip uninstall --quiet --yes openvino-telemetry
+	touch $@
+
+$(RETRIEVAL)/.installed: requirements-retrieval.txt | $(READY)
+	$(PYTHON) -m venv $(RETRIEVAL)
+	$(RETRIEVAL)/bin/python -m pip install --quiet -r requirements-retrieval.txt
+	$(RETRIEVAL)/bin/python -m pip uninstall --quiet --yes openvino-telemetry
 	touch $@

@@ -92,14 +92,18 @@ def scratch() -> Iterator[Path]:
 
 
 def published(preset: str) -> Path:
-    from huggingface_hub import snapshot_download
     from omegaconf import OmegaConf
 
     model = OmegaConf.load(ROOT / "conf" / "model" / f"{preset}.yaml")
+    return downloaded(model.source, model.revision)
+
+
+def downloaded(model_id: str, revision: str | None = None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    wanted, exported = ["*.json", "*.txt", "*.safetensors"], ["onnx/*", "openvino/*"]
     return Path(
-        snapshot_download(
-            model.source, revision=model.revision, allow_patterns=["*.json", "*.txt", "*.safetensors"]
-        )
+        snapshot_download(model_id, revision=revision, allow_patterns=wanted, ignore_patterns=exported)
     )
 
 

@@ -26,6 +26,7 @@ SECTIONS = {
     "prefixes": ("shipped_prefix",),
     "serving": ("serving",),
     "speculation": ("lookup_smollm2", "lookup_granite", "draft_smollm2", "run_cost_smollm2", "head_qwen"),
+    "retrieval": ("embedding", "reranking", "many_texts"),
     "validation": ("validation_memory",),
 }
 """For each table, which a page marks with `<!-- title -->`, the benchmarks that fill it."""
