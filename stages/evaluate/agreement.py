@@ -99,7 +99,7 @@ def run_program(
         program.runner,
         texts=len(texts.tokens),
         truncated=sum(bool(text.dropped) for text in texts.tokens),
-        figures=figures and {name: finite(figure) for name, figure in figures.items()},
+        figures=None if figures is None else {name: finite(figure) for name, figure in figures.items()},
     ).write(out)
 
 

@@ -108,14 +108,16 @@ class TextTokeniser:
         return bool(ends) and ends == before + after
 
     def _checked(self, number: int, text: Any) -> tuple[str, ...] | list[int]:
-        parts = [text] if isinstance(text, str) else list(text) if hasattr(text, "__len__") else [None]
+        parts: list[Any] = list(text) if hasattr(text, "__len__") and not isinstance(text, str) else [text]
         if len(parts) == (1 if isinstance(text, str) else 2) and all(isinstance(x, str) for x in parts):
             if (length := sum(map(len, parts))) > MAX_CHARACTERS:
                 raise TextError(
                     number, f"has {length:,} characters. The limit is {MAX_CHARACTERS:,}. Split it."
                 )
             return tuple(map(valid_text, parts))
-        if isinstance(text, bytes | dict) or not all(isinstance(x, Integral) and x >= 0 for x in parts):
+        if isinstance(text, bytes | dict | Integral) or not all(
+            isinstance(x, Integral) and x >= 0 for x in parts
+        ):
             raise TextError(number, f"is {text!r:.60}. Give a string, or a list of token ids.")
         if len(parts) > self.limit:
             raise TextError(number, f"has {len(parts)} token ids, and this program takes {self.limit}.")
@@ -205,7 +207,7 @@ class TextTokeniser:
         """The frames of one text and of a pair, as the tokenizer shows them on texts of one letter."""
         frames = []
         for count in (1, 2):
-            encoding = self._tokenizer.encode(*["a"] * count)
+            encoding = self._tokenizer.encode("a", "a" if count == 2 else None)
             frame = _Frame([[] for _ in range(count + 1)], [[] for _ in range(count + 1)], [0] * count)
             gap = 0
             for token, kind, text in zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True):

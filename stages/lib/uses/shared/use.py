@@ -127,8 +127,8 @@ class TextUse(StatelessUse):
     def figures(self, actual: "ByProbe", original: "ByProbe") -> dict[str, float]:
         import numpy as np
 
-        rows = (np.stack([outputs[name] for name in actual]) for outputs in (actual, original))
-        return self.agreement(*rows, queries=np.zeros(len(actual), int))
+        ours, theirs = (np.stack([outputs[name] for name in actual]) for outputs in (actual, original))
+        return self.agreement(ours, theirs, queries=np.zeros(len(actual), int))
 
 
 def max_length(request: "Request") -> int:
