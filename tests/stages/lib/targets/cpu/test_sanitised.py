@@ -36,7 +36,7 @@ def run_sanitised(instruction_set, tmp_path):
     # The sanitiser must come first, and needs the C++ library in place to see ONNX Runtime's exceptions.
     preloaded = " ".join(map(compilers_library, ["libasan.so", "libstdc++.so"]))
     variables = {SANITISED: str(tmp_path), "LD_PRELOAD": preloaded, "ASAN_OPTIONS": "detect_leaks=0"}
-    tests = HERE / "test_products.py", HERE / "test_mixers.py", HERE / "test_plans.py"
+    tests = [HERE / f"test_{name}.py" for name in ("products", "mixers", "plans", "texts")]
     command = [sys.executable, "-m", "pytest", "-x", "--capture=sys", "-k", instruction_set, *tests]
     ran = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr[:4000] + ran.stdout[-4000:]
