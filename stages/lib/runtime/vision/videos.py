@@ -140,6 +140,10 @@ def _opened(source: VideoSource) -> Iterator[tuple[Any, Any]]:
                 raise InputError(f"{name} is damaged, or has no picture track.")
             if stream.codec_context is None or stream.codec_context.name not in _CODECS:
                 raise InputError(f"{name} is in a codec that is not supported. Convert it to H.264.")
+            if not stream.height * stream.width:  # FFmpeg may withhold a size that is past its limit.
+                raise InputError(
+                    f"{name} is damaged, or has more than {MAX_FRAME_PIXELS:,} pixels in a frame."
+                )
             yield container, stream
     except InputError:
         raise
