@@ -36,13 +36,16 @@ _MOST_CHOSEN = 32
 def join_into_plans(graph: GraphProto) -> None:
     """Replace our operators, and the small ones between them, with as few plans as the other nodes allow."""
     constants = {node.output[0]: node for node in graph.node if node.op_type == "Constant"}
+    given = {port.name: port.type.tensor_type.elem_type for port in graph.input}
+    given |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    given |= {name: node.attribute[0].t.data_type for name, node in constants.items()}
     types: dict[str, int] = {}
     phase_of: dict[str, int] = {}
     crossing = {port.name for port in graph.output}
     phases: dict[int, list[NodeProto]] = defaultdict(list)
     # The phases take turns: the even ones are ONNX Runtime's, and each odd one is a plan.
     for node in graph.node:
-        is_step = node.domain == OPERATOR_SET or _has_stand_in(node, types, constants)
+        is_step = node.domain == OPERATOR_SET or _has_stand_in(node, types, given, constants)
         phase = max((phase_of.get(name, 0) for name in reads(node)), default=0)
         phase += phase % 2 != is_step
         phases[phase].append(node)
@@ -59,8 +62,8 @@ def join_into_plans(graph: GraphProto) -> None:
     graph.node.extend(nodes)
     # ONNX Runtime cannot infer the types of a plan's outputs.
     declared = {port.name for port in (*graph.output, *graph.value_info) if port.type.tensor_type.elem_type}
-    given = (name for name in types if name in crossing and name not in declared)
-    graph.value_info.extend(helper.make_tensor_value_info(name, types[name], None) for name in given)
+    outputs = (name for name in types if name in crossing and name not in declared)
+    graph.value_info.extend(helper.make_tensor_value_info(name, types[name], None) for name in outputs)
 
 
 def operators_of(node: NodeProto) -> list[str]:
@@ -71,12 +74,20 @@ def operators_of(node: NodeProto) -> list[str]:
     return [named[f"{index}.operator"].s.decode() for index in range(named["steps"].i)]
 
 
-def _has_stand_in(node: NodeProto, types: Mapping[str, int], constants: Mapping[str, NodeProto]) -> bool:
-    """Say whether the library has the node's operator, and the node works on floats that a step gave."""
+def _has_stand_in(
+    node: NodeProto, types: Mapping[str, int], given: Mapping[str, int], constants: Mapping[str, NodeProto]
+) -> bool:
+    """Say whether the library has the node's operator, and the node works on floats that a step gave.
+
+    `types` has the types of the steps' results, and `given` those of the graph's inputs and constants.
+    """
     if node.domain or (allowed := STAND_INS.get(node.op_type)) is None:
         return False
-    for given in node.attribute:
-        if given.name not in allowed or allowed[given.name] not in (_ANY, given.i):
+    if any(each.name not in allowed or allowed[each.name] not in (_ANY, each.i) for each in node.attribute):
+        return False
+    if node.op_type in ("Gather", "CumSum"):  # ONNX also lets these take int32.
+        index = node.input[1]
+        if types.get(index, given.get(index)) != TensorProto.INT64:
             return False
     if node.op_type == "TopK":
         k = constants.get(node.input[1])

@@ -122,8 +122,10 @@ def test_only_a_node_that_the_library_lacks_divides_a_plan():
         node("Softmax", "a", "d", axis=0),
         node("Shape", "a", "shape"),
         node("Mul", "shape shape", "integers"),
+        constant("columns", np.int32([1, 0])),
+        node("Gather", "a columns", "reordered"),
         ours("Cos", "c", "e"),
         node("Add", "d e", "y"),
     ]
-    expected = [["Add"], ["Sin", "Mul", "Shape"], ["If"], ["Softmax"], ["Mul"], ["Cos", "Add"]]
+    expected = [["Add"], ["Sin", "Mul", "Shape"], ["If"], ["Softmax"], ["Mul"], ["Gather"], ["Cos", "Add"]]
     assert plans_of(nodes, "y", "integers") == expected
