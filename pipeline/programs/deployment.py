@@ -66,7 +66,7 @@ Environment=PIPELINE_CACHE=%C/pipeline-%i OPTIONS=
 EnvironmentFile=-/etc/pipeline/%i.env
 ExecStart=/opt/pipeline/%i/venv/bin/python -m pipeline serve --program /opt/pipeline/%i{program} $OPTIONS
 # After a new pack has been renamed into place, `systemctl reload` serves it and drops no request.
-ExecReload=kill -USR1 $MAINPID
+ExecReload=/bin/sh -c 'kill -USR1 $MAINPID'
 DynamicUser=yes
 CacheDirectory=pipeline-%i
 Restart=on-failure

@@ -164,7 +164,7 @@ def test_a_locked_sweep_is_one_pack_with_each_set_of_weights_once(cli, tmp_path)
         pipeline.load_program(out)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_exports_that_differ_only_in_their_graphs_share_weights_and_compile_apart(cli, sdk, tmp_path):
     sweep = ("-m", "model=llama", "hw=ai100", *SMALL, "full_batch_size=null,2")
     builds = cli("pack", *sweep, "--out", tmp_path / "pack", "--json").json["builds"]

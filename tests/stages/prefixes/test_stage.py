@@ -9,11 +9,14 @@ import pytest
 
 import pipeline
 from pipeline.server.access import Access
+from stages.lib.runtime.runners.pages import PageRunner
 from stages.lib.targets.cpu.library import choose_kernels
 from tests.pipeline.server.qwen import write_checkpoint
 from tests.pipeline.server.running import in_thread
 from tests.pipeline.test_privacy import pushed_stages
 from tests.pipeline.toy import having
+from tests.support.adapters import write_adapter
+from tests.support.checkpoints import miniature
 
 SMALL = ("prefill_seq_len=16", "ctx_len=256")
 LLAMA = ("model=llama", *SMALL)
@@ -46,7 +49,7 @@ def first_answer(program):
         for x in (True, False)
     )
     assert (first.token_ids, whole.cached_tokens) == (whole.token_ids, 0)
-    margin = 0 if program.sequences.allocator.takes_tentative else 2e-3  # Only pages give the same bits.
+    margin = 0 if isinstance(program.sequences.runner, PageRunner) else 2e-3  # Only pages give the same bits.
     chosen, expected = ([each.logprob for each in output.logprobs] for output in (first, whole))
     assert chosen == pytest.approx(expected, abs=margin, rel=0)
     return first.cached_tokens
@@ -58,8 +61,8 @@ def first_answer(program):
     [
         (("model=qwen3_5_moe", "model.layers=3"), "auto"),
         (("model=gemma3_text",), "auto"),
-        (("model=llama",), "stock"),
-        pytest.param(("model=qwen3_5_moe", "mode=disaggregated"), "stock", marks=further),
+        pytest.param(("model=llama",), "stock", marks=further),
+        pytest.param(("model=qwen3_5_moe", "model.layers=3", "mode=disaggregated"), "stock", marks=further),
         pytest.param(("model=gemma3_text", "hw.fp16_kv_cache=true"), "stock", marks=further),
         pytest.param(("model=gpt_oss", "hw.fp16_kv_cache=true", "precision=int4"), "auto", marks=further),
         pytest.param(("model=mamba2",), "auto", marks=further),
@@ -78,7 +81,12 @@ def test_a_fresh_program_starts_from_it_whatever_its_sizes(pack, model, kernels)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "model", [("model=llama",), pytest.param(("model=qwen3_5_moe", "mode=disaggregated"), marks=further)]
+    "model",
+    [
+        ("model=llama",),
+        pytest.param(("model=qwen3_5_moe", "model.layers=3", "mode=disaggregated"), marks=further),
+        pytest.param(("model=qwen3_5_moe", "model.layers=3", "speculation.method=lookup"), marks=further),
+    ],
 )
 def test_a_card_starts_from_it_and_the_host_does_not(pack, sdk, model):
     sdk.plug_in()
@@ -137,6 +145,14 @@ def test_state_from_other_weights_is_refused_and_not_used_even_with_new_checksum
     (ours / "SHA256SUMS").write_text("".join(sums))
     with pipeline.load_program(ours) as program:
         assert ("from other weights" in program.notes[-1], first_answer(program)) == (True, 0)
+
+
+@pytest.mark.slow
+def test_a_request_with_an_adapter_never_starts_from_it(pack, tmp_path):
+    write_adapter(miniature("llama", tmp_path), "tuned")
+    with pipeline.load_program(pack(*LLAMA, "model.adapters={tuned: tuned}")) as program:
+        assert program.generate(PROMPT, adapter="tuned", max_new_tokens=1).outputs[0].cached_tokens == 0
+        assert first_answer(program) == program.prefixes["agent.json"]
 
 
 def test_only_a_file_whose_tokens_changed_is_prefilled_again(build):
