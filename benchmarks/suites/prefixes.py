@@ -17,7 +17,7 @@ from benchmarks.suites.release import WORK
 from benchmarks.suites.serving import HOST, server
 from stages.lib.probes import prose
 
-PREFIX_TOKENS, REPEATS = 2000, 5
+PREFIX_TOKENS, REPEATS = 2000, 3
 _TEMPLATE_TOKENS = 4
 """SmolLM2's template puts this many around a system prompt."""
 QUESTION = {"role": "user", "content": "What is this text about?"}
