@@ -1,7 +1,7 @@
 """Runs one uncached, unpadded pass of transformers over every probe, and watches inside its layers."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -22,9 +22,8 @@ from stages.lib.probes.reference_model import ReferenceModel
 from stages.lib.probes.statistics import relative_error
 from stages.lib.uses.generate.outputs import hidden_name, route_names
 
-_PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"}
-_LARGEST_WIDENED = 1 << 26
-"""A larger operand, such as a whole stack of experts, would take too much memory in float64."""
+_TWINS = 3
+"""One token can decide a model's noise, and then a single draw of it is often ten times too small."""
 
 
 class Route(NamedTuple):
@@ -42,7 +41,7 @@ class Route(NamedTuple):
 class TopKs(TorchFunctionMode):
     """Records each top-k. Given `forced` routes, it makes each take the next of those instead."""
 
-    def __init__(self, forced: deque[Route] | None = None) -> None:
+    def __init__(self, forced: Iterator[Route] | None = None) -> None:
         super().__init__()
         self._forced = forced
         self.routes: list[Route] = []
@@ -51,22 +50,11 @@ class TopKs(TorchFunctionMode):
         if func not in (torch.topk, torch.Tensor.topk):
             return func(*args, **kwargs or {})
         if self._forced is not None:
-            chosen = torch.tensor(self._forced.popleft().chosen)
+            chosen = torch.tensor(next(self._forced).chosen)
             return torch.return_types.topk((args[0].gather(-1, chosen), chosen))
         result = func(*args, **kwargs or {})
         self.routes.append(Route(result.indices.numpy().copy(), args[0].numpy().copy()))
         return result
-
-
-class WideProducts(TorchFunctionMode):
-    """Works out each matrix product in float64, and rounds its result to float32 once."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", None) in _PRODUCTS and not kwargs:
-            operands = [arg for arg in args if arg is not None]
-            if all(x.dtype == torch.float32 and x.numel() <= _LARGEST_WIDENED for x in operands):
-                return func(*(operand.double() for operand in operands)).float()
-        return func(*args, **kwargs or {})
 
 
 @dataclass(frozen=True)
@@ -74,15 +62,28 @@ class _Call:
     """One run of the model over a probe."""
 
     probe: Probe
-    is_twin: bool = False
-    """Whether it repeats an earlier call with products in float64, to show how much rounding matters."""
-    routes: deque[Route] = field(default_factory=deque)
-    """What the earlier call's routers chose, which its twin must follow."""
+    routes: list[Route] = field(default_factory=list)
+    """What its routers chose."""
     outputs: dict[str, np.ndarray] = field(default_factory=dict)
-    """The earlier call's logits and image features, with which its twin compares its own."""
+    """Its logits and image features."""
 
 
-_CALL: ContextVar[_Call] = ContextVar("call")
+class _Twin:
+    """Repeats a call on inputs that differ in their last bit, so that every rounding falls anew.
+
+    It follows the call's routes, and its outputs are compared with the call's.
+    """
+
+    def __init__(self, call: _Call, seed: int) -> None:
+        self.probe, self.routes, self.outputs = call.probe, iter(call.routes), call.outputs
+        self._random = torch.Generator().manual_seed(seed)
+
+    def nudged(self, values: torch.Tensor) -> torch.Tensor:
+        """Move each float at random to one of its two neighbours, or leave it."""
+        return values.nextafter(values * torch.randint(3, values.shape, generator=self._random))
+
+
+_CALL: ContextVar[_Call | _Twin] = ContextVar("call")
 """The call that is running. Each paused call has a context of its own."""
 
 
@@ -104,14 +105,16 @@ class Pass(ExitStack):
         self._reference, self._probes, self._vision, self._keep = reference, probes, vision, keep
         self._seen: dict[str, ByProbe] = defaultdict(dict)
         firsts = [_Call(probe) for probe in probes]
-        # Images are long, so the smallest stands for them all.
-        repeated = [c for c in firsts if not c.probe.grids] + [c for c in firsts if c.probe.grids][:1]
-        twins = [_Call(call.probe, True, call.routes, call.outputs) for call in repeated if keep]
+        # Images are long, so one run of the smallest stands for them all.
+        repeated = [c for c in firsts if not c.probe.grids] * _TWINS + [c for c in firsts if c.probe.grids][
+            :1
+        ]
+        twins = [_Twin(call, seed) for seed, call in enumerate(repeated) if keep]
         self.calls: list[Callable[[], None]] = [partial(self._forward, call) for call in (*firsts, *twins)]
         self.logits: ByProbe = {}
         """The logits at each probe's kept positions."""
         self.noise = 0.0
-        """The largest `relative_error` between a call and its twin."""
+        """The largest `relative_error` between a call and a twin."""
 
     def __enter__(self) -> Self:
         if self._keep:
@@ -124,10 +127,12 @@ class Pass(ExitStack):
                 )
         return self
 
-    def _forward(self, call: _Call) -> None:
+    def _forward(self, call: _Call | _Twin) -> None:
         probe, inputs = call.probe, {}
         if self._vision and probe.grids:
             inputs = _image_inputs(probe, self._vision)
+            if isinstance(call, _Twin):
+                inputs["pixel_values"] = call.nudged(inputs["pixel_values"])
         token = _CALL.set(call)
         try:
             logits = self._reference.logits([probe.token_ids], probe.kept, **inputs)[0]
@@ -139,8 +144,12 @@ class Pass(ExitStack):
     def _layer(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (call := _CALL.get(None)) is None:
             return forward(*args, **kwargs)
-        if call.is_twin:
-            with TopKs(call.routes), WideProducts():
+        if isinstance(call, _Twin):
+            if index == 0 and args:
+                args = call.nudged(args[0]), *args[1:]
+            elif index == 0:
+                kwargs["hidden_states"] = call.nudged(kwargs["hidden_states"])
+            with TopKs(call.routes):
                 return forward(*args, **kwargs)
         tokens, hidden = len(call.probe.token_ids), args[0] if args else kwargs.get("hidden_states")
         if self._reference.layerwise and hidden is not None and hidden.shape[:-1] == (1, tokens):
@@ -154,19 +163,17 @@ class Pass(ExitStack):
         return result
 
     def _tower(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        call = _CALL.get()
-        with WideProducts() if call.is_twin else ExitStack():
-            result = forward(*args, **kwargs)
+        call, result = _CALL.get(), forward(*args, **kwargs)
         for name, features in image_features(result).items():
             array = features.numpy()
             self._compare(call, name, array)
-            if not call.is_twin:
+            if isinstance(call, _Call):
                 self._see(call, name, array)
         return result
 
-    def _compare(self, call: _Call, name: str, array: np.ndarray) -> None:
-        if call.is_twin:
-            errors = relative_error(call.outputs.pop(name), array)
+    def _compare(self, call: _Call | _Twin, name: str, array: np.ndarray) -> None:
+        if isinstance(call, _Twin):
+            errors = relative_error(call.outputs[name], array)
             self.noise = float(errors.max(initial=self.noise, where=np.isfinite(errors)))
         else:
             call.outputs[name] = array
