@@ -56,13 +56,8 @@ def expected(content, tmp_path_factory):
     )
     + [
         pytest.param(*cell, marks=pytest.mark.exhaustive)
-        # Hexagon's emulator computes in fp16, where a near-tie can send a token to another expert.
-        for cell in [
-            ("qwen3_vl_moe", "gpu"),
-            ("qwen3_5_moe", "gpu"),
-            ("qwen3_vl", "hexagon"),
-            ("qwen3_5", "hexagon"),
-        ]
+        # In Hexagon's fp16, a near-tie can change an expert, and Qwen3.5's miniature drifts even on text.
+        for cell in [("qwen3_vl_moe", "gpu"), ("qwen3_5_moe", "gpu"), ("qwen3_vl", "hexagon")]
     ],
 )
 @pytest.mark.slow

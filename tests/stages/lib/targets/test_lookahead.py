@@ -132,7 +132,6 @@ def test_a_build_validates_with_its_images(request, build, checkpoint, model_typ
     if needed := {"gpu": "adapter", "hexagon": "compiler"}.get(target):
         request.getfixturevalue(needed)
     built = build(f"model={checkpoint(model_type)}", *TARGETS.get(target, [f"hw={target}"]), *SHAPES)
-    print(built.validation["summary"])
     assert "an image of every compiled size" in built.validation["covered"]
 
 
