@@ -129,5 +129,5 @@ def test_a_hostile_client_is_answered_in_capped_memory_and_so_are_others(capped,
 
 
 def test_a_short_soak_loses_no_slot(server):
-    outcomes = soak(server, requests=60, seed=0)
+    outcomes = soak(server, requests=80, seed=0)
     assert outcomes.keys() == {"answered", "dropped", "refused"}

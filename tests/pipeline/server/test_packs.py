@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import threading
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import pytest
 
@@ -17,6 +18,7 @@ from pipeline.server.limits import Limits
 from stages.errors import InputError
 from stages.lib.ir.interface import WEIGHTS_FILE
 from tests.pipeline.server.running import PATIENCE_S, as_command, serving, wait_until
+from tests.pipeline.server.soak import PATHS_BY_USE, replace_pack, soak
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import miniature
 
@@ -129,3 +131,26 @@ def test_a_request_under_way_ends_on_the_old_program_while_new_ones_get_the_new(
         assert other in deployment.models
         with pytest.raises(InputError, match="closed"):
             old.program.generate([[5]])
+
+
+@pytest.mark.slow
+def test_three_packs_share_a_mixed_load_and_one_is_replaced_midway(cli, packs, text_model, tmp_path):
+    for use in ("embed", "rerank"):
+        assert cli("pack", f"model={text_model(f'{use}/bert')}", "--out", tmp_path / use).status == 0
+    (live := tmp_path / "chat").symlink_to(packs / "0")
+    programs = [f"--program={name}={tmp_path / name}" for name in ("chat", "embed", "rerank")]
+    with (
+        (tmp_path / "log").open("w") as log,
+        as_command("serve", *programs, "ctx_len=256", "--log-format=json", stderr=log) as server,
+    ):
+        before = answer(server)
+        outcomes = soak(server, 120, seed=0, midway=partial(replace_pack, server, live, packs / "1"))
+        after = answer(server)
+        assert isinstance(after, str) and after != before and answer(server, "embed") == 400
+    lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines() if line.startswith("{")]
+    answered = [
+        (line["model"], line["path"]) for line in lines if line.get("status") == 200 and "model" in line
+    ]
+    paths = {(use.replace("generate", "chat"), path) for use, own in PATHS_BY_USE.items() for path in own}
+    assert {*answered} == paths and len(answered) >= outcomes["answered"]
+    assert sum(line["message"].startswith("Closed ") for line in lines) == 1
