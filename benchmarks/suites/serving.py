@@ -132,7 +132,7 @@ def serving() -> Iterator[Figure]:
                 )
             work = f"SmolLM2 int4, served to {CLIENTS} clients"
             mine, other = ([each.tokens_per_s for each in side] for side in rounds)
-            yield Figure(work, "tokens/s", mine, "llama.cpp", other, at_least=1.3)
+            yield Figure(work, "tokens/s", mine, "llama.cpp", other, at_least=2)
             mine, other = ([each.ttft_ms for each in side] for side in rounds)
             yield Figure(f"{work}: TTFT", "ms", mine, "llama.cpp", other, at_most=1)
 
