@@ -17,6 +17,7 @@ INLINE void read_group(const Row *row, int64_t number, const bool is_whole, Grou
             count = is_whole ? GROUP_SIZE : smaller_of(row->width - first, row->group_size);
     UNROLLED_FOR (int v = 0; v < GROUP_VECTORS; v++) {
         int64_t at = first + v * LANES, left = count - v * LANES;
+        __builtin_prefetch(row->values + row->width + at);  // Another core may have written the next token.
         x[v] = load_some(row->values + at, left);
         if (row->norm) x[v] = x[v] * row->factor * load_some(row->norm + at, left);
     }

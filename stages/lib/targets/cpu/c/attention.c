@@ -87,12 +87,26 @@ static void take_token(const Attention *self, const Span *span, int64_t token) {
     }
 }
 
+// Another core may have written a token's row.
+INLINE void ask_for_row(const Tensor *tensor, int64_t token, int64_t offset, int64_t width) {
+    prefetch((const uint8_t *)(row_of(tensor, token) + offset), divide_up(4 * width, CACHE_LINE));
+}
+
 static void take_tokens(const void *work, int64_t first, int64_t end) {
     const Attention *self = work;
     for (const Span *span = self->spans.each; span < self->spans.each + self->spans.count; span++)
         for (int64_t token = larger_of(first, span->first);
-             token < smaller_of(end, span->first + span->count); token++)
+             token < smaller_of(end, span->first + span->count); token++) {
+            const Attributes *attributes = self->attributes;
+            if (token + 1 < end) {
+                ask_for_row(self->query, token + 1, attributes->query_offset,
+                            attributes->heads * self->width);
+                ask_for_row(self->key, token + 1, attributes->key_offset, attributes->kv_heads * self->width);
+                ask_for_row(self->value, token + 1, attributes->value_offset,
+                            attributes->kv_heads * self->width);
+            }
             take_token(self, span, token);
+        }
 }
 
 static Gathered *gathered_by(const Attention *self, const Share *share, int64_t q) {

@@ -4,6 +4,7 @@ enum { LANES = 8, QUADS = 2, FEW_COLUMNS = 8, TOKEN_TILE = 4, STRIP_VECTORS = 2 
 typedef float Floats __attribute__((vector_size(32)));
 typedef int32_t Ints __attribute__((vector_size(32)));
 
+#define VECTOR_REGISTER "x"
 // Every processor with these two also has F16C.
 #define PROCESSOR_HAS_INSTRUCTIONS (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
 

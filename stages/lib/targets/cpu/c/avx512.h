@@ -4,6 +4,7 @@ enum { LANES = 16, QUADS = 4, FEW_COLUMNS = 20, TOKEN_TILE = 6, STRIP_VECTORS = 
 typedef float Floats __attribute__((vector_size(64)));
 typedef int32_t Ints __attribute__((vector_size(64)));
 
+#define VECTOR_REGISTER "v"
 #define PROCESSOR_HAS_INSTRUCTIONS                                                 \
     (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && \
      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))

@@ -154,6 +154,14 @@ static const Tensor *tensor_of(Call *call, int64_t number) {
     return &call->values[number]->tensor;
 }
 
+// The weights that were read since the last run have pushed the coming steps out of the caches.
+INLINE void ask_for_steps(const Plan *plan, const Step *next) {
+    if (next == plan->steps + plan->step_count) return;
+    for (int input = 1; input < MOST_INPUTS; input++)
+        if (next->inputs[input].data) __builtin_prefetch(next->inputs[input].shape);
+    prefetch((const uint8_t *)(next + 1), divide_up(sizeof *next, CACHE_LINE));
+}
+
 static void run_step(Call *call, const Step *step) {
     Tensor inputs[MOST_INPUTS];
     memcpy(inputs, step->inputs, sizeof inputs);
@@ -162,8 +170,7 @@ static void run_step(Call *call, const Step *step) {
         inputs[input] = *tensor_of(call, step->variables[index].value);
         require(call, takes(step, input, inputs[input].type), "An operator's input has the wrong type.");
     }
-    // The weights that were read since the last run have pushed the steps out of the caches.
-    prefetch((const uint8_t *)(step + 1), divide_up(sizeof *step, CACHE_LINE));
+    ask_for_steps(call->plan, step + 1);
     call->step = step, call->next_result = step->first_result;
     step->operator->compute(call, &step->attributes, inputs + 1);
     require(call, call->next_result == step->end_result, "An output is missing.");

@@ -43,7 +43,7 @@ static Token token_at(const Recurrence *self, int64_t at, int64_t head) {
 }
 
 // A token's tensors lie far from those of the one before it, so the processor would not fetch them in time.
-static void ask_for_token(const Recurrence *self, Token token, int64_t column, float *result) {
+INLINE void ask_for_token(const Recurrence *self, Token token, int64_t column, float *result) {
     for (int64_t i = 0; i < self->key_width; i += CACHE_LINE / 4)
         __builtin_prefetch(token.query + i), __builtin_prefetch(token.key + i);
     for (int64_t i = column; i < column + STRIP; i += CACHE_LINE / 4)

@@ -166,20 +166,23 @@ INLINE float confine(float *scores, int32_t keys, int32_t first, int32_t last, f
 // work.
 static void weigh(const Queries *self, const Block *block, float scores[][KEY_BLOCK], void *gathered,
                   float factors[][2]) {
-    const int64_t count = self->count, keys = block->keys;
+    const int64_t count = self->count, keys = divide_up(block->keys, STRIP) * STRIP;
     float tops[QUERY_BLOCK], totals[QUERY_BLOCK];
     for (int64_t q = 0, position = self->first / self->group; q < count; position++) {
         int64_t first = horizon(self->attributes, position) - block->start,
-                last = last_seen(self, q) - block->start,
+                last = smaller_of(last_seen(self, q) - block->start, block->keys - 1),
                 end = smaller_of((position + 1) * self->group - self->first, count);
         for (; q < end; q++) tops[q] = confine(scores[q], keys, first, last, self->attributes->softcap);
     }
     for (int64_t q = 0; q < count; q++) {
         Floats total = {0}, top = splat(tops[q]);
-        for (int32_t key = 0; key < keys; key += LANES) {
-            Floats weight = exponential(load(scores[q] + key) - top);
-            store(scores[q] + key, weight);
-            total += weight;
+        for (int32_t key = 0; key < keys; key += STRIP) {
+            Strip weights;
+            UNROLLED_FOR (int v = 0; v < STRIP_VECTORS; v++)
+                weights[v] = load(scores[q] + key + v * LANES) - top;
+            exponentiate(weights, STRIP_VECTORS);
+            UNROLLED_FOR (int v = 0; v < STRIP_VECTORS; v++)
+                store(scores[q] + key + v * LANES, weights[v]), total += weights[v];
         }
         totals[q] = sum_of(total);
     }

@@ -19,6 +19,8 @@
 //   dot_begin, _step, _end      The exact sum of (weight - middle) * activation over one group, at four
 //                               bytes a lane and step. `start` is -middle * the sum of the activations.
 //   dot_word, dot_join          A step with the same four activations in each lane, and two sums as one.
+//   VECTOR_REGISTER             The constraint by which inline assembly names a vector.
+//   FEW_COLUMNS                 The most columns for which a panel is transposed in the registers.
 //   TOKEN_TILE, STRIP_VECTORS   The sizes of the tiles whose sums fit in the registers.
 #pragma once
 
@@ -133,17 +135,34 @@ INLINE void load_four_columns(const void *tensor, int64_t size, int64_t offset, 
     transpose_within_quads(columns);
 }
 
-// Returns e^x within about one unit in the last place, and exactly 0 below -87.
-INLINE Floats exponential(Floats x) {
-    Floats bounded = at_most(at_least(x, splat(-87)), splat(88));
-    Ints power = nearest(bounded * 1.44269504f);
+// Replaces each x with e^x, within about one unit in the last place, and with exactly 0 below -87. The
+// vectors take turns at each step, since a step must wait for the one before it.
+INLINE void exponentiate(Floats x[], const int count) {
+    Ints power[STRIP_VECTORS];
+    Floats rest[STRIP_VECTORS], series[STRIP_VECTORS];
+    UNROLLED_FOR (int v = 0; v < count; v++) {
+        rest[v] = at_most(at_least(x[v], splat(-87)), splat(88));
+        power[v] = nearest(rest[v] * 1.44269504f);
+        series[v] = splat(1 / 5040.f);
+    }
     // ln 2 is taken off in two parts, of which the first multiplies exactly.
-    Floats rest = fused(to_floats(power), splat(-0.693359375f), bounded);
-    rest = fused(to_floats(power), splat(2.12194440e-4f), rest);
+    static const float parts[] = {-0.693359375f, 2.12194440e-4f};
+    UNROLLED_FOR (int part = 0; part < 2; part++)
+        UNROLLED_FOR (int v = 0; v < count; v++)
+            rest[v] = fused(to_floats(power[v]), splat(parts[part]), rest[v]);
     static const float taylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
-    Floats series = splat(1 / 5040.f);
-    UNROLLED_FOR (int term = 0; term < 7; term++) series = fused(series, rest, splat(taylor[term]));
-    return choose(x < -87, splat(0), series * (Floats)((power + 127) << 23));
+    UNROLLED_FOR (int term = 0; term < 7; term++)
+        UNROLLED_FOR (int v = 0; v < count; v++) {
+            series[v] = fused(series[v], rest[v], splat(taylor[term]));
+            __asm__ volatile("" : "+" VECTOR_REGISTER(series[v]));  // Or the compiler undoes the turns.
+        }
+    UNROLLED_FOR (int v = 0; v < count; v++)
+        x[v] = choose(x[v] < -87, splat(0), series[v] * (Floats)((power[v] + 127) << 23));
+}
+
+INLINE Floats exponential(Floats x) {
+    exponentiate(&x, 1);
+    return x;
 }
 
 // Returns x * sigmoid(sharpness * x), which at a sharpness of 1 is SiLU.
