@@ -37,4 +37,5 @@ prefill: &inherit       # prefill and decode are for mode=disaggregated
   extra_flags: null
   device_ids: null
 decode: *inherit
+head: *inherit          # the draft head of speculation.method=mtp; it takes the cores that the model leaves
 vision: *inherit

@@ -11,10 +11,11 @@ from typing import Any
 
 from stages.errors import UnsupportedError
 from stages.lib.ir.forms import Forms
-from stages.lib.ir.interface import GRAPH_FILE, Interface
+from stages.lib.ir.interface import GRAPH_FILE, HEAD_HIDDEN, Interface
 from stages.lib.ir.lowering import serialised
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.ir.relowering import lower_again
+from stages.lib.ir.relowering import KERNELS_FILE, lower_again
+from stages.lib.ir.weight_spec import HEAD_GRAPH_FILE
 from stages.lib.targets import find_target
 from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.shared.kernels.adapters import with_adapters
@@ -36,7 +37,8 @@ def run(
     known_forms_only = False
     if options.forms is not None:
         dialect = with_adapters(target.dialect(), adapters) if adapters else target.dialect()
-        if (lowered := lower_again(export, dialect, options.forms)) is None:
+        source = HEAD_GRAPH_FILE if options.part.is_draft_head else KERNELS_FILE
+        if (lowered := lower_again(export, dialect, options.forms, source)) is None:
             if adapters:
                 raise UnsupportedError(
                     f"A stage has edited {export / GRAPH_FILE}, so model.adapters cannot be compiled into "
@@ -51,6 +53,11 @@ def run(
             known_forms_only = options.forms.known_only
         (out / target.graph).parent.mkdir(exist_ok=True)
         (out / target.graph).write_bytes(graph)
+    if options.part.is_draft_head and HEAD_HIDDEN not in interface.names:
+        raise UnsupportedError(
+            f"The draft head cannot be built, since {options.target} compiles {export / GRAPH_FILE} as it "
+            "is. Give another speculation.method."
+        )
     spec = ProgramSpec(
         target=options.target,
         part=options.part,

@@ -16,9 +16,9 @@ LIGHT_MEMORY = 200 * MIB
 def prepare_tasks(request: Request) -> list[Task]:
     tasks = []
     for options in request.programs:
-        check = partial(request.target.check_fit, request.facts, options)
+        check = partial(request.target.check_fit, request.facts_of(options.part), options)
         task = _task(options, options.part, check=check, code=request.target_code("prepare"))
-        if request.target.takes_adapters != "compiled" or not options.part.graph.keeps_state:
+        if request.target.takes_adapters != "compiled" or not options.part.holds_sequences:
             task = replace(task, unread=("adapters",))
         if tuning := request.target.tuning_code(options):
             memory = LIGHT_MEMORY + _tuning_bytes(request, options.part)
@@ -54,7 +54,7 @@ def attach_prepare_tasks(request: Request) -> list[Task]:
     tasks = []
     for each in request.programs if request.adapters else ():
         is_compiled = request.vendor_call(each) is not None
-        options = AttachOptions(request.target_name, each.part.graph.keeps_state, is_compiled)
+        options = AttachOptions(request.target_name, each.part.holds_sequences, is_compiled)
         tasks.append(_task(options, each.part, code=request.target_code("prepare")))
     return tasks
 

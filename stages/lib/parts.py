@@ -58,6 +58,13 @@ class Part:
     """How a part that decodes guesses tokens ahead, unless whoever opens the program chooses otherwise."""
     guesses: int = 0
     """How many guesses a decode step is built to check. With 0, the graph has no forms for them."""
+    is_draft_head: bool = False
+    """Whether it runs its graph's draft head, on a target where that is a program of its own."""
+
+    @property
+    def holds_sequences(self) -> bool:
+        """Whether it keeps the state of the model's own sequences."""
+        return self.graph.keeps_state and not self.is_draft_head
 
     @property
     def shares_state(self) -> bool:

@@ -74,6 +74,9 @@ class Request:
         assert self.known_facts is not None, "load has not run"
         return self.known_facts
 
+    def facts_of(self, part: Part) -> ModelFacts:
+        return self.facts.of_draft_head if part.is_draft_head else self.facts
+
     def section(self, stage: str, kind: type[Section]) -> Section:
         """Return the section of the config that a stage owns."""
         settings = getattr(self.config, stage)
@@ -134,7 +137,7 @@ class Request:
 
     @property
     def stateful_parts(self) -> list[Part]:
-        return [part for part in self.parts if part.graph.keeps_state]
+        return [part for part in self.parts if part.holds_sequences]
 
     @property
     def graphs(self) -> list[Graph]:
@@ -197,8 +200,8 @@ class Request:
             comp_ctx_lengths=self.config.comp_ctx_lengths,
             decode_hardware=self._compile_options(reader).hardware if reader else None,
         )
-        options = replace(options, hardware=self.target.fitted(self.facts, options))
-        return replace(options, forms=self.target.forms(self.facts, options))
+        options = replace(options, hardware=self.target.fitted(self.facts_of(part), options))
+        return replace(options, forms=self.target.forms(self.facts_of(part), options))
 
     def _unfitted_options(self, part: Part) -> CompileOptions[Any]:
         """Return those of a part's options that do not depend on the model."""
@@ -209,7 +212,8 @@ class Request:
     @property
     def sizings(self) -> list[Sizing]:
         """What the target calculates of each program. This is empty where programs run on the host."""
-        return [sizing for options in self.programs if (sizing := self.target.sizing(self.facts, options))]
+        found = (self.target.sizing(self.facts_of(options.part), options) for options in self.programs)
+        return [sizing for sizing in found if sizing]
 
     @property
     def form_notes(self) -> list[str]:

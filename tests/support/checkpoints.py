@@ -88,12 +88,9 @@ def resized(model_type, parent, **fields):
     return folder
 
 
-def short_hybrid(parent, model_type="qwen3_5_moe"):
+def short_hybrid(parent, model_type="qwen3_5_moe", kinds=("linear", "full", "linear")):
     """Qwen3.5's miniature at half its depth, where each kind of layer still feeds the other."""
-    layers = {
-        "num_hidden_layers": 3,
-        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-    }
+    layers = {"num_hidden_layers": len(kinds), "layer_types": [f"{kind}_attention" for kind in kinds]}
     text = json.loads(_miniature_files(model_type)["config.json"])["text_config"]
     return resized(model_type, parent, text_config=text | layers)
 

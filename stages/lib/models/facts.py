@@ -1,7 +1,7 @@
 """What is known of a model without importing transformers. The load stage writes it."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from stages.errors import InputError
 from stages.records import Record
@@ -175,6 +175,25 @@ class ModelFacts(Record):
     """The name of what the model is built to do. Formats 1 and 2 could only generate."""
     use_settings: dict[str, Any] = field(default_factory=dict, hash=False)
     """What that use read from the checkpoint, such as how its outputs are pooled."""
+
+    @property
+    def of_draft_head(self) -> Self:
+        """The facts of the draft head as a model of its own: one attention layer between the two matrices."""
+        sizes, layout = self.sizes, self.layout
+        return replace(
+            self,
+            layers=1,
+            vision=None,
+            sizes=replace(
+                sizes,
+                parameters=sizes.head_parameters + sizes.embedding * (1 if sizes.tied else 2),
+                kv_per_token=sizes.kv_per_token // max(layout.attention_layers, 1),
+                recurrent_state=0,
+            ),
+            layout=replace(
+                layout, attention_layers=1, expert_parameters=layout.expert_parameters // self.layers
+            ),
+        )
 
     def check_context(self, ctx_len: int | None) -> None:
         """Refuse a context that is longer than the model's own limit."""

@@ -75,14 +75,20 @@ class Bundle:
     @property
     def stateful_specs(self) -> list[ProgramSpec]:
         """The specs of the programs that keep state. The first prefills, and the last decodes."""
-        found = [spec for spec in self.specs.values() if spec.part.graph.keeps_state]
+        found = [spec for spec in self.specs.values() if spec.part.holds_sequences]
         return sorted(found, key=lambda spec: spec.part.decodes)
 
     @property
     def weight_bytes(self) -> int:
         """About what its weights and those of its companions take."""
         every = (spec for model in (self, *self.companions.values()) for spec in model.specs.values())
-        return round(sum(spec.interface.weights * spec.precision.bytes_per_weight for spec in every))
+        own = (spec for spec in every if not spec.part.is_draft_head)  # A head's count is the model's.
+        return round(sum(spec.interface.weights * spec.precision.bytes_per_weight for spec in own))
+
+    @property
+    def head_spec(self) -> ProgramSpec | None:
+        """The spec of the draft head, where that is a program of its own."""
+        return next((spec for spec in self.specs.values() if spec.part.is_draft_head), None)
 
     @property
     def tower_spec(self) -> ProgramSpec | None:
@@ -90,8 +96,8 @@ class Bundle:
 
     @property
     def main_spec(self) -> ProgramSpec:
-        """The spec that stands for the whole in a heading, which is that of any program but a tower."""
-        return min(self.specs.values(), key=lambda spec: spec.part.graph.is_tower)
+        """The spec that stands for the whole in a heading, which is neither a tower nor a draft head."""
+        return min(self.specs.values(), key=lambda spec: spec.part.graph.is_tower or spec.part.is_draft_head)
 
 
 def adapter_id(name: str | None, names: Sequence[str]) -> int:

@@ -54,6 +54,8 @@ class Span:
     """How many of the last tokens may be dropped again before the next span, as guesses would be."""
     adapter: int = 0
     """The id of the adapter that a sequence has if this span starts it. The base model is 0."""
+    hidden: np.ndarray | None = None
+    """For a draft head, the model's final hidden state before each token."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -63,7 +65,8 @@ class Span:
         following = self.following + len(self) - stop
         tentative = min(self.tentative, stop - start) if stop == len(self) else 0
         if (images := self.images) is None:
-            return Span(self.token_ids[part], None, following, tentative, self.adapter)
+            hidden = None if self.hidden is None else self.hidden[part]
+            return Span(self.token_ids[part], None, following, tentative, self.adapter, hidden)
         is_image, first = images.is_image[part], images.is_image[:start].sum()
         rope = images.rope[:, part] - (images.rope[:, :start].max(initial=-1) + 1)
         rows = slice(first, first + is_image.sum())

@@ -109,7 +109,10 @@ class Target(VendorCompiled[Settings, Hardware], Protocol[Settings, Hardware]):
     longest_chunk: int | None = None
     """The most tokens of a row that one run can take. A larger `prefill_seq_len` shrinks to it."""
     runs_draft_head: bool = False
-    """Whether it prepares `Graph.draft_head` too, and opens that for `PartFiles.is_draft_head`."""
+    """Whether it prepares `Graph.draft_head` too, and opens that for `PartFiles.is_draft_head`.
+
+    Elsewhere a draft head is built only on request, as a part of its own.
+    """
     takes_adapters: Literal["attached", "compiled"] | None = None
     """Whether `attach` alone gives a program `model.adapters`, or they are compiled into its own graph."""
     card_resource: str | None = None

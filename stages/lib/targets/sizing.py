@@ -23,29 +23,33 @@ class RunWork:
 
 @dataclass(frozen=True)
 class Guessing:
-    """Says what speculative decoding can gain at the start of a sequence, if the guesses cost nothing."""
+    """Says what speculative decoding can gain at the start of a sequence."""
 
     guesses: int
     check: RunWork
     """A decode step in which every row checks so many guesses."""
     cost: float
     """The time of that step, in plain steps."""
+    head_cost: float
+    """The time in which a draft head makes those guesses, in plain steps. Other guesses count as free."""
     gains: dict[str, float]
     """The ratio of its tokens per second to a plain step's, by acceptance, as in `70%`."""
 
     @classmethod
-    def of(cls, plain: RunWork, check: RunWork) -> Self:
+    def of(cls, plain: RunWork, check: RunWork, head: RunWork | None) -> Self:
         length = check.tokens // plain.tokens
         cost = length * plain.max_tokens_per_s / check.max_tokens_per_s
-        gains = {f"{share}%": sum((share / 100) ** n for n in range(length)) / cost for share in ACCEPTANCES}
-        return cls(length - 1, check, cost, gains)
+        head_cost = (length - 1) * plain.max_tokens_per_s / head.max_tokens_per_s if head else 0.0
+        tokens = {f"{share}%": sum((share / 100) ** n for n in range(length)) for share in ACCEPTANCES}
+        return cls(length - 1, check, cost, head_cost, {s: n / (cost + head_cost) for s, n in tokens.items()})
 
     @property
     def note(self) -> str:
         gains = ", ".join(f"{gain:.2f} at {share}" for share, gain in self.gains.items())
+        guessing = f"With {self.head_cost:.2f} for the head" if self.head_cost else "If guesses cost nothing"
         return (
             f"A step that checks {self.guesses} guesses (speculation.guesses) is calculated to cost "
-            f"{self.cost:.2f} plain ones. Without the cost of guessing, the gain by acceptance is {gains}."
+            f"{self.cost:.2f} plain ones. {guessing}, the gain by acceptance is {gains}."
         )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from stages.lib.ir.interface import (
     COMP_CTX_LENGTHS,
     FEATURES,
+    HEAD_HIDDEN,
     LOGITS_TO_KEEP,
     LOOKAHEAD,
     LORA_IDS,
@@ -31,6 +32,7 @@ class FeedBuilder:
         inputs = {port.name: port for port in spec.interface.inputs}
         self.has_num_logits = NUM_LOGITS in inputs
         """Whether a run can give the logits of more than each row's last token."""
+        self._hidden_port = inputs.get(HEAD_HIDDEN)
         self._keeps_logits = LOGITS_TO_KEEP in inputs
         self._names_slots = spec.shapes.full_batch_size is not None
         self._slots = spec.shapes.slots
@@ -81,6 +83,10 @@ class FeedBuilder:
         adapters = [Cursor.adapter_for(*chunks.get(row, _IDLE)) for row in batch]
         if self._needs_adapters or any(adapters):
             feeds[LORA_IDS] = np.array(adapters, np.int64)[:, None]
+        if port := self._hidden_port:
+            feeds[HEAD_HIDDEN] = np.zeros((len(batch), seq_len, int(port.shape[-1])), port.dtype)
+            for row, (_, chunk) in chunks.items():
+                feeds[HEAD_HIDDEN][batch.index(row), : len(chunk)] = chunk.hidden
         if self.has_num_logits:
             feeds[NUM_LOGITS] = np.array(num_logits, np.int64)
         if self._keeps_logits:

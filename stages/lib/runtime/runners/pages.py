@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from stages.errors import InputError
-from stages.lib.ir.interface import LOOKAHEAD, LORA_IDS, SEQUENCE_LENGTHS
+from stages.lib.ir.interface import FINAL_HIDDEN, HEAD_HIDDEN, LOOKAHEAD, LORA_IDS, SEQUENCE_LENGTHS
 from stages.lib.ir.paging import LOGIT_TOKENS, PENDING, SLOTS, SPANS, Pool
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.runtime.runners.feeds import FeedBuilder
@@ -54,6 +54,7 @@ class PageRunner(Runner):
     def _run_in_pieces(
         self, spans: Mapping[int, Span], wanted: Mapping[int, int], longest: int
     ) -> dict[int, np.ndarray]:
+        self.hidden = {}
         if self._allocator.moves:
             self.settle()
         if not wanted or all(len(span) <= longest and not span.images for span in spans.values()):
@@ -136,8 +137,13 @@ class PageRunner(Runner):
             feeds[LOOKAHEAD] = np.concatenate([chunk.lookahead for chunk in chunks.values()])[None]
         if self._vision:
             feeds |= self._feeds.images(chunks.values(), first_run=not self._has_run)
-        logits = self._session.run(feeds)["logits"][0]
-        self._has_run = True
+        if previous := [chunk.hidden for chunk in chunks.values() if chunk.hidden is not None]:
+            feeds[HEAD_HIDDEN] = np.concatenate(previous)[None]
+        outputs = self._session.run(feeds)
+        logits, self._has_run = outputs["logits"][0], True
+        if (hidden := outputs.get(FINAL_HIDDEN)) is not None:
+            for slot, (first, count, position, *_) in zip(chunks, rows, strict=True):
+                self.hidden.setdefault(slot, []).append((position, hidden[0, first : first + count].copy()))
         for slot, chunk in chunks.items():
             cursors[slot] = cursors[slot].after(chunk)
             results[slot] = logits[own_logits[slot]]

@@ -35,6 +35,11 @@ class Runner(ABC):
     """Runs tokens through a program, on the state that its allocator has reserved for them."""
 
     limits: StepLimits
+    hidden: dict[int, list[tuple[int, np.ndarray]]]
+    """If the graph gives final hidden states, those of each slot's chunks in the latest `run`.
+
+    Each has its chunk's position, and a row for each token.
+    """
     step_lengths: tuple[int, ...] = (1,)
     """Where shapes are fixed, the numbers of tokens to which a decode step can pad its rows."""
     why_no_guesses = ""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stages.lib.ir.interface import FINAL_HIDDEN
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.states import POSITION_AXIS
 from stages.lib.runtime.runners.feeds import FeedBuilder
@@ -64,6 +65,7 @@ class SlotRunner(Runner):
             self.why_no_guesses = f"on {decode.runner} it needs a build that names a speculation.method"
 
     def run(self, spans: Mapping[int, Span], wanted: Mapping[int, int]) -> dict[int, np.ndarray]:
+        self.hidden = {}
         if self._allocator.moves:
             self._make_moves()
         if not wanted:
@@ -154,14 +156,18 @@ class SlotRunner(Runner):
         feeds = self._feeds.padded(run.batch, by_row, run.seq_len, num_logits)
         if self._spec.interface.vision:
             feeds |= self._feeds.images([by_row[r][1] for r in sorted(by_row)], first_run=not self._has_run)
-        logits = run.session.run(feeds, fetch_state=hand_over)["logits"]
+        outputs = run.session.run(feeds, fetch_state=hand_over)
         self._has_run = True
         results = {}
         for slot, chunk in run.chunks.items():
+            row = rows[slot] - run.batch.start
+            if FINAL_HIDDEN in outputs:
+                own = outputs[FINAL_HIDDEN][row, : len(chunk)].copy()
+                self.hidden.setdefault(slot, []).append((cursors[slot].length, own))
             cursors[slot] = cursors[slot].after(chunk)
             if chunk.tentative and not is_short:  # The graph keeps only a short run's tokens pending.
                 cursors[slot] = cursors[slot]._replace(tentative=0)
-            results[slot] = self._feeds.real_logits(logits[rows[slot] - run.batch.start], len(chunk))
+            results[slot] = self._feeds.real_logits(outputs["logits"][row], len(chunk))
         return results
 
     def _clear(self, rows: list[int]) -> None:

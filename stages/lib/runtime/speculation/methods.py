@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stages.errors import InputError
 from stages.lib.parts import Speculation
 
-HEAD_NEEDS_OUR_KERNELS = "a draft head runs only on our CPU kernels"
+HEAD_NEEDS_OUR_KERNELS = "on cpu a draft head runs only on our kernels"
 _BUILD_WITH = {
     "draft": "a draft. Build it with speculation.model=CHECKPOINT",
     "mtp": "a draft head. Build it with speculation.method=mtp",
@@ -19,6 +19,7 @@ def choose_methods(
     why_not: str,
     *,
     is_paged: bool,
+    has_head_apart: bool,
     has_same_bits: bool,
 ) -> tuple[tuple[str, ...], str]:
     """Return the methods that will guess, and a note for the user if there is one.
@@ -36,7 +37,7 @@ def choose_methods(
         return (), ""
     if method != "lookup" and method not in drafters:
         raise InputError(f"speculation.method={method} needs a program that has {_BUILD_WITH[method]}.")
-    if method == "mtp" and not is_paged:
+    if method == "mtp" and not (is_paged or has_head_apart):
         why_not = HEAD_NEEDS_OUR_KERNELS
     if why_not and not asked:
         return (), f"speculation.method={method} is off here, because {why_not}."
@@ -44,8 +45,8 @@ def choose_methods(
     return (method,), ""
 
 
-def unused_draft(reason: str) -> str:
-    return f"The draft is not used here, because {reason}."
+def unused_draft(reason: str, what: str = "draft") -> str:
+    return f"The {what} is not used here, because {reason}."
 
 
 def check_takes_guesses(method: str, why_not: str, whose: str = "this program") -> None:

@@ -14,10 +14,12 @@ from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
 from stages.lib.runtime.speculation.drafters import Drafter, DraftModel
 from stages.lib.runtime.speculation.guessers import Forced, Lookup
-from stages.lib.runtime.speculation.head import DraftHead, HiddenStates
+from stages.lib.runtime.speculation.head import DraftHead
 from stages.lib.runtime.speculation.methods import check_takes_guesses, choose_methods, unused_draft
 from stages.lib.runtime.speculation.speculator import PaddingSpeculator, Speculator
 from stages.lib.runtime.state.slots import whole_state_bytes
+
+_DRAFTERS = {DRAFT: "draft", "mtp": "draft head"}
 
 
 class Guessing(NamedTuple):
@@ -43,34 +45,42 @@ def open_guessing(
         [name for name in has if has[name]],
         sequences.why_no_guesses,
         is_paged=sequences.is_paged,
+        has_head_apart=bundle.head_spec is not None,
         has_same_bits=bundle.has_same_bits,
     )
     drafter: Drafter | None = None
-    if DRAFT in methods:
-        draft = bundle.companions[DRAFT]
-        facts, own = ModelFacts.read(draft.model), draft.main_spec.resized(options.ctx_len, options.slots)
-        facts.check_context(options.ctx_len)
-        session = program.open_part(own, DRAFT)
+    if method := next((name for name in has if name in methods), None):
+        own, session = _open_drafter(program, method, spec, options)
         with _sharing(budget, spec, own) as share:
             shared = Sequences(spec, sessions[0], sessions[-1], budget - share)
             drafts = Sequences(own, session, session, share)
-        why_not = drafts.why_no_guesses or _why_not_beside(session, sessions[-1])
-        if options.speculation == DRAFT:
-            check_takes_guesses(DRAFT, why_not, "this draft")
+        why_not, what = drafts.why_no_guesses or _why_not_beside(session, sessions[-1]), _DRAFTERS[method]
+        if options.speculation == method:
+            check_takes_guesses(method, why_not, f"this {what}")
         if why_not:
-            methods, note = tuple(m for m in methods if m != DRAFT), unused_draft(why_not)
+            methods, note = tuple(m for m in methods if m != method), unused_draft(why_not, what)
+        elif method == DRAFT:
+            facts, own_facts = program.facts, ModelFacts.read(bundle.companions[DRAFT].model)
+            own_facts.check_context(options.ctx_len)
+            sequences = shared
+            drafter = DraftModel(drafts, facts.vocab_size, own_facts.vocab_size, facts.stop_token_ids)
         else:
-            sequences, stops = shared, program.facts.stop_token_ids
-            drafter = DraftModel(drafts, program.facts.vocab_size, facts.vocab_size, stops)
-    elif "mtp" in methods:
-        model, head = HiddenStates(sessions[-1]), HiddenStates(program.open_part(decode, head=True))
-        with _sharing(budget, spec, spec.draft_head) as share:
-            sequences = model.sequences(spec, budget - share)
-            drafter = DraftHead(head.sequences(spec.draft_head, share), head, model)
+            sequences, drafter = shared, DraftHead(drafts, shared.runner)
     # Every method also takes the tokens that a grammar forces.
     guessers = (Forced, Lookup) if "lookup" in methods else (Forced,)
     kind = PaddingSpeculator if spec.static_shapes else Speculator
     return Guessing(sequences, kind(sequences, guessers, drafter) if methods else None, methods, note)
+
+
+def _open_drafter(
+    program: BaseProgram, method: str, model: ProgramSpec, options: RunOptions
+) -> tuple[ProgramSpec, Session]:
+    bundle = program.bundle
+    if method == DRAFT:
+        own = bundle.companions[DRAFT].main_spec.resized(options.ctx_len, options.slots)
+        return own, program.open_part(own, DRAFT)
+    holder = bundle.head_spec or bundle.stateful_specs[-1]
+    return bundle.head_spec or model.draft_head, program.open_part(holder, head=True)
 
 
 def _why_not_beside(drafter: Session, model: Session) -> str:

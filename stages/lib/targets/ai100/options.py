@@ -82,6 +82,7 @@ class Settings:
     sdk_version: str | None = None
     prefill: ProgramSettings = field(default_factory=ProgramSettings)
     decode: ProgramSettings = field(default_factory=ProgramSettings)
+    head: ProgramSettings = field(default_factory=ProgramSettings)
     vision: ProgramSettings = field(default_factory=ProgramSettings)
 
 
@@ -118,7 +119,11 @@ class Hardware:
 
 def hardware(settings: Settings, part: Part) -> Hardware:
     """Check and return the settings that are compiled into one program."""
-    if part.prefills and part.decodes:
+    if part.is_draft_head:
+        # It takes the cores that the model leaves. An overflow in it can only make a guess wrong.
+        left = settings.cores_per_device - (settings.decode.num_cores or settings.num_cores)
+        settings = replace(settings, num_cores=left or settings.num_cores, mos=None, fp32_nodes=[])
+    elif part.prefills and part.decodes:
         _refuse_split_settings(settings)
     if not part.graph.keeps_state:
         settings = replace(settings, mxint8_kv_cache=False)

@@ -34,8 +34,8 @@ class VllmSettings(Record):
 
 
 def write_vllm_settings(out: Path, export: Path, spec: ProgramSpec, hardware: Hardware) -> None:
-    """Write the settings of a language program. A part without state has none of its own."""
-    if (shapes := spec.shapes) is None:
+    """Write the settings of a language program. Any other part has none of its own."""
+    if (shapes := spec.shapes) is None or spec.part.is_draft_head:
         return
     arguments: dict[str, Any] = {
         "max_num_seqs": shapes.slots,
@@ -78,6 +78,8 @@ def _obstacles(export: Path, spec: ProgramSpec, shapes: Shapes) -> Iterator[str]
     if SEQUENCE_LENGTHS in spec.interface.names:
         original = spec.interface.original_context
         yield f"vLLM sends no lengths for LongRoPE to switch by. Build with ctx_len={original} or less."
+    if spec.interface.draft_head:
+        yield "vLLM runs no draft head, and takes no hidden states. Build with speculation.method=lookup."
     if spec.context.guesses and spec.interface.vision is not None:
         yield "vLLM checks no guesses for a model that takes images. Remove the keys under speculation."
     if LOOKAHEAD in spec.interface.names:

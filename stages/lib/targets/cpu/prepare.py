@@ -12,9 +12,9 @@ from pathlib import Path
 import onnx_ir as ir
 
 from stages.lib.ir.forms import Forms
-from stages.lib.ir.interface import FINAL_HIDDEN, GRAPH_FILE, RETAINED
+from stages.lib.ir.interface import GRAPH_FILE, RETAINED
 from stages.lib.ir.lowering import serialised
-from stages.lib.ir.paging import LOGIT_TOKENS, SPANS
+from stages.lib.ir.paging import SPANS
 from stages.lib.ir.patterns import prune
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.relowering import KERNELS_FILE, lower_again
@@ -61,25 +61,11 @@ def prepare(out: Path, export: Path, spec: ProgramSpec, *, fp16_cache: bool) -> 
             copies = [each.weight for each in WeightTable.read(export).weights if each.weight.for_drafts]
             quick = _lower(export, HEAD_GRAPH_FILE, forms, None, paged=True, copies=copies)
             assert quick is not None
-            for model in (ours, head, quick):
-                _give_final_hidden(model.graph)
             (out / LAYERED_HEAD).write_bytes(finished(head))
             (out / OWN_HEAD).write_bytes(flattened(finished(quick)))
         (out / LAYERED_GRAPH).write_bytes(layered := finished(ours))
         (out / OWN_GRAPH).write_bytes(flattened(layered))
     replace(spec, resizable=True).write(out)
-
-
-def _final_hidden(graph: ir.Graph) -> ir.Value | None:
-    """Return what the tokens that get logits are picked from. It is the final norm's result."""
-    (picking,) = next(port for port in graph.inputs if port.name == LOGIT_TOKENS).consumers()
-    return picking.inputs[0]
-
-
-def _give_final_hidden(graph: ir.Graph) -> None:
-    port = ir.val(FINAL_HIDDEN, ir.DataType.FLOAT, ["batch_size", "seq_len", None])
-    graph.append(ir.node("Identity", [_final_hidden(graph)], outputs=[port], name=FINAL_HIDDEN))
-    graph.outputs.append(port)
 
 
 def _lower_packed(export: Path) -> ir.Model | None:

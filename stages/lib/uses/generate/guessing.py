@@ -29,8 +29,8 @@ def judge_guessing(
     """
     method = harness.decode_spec.part.speculation
     is_asked = method not in ("auto", "off") or (harness.spec.context.guesses > 0 and not harness.is_paged)
-    if method == "mtp":
-        check_takes_guesses(method, "" if harness.is_paged else HEAD_NEEDS_OUR_KERNELS)
+    if method == "mtp" and not (harness.is_paged or harness.head_spec):
+        check_takes_guesses(method, HEAD_NEEDS_OUR_KERNELS)
     if not (is_asked or harness.is_paged):
         return report
     if not (runs_whole or harness.is_paged):

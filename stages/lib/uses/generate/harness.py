@@ -15,7 +15,6 @@ from stages.lib.runtime.bundle import Bundle
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Features, Span, join_features
-from stages.lib.runtime.speculation.head import HiddenStates
 from stages.lib.runtime.vision.tower import compiled_grids, encode_image
 from stages.lib.targets import find_target
 from stages.lib.targets.inspection import Inspection, router_of
@@ -34,7 +33,7 @@ class Harness:
         self._programs, self._reference, self._options = bundle.programs, reference, options.run
         self._target = find_target(options.target)
         self._language = [spec.resized(None, options.run.slots) for spec in bundle.stateful_specs]
-        self._tower = bundle.tower_spec
+        self._tower, self.head_spec = bundle.tower_spec, bundle.head_spec
         self.spec, self.decode_spec = self._language[0], self._language[-1]
         assert self.spec.shapes is not None
         self.shapes = self.spec.shapes
@@ -88,19 +87,17 @@ class Harness:
 
     def head_logits(self, token_ids: Sequence[int], hidden: np.ndarray) -> np.ndarray:
         """Run the draft head in float32 on tokens, each with the model's hidden state for the one before."""
-        spec = self.decode_spec
+        spec = self.head_spec or self.decode_spec.draft_head
         files = replace(self._programs[spec.part.name], is_draft_head=True)
         with closing(
             self._target.open_inspected(files, self._options, Inspection(exact=True)).session
         ) as session:
-            head = HiddenStates(session)
-            sequences, logits = head.sequences(spec.draft_head), []
+            sequences, logits = Sequences(spec, session, session), []
             step = min(_HEAD_CHUNK, sequences.chunk_length)
             for start in range(0, len(hidden), step):
-                head.given = {0: (rows := hidden[start : start + step])}
-                logits.append(
-                    sequences.extend({0: Span(token_ids[start : start + len(rows)])}, "all")[0].copy()
-                )
+                rows = hidden[start : start + step]
+                span = Span(token_ids[start : start + len(rows)], hidden=rows)
+                logits.append(sequences.extend({0: span}, "all")[0].copy())
         return np.concatenate(logits)
 
     def run_trials(

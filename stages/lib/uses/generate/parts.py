@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from stages.lib.ir.interface import (
     COMP_CTX_LENGTHS,
     FEATURES,
+    FINAL_HIDDEN,
     HEAD_HIDDEN,
     LOGITS_TO_KEEP,
     LOOKAHEAD,
@@ -25,6 +26,8 @@ _LANGUAGE = Graph(
         "image_idx_output",
         "batch_index",
         COMP_CTX_LENGTHS,
+        FINAL_HIDDEN,
+        HEAD_HIDDEN,
         LOGITS_TO_KEEP,
         LORA_IDS,
         SEQUENCE_LENGTHS,
@@ -53,6 +56,7 @@ _TOWER = Graph(
 LANG = Part("lang", _LANGUAGE, prefills=True, decodes=True)
 PREFILL = Part("prefill", _LANGUAGE, prefills=True)
 DECODE = Part("decode", _LANGUAGE, decodes=True)
+HEAD = Part("head", _LANGUAGE, prefills=True, decodes=True, is_draft_head=True)
 VISION = Part("vision", _TOWER)
 
 
@@ -62,6 +66,7 @@ def generation_parts(
     *,
     disaggregated: bool,
     has_head: bool = False,
+    head_apart: bool = False,
     guesses: int = 0,
 ) -> tuple[Part, ...]:
     """Return the language half's parts, and then the tower's if the model is built with one."""
@@ -74,6 +79,8 @@ def generation_parts(
         for part in ((PREFILL, DECODE) if disaggregated else (LANG,))
     )
     language = (*earlier, replace(last, speculation=speculation))
+    if has_head and head_apart:
+        language += (replace(HEAD, graph=graph, guesses=guesses),)
     if vision is None:
         return language
     tower = replace(_TOWER, arguments={"tile": vision.tile and vision.tile.shape})

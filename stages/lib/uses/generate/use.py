@@ -47,6 +47,7 @@ class Generate(Use):
             _method(request),
             disaggregated=request.config.mode == "disaggregated",
             has_head=_builds_head(request),
+            head_apart=not request.target.runs_draft_head,
             guesses=_guesses(request),
         )
 
@@ -117,8 +118,6 @@ def _builds_head(request: "Request") -> bool:
         return (
             settings.method == "auto" and not settings.model and is_stored and request.target.runs_draft_head
         )
-    if not request.target.runs_draft_head:
-        raise InputError(f"speculation.method=mtp is not supported on {request.target_name}. Leave it out.")
     if facts is not None and not is_stored:
         raise InputError(
             "speculation.method=mtp needs a whole checkpoint of Qwen3.5 or Qwen3-Next that holds its draft "

@@ -14,9 +14,9 @@ from stages.lib.runtime.scheduling.batcher import Batcher
 from stages.lib.runtime.speculation.drafters import DraftModel
 from stages.lib.runtime.speculation.guessers import Forced, Lookup
 from tests.stages.lib.runtime.serving import drain
-from tests.stages.lib.runtime.speculation.guessing import guesses, oracle, speculator
+from tests.stages.lib.runtime.speculation.guessing import FixedCosts, guesses, oracle, speculator
 from tests.stages.lib.runtime.speculation.test_same_tokens import REQUESTS, completion
-from tests.support.checkpoints import read_tensors, resized, write_tensors
+from tests.support.checkpoints import read_tensors, resized, short_hybrid, write_tensors
 from tests.support.matrices import matrix
 
 SHAPES = ("prefill_seq_len=16", "ctx_len=96", "speculation.method=lookup", "until=compile")
@@ -137,6 +137,22 @@ def test_each_method_gives_the_plain_tokens_alone_and_in_a_changing_batch(opened
     shares = {method: accepted / checked for method, (accepted, checked) in counts.items() if checked}
     assert 0 < shares[0.6] < 0.8 < shares["draft"] and (is_slow or (shares[0.0], shares[1.0]) == (0, 1))
     assert np.mean(identical) > (0.4 if target == "hexagon" else 0.9)
+
+
+@pytest.mark.parametrize(
+    "target", ["ai100", *(pytest.param(t, marks=pytest.mark.exhaustive) for t in ("ai100 split", *FIXTURES))]
+)
+@pytest.mark.slow
+def test_a_head_of_its_own_gives_the_plain_tokens(opened, tmp_path, target):
+    folder = short_hybrid(tmp_path, kinds=("linear", "full"))
+    program = opened(target, f"model={folder} model.vision=false", "speculation.method=mtp")
+    assert program.speculation == ("mtp",)
+    program.speculator.costs = FixedCosts()
+    asked = [LONG | {"count": 8}, LONG | {"prompt": [41], "count": 6, "steps_before": 3}]
+    plain, guessed = (served(program, made, asked) for made in (None, program.speculator))
+    for pair in zip(guessed, plain, strict=True):
+        assert_same_up_to_a_near_tie(*pair, TOLERANCES[target.split()[0]])
+    assert guesses(guessed)[1] > 12
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from stages.errors import InputError
 from stages.lib.models.facts import ModelFacts
+from stages.lib.parts import Part
 from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100.graph.forms import choose_forms
 from stages.lib.targets.ai100.options import MAX_DEVICES, Hardware
@@ -18,7 +19,7 @@ DOCUMENTED_DEVICES = (1, 2, 4, 8, 16)
 def sizing(facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing:
     """Size a program, taking its weights, state and activations to be sliced evenly over its devices."""
     sizes, shapes, hardware = facts.sizes, options.shapes, options.hardware
-    part, prefill, decode, check, state = options.part, None, None, None, 0.0
+    part, prefill, decode, guessing, state = options.part, None, None, None, 0.0
     if part.graph.is_tower:
         weights = float(sizes.vision_parameters * FP16_BYTES)
     else:
@@ -35,6 +36,9 @@ def sizing(facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing:
         prefill = Run(facts, options, rows, shapes.prefill_seq_len) if part.prefills else None
         decode = Run(facts, options, shapes.slots, 1) if part.decodes else None
         check = Run(facts, options, shapes.slots, 1 + part.guesses) if decode and part.guesses else None
+        if decode and check and not part.is_draft_head:
+            head = Run(facts.of_draft_head, options, shapes.slots, 1) if part.speculation == "mtp" else None
+            guessing = Guessing.of(decode.work(), check.work(), head.work() if head else None)
         activations = max(run.activation_bytes() for run in (prefill, decode, check) if run)
     devices = hardware.num_devices
     found = Sizing(
@@ -46,9 +50,9 @@ def sizing(facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing:
         capacity_bytes=round(hardware.device_memory_gib * GIB),
         prefill=prefill.work() if prefill else None,
         decode=decode.work() if decode else None,
-        guessing=Guessing.of(decode.work(), check.work()) if decode and check else None,
+        guessing=guessing,
     )
-    return replace(found, notes=_notes(found, hardware))
+    return replace(found, notes=_notes(found, part, hardware))
 
 
 def _stateless_activation_bytes(facts: ModelFacts, options: CompileOptions[Hardware]) -> int:
@@ -57,8 +61,13 @@ def _stateless_activation_bytes(facts: ModelFacts, options: CompileOptions[Hardw
     return max(2 * heads * rows * length**2 * FP16_BYTES for rows, length in options.whole_inputs(facts))
 
 
-def _notes(found: Sizing, hardware: Hardware) -> tuple[str, ...]:
+def _notes(found: Sizing, part: Part, hardware: Hardware) -> tuple[str, ...]:
     notes = [found.guessing.note] if found.guessing else []
+    if part.speculation == "mtp" and hardware.num_cores == hardware.cores_per_device:
+        notes.append(
+            "The model takes every core of its devices, so its draft head needs a further device. To run "
+            f"both on the same ones, give a smaller hw.num_cores, such as {hardware.num_cores * 3 // 4}."
+        )
     if hardware.chooses_devices and found.fits:
         notes.append(f"The {found.part} program takes hw.num_devices={found.devices}, the fewest that fit.")
     if found.devices not in DOCUMENTED_DEVICES:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ import torch
 from transformers.modeling_layers import MtpLayer
 
 import pipeline
+from stages.lib.ir import relowering
 from stages.lib.ir.weight_table import WeightTable
-from stages.lib.targets.cpu import prepare
 from stages.lib.targets.cpu.library import OWN_HEAD
 from stages.lib.uses.generate import wrappers
 from tests.stages.lib.runtime.speculation.guessing import FixedCosts
@@ -73,10 +74,27 @@ def opened(built, **options):
 def test_most_guesses_of_a_trained_head_are_accepted_from_its_pack(cli, trained, tmp_path):
     asked = f"model={trained}", *SETTINGS, "precision=int8", "speculation.method=mtp"
     assert cli("pack", *asked, "--out", tmp_path / "pack").status == 0
-    assert "the draft head's logits" in json.loads((tmp_path / "pack/validation.json").read_text())["covered"]
     (graph,) = (tmp_path / "pack").rglob(OWN_HEAD)
     assert b"lm_head.weight.draft" in graph.read_bytes()
-    with pipeline.load_program(tmp_path / "pack") as program:
+    assert_most_guesses_accepted(tmp_path / "pack")
+
+
+@pytest.mark.slow
+def test_on_a_card_the_head_is_a_program_on_the_cores_that_the_model_leaves(cli, sdk, trained, tmp_path):
+    sdk.plug_in()
+    card = "hw=ai100", "full_batch_size=2", "hw.num_cores=12", f"hw.sdk_root={sdk.root}"
+    ran = cli(
+        "pack", f"model={trained}", *SETTINGS, *card, "speculation.method=mtp", "--out", tmp_path / "pack"
+    )
+    assert ran.status == 0, ran.stderr
+    assert {"-aic-num-cores=12", "-aic-num-cores=4"} < {word for call in sdk.calls for word in call}
+    assert_most_guesses_accepted(tmp_path / "pack", sdk_root=str(sdk.root))
+    assert any("previous_hidden_states" in names for _, names in sys.modules["qaicrt"].transfers[-20:])
+
+
+def assert_most_guesses_accepted(pack, **options):
+    assert "the draft head's logits" in json.loads((pack / "validation.json").read_text())["covered"]
+    with pipeline.load_program(pack, **options) as program:
         assert program.speculation == ("mtp",)
         # So small a model costs little more than its head, which a clock would soon find out.
         program.speculator.costs = FixedCosts(per_token=0.3, drafting=0.1)
@@ -114,8 +132,8 @@ def skip_the_final_norm(monkeypatch):
     def before_the_norm(graph):
         return next(value for value in find(graph).producer().inputs if value is not None)
 
-    find = prepare._final_hidden
-    monkeypatch.setattr(prepare, "_final_hidden", before_the_norm)
+    find = relowering._final_hidden
+    monkeypatch.setattr(relowering, "_final_hidden", before_the_norm)
 
 
 @pytest.mark.parametrize("plant", [swap_the_inputs, skip_the_final_norm])
@@ -141,7 +159,7 @@ def test_a_quantised_checkpoints_head_is_built(build, trained, tmp_path):
 def test_the_stock_operators_run_without_the_head(build, trained):
     built = build(f"model={trained}", *SETTINGS, "precision=int8", "speculation.method=mtp")
     with opened(built, kernels="stock") as program:
-        assert program.speculation == () and "runs only on our CPU kernels" in program.notes[-1]
+        assert program.speculation == () and "runs only on our kernels" in program.notes[-1]
     with pytest.raises(pipeline.InputError, match="mtp is not supported"):
         opened(built, kernels="stock", speculation="mtp")
 
@@ -152,5 +170,3 @@ def test_a_head_that_is_not_whole_is_set_aside_and_cannot_be_asked_for(build, tr
     assert "it lacks a tensor" in build(f"model={folder}", "until=load").notes[-1]
     with pytest.raises(pipeline.InputError, match="that holds its draft head"):
         build(f"model={folder}", "speculation.method=mtp")
-    with pytest.raises(pipeline.InputError, match="mtp is not supported on gpu"):
-        build(f"model={trained}", "speculation.method=mtp", "hw=gpu")

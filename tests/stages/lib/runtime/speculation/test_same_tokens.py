@@ -150,8 +150,8 @@ def test_the_head_reads_each_token_once_with_the_hidden_state_before_it(opened, 
     tokens = prompt + answer.token_ids
     for at in range(max(seen) - 1):
         program.sequences.extend({0: Span([tokens[at]])})
-        head._own.given = {0: head._models.latest[0][1]}
-        (logits,) = head.sequences.extend({0: Span([tokens[at + 1]])})[0]
+        ((_, hidden),) = program.sequences.runner.hidden[0]
+        (logits,) = head.sequences.extend({0: Span([tokens[at + 1]], hidden=hidden)})[0]
         assert at + 2 not in seen or (logits == seen[at + 2]).all()
     head.clear()
 

@@ -14,7 +14,7 @@ from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.speculation.drafters import DraftModel
 from stages.lib.runtime.speculation.estimates import Costs
 from stages.lib.runtime.speculation.guessers import Guess, Lookup
-from stages.lib.runtime.speculation.head import DraftHead, HiddenStates
+from stages.lib.runtime.speculation.head import DraftHead
 from stages.lib.runtime.speculation.speculator import PaddingSpeculator
 from tests.stages.lib.runtime.serving import TURN_END, drain, least_budget, request, serve, traffic
 from tests.stages.lib.runtime.speculation.guessing import guesses, oracle, speculator
@@ -55,11 +55,11 @@ def test_a_head_follows_requests_that_are_set_aside_and_runs_short_of_memory_its
             return session.run(feeds) | {FINAL_HIDDEN: feeds["input_ids"][..., None]}
 
         session, spec = PagedToySession(kinds), toy_spec("cpu", full_batch_size=3, chunk=9, kinds=kinds)
-        wrapper = HiddenStates(SimpleNamespace(run=run, pools=session.pools))
-        return wrapper.sequences(spec, least_budget(partial(wrapper.sequences, spec))), wrapper
+        opened = partial(Sequences, spec, *[SimpleNamespace(run=run, pools=session.pools)] * 2)
+        return opened(least_budget(opened))
 
-    (sequences, models), (own, wrapper) = tight(kinds), tight(["full"])
-    made = speculator(sequences, drafter=DraftHead(own, wrapper, models))
+    sequences, own = tight(kinds), tight(["full"])
+    made = speculator(sequences, drafter=DraftHead(own, sequences.runner))
     served = traffic(Batcher(sequences, [TURN_END], made), sequences, seed=5, requests=60)
     for each in served:
         assert each.wait().token_ids == alone(each)[: len(each.token_ids)]
