@@ -183,13 +183,18 @@ class Request:
             raise InputError(
                 f"prefill_seq_len is {chunk}, above the ctx_len of {ctx_len}. Lower it, or raise ctx_len."
             )
+        if config.kv_cache_batch_size and not self.target.takes_batch_index:
+            raise InputError(
+                f"kv_cache_batch_size is not supported on {self.target_name}, where hw.state_memory holds "
+                "the prefixes. Remove it."
+            )
         vision = facts.vision if facts else None
         if vision and vision.lookahead and self.target.static_shapes and "prefill_seq_len" in self.defaulted:
             # Tokens that attend to each other must fit one chunk.
             image = max(map(vision.tokens, image_grids(config.image_sizes, vision)))
             chunk = max(chunk, image + -image % _CHUNK_STEP + chunk * vision.attends_across_prompt)
         chunk = min(chunk, ctx_len, self.target.longest_chunk or chunk)
-        return Shapes(config.batch_size, chunk, ctx_len, config.full_batch_size)
+        return Shapes(config.batch_size, chunk, ctx_len, config.full_batch_size, config.kv_cache_batch_size)
 
     def _compile_options(self, part: Part) -> CompileOptions[Any]:
         readers = (other for other in self.parts if other.graph == part.graph and other.decodes)

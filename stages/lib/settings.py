@@ -136,6 +136,7 @@ class Config:
     prefill_seq_len: int
     ctx_len: int
     full_batch_size: int | None = None
+    kv_cache_batch_size: int | None = None
     comp_ctx_lengths: tuple[int, ...] | None = None
     precision: str | None = None
     mode: Literal["combined", "disaggregated"] = "combined"
@@ -149,7 +150,14 @@ class Config:
     memory_gib: float | None = None
 
     def __post_init__(self) -> None:
-        for key in ("batch_size", "prefill_seq_len", "ctx_len", "full_batch_size", "jobs"):
+        for key in (
+            "batch_size",
+            "prefill_seq_len",
+            "ctx_len",
+            "full_batch_size",
+            "kv_cache_batch_size",
+            "jobs",
+        ):
             _check_count(key, getattr(self, key))
         for length in self.comp_ctx_lengths or ():
             _check_count("An entry of comp_ctx_lengths", length)
@@ -168,6 +176,11 @@ class Config:
             raise InputError(
                 f"full_batch_size={self.full_batch_size} prefills one prompt at a time, "
                 f"but batch_size is {self.batch_size}. Set only one of them."
+            )
+        if (slots := self.kv_cache_batch_size) and (self.full_batch_size or slots + 1) > slots:
+            raise InputError(
+                f"kv_cache_batch_size={slots} counts the slots of which full_batch_size run at once. "
+                f"Give full_batch_size={slots} or less."
             )
         if self.executor == "ray" and not self.cache.remote:
             raise InputError("executor=ray passes artifacts through the remote cache. Add cache.remote=URL.")

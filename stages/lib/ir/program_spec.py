@@ -19,11 +19,17 @@ class Shapes:
     prefill_seq_len: int
     ctx_len: int
     full_batch_size: int | None = None
+    kv_cache_batch_size: int | None = None
+
+    @property
+    def rows(self) -> int:
+        """Return the number of sequences that a decode step takes."""
+        return self.full_batch_size or self.batch_size
 
     @property
     def slots(self) -> int:
         """Return the number of sequences that a program keeps state for."""
-        return self.full_batch_size or self.batch_size
+        return self.kv_cache_batch_size or self.rows
 
 
 @dataclass(frozen=True)
@@ -81,13 +87,13 @@ class ProgramSpec(Record):
         if (built := self.shapes) is None:
             return self
         shapes = replace(built, ctx_len=ctx_len or built.ctx_len)
-        if slots not in (None, built.slots):
+        if slots not in (None, built.rows):
             shapes = replace(shapes, batch_size=1, full_batch_size=slots)
         if shapes == built:
             return self
         if not self.resizable:
             raise InputError(
-                f"This program runs only with ctx_len={built.ctx_len} and full_batch_size={built.slots}. "
+                f"This program runs only with ctx_len={built.ctx_len} and full_batch_size={built.rows}. "
                 "Build it again with the sizes that you want. Only a new `cpu` program can be resized."
             )
         shapes = replace(shapes, prefill_seq_len=min(shapes.prefill_seq_len, shapes.ctx_len))

@@ -101,7 +101,7 @@ class Program(BaseProgram):
         self._sessions.callback(self._sequences.runner.close)
         assert spec.shapes is not None
         self.ctx_len = spec.shapes.ctx_len
-        self.slots = self._sequences.slots
+        self.slots = self._sequences.allocator.rows
         """How many prompts are served at once."""
         self.token_capacity = self._sequences.allocator.capacity
         """How many tokens fit at once, over all of them. Requests that share a prefix count it once."""

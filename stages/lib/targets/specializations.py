@@ -39,10 +39,10 @@ def specializations(options: CompileOptions[Any], interface: Interface) -> tuple
 
 
 def _language(shapes: Shapes) -> tuple[Symbols, Symbols]:
-    slots = shapes.full_batch_size
+    slots = shapes.full_batch_size and shapes.slots
     state = {"ctx_len": shapes.ctx_len} | ({"full_batch_size": slots} if slots else {})
     prefill = {"batch_size": 1 if slots else shapes.batch_size, "seq_len": shapes.prefill_seq_len}
-    decode = {"batch_size": slots or shapes.batch_size, "seq_len": 1}
+    decode = {"batch_size": shapes.rows, "seq_len": 1}
     return prefill | state, decode | state
 
 

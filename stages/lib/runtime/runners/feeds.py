@@ -1,6 +1,6 @@
 """Builds the inputs of one run of a language program, in which each sequence takes at most one chunk."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -51,7 +51,7 @@ class FeedBuilder:
         self._filler = int(spec.interface.vision is not None and spec.interface.vision.image_token_id == 0)
 
     def padded(
-        self, batch: range, chunks: Mapping[int, tuple[Cursor, Span]], seq_len: int, num_logits: int
+        self, batch: Sequence[int], chunks: Mapping[int, tuple[Cursor, Span]], seq_len: int, num_logits: int
     ) -> dict[str, np.ndarray]:
         """Return the ids and positions of a batch of rows. A row without a chunk is padding."""
         # Lists are quicker than NumPy for the few numbers of a decode step.

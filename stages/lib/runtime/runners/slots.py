@@ -1,6 +1,6 @@
 """Runs a session that holds its own state, with a row for each slot. Rows of one run are padded alike."""
 
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ _PADDING_PER_SWAP = 8
 
 class _Run(NamedTuple):
     session: Session
-    batch: range
+    batch: Sequence[int]
     """The rows of the state that the run takes."""
     chunks: Mapping[int, Span]
     seq_len: int
@@ -109,11 +109,14 @@ class SlotRunner(Runner):
         }
 
     def _plan(self, spans: Mapping[int, Span], decodable: Container[int]) -> Iterator[_Run]:
-        """Yield the prefill runs, then one decode run for those `decodable` slots that get little text."""
+        """Yield the prefill runs, then the decode runs for those `decodable` slots that get little text."""
         short = {s: span for s, span in spans.items() if len(span) <= self._longest_step and not span.images}
-        steps = {slot: span for slot, span in short.items() if slot in decodable}
+        steps, width = [slot for slot in short if slot in decodable], self._allocator.rows
         # Rows may be swapped here, which has to come before any run is planned on them.
-        decode = [self._decode_run(steps)] if steps else []
+        decode = [
+            self._decode_run({s: short[s] for s in steps[at : at + width]})
+            for at in range(0, len(steps), width)
+        ]
         prompts = {slot: span for slot, span in spans.items() if slot not in steps}
         chunk_length, singly = self._allocator.chunk_length, self._prefills_singly or self._skips_idle_rows
         for group in [{slot: prompts[slot]} for slot in prompts] if singly else [prompts]:
@@ -129,6 +132,10 @@ class SlotRunner(Runner):
         seq_len = max(map(len, tokens.values()))
         if self._spec.static_shapes:
             seq_len = next(length for length in self.step_lengths if length >= seq_len)
+        if (width := self._allocator.rows) < self._allocator.slots:
+            # Padding changes no state, so any other slots can fill the rows that are idle.
+            filled = [*tokens, *(slot for slot in self._all_rows if slot not in tokens)][:width]
+            return _Run(self._decode, filled, tokens, seq_len)
         if not self._skips_idle_rows:
             return _Run(self._decode, self._all_rows, tokens, seq_len)
         batch = self._around(tokens)
@@ -160,7 +167,7 @@ class SlotRunner(Runner):
         self._has_run = True
         results = {}
         for slot, chunk in run.chunks.items():
-            row = rows[slot] - run.batch.start
+            row = run.batch.index(rows[slot])
             if FINAL_HIDDEN in outputs:
                 own = outputs[FINAL_HIDDEN][row, : len(chunk)].copy()
                 self.hidden.setdefault(slot, []).append((cursors[slot].length, own))

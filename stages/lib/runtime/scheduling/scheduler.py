@@ -153,12 +153,16 @@ class RequestScheduler:
 
     def awaits(self, prefix: np.ndarray, key: PrefixKey) -> bool:
         """Say whether a request that may soon get a slot would gain by a snapshot that every scope shares."""
-        for request in islice(self.waiting, _LOOK_AHEAD) if self._free and not self._is_full else ():
+        for request in islice(self.waiting, _LOOK_AHEAD) if self._has_free_row and not self._is_full else ():
             own, reusable = self._key(request), request.reusable
             suits = own._replace(scope=key.scope) == key and starts_with(reusable, prefix)
             if suits and max(self.prefixes.sources(reusable, own).values(), default=0) < len(prefix):
                 return True
         return False
+
+    @property
+    def _has_free_row(self) -> bool:
+        return len(self.running) < self._allocator.rows
 
     def _computed(self, request: ScheduledRequest) -> int:
         return self._allocator.cursors[request.slot].length
@@ -256,7 +260,7 @@ class RequestScheduler:
         return max(coming, default=0) >= max(kept, default=0) + self._allocator.least_shared
 
     def _slot_for(self, request: ScheduledRequest, prefix: np.ndarray) -> int | None:
-        if not self._free:
+        if not self._has_free_row:
             return None
         key, sources = self._key(request), self.prefixes.sources
         usable = sources(prefix, key) | sources(prefix, key._replace(scope=request.call))

@@ -55,6 +55,8 @@ class Allocator(ABC, Generic[Held]):
     def __init__(self, spec: ProgramSpec, kinds: Collection[Kind], slots: int, budget: int) -> None:
         assert spec.shapes is not None
         self.kinds, self.slots, self.budget = kinds, slots, budget
+        self.rows = min(slots, spec.shapes.rows)
+        """The most sequences that run at once. Any further slots only keep snapshots."""
         self.max_length = spec.shapes.ctx_len - 1
         """The most tokens that a slot holds. The last position of the context takes the writes of padding."""
         self.chunk_length = spec.shapes.prefill_seq_len

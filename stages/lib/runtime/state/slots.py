@@ -76,7 +76,7 @@ class SlotAllocator(Allocator[_Copies]):
 
     @property
     def capacity(self) -> int:
-        return self.slots * (self.max_length + 1)
+        return self.rows * (self.max_length + 1)
 
     def extent(self, slot: int) -> int:
         """Return how many of the slot's positions hold something that its sequence or a snapshot needs."""

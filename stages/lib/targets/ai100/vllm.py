@@ -38,7 +38,7 @@ def write_vllm_settings(out: Path, export: Path, spec: ProgramSpec, hardware: Ha
     if (shapes := spec.shapes) is None or spec.part.is_draft_head:
         return
     arguments: dict[str, Any] = {
-        "max_num_seqs": shapes.slots,
+        "max_num_seqs": shapes.rows,
         "max_model_len": shapes.ctx_len,
         "additional_config": {
             "device_group": list(range(hardware.num_devices)),

@@ -86,7 +86,7 @@ class Hexagon(Target[Settings, Hardware]):
         if (shapes := options.shapes) is None:
             return Forms()
         chunk = shapes.prefill_seq_len * (1 if shapes.full_batch_size else shapes.batch_size)
-        tokens, k = chunk if options.part.prefills else shapes.slots, facts.layout.experts_per_token or 1
+        tokens, k = chunk if options.part.prefills else shapes.rows, facts.layout.experts_per_token or 1
         return Forms(
             chunks=options.chunks,
             positions=shapes.ctx_len,

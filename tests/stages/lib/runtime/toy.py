@@ -22,6 +22,7 @@ LAYOUTS = [
     for split in (False, True)
     for shapes in ({}, {"batch_size": 3}, {"full_batch_size": 2})
 ] + [{"target": "paged"}, {"target": "paged", "full_batch_size": 3}]
+LAYOUTS.append({"target": "ai100", "full_batch_size": 2, "kv_cache_batch_size": 5})
 
 
 def describe(layout):
@@ -200,6 +201,7 @@ def toy_spec(
     kinds=("full",),
     chunk=CHUNK,
     ctx_len=CTX_LEN,
+    kv_cache_batch_size=None,
 ):
     rows = ("batch_size", "seq_len")
     features = ("vision_batch_size", "vision_size", HIDDEN)
@@ -221,7 +223,7 @@ def toy_spec(
             Port("image_idx", "int64", (1, 1)),
         ]
     interface = Interface(tuple(inputs), (), VISION if vision else None, 0, 0)
-    shapes = Shapes(batch_size, chunk, ctx_len, full_batch_size)
+    shapes = Shapes(batch_size, chunk, ctx_len, full_batch_size, kv_cache_batch_size)
     options = CompileOptions(target, PARTS[part], "fp32", None, shapes, ((64, 96),))
     variants = specializations(options, interface)
     return ProgramSpec(target, options.part, "fp32", shapes, variants, interface, "", target == "ai100")

@@ -47,6 +47,7 @@ SAMPLES = (
     ),
     Sample("a layer's nodes in fp32", "hw.fp32_nodes=[]", hardware=replace(_PLAIN, finds_fp32_nodes=True)),
     Sample("continuous batching", "full_batch_size=null", shapes=_SLOTS),
+    Sample("more slots than rows", "kv_cache_batch_size=null", shapes=replace(_SLOTS, kv_cache_batch_size=3)),
     Sample("disaggregated serving", "mode=combined", part=tiny_graphs.DECODE_ONLY),
     Sample("several context lengths", "comp_ctx_lengths=[]", comp_ctx_lengths=(64,)),
     Sample(

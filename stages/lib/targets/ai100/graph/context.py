@@ -72,7 +72,7 @@ def fitting_block(facts: ModelFacts, shapes: Shapes, part: Part, copies: int) ->
     """Return the longest block whose scores, mask, keys and values each fit a core's fast memory."""
     layout = facts.layout
     prefill = (1 if shapes.full_batch_size else shapes.batch_size, shapes.prefill_seq_len)
-    runs = [prefill] * part.prefills + [(shapes.slots, 1 + part.guesses)] * part.decodes
+    runs = [prefill] * part.prefills + [(shapes.rows, 1 + part.guesses)] * part.decodes
     score = max(layout.heads * _FP16_BYTES, _INDEX_BYTES)
     vector = layout.kv_heads * copies * max(layout.head_width * _FP16_BYTES, 3 * _INDEX_BYTES)
     per_position = max(rows * max(tokens * score, vector) for rows, tokens in runs)

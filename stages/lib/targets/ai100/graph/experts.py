@@ -18,7 +18,7 @@ def choose_experts(facts: ModelFacts, options: CompileOptions[Hardware]) -> tupl
     shapes = options.shapes
     chunk = shapes.prefill_seq_len * (1 if shapes.full_batch_size else shapes.batch_size)
     runs = {"prefill chunk": chunk} if options.part.prefills else {}
-    runs |= {"decode step": shapes.slots} if options.part.decodes else {}
+    runs |= {"decode step": shapes.rows} if options.part.decodes else {}
 
     cheapest = partial(cheapest_form, count=count, k=k)
     # The compiler would unpack every 4-bit expert beforehand, if none had to be gathered first.
@@ -30,7 +30,7 @@ def choose_experts(facts: ModelFacts, options: CompileOptions[Hardware]) -> tupl
         form, why = cheapest((*plain, *PACKED), chunk), "which is the least work for its chunk"
     else:
         # Packing would make its prefill faster, but no packed program that decodes is known to compile.
-        form = cheapest(plain, shapes.slots * (1 + options.part.guesses // 2))
+        form = cheapest(plain, shapes.rows * (1 + options.part.guesses // 2))
         why = "which is the least work for decoding"
     return form, [_explained(form, why, options.part, runs, count, k)]
 

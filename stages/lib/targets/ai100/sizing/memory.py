@@ -34,10 +34,10 @@ def sizing(facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing:
         state = slot_bytes(facts, options, shapes.ctx_len) * shapes.slots
         rows = 1 if shapes.full_batch_size else shapes.batch_size
         prefill = Run(facts, options, rows, shapes.prefill_seq_len) if part.prefills else None
-        decode = Run(facts, options, shapes.slots, 1) if part.decodes else None
-        check = Run(facts, options, shapes.slots, 1 + part.guesses) if decode and part.guesses else None
+        decode = Run(facts, options, shapes.rows, 1) if part.decodes else None
+        check = Run(facts, options, shapes.rows, 1 + part.guesses) if decode and part.guesses else None
         if decode and check and not part.is_draft_head:
-            head = Run(facts.of_draft_head, options, shapes.slots, 1) if part.speculation == "mtp" else None
+            head = Run(facts.of_draft_head, options, shapes.rows, 1) if part.speculation == "mtp" else None
             guessing = Guessing.of(decode.work(), check.work(), head.work() if head else None)
         activations = max(run.activation_bytes() for run in (prefill, decode, check) if run)
     devices = hardware.num_devices

@@ -64,6 +64,23 @@ def test_state_stays_on_the_named_device(load, sdk):
     }
 
 
+def test_spare_slots_keep_more_conversations_on_the_card_than_run_at_once(load, sdk):
+    def second_turns(*overrides):
+        with load(*HYBRID, "full_batch_size=2", *overrides) as program:
+            asked = [[*range(start, start + 20)] for start in (40, 70, 100, 130)]
+            for _ in range(2):
+                outputs = program.generate(asked, max_new_tokens=3, ignore_stop=True).outputs
+                asked = [[*prompt, *each.token_ids, 9] for prompt, each in zip(asked, outputs, strict=True)]
+            assert program.slots == 2
+            return asked, [each.cached_tokens for each in outputs]
+
+    sdk.plug_in()
+    kept, cached = second_turns("kv_cache_batch_size=4")
+    assert cached == [22] * 4 and not any("past_key" in name for _, names in transfers() for name in names)
+    expected, cached = second_turns()
+    assert kept == expected and 0 in cached
+
+
 def test_an_mxint8_cache_crosses_the_host_once_and_unchanged(load, sdk):
     sdk.plug_in(2)
     combined = tokens(load(*HYBRID, "hw.mxint8_kv_cache=true"), PROMPTS[:1])
