@@ -10,6 +10,7 @@ mos: null               # how many cores share a weight; null leaves it to the c
 depth_first: null       # null is true, except for a program that only prefills
 sub_functions: false    # compile each kind of layer once instead of inlining it
 experts: auto           # gathered, dense or packed; auto chooses for each program from its shapes
+sampler: host           # device draws tokens on the card; guided also applies grammars there
 mxint8_kv_cache: false  # keys and values only; recurrent state stays fp16
 fp32_nodes: []          # nodes kept in fp32, each named by its first output; auto finds them
 extra_flags: []         # passed to the compiler as they are: ['-ols=2']

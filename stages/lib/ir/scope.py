@@ -178,8 +178,10 @@ class LayerScope(Scope):
 class MainScope(Scope):
     """The main graph, which owns the inputs, the states and the weights."""
 
-    def __init__(self, options: GraphOptions, inputs: Sequence[ir.Value], data: DataFile) -> None:
-        super().__init__(options)
+    def __init__(
+        self, options: GraphOptions, inputs: Sequence[ir.Value], data: DataFile, prefix: str = ""
+    ) -> None:
+        super().__init__(options, prefix)
         self.inputs = {str(value.name): ir.val(value.name, value.dtype, value.shape) for value in inputs}
         self.states: dict[str, ir.Value] = {}
         self.batch_index = ir.val("batch_index", ir.DataType.INT64, ["batch_size", 1])

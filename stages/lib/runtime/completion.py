@@ -10,7 +10,14 @@ import numpy as np
 from stages.lib.runtime.forks import HomeProcess
 from stages.lib.runtime.results import FinishReason, Output, TokenLogprobs
 from stages.lib.runtime.sampling.decoding import Decoding
-from stages.lib.runtime.sampling.sampler import Constraint, NotFiniteError, Sampler, token_logprobs
+from stages.lib.runtime.sampling.sampler import (
+    Constraint,
+    DeviceSampler,
+    Draw,
+    NotFiniteError,
+    Sampler,
+    token_logprobs,
+)
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.text.stream import StopStrings
 
@@ -124,15 +131,26 @@ class Completion:
         for row, token in zip(logits[scored - start :], self.prompt.token_ids[scored + 1 :], strict=False):
             self.prompt_logprobs.append(token_logprobs(row, int(token), self.decoding.prompt_logprobs or 0))
 
+    def draw_for(self, device: DeviceSampler) -> Draw | None:
+        """Return what the device needs to choose the next token, or None if this answer needs the logits."""
+        return self._sampler.draw_for(device) if self.decoding.logprobs is None else None
+
+    def take(self, draw: Draw) -> Update:
+        """Go on with the token that a device has chosen."""
+        return self._add(self._sampler.take(draw), None)
+
     def advance(self, logits: np.ndarray) -> Update:
         """Choose the next token from the logits after all that has been so far."""
         if not self.max_new_tokens:
             self.logits = logits.copy()
             return Update(self.index, None, "", None, "length")
-        self.token_ids.append(token := self._sampler.choose(logits))
-        logprobs = None
+        token, logprobs = self._sampler.choose(logits), None
         if self.decoding.logprobs is not None:
             self.logprobs.append(logprobs := token_logprobs(logits, token, self.decoding.logprobs))
+        return self._add(token, logprobs)
+
+    def _add(self, token: int, logprobs: TokenLogprobs | None) -> Update:
+        self.token_ids.append(token)
         text = self._stop_strings.push(self._detokenizer.push(token))
         is_stop = token in self._stop_token_ids
         if not (is_stop or self._stop_strings.found or len(self.token_ids) == self.max_new_tokens):

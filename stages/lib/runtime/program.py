@@ -75,7 +75,7 @@ class Program(BaseProgram):
             )
         with ExitStack() as self._sessions:
             sessions = [self.open_part(spec) for spec in specs]
-            if type(sessions[0]) is not type(sessions[-1]):
+            if not isinstance(sessions[-1], type(sessions[0])):
                 raise InputError(
                     f"Prefill would run on {sessions[0].runner}, and decode on {sessions[-1].runner}. They "
                     "hold state differently, so build both for the devices that this machine has."

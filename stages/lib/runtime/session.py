@@ -18,6 +18,8 @@ class Session(Protocol):
     runtime owns that, and feeds it to each run.
 
     A session may have `why_not_beside(other)`, which gives a clause if the two cannot alternate cheaply.
+
+    A session may have a `sampler`. Its `run` then also takes `draws`, a `Draw` for each of some rows.
     """
 
     runner: str

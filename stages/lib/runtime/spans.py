@@ -8,6 +8,7 @@ import numpy as np
 
 from stages.errors import InputError
 from stages.lib.models.facts import VisionFacts
+from stages.lib.runtime.sampling.sampler import Draw
 
 Grid = tuple[int, int]
 """The number of an image's patches, down and across."""
@@ -56,6 +57,8 @@ class Span:
     """The id of the adapter that a sequence has if this span starts it. The base model is 0."""
     hidden: np.ndarray | None = None
     """For a draft head, the model's final hidden state before each token."""
+    draw: Draw | None = None
+    """For the one token of a decode step, what a device needs to choose the next in place of the host."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -66,7 +69,7 @@ class Span:
         tentative = min(self.tentative, stop - start) if stop == len(self) else 0
         if (images := self.images) is None:
             hidden = None if self.hidden is None else self.hidden[part]
-            return Span(self.token_ids[part], None, following, tentative, self.adapter, hidden)
+            return Span(self.token_ids[part], None, following, tentative, self.adapter, hidden, self.draw)
         is_image, first = images.is_image[part], images.is_image[:start].sum()
         rope = images.rope[:, part] - (images.rope[:, :start].max(initial=-1) + 1)
         rows = slice(first, first + is_image.sum())

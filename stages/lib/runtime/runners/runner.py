@@ -8,6 +8,7 @@ from itertools import zip_longest
 import numpy as np
 
 from stages.lib.models.facts import VisionFacts
+from stages.lib.runtime.sampling.sampler import DeviceSampler
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.state.allocator import Snapshot
 
@@ -42,6 +43,8 @@ class Runner(ABC):
     """
     step_lengths: tuple[int, ...] = (1,)
     """Where shapes are fixed, the numbers of tokens to which a decode step can pad its rows."""
+    sampler: DeviceSampler | None = None
+    """If the device can sample, a decode step takes a `Span.draw`. Such a span gets no logits."""
     why_no_guesses = ""
     """A clause on why one run cannot check several guessed tokens, if it cannot."""
 

@@ -50,6 +50,7 @@ class SlotRunner(Runner):
         self._growing = [port.name for port in spec.interface.states if port.state == "full"]
         self._fixed = [port.name for port in spec.interface.states if port.state != "full"]
         self._recurrent = [port.name for port in spec.interface.states if port.state == "recurrent"]
+        self.sampler = getattr(decode, "sampler", None)
         self._holder = prefill
         """The session that has the present state."""
         self._has_run = False
@@ -163,7 +164,8 @@ class SlotRunner(Runner):
         feeds = self._feeds.padded(run.batch, by_row, run.seq_len, num_logits)
         if self._spec.interface.vision:
             feeds |= self._feeds.images([by_row[r][1] for r in sorted(by_row)], first_run=not self._has_run)
-        outputs = run.session.run(feeds, fetch_state=hand_over)
+        draws = {run.batch.index(row): chunk.draw for row, (_, chunk) in by_row.items() if chunk.draw}
+        outputs = run.session.run(feeds, fetch_state=hand_over, **({"draws": draws} if draws else {}))
         self._has_run = True
         results = {}
         for slot, chunk in run.chunks.items():

@@ -19,6 +19,7 @@ NOT_FINITE = (
 )
 _LARGE = 1e30
 """Settings are held within this, so that float32 arithmetic on them gives no NaN."""
+_MODEST = 100
 _BLOCK = 256
 _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "temperature": (Real, lambda x: 0 <= x < math.inf, "0 for greedy decoding, or more"),
@@ -137,6 +138,38 @@ class _Bans:
         return tuple(self._tokens[-count:]) if count else ()
 
 
+@dataclass(frozen=True)
+class DeviceSampler:
+    """Says what a device can do that samples by itself. It has no frequency penalty, and no bias."""
+
+    vocab_size: int
+    most_top_k: int
+    takes_masks: bool
+
+    def expresses(self, sampling: Sampling) -> bool:
+        """Say whether the device would draw from the same distribution. Its numbers may be fp16."""
+        is_greedy = not sampling.temperature
+        return (
+            (is_greedy or (1 / _MODEST <= sampling.temperature <= _MODEST and sampling.top_k > 0))
+            and sampling.top_k <= self.most_top_k
+            and 1 / _MODEST <= sampling.repetition_penalty <= _MODEST
+            and abs(sampling.presence_penalty) <= _MODEST
+            and not (sampling.frequency_penalty or sampling.logit_bias)
+        )
+
+
+@dataclass(eq=False)
+class Draw:
+    """Asks a device for an answer's next token, which the session fills in."""
+
+    sampler: "Sampler"
+    random: float
+    allowed: np.ndarray | None
+    """Whether each token may come next. None allows all."""
+    token: int = -1
+    """This stays negative if the logits are not finite."""
+
+
 class Sampler:
     """Draws one answer from a random stream of its own, so that other requests do not change its tokens."""
 
@@ -148,22 +181,23 @@ class Sampler:
         constraint: Constraint | None = None,
     ) -> None:
         """`index` is the prompt's place in its call. With the seed, it names the stream."""
-        self._sampling, self._constraint = sampling, constraint
+        self.sampling, self._constraint = sampling, constraint
         self._seed = None if sampling.seed is None else [sampling.seed, index]
-        self._answer: Counter[int] = Counter()
-        self._seen = np.fromiter(set(prompt if sampling.repetition_penalty != 1 else ()), np.intp)
+        self.answer: Counter[int] = Counter()
+        self.seen = np.fromiter(set(prompt if sampling.repetition_penalty != 1 else ()), np.intp)
         self._biased = np.fromiter(sampling.logit_bias, np.intp)
         self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
         self._suppressed = np.asarray(sampling.suppress_tokens, np.intp)
         has_bans = sampling.bad_words_ids or sampling.no_repeat_ngram_size or sampling.stop_token_ids
         self._bans = _Bans(sampling, prompt) if has_bans else None
+        self.has_penalties = sampling.repetition_penalty != 1 or sampling.presence_penalty != 0
+        """Whether it has either of the two penalties that a device applies."""
+        self._masks = bool(constraint is not None or has_bans or len(self._suppressed))
         self._adjusts = bool(
-            constraint is not None
-            or has_bans
-            or sampling.repetition_penalty != 1
-            or sampling.presence_penalty
+            self._masks
+            or self.has_penalties
             or sampling.frequency_penalty
-            or len(self._biased) + len(self._suppressed) + len(sampling.begin_suppress_tokens)
+            or len(self._biased) + len(sampling.begin_suppress_tokens)
         )
 
     @cached_property
@@ -181,24 +215,46 @@ class Sampler:
             logits = self._adjusted(logits)
             if not math.isfinite(logits[token := int(logits.argmax())]):
                 raise InputError("The settings rule out every token. Suppress fewer, or loosen the grammar.")
-        if self._sampling.temperature:
+        if self.sampling.temperature:
             token = self._draw(logits, logits[token])
         if self._adjusts:
             self._remember(token)
         return token
 
+    def draw_for(self, device: DeviceSampler) -> Draw | None:
+        """Return what the device needs for a token after the first, or None if only `choose` can give it."""
+        if not device.expresses(self.sampling):
+            return None
+        allowed = np.isfinite(self._masked(np.zeros(device.vocab_size, np.float32))) if self._masks else None
+        if allowed is not None and allowed.all():
+            allowed = None
+        if allowed is not None and not (device.takes_masks and allowed.any()):
+            return None
+        return Draw(self, self._random.random() if self.sampling.temperature else 0.0, allowed)
+
+    def take(self, draw: Draw) -> int:
+        """Return the token that a device has drawn, and take note of it as `choose` would."""
+        if draw.token < 0:
+            raise NotFiniteError(NOT_FINITE)
+        if self._adjusts:
+            self._remember(draw.token)
+        return draw.token
+
     def _adjusted(self, logits: np.ndarray) -> np.ndarray:
-        sampling, logits = self._sampling, logits.astype(np.float32)
+        sampling, logits = self.sampling, logits.astype(np.float32)
         logits[self._biased] += self._biases
         if (penalty := sampling.repetition_penalty) != 1:
-            seen = logits[self._seen]
-            logits[self._seen] = np.where(seen < 0, seen * penalty, seen / penalty)
+            seen = logits[self.seen]
+            logits[self.seen] = np.where(seen < 0, seen * penalty, seen / penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
-            tokens, counts = np.fromiter(self._answer, np.intp), np.fromiter(self._answer.values(), float)
+            tokens, counts = np.fromiter(self.answer, np.intp), np.fromiter(self.answer.values(), float)
             logits[tokens] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        return self._masked(logits)
+
+    def _masked(self, logits: np.ndarray) -> np.ndarray:
         logits[self._suppressed] = -np.inf
-        if not self._answer:
-            logits[list(sampling.begin_suppress_tokens)] = -np.inf
+        if not self.answer:
+            logits[list(self.sampling.begin_suppress_tokens)] = -np.inf
         if self._constraint is not None:
             self._constraint.mask(logits)
         if self._bans is not None:
@@ -210,16 +266,16 @@ class Sampler:
         return logits
 
     def _remember(self, token: int) -> None:
-        if self._sampling.repetition_penalty != 1 and token not in self._answer:
-            self._seen = np.append(self._seen, token)
-        self._answer[token] += 1
+        if self.sampling.repetition_penalty != 1 and token not in self.answer:
+            self.seen = np.append(self.seen, token)
+        self.answer[token] += 1
         if self._bans is not None:
             self._bans.accept(token)
         if self._constraint is not None:
             self._constraint.accept(token)
 
     def _draw(self, logits: np.ndarray, highest: float) -> int:
-        sampling, tokens = self._sampling, None
+        sampling, tokens = self.sampling, None
         if 0 < sampling.top_k < len(logits):
             tokens = likeliest(logits, sampling.top_k)
             logits = logits[tokens]

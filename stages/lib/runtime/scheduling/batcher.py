@@ -69,7 +69,8 @@ class Batcher:
             slot, completion = request.slot, request.completion
             start = self._cursors[slot].length
             if start == request.length - 1 >= request.prompt_length:
-                spans[slot] = Span(completion.token_ids[-1:])
+                draw = completion.draw_for(sampler) if (sampler := self._runner.sampler) else None
+                spans[slot] = Span(completion.token_ids[-1:], draw=draw)
             else:
                 spans[slot] = span = completion.span(start, start + count)
                 wanted[slot] = count if request.is_being_scored else int(not span.following)
@@ -80,7 +81,7 @@ class Batcher:
         else:
             guesses, results = {}, self._runner.run(spans, wanted)
         # A request whose guess has overflowed may be set aside, and so leave the step.
-        updates = {r: self._advance(r, results[r.slot], guesses.get(r)) for r in list(step)}
+        updates = {r: self._advance(r, spans[r.slot], results[r.slot], guesses.get(r)) for r in list(step)}
         if self.speculator and self.speculator.drafter:
             self.speculator.drafter.follow(step)
         if decodes:
@@ -102,7 +103,7 @@ class Batcher:
         return guesses, results
 
     def _advance(
-        self, request: ScheduledRequest, logits: np.ndarray, guesses: list[int] | None
+        self, request: ScheduledRequest, span: Span, logits: np.ndarray, guesses: list[int] | None
     ) -> list[Update]:
         """Give a completion its logits, and return its next updates. If it fails, the others go on."""
         completion, computed = request.completion, self._cursors[request.slot].length
@@ -114,6 +115,8 @@ class Batcher:
                 updates.extend(completion.verify(guesses, logits))
                 if computed >= request.length:
                     self.scheduler.rewind(request, request.length - 1)
+            elif span.draw:
+                updates.append(completion.take(span.draw))
             elif computed == request.length:
                 updates.append(completion.advance(logits[-1]))
         except Exception as error:

@@ -45,7 +45,7 @@ class DraftHead(Drafter):
                 backlog.tokens += tokens
                 backlog.rows.extend(rows[: len(tokens)])
                 backlog.end = position + len(tokens)
-                if len(backlog.tokens) > chunk:
+                while len(backlog.tokens) > chunk:
                     self._read({slot: chunk}, wanted=0)
 
     def logits(self, guesses: Guesses) -> dict[ScheduledRequest, np.ndarray]:

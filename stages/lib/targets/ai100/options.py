@@ -14,6 +14,7 @@ from stages.lib.targets.ai100.device.placement import Placement
 from stages.lib.targets.ai100.device.sdk import DEFAULT_ROOT
 
 ExpertChoice = Literal["auto", "gathered", "dense", "packed"]
+SamplerChoice = Literal["host", "device", "guided"]
 MAX_DEVICES = 16
 MIN_BLOCK, MAX_BLOCK = 16, 32768
 """These bound a block of attention. The sum of a longer block's softmax could overflow fp16."""
@@ -68,6 +69,7 @@ class Settings:
     depth_first: bool | None = None
     sub_functions: bool = False
     experts: str = "auto"
+    sampler: SamplerChoice = "host"
     mxint8_kv_cache: bool = False
     attention_block_size: int | None = None
     retain_full_kv: bool = False
@@ -96,6 +98,7 @@ class Hardware:
     depth_first: bool = False
     sub_functions: bool = False
     experts: ExpertChoice = "auto"
+    sampler: SamplerChoice = "host"
     mxint8_kv_cache: bool = False
     fp32_nodes: tuple[str, ...] = ()
     finds_fp32_nodes: bool = False
@@ -131,6 +134,11 @@ def hardware(settings: Settings, part: Part) -> Hardware:
         settings = replace(settings, fp32_nodes=[AUTO] * (AUTO in settings.fp32_nodes))
     elif AUTO in settings.fp32_nodes and not part.graph.keeps_state:
         raise InputError(f"hw.fp32_nodes=auto cannot run the {part.name} program. Name the nodes instead.")
+    if part.guesses and settings.sampler != "host":
+        raise InputError(
+            f"hw.sampler={settings.sampler} cannot be combined with speculative decoding, which checks its "
+            "guesses on the host. Leave one of them out."
+        )
     own = _sections(settings).get(part.name, {})
     settings = replace(settings, **own)
     chosen = Hardware(
@@ -141,6 +149,7 @@ def hardware(settings: Settings, part: Part) -> Hardware:
         depth_first=_is_depth_first(settings, part),
         sub_functions=settings.sub_functions,
         experts=cast(ExpertChoice, settings.experts.strip().lower()),
+        sampler=settings.sampler if part.decodes and part.holds_sequences else "host",
         mxint8_kv_cache=settings.mxint8_kv_cache,
         fp32_nodes=tuple(sorted(set(settings.fp32_nodes) - {AUTO})),
         finds_fp32_nodes=AUTO in settings.fp32_nodes,

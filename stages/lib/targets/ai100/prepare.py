@@ -8,16 +8,25 @@ from stages.lib.targets.ai100.compiler.script import write_script
 from stages.lib.targets.ai100.device.placement import Placement
 from stages.lib.targets.ai100.graph.contract import check_contract
 from stages.lib.targets.ai100.options import Hardware
+from stages.lib.targets.ai100.sampling.graph import add_sampler
 from stages.lib.targets.ai100.vllm import write_vllm_settings
 from stages.progress import Progress
 
 
 def prepare(out: Path, export: Path, spec: ProgramSpec, hardware: Hardware, progress: Progress) -> None:
     with progress.task("Checking the graph against the compiler's rules"):
-        notes = check_contract(out / spec.graph, spec, hardware)
+        notes = write_checked_inputs(out, spec, hardware)
     if notes:
         ProgramNotes(tuple(notes)).write(out)
-    write_inputs(out, spec, hardware)
     write_script(out, spec, hardware)
     write_vllm_settings(out, export, spec, hardware)
+
+
+def write_checked_inputs(out: Path, spec: ProgramSpec, hardware: Hardware) -> list[str]:
+    """Finish and check the graph, and write what the compiler and the card need. Return notes on it."""
+    if hardware.sampler != "host":
+        spec = add_sampler(out, spec, takes_masks=hardware.sampler == "guided")
+    notes = check_contract(out / spec.graph, spec, hardware)
+    write_inputs(out, spec, hardware)
     Placement(hardware.num_devices, hardware.num_cores).write(out)
+    return notes

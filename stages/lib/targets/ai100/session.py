@@ -16,10 +16,11 @@ from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.forks import HomeProcess, never_freed_in_forks
 from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.session import Session, Tensors
-from stages.lib.targets.ai100.compiler.inputs import BINARY
+from stages.lib.targets.ai100.compiler.inputs import BINARY, host_graph
 from stages.lib.targets.ai100.device import sdk
 from stages.lib.targets.ai100.device.driver import LoadedProgram, Shape
 from stages.lib.targets.ai100.device.placement import Placement
+from stages.lib.targets.ai100.sampling.ports import NEXT_TOKENS
 
 _WHOLE = Fraction(1)
 _loaded: WeakSet["CardSession"] = WeakSet()
@@ -51,7 +52,13 @@ def open_session(part: PartFiles, options: RunOptions) -> Session:
     if not (ids := placement.choose(ready, options.devices(spec.part.name), taken)):
         return _on_host(folder, spec, options, f"this machine does not have {placement}")
     share = Fraction(placement.num_cores, min(device.cores for device in ready if device.id in ids))
-    return CardSession(LoadedProgram(part.binary.absolute(), ids, options.sdk_root), spec, share)
+    return card_session(LoadedProgram(part.binary.absolute(), ids, options.sdk_root), spec, share)
+
+
+def card_session(program: LoadedProgram, spec: ProgramSpec, share: Fraction = _WHOLE) -> "CardSession":
+    from stages.lib.targets.ai100.sampling.session import SamplingSession
+
+    return (SamplingSession if NEXT_TOKENS in program.variants[0] else CardSession)(program, spec, share)
 
 
 def _on_host(folder: Path, spec: ProgramSpec, options: RunOptions, reason: str) -> Session:
@@ -61,7 +68,7 @@ def _on_host(folder: Path, spec: ProgramSpec, options: RunOptions, reason: str) 
         )
     from stages.lib.targets.shared.host import HostSession
 
-    session = HostSession(folder, options)
+    session = HostSession(folder, options, (folder / host_graph(folder)).read_bytes())
     session.runner += f", not a card: {reason}"
     return session
 
@@ -160,7 +167,7 @@ class CardSession:
         self._fetched = {name.removesuffix(RETAINED): results[name] for name in retained}
         self._unsent = {name: self._fetched[name] for name in self._unskippable}
         return {
-            name: value.astype(self._dtypes[name])
+            name: value.astype(self._dtypes.get(name, value.dtype))
             for name, value in results.items()
             if not name.endswith(RETAINED)
         }

@@ -59,7 +59,7 @@ def write_vllm_settings(out: Path, export: Path, spec: ProgramSpec, hardware: Ha
         arguments["limit_mm_per_prompt"] = {"image": 1}
     if guesses := spec.context.guesses:
         arguments["speculative_config"] = {"method": "ngram", "num_speculative_tokens": guesses}
-    VllmSettings(arguments, tuple(_obstacles(export, spec, shapes))).write(out)
+    VllmSettings(arguments, tuple(_obstacles(export, spec, shapes, hardware))).write(out)
 
 
 def write_adapter_ids(out: Path, names: Sequence[str], *, is_compiled: bool) -> None:
@@ -70,7 +70,9 @@ def write_adapter_ids(out: Path, names: Sequence[str], *, is_compiled: bool) -> 
         (folder / ADAPTER_IDS).write_bytes(f"{ids}\n".encode())
 
 
-def _obstacles(export: Path, spec: ProgramSpec, shapes: Shapes) -> Iterator[str]:
+def _obstacles(export: Path, spec: ProgramSpec, shapes: Shapes, hardware: Hardware) -> Iterator[str]:
+    if hardware.sampler != "host":
+        yield "vLLM reads logits, and no token that the card has drawn. Build with hw.sampler=host."
     if shapes.batch_size > 1:
         yield f"vLLM prefills one row at a time. Use full_batch_size={shapes.batch_size}, not batch_size."
     if spec.part.shares_state and not all(STATE_TAG in port.name for port in spec.interface.states):

@@ -7,6 +7,7 @@ from stages.lib.ir.interface import RETAINED, Interface
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.targets.ai100.compiler.node_precision import write_fp32_nodes
 from stages.lib.targets.ai100.options import Hardware
+from stages.lib.targets.ai100.sampling.ports import LOGITS_GRAPH
 
 GRAPH = "program.onnx"
 SPECIALIZATIONS = "specializations.json"
@@ -14,6 +15,11 @@ CUSTOM_IO = "custom_io.yaml"
 QPC = "qpc"
 BINARY = "programqpc.bin"
 ADAPTER_IDS = "adaptername_to_id.json"
+
+
+def host_graph(folder: Path) -> str:
+    """Return the name of the graph that the host runs. It is the compiler's, without any sampler."""
+    return LOGITS_GRAPH if (folder / LOGITS_GRAPH).is_file() else ProgramSpec.read(folder).graph
 
 
 def write_inputs(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
@@ -47,7 +53,7 @@ def _float_ports(interface: Interface) -> list[str]:
 
 
 def _retained_ports(interface: Interface) -> list[str]:
-    outputs = [port.name for port in interface.outputs if port.name.endswith(RETAINED)]
+    outputs = [p.name for p in interface.outputs if p.name.endswith(RETAINED) and p.dtype.startswith("float")]
     return [name.removesuffix(RETAINED) for name in outputs] + outputs
 
 

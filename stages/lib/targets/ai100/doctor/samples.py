@@ -75,6 +75,9 @@ SAMPLES = (
         part=tiny_graphs.GUESSING,
         window=tiny_graphs.WINDOW,
     ),
+    Sample(
+        "sampling on the card", "hw.sampler=host", hardware=replace(_PLAIN, sampler="guided"), shapes=_SLOTS
+    ),
     Sample("images among the tokens", "model.vision=false", has_images=True),
     Sample("a vision tower", "model.vision=false", shapes=None, part=tiny_graphs.TOWER, has_images=True),
     Sample("slicing over devices", "hw.num_devices=1", hardware=replace(_PLAIN, num_devices=2)),

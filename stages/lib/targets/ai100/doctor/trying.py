@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.errors import BuildError
+from stages.errors import BuildError, StageError
 from stages.lib.ir.interface import Interface
 from stages.lib.ir.layers import LAYERS
 from stages.lib.ir.lowering import lower, serialised
@@ -17,6 +17,7 @@ from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.scheme_choice import SchemeChooser
 from stages.lib.ir.scope import GraphOptions
 from stages.lib.runtime.options import RunOptions
+from stages.lib.runtime.sampling.sampler import Sampler, Sampling
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Span, image_span
@@ -29,12 +30,12 @@ from stages.lib.targets.ai100.device.placement import Placement
 from stages.lib.targets.ai100.device.sdk import Device
 from stages.lib.targets.ai100.doctor import tiny_graphs
 from stages.lib.targets.ai100.doctor.samples import SAMPLES, Sample
-from stages.lib.targets.ai100.graph.contract import check_contract
 from stages.lib.targets.ai100.graph.dialect import DIALECT
 from stages.lib.targets.ai100.graph.forms import choose_forms
 from stages.lib.targets.ai100.options import Hardware, Settings, sdk_root
 from stages.lib.targets.ai100.precision.values import node_name
-from stages.lib.targets.ai100.session import CardSession
+from stages.lib.targets.ai100.prepare import write_checked_inputs
+from stages.lib.targets.ai100.session import card_session
 from stages.lib.targets.checks import Check
 from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.shared.host import HostSession
@@ -71,10 +72,14 @@ def _try(sample: Sample, settings: Settings, folder: Path, devices: Sequence[Dev
     if not (ids := Placement.read(folder).choose(devices, (), ())):
         return Check(name, "ok", f"It compiles. It was not run, which takes {Placement.read(folder)}.")
     spec = ProgramSpec.read(folder)
-    expected = results(spec, HostSession(folder, RunOptions()))
+    expected = results(
+        spec, HostSession(folder, RunOptions(), (folder / inputs.host_graph(folder)).read_bytes())
+    )
     # The SDK's runtime raises what it likes, and the report must still be written.
     try:
-        actual = results(spec, CardSession(LoadedProgram(folder / inputs.QPC, ids, sdk_root(settings)), spec))
+        actual = results(
+            spec, card_session(LoadedProgram(folder / inputs.QPC, ids, sdk_root(settings)), spec)
+        )
     except Exception as error:
         return failure("It compiles, but does not run on the card.", str(error))
     difference = float(np.abs(actual - expected).max() / np.abs(expected).max())
@@ -126,9 +131,7 @@ def write_program(sample: Sample, folder: Path) -> CompileOptions[Hardware]:
         context=forms.context,
     )
     spec.write(folder)
-    check_contract(folder / spec.graph, spec, sample.hardware)
-    inputs.write_inputs(folder, spec, sample.hardware)
-    Placement(sample.hardware.num_devices, sample.hardware.num_cores).write(folder)
+    write_checked_inputs(folder, spec, sample.hardware)
     if sample.hardware.finds_fp32_nodes:
         (layer,) = (function for function in model.functions.values() if function.domain == LAYERS)
         write_fp32_nodes(
@@ -162,7 +165,28 @@ def results(spec: ProgramSpec, session: Session) -> np.ndarray:
         sequences = Sequences(spec, session, session)
         slot = sequences.slots - 1
         prompt = [sequences.extend({slot: text[:_PROMPT]})[slot]] if spec.part.prefills else []
+        if sequences.runner.sampler:
+            _check_draws(sequences, slot)
         if guesses := spec.context.guesses:  # The first of them stays.
             prompt.append(sequences.extend({slot: Span(ids[: 1 + guesses], tentative=guesses)}, "all")[slot])
             sequences.rewind(slot, _PROMPT + 2)
         return np.concatenate([*prompt, sequences.extend({slot: text[_PROMPT:]}, "all")[slot]])
+
+
+def _check_draws(sequences: Sequences, slot: int) -> None:
+    """Have the card draw with settings that leave one choice, and compare that with the host's."""
+    length, device = sequences.length(slot), sequences.runner.sampler
+    assert device is not None
+    (logits,) = sequences.extend({slot: Span([0])})[slot]
+    first, second = np.argsort(-logits)[:2].tolist()
+    for sampling in (
+        Sampling(suppress_tokens=[first]),
+        Sampling(1.0, top_k=1, repetition_penalty=50, suppress_tokens=[0, second]),
+        Sampling(0.5, top_p=0.001, top_k=20),
+    ):
+        sequences.rewind(slot, length)
+        draw = Sampler(sampling, 0, [first]).draw_for(device)
+        sequences.extend({slot: Span([0], draw=draw)})
+        if draw is None or draw.token != Sampler(sampling, 0, [first]).choose(logits):
+            raise StageError(f"The card drew another token than the host from its logits, with {sampling}.")
+    sequences.rewind(slot, length)

@@ -19,6 +19,7 @@ from stages.lib.runtime.session import Tensors
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.text.codec import TextCodec
 from stages.lib.runtime.vision.tower import compiled_grids, encode_image
+from stages.lib.targets.ai100.compiler.inputs import host_graph
 from stages.lib.targets.ai100.compiler.node_precision import read_fp32_nodes, write_fp32_nodes
 from stages.lib.targets.ai100.precision.losses import Losses
 from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, WHOLE, Segment, by_layer
@@ -37,10 +38,11 @@ def keep_lossy_nodes_in_fp32(prepared: Path, model: Path, progress: Progress) ->
         runs = _image_runs(spec)
     else:
         runs = (_text_runs if spec.part.graph.keeps_state else _whole_text_runs)(spec, _texts(model))
-    names, pieces = set(read_fp32_nodes(prepared)), _segments(prepared / spec.graph, spec)
+    path = prepared / host_graph(prepared)
+    names, pieces = set(read_fp32_nodes(prepared)), _segments(path, spec)
     with progress.task("Finding the nodes that need fp32", len(pieces)) as advance:
         for segment in pieces:
-            graph = ir.load(prepared / spec.graph)
+            graph = ir.load(path)
             segments.cut(graph, segment)
             losses = Losses(graph)
             with closing(HostSession(prepared, RunOptions(), serialised(graph))) as session:

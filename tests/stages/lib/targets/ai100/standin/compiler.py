@@ -17,6 +17,7 @@ VALUED = """m model aic-hw-version aic-num-cores mos mdts-mos ols aic-depth-firs
     network-specialization-config custom-IO-list-file mdp-load-partition-config node-precision-info
     aic-binary-dir"""
 TYPES = {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.INT64: "int64"}
+TYPES |= {onnx.TensorProto.INT32: "int32", onnx.TensorProto.BOOL: "bool"}
 
 
 def require(condition, message):

@@ -13,6 +13,7 @@ import onnxruntime
 ROOT = Path(__file__).parents[3]
 SUFFIX = "_RetainedState"
 TYPES = {"float32": (0, "float32"), "float16": (1, "float16"), "int64": (7, "int64"), "mxint8": (8, "int8")}
+TYPES |= {"int32": (6, "int32"), "bool": (8, "int8")}
 BLOCK = 32
 
 active = []
@@ -87,7 +88,7 @@ def encode(port, values):
 
 def decode(port, values):
     if port["dtype"] != "mxint8":
-        return values if port["dtype"] == "int64" else values.astype(np.float32)
+        return values.astype(np.float32 if "float" in port["dtype"] else port["dtype"])
     width = port["shapes"][0][-1]
     return values[..., :width] * 2 ** values[..., width:].astype(np.float32).repeat(BLOCK, -1)[..., :width]
 
