@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stages.lib.ir.interface import FINAL_HIDDEN
+from stages.lib.ir.paging import SLOTS
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.states import POSITION_AXIS
 from stages.lib.runtime.runners.feeds import FeedBuilder
@@ -164,6 +165,8 @@ class SlotRunner(Runner):
         feeds = self._feeds.padded(run.batch, by_row, run.seq_len, num_logits)
         if self._spec.interface.vision:
             feeds |= self._feeds.images([by_row[r][1] for r in sorted(by_row)], first_run=not self._has_run)
+        if self._skips_idle_rows:
+            feeds[SLOTS] = np.array([rows.index(row) for row in run.batch])
         draws = {run.batch.index(row): chunk.draw for row, (_, chunk) in by_row.items() if chunk.draw}
         outputs = run.session.run(feeds, fetch_state=hand_over, **({"draws": draws} if draws else {}))
         self._has_run = True

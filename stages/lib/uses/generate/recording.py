@@ -85,7 +85,8 @@ class RecordingSession:
             for slot, (first, count, *_) in zip(feeds[SLOTS], feeds[SPANS], strict=True):
                 yield (place := (0, slice(first, first + count))), names[slot], positions[place]
             return
+        # Where a runner moves slots to other rows of the state, `batch_index` names those rows.
+        slots = feeds.get(SLOTS, feeds.get("batch_index", np.arange(len(positions)))).ravel().tolist()
         for row, count in enumerate((positions >= 0).sum(1)):
             if count:
-                slot = int(feeds["batch_index"][row, 0]) if "batch_index" in feeds else row
-                yield (row, slice(count)), names[slot], positions[row, :count]
+                yield (row, slice(count)), names[slots[row]], positions[row, :count]

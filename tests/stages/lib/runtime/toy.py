@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from stages.lib.ir.interface import Interface, Port
-from stages.lib.ir.paging import LOGIT_TOKENS, PENDING, SPANS, Pool, SpanRow
+from stages.lib.ir.paging import LOGIT_TOKENS, PENDING, SLOTS, SPANS, Pool, SpanRow
 from stages.lib.ir.program_spec import ProgramSpec, Shapes
 from stages.lib.models.facts import VisionFacts
 from stages.lib.runtime.sequences import Sequences
@@ -135,7 +135,7 @@ class ToySession:
     def _check(self, feeds):
         ports = {port.name: port for port in self.spec.interface.inputs}
         names_slots = self.spec.shapes.full_batch_size or self.spec.target == "cpu"
-        assert feeds.keys() <= ports.keys() | ({"batch_index"} if names_slots else set())
+        assert feeds.keys() <= ports.keys() | ({"batch_index", SLOTS} if names_slots else set())
         if self.spec.target == "cpu" and "batch_index" in feeds:
             assert (np.diff(feeds["batch_index"][:, 0]) == 1).all()
         self.fed |= feeds.keys()

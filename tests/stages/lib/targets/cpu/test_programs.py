@@ -177,3 +177,8 @@ def test_the_stock_operators_stand_in_with_a_note(
 def test_unknown_kernels_are_refused_with_the_choices(build):
     with pytest.raises(InputError, match=r"hw\.kernels is 'neon'. Give auto, avx512, avx2 or stock"):
         build(*DENSE, "hw.kernels=neon")
+
+
+def test_validation_tells_its_probes_apart_when_the_stock_operators_swap_rows(build):
+    overrides = "model=llama", "model.layers=1", "seq=short", "full_batch_size=8", "hw.kernels=stock"
+    assert build(*overrides).validation["ok"]
