@@ -1,6 +1,7 @@
 """Where a session holds its state in slots, guesses change the logits only by rounding."""
 
 from contextlib import ExitStack
+from itertools import product
 
 import numpy as np
 import pytest
@@ -17,7 +18,6 @@ from tests.stages.lib.runtime.serving import drain
 from tests.stages.lib.runtime.speculation.guessing import FixedCosts, guesses, oracle, speculator
 from tests.stages.lib.runtime.speculation.test_same_tokens import REQUESTS, completion
 from tests.support.checkpoints import read_tensors, resized, short_hybrid, write_tensors
-from tests.support.matrices import matrix
 
 SHAPES = ("prefill_seq_len=16", "ctx_len=96", "speculation.method=lookup", "until=compile")
 MODELS = {
@@ -35,21 +35,13 @@ TARGETS = {
     "gpu": "hw=gpu precision=fp32 full_batch_size=2 speculation.guesses=3",
     "hexagon": "hw=hexagon full_batch_size=2",
 }
-ALWAYS = [
-    ("ai100", "dense"),
-    ("ai100", "windowed"),
-    ("ai100", "hybrid"),
-    ("ai100 batch", "mamba"),
-    ("ai100 split", "dense"),
-    ("stock", "hybrid"),
-    ("gpu", "mamba"),
-    ("hexagon", "mamba"),
-]
+ALWAYS = [("ai100", "dense"), ("ai100", "windowed"), ("ai100", "hybrid"), ("stock", "mamba")]
 TOLERANCES = {"ai100": 5e-3, "stock": 1e-4, "cpu": 1e-9, "gpu": 1e-4, "hexagon": 0.03}
 """The stand-in keeps state in fp16, and Hexagon computes in it."""
 FIXTURES = {"gpu": "adapter", "hexagon": "compiler"}
-OVERFLOWS = [("ai100", "gemma2"), ("stock", "falcon_h1"), ("cpu", "falcon_h1")]
+OVERFLOWS = [("ai100", "gemma2"), ("cpu", "falcon_h1")]
 VALIDATED = [
+    ("ai100", "qwen3_5_moe"),
     ("ai100", "qwen4_exp"),
     ("ai100 batch", "gemma3_text"),
     ("ai100 split", "qwen3_5_moe"),
@@ -60,6 +52,13 @@ VALIDATED = [
 ]
 FATAL = 300
 LONG = {"prompt": [*range(40, 60)], "count": 24, "sampling": Sampling(), "ignore_stop": True}
+
+
+def cells(targets, models, always):
+    exhaustive = pytest.mark.exhaustive
+    return [
+        pytest.param(*each, marks=() if each in always else exhaustive) for each in product(targets, models)
+    ]
 
 
 @pytest.fixture
@@ -106,9 +105,7 @@ def assert_same_up_to_a_near_tie(actual, expected, tolerance):
     return same is None
 
 
-@pytest.mark.parametrize(
-    ("target", "model"), matrix([t for t in TARGETS if t != "cpu"], MODELS, always=ALWAYS)
-)
+@pytest.mark.parametrize(("target", "model"), cells([t for t in TARGETS if t != "cpu"], MODELS, ALWAYS))
 @pytest.mark.slow
 def test_each_method_gives_the_plain_tokens_alone_and_in_a_changing_batch(opened, target, model):
     program, draft = opened(target, model), opened(target, model)
@@ -139,10 +136,8 @@ def test_each_method_gives_the_plain_tokens_alone_and_in_a_changing_batch(opened
     assert np.mean(identical) > (0.4 if target == "hexagon" else 0.9)
 
 
-@pytest.mark.parametrize(
-    "target", ["ai100", *(pytest.param(t, marks=pytest.mark.exhaustive) for t in ("ai100 split", *FIXTURES))]
-)
-@pytest.mark.slow
+@pytest.mark.parametrize("target", ["ai100", "ai100 split", *FIXTURES])
+@pytest.mark.exhaustive
 def test_a_head_of_its_own_gives_the_plain_tokens(opened, tmp_path, target):
     folder = short_hybrid(tmp_path, kinds=("linear", "full"))
     program = opened(target, f"model={folder} model.vision=false", "speculation.method=mtp")
@@ -156,7 +151,7 @@ def test_a_head_of_its_own_gives_the_plain_tokens(opened, tmp_path, target):
 
 
 @pytest.mark.parametrize(
-    ("target", "model"), matrix(["ai100", "stock", "cpu"], ["gemma2", "falcon_h1"], always=OVERFLOWS)
+    ("target", "model"), cells(["ai100", "stock", "cpu"], ["gemma2", "falcon_h1"], OVERFLOWS)
 )
 @pytest.mark.slow
 def test_a_guess_that_overflows_fails_no_answer(opened, tmp_path, target, model):
@@ -180,11 +175,8 @@ def test_a_guess_that_overflows_fails_no_answer(opened, tmp_path, target, model)
     assert "not finite" in str(failed.error)
 
 
-@pytest.mark.parametrize(
-    ("target", "model"),
-    [("ai100", "qwen3_5_moe"), *(pytest.param(*each, marks=pytest.mark.exhaustive) for each in VALIDATED)],
-)
-@pytest.mark.slow
+@pytest.mark.parametrize(("target", "model"), VALIDATED)
+@pytest.mark.exhaustive
 def test_validation_runs_right_and_wrong_guesses(build, request, target, model):
     if target in FIXTURES:
         request.getfixturevalue(FIXTURES[target])

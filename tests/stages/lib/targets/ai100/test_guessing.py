@@ -68,7 +68,7 @@ def test_a_client_drops_guesses_from_recurrent_state_by_its_positions_alone(comp
     assert client.decode([(1, answer[5], 15)]) == answer[6:7]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_draft_runs_beside_the_model_where_the_cores_suffice(compiled, sdk):
     sdk.plug_in()
     drafted = "speculation.model=llama", "speculation.method=auto"

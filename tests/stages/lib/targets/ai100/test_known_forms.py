@@ -29,9 +29,8 @@ LAYOUTS = [
 ]
 LAYERS = {"llama": 1, "qwen3_moe": 1, "qwen3_5_moe": 3, "qwen3_vl_moe": 2}
 ALWAYS = [
-    ("llama", LAYOUTS[1]),
+    ("llama", LAYOUTS[0]),
     ("qwen3_moe", LAYOUTS[2]),
-    ("qwen3_5_moe", LAYOUTS[0]),
     ("qwen3_5_moe", LAYOUTS[3]),
     ("qwen3_5_moe", LAYOUTS[4]),
     ("qwen3_vl_moe", LAYOUTS[1]),

@@ -67,7 +67,12 @@ def two_turns(program, **decoding):
     ("model", "overrides", "on_host"),
     [
         ("hybrid", GUIDED, 4),
-        ("dense", ("hw.sampler=device", "batch_size=2", "mode=disaggregated"), 12),
+        pytest.param(
+            "dense",
+            ("hw.sampler=device", "batch_size=2", "mode=disaggregated"),
+            12,
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param("windowed", (*GUIDED, "kv_cache_batch_size=5"), 4, marks=pytest.mark.exhaustive),
     ],
     ids=["guided", "no masks, taking turns", "spare slots"],
