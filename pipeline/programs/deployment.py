@@ -18,7 +18,6 @@ from zipfile import ZipFile, ZipInfo
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-import pipeline
 import stages
 from pipeline.engine.code import tool_version
 from pipeline.version import COMMIT_FILE, DISTRIBUTION, VERSION, installed_commit
@@ -142,7 +141,7 @@ def _pins(needed: Iterable[Requirement]) -> list[str]:
 
 def _wheel(own: metadata.Distribution, needed: Sequence[Requirement], presets: Path) -> tuple[str, bytes]:
     """Return the name and the bytes of a wheel of the running package, which requires only what is needed."""
-    folders = {package.__name__: Path(package.__path__[0]) for package in (pipeline, stages)}
+    folders = {"pipeline": Path(__file__).parents[1], "stages": Path(stages.__path__[0])}
     files = {
         f"{top}/{name}": path.read_bytes()
         for top, folder in (folders | {"pipeline/conf": presets}).items()

@@ -35,10 +35,10 @@ def run(
     """`adapters` are given only where they are compiled into the graph."""
     target, interface = find_target(options.target), Interface.read(export)
     known_forms_only = False
-    if options.forms is not None:
+    if (forms := options.forms) is not None:
         dialect = with_adapters(target.dialect(), adapters) if adapters else target.dialect()
         source = HEAD_GRAPH_FILE if options.part.is_draft_head else KERNELS_FILE
-        if (lowered := lower_again(export, dialect, options.forms, source)) is None:
+        if (lowered := lower_again(export, dialect, forms, source)) is None:
             if adapters:
                 raise UnsupportedError(
                     f"A stage has edited {export / GRAPH_FILE}, so model.adapters cannot be compiled into "
@@ -46,11 +46,11 @@ def run(
                 )
             progress.note(f"A stage has edited {export / GRAPH_FILE}, so it is compiled as it is.")
             graph = (export / GRAPH_FILE).read_bytes()
-            context = replace(options.forms.context, guesses=0)
-            options = replace(options, forms=replace(options.forms, context=context))
+            context = replace(forms.context, guesses=0)
+            options = replace(options, forms=replace(forms, context=context))
         else:
             graph, interface = serialised(lowered[0]), lowered[1]
-            known_forms_only = options.forms.known_only
+            known_forms_only = forms.known_only
         (out / target.graph).parent.mkdir(exist_ok=True)
         (out / target.graph).write_bytes(graph)
     if options.part.is_draft_head and HEAD_HIDDEN not in interface.names:

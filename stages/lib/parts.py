@@ -9,6 +9,9 @@ from typing import Any, Literal
 Speculation = Literal["auto", "off", "lookup", "mtp", "draft"]
 """The ways of guessing tokens ahead, which docs/speculation.md describes."""
 
+MOST_TENTATIVE = 8
+"""The most tokens that a recurrent state can take tentatively, and so drop again."""
+
 
 @dataclass(frozen=True)
 class Graph:

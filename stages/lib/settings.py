@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from stages.errors import InputError
-from stages.lib.ir.paging import MOST_TENTATIVE
-from stages.lib.parts import Speculation
+from stages.lib.parts import MOST_TENTATIVE, Speculation
 from stages.user_cache import cache_root
 
 MAX_COUNT = 2**24

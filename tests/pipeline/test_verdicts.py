@@ -217,7 +217,7 @@ def test_a_card_is_checked_at_the_first_load_of_a_pack_that_was_validated_withou
     pack = tmp_path / "pack"
     assert cli("pack", "model=llama", "hw=ai100", *SMALL, "--out", pack).status == 0
     pipeline.load_program(pack).close()
-    subprocess.run([pack / "compile.sh", sdk.root], check=True)
+    subprocess.run([pack / "compile.sh", sdk.root], cwd=pack.parent, check=True)
     sdk.plug_in()
     run = CardSession.run
     monkeypatch.setattr(CardSession, "run", lambda *given, **more: {"logits": -run(*given, **more)["logits"]})

@@ -68,9 +68,9 @@ class ResponseAnswer(BlockAnswer):
         yield self._event("response.in_progress", response=response)
 
     def on_block_start(self, block: Block) -> Iterator[bytes]:
-        empty = (
-            self._item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
-        )
+        empty = self._item(block) | {"status": "in_progress"}
+        if block.kind != "call":
+            empty["content"] = []
         yield self._event("response.output_item.added", output_index=block.index, item=empty)
         if block.kind != "call":
             yield self._event("response.content_part.added", **_place(block), part=_part(block))

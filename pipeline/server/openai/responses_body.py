@@ -122,7 +122,7 @@ class SchemaFormat(JsonSchema):
 
 
 class TextOptions(Fields):
-    format: PlainFormat | SchemaFormat = Field(PlainFormat(), discriminator="type")
+    format: PlainFormat | SchemaFormat = Field(default=PlainFormat(), discriminator="type")
     verbosity: str | None = None
 
 

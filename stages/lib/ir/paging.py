@@ -11,8 +11,6 @@ from stages.lib.ir.states import StateKind
 
 PAGE_TOKENS = 32
 """The number of positions whose keys and values make up one page."""
-MOST_TENTATIVE = 8
-"""The most tokens that a recurrent state can take tentatively, and so drop again."""
 ENTRY_ALIGNMENT = 4096
 """An entry's bytes are a multiple of this, so that a free one can be given back to the system."""
 

@@ -6,8 +6,8 @@ from typing import Any, Literal
 import numpy as np
 
 from stages.errors import InputError
-from stages.lib.ir.paging import MOST_TENTATIVE
 from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.parts import MOST_TENTATIVE
 from stages.lib.runtime.runners.pages import PageRunner
 from stages.lib.runtime.runners.runner import Runner
 from stages.lib.runtime.runners.slots import SlotRunner

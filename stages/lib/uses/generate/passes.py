@@ -106,11 +106,10 @@ class Pass(ExitStack):
         self._seen: dict[str, ByProbe] = defaultdict(dict)
         firsts = [_Call(probe) for probe in probes]
         # Images are long, so one run of the smallest stands for them all.
-        repeated = [c for c in firsts if not c.probe.grids] * _TWINS + [c for c in firsts if c.probe.grids][
-            :1
-        ]
+        texts, images = [c for c in firsts if not c.probe.grids], [c for c in firsts if c.probe.grids]
+        repeated = texts * _TWINS + images[:1]
         twins = [_Twin(call, seed) for seed, call in enumerate(repeated) if keep]
-        self.calls: list[Callable[[], None]] = [partial(self._forward, call) for call in (*firsts, *twins)]
+        self.calls: list[Callable[[], None]] = [partial(self._forward, call) for call in firsts + twins]
         self.logits: ByProbe = {}
         """The logits at each probe's kept positions."""
         self.noise = 0.0

@@ -6,8 +6,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from stages.errors import InputError
-from stages.lib.ir.paging import MOST_TENTATIVE
-from stages.lib.parts import Part, Speculation
+from stages.lib.parts import MOST_TENTATIVE, Part, Speculation
 from stages.lib.runtime.bundle import DRAFT, Bundle
 from stages.lib.runtime.options import RunOptions
 from stages.lib.uses.generate.parts import generation_parts

@@ -116,7 +116,7 @@ class TextTokeniser:
                 )
             return tuple(map(valid_text, parts))
         if isinstance(text, bytes | dict | Integral) or not all(
-            isinstance(x, Integral) and x >= 0 for x in parts
+            isinstance(x, Integral) and int(x) >= 0 for x in parts
         ):
             raise TextError(number, f"is {text!r:.60}. Give a string, or a list of token ids.")
         if len(parts) > self.limit:

@@ -10,6 +10,7 @@ from stages.lib.ir import paging
 from stages.lib.ir.interface import SEQUENCE_LENGTHS
 from stages.lib.ir.scope import LayerScope, MainScope, Scope
 from stages.lib.ir.states import KEYS, VALUES, State
+from stages.lib.parts import MOST_TENTATIVE
 from stages.lib.targets.shared.kernels import rotary, tokens
 
 _LINE = 32
@@ -50,7 +51,7 @@ class Pools(PaddedRows):
         self, op: LayerScope, state: State, shape: Sequence[int], token_width: int
     ) -> Sequence[Value | None]:
         settled = _region(op, paging.STATES, state, math.prod(shape))
-        return _spans(op), *settled, *_region(op, paging.PENDING, state, paging.MOST_TENTATIVE * token_width)
+        return _spans(op), *settled, *_region(op, paging.PENDING, state, MOST_TENTATIVE * token_width)
 
     def last_tokens(self, op: Scope, hidden: Value) -> Value:
         return op.Gather(hidden, op.shared(_port, paging.LOGIT_TOKENS, "kept_tokens"), axis=1)

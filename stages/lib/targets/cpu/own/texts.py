@@ -23,8 +23,8 @@ _MODES = ("first", "last", "max", "mean", "root")
 
 
 def for_packed_texts(dialect: Dialect) -> Dialect:
-    kernels = {**dialect.kernels, "CountTokens": _count_tokens, "Gelu": _gelu}
-    kernels |= {"Pool": _pool, "TextAttention": _attention}
+    kernels = dict(dialect.kernels)
+    kernels |= {"CountTokens": _count_tokens, "Gelu": _gelu, "Pool": _pool, "TextAttention": _attention}
     rewrites = {**dialect.rewrites, "LayerNormalization": _layer_norm}
     fusions = (*dialect.fusions, fuse_text_attention)
     return replace(dialect, kernels=kernels, rewrites=rewrites, fusions=fusions)
