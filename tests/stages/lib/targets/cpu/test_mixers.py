@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stages.lib.ir.paging import MOST_TENTATIVE, PAGE_TOKENS, SpanRow
+from stages.lib.ir.paging import PAGE_TOKENS, SpanRow
+from stages.lib.parts import MOST_TENTATIVE
 from tests.stages.lib.targets.cpu.operators import (
     assert_close,
     each_instruction_set,

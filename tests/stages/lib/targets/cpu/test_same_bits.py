@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from stages.lib.ir import paging
 from stages.lib.ir.interface import SEQUENCE_LENGTHS
-from stages.lib.ir.paging import MOST_TENTATIVE, PAGE_TOKENS, SpanRow
+from stages.lib.ir.paging import PAGE_TOKENS, SpanRow
 from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.parts import MOST_TENTATIVE
 from stages.lib.runtime.bundle import PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.cpu.target import TARGET
