@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 import pipeline
 from stages.errors import InputError, ValidationError
 from stages.lib.targets.cpu import attaching
+from tests.pipeline.server.running import in_thread
 from tests.stages.lib.runtime.speculation.guessing import FixedCosts
 from tests.support import checkpoints
 from tests.support.adapters import logits, write_adapter
@@ -117,6 +118,16 @@ def test_they_get_them_on_the_stand_in_card_through_lora_ids(build, tuned, sdk):
         assert_pefts_tokens(program, tuned, MIXED[::-1])  # Each slot now holds another adapter's prefix.
     ids = json.loads((path_of(built) / "adaptername_to_id.json").read_bytes())
     assert (ids, len(sdk.calls)) == ({"chat": 1, "last": 2, "sql": 3}, 1)
+
+
+def test_a_request_picks_one_by_its_model(built):
+    with pipeline.load_program(path_of(built)) as program, in_thread(program) as server:
+        listed = {entry["id"]: entry["parent"] for entry in server.fetch("/v1/models")[1]["data"]}
+        assert listed == {"tiny": None} | dict.fromkeys(KINDS, "tiny")
+        asked = {"prompt": PROMPT, "max_tokens": NEW, "temperature": 0, "ignore_eos": True}
+        replies = [server.fetch("/v1/completions", asked | {"model": name or "tiny"})[1] for name in MIXED]
+        texts = [reply["choices"][0]["text"] for reply in replies]
+        assert texts == [output.text for output in answers(program, MIXED)] and len(set(texts)) == len(MIXED)
 
 
 def test_a_prefix_is_reused_only_with_the_same_adapter(built, tuned):
