@@ -6,7 +6,7 @@ READY := $(VENV)/.installed
 LLAMA_CPP := $(VENV)/llama.cpp
 OPENVINO := $(VENV)/openvino
 RETRIEVAL := $(VENV)/retrieval
-SUITES ?= builds generation speed first_token release cores serving prefixes speculation retrieval accuracy large_cache full_size
+SUITES ?= builds generation speed first_token release cores serving adapters prefixes speculation retrieval accuracy large_cache full_size
 CMAKE := cmake -S $(LLAMA_CPP) -DCMAKE_BUILD_TYPE=Release \
 	$(foreach part,BUILD_TESTS BUILD_EXAMPLES BUILD_APP BUILD_UI USE_PREBUILT_UI OPENSSL,-DLLAMA_$(part)=OFF)
 

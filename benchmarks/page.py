@@ -23,6 +23,7 @@ SECTIONS = {
         f"release_{name}" for name in ("memory", "prefix", "gap", "smollm2", "granite", "qwen", "first_token")
     ),
     "cores": ("cores_smollm2", "cores_granite", "cores_qwen"),
+    "adapters": ("chosen_adapters",),
     "prefixes": ("shipped_prefix",),
     "serving": ("serving",),
     "speculation": ("lookup_smollm2", "lookup_granite", "draft_smollm2", "run_cost_smollm2", "head_qwen"),

@@ -1,7 +1,9 @@
 """Adapters that each request chooses. peft writes them, and its unmerged model says what they compute."""
 
+import io
 import json
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,12 +15,14 @@ from transformers import AutoTokenizer
 
 import pipeline
 from stages.errors import InputError, ValidationError
+from stages.lib.ir.factors import read_factors
 from stages.lib.targets.cpu import attaching
 from tests.pipeline.server.running import in_thread
 from tests.stages.lib.runtime.speculation.guessing import FixedCosts
 from tests.support import checkpoints
 from tests.support.adapters import logits, write_adapter
 from tests.support.hub import NAME, serving
+from tests.support.quantised import quantised
 
 SMALL = ("prefill_seq_len=16", "ctx_len=128", "full_batch_size=4")
 PROMPT = [3, 7, 11, 500, 20, 9, 100, 5, 6, 77] * 4
@@ -130,6 +134,16 @@ def test_a_request_picks_one_by_its_model(built):
         assert texts == [output.text for output in answers(program, MIXED)] and len(set(texts)) == len(MIXED)
 
 
+def test_chat_takes_the_flag(cli, built, monkeypatch):
+    def reply(*flags):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+        return cli("chat", "--program", path_of(built), "--temperature=0", "--max-new-tokens=8", *flags)
+
+    base, adapted = reply(), reply("--adapter", "sql")
+    assert (base.status, adapted.status) == (0, 0) and base.stdout != adapted.stdout
+    assert "Talking to" not in (refused := reply("--adapter", "nope")).stderr and refused.status == 2
+
+
 def test_a_prefix_is_reused_only_with_the_same_adapter(built, tuned):
     with pipeline.load_program(path_of(built)) as program:
         for is_second in (False, True):
@@ -138,15 +152,19 @@ def test_a_prefix_is_reused_only_with_the_same_adapter(built, tuned):
                 assert (output.cached_tokens > 0, output.token_ids) == (is_second, tuned.tokens(name))
 
 
-def test_guessing_ahead_gives_the_same_tokens(built):
-    outputs = {}
+@pytest.mark.parametrize("hw", ["cpu", pytest.param("ai100", marks=pytest.mark.exhaustive)])
+def test_guessing_ahead_gives_the_same_tokens(build, tuned, hw):
+    outputs, built = {}, build(*tuned.overrides(), *["hw=ai100", "speculation.method=lookup"] * (hw != "cpu"))
     for method in ("off", "lookup"):
-        with pipeline.load_program(path_of(built), speculation=method) as program:
+        with pipeline.load_program(built.step("attach").path, speculation=method) as program:
             if program.speculator:
                 program.speculator.costs = FixedCosts()
             outputs[method] = answers(program, MIXED, list(range(100)), logprobs=0, logit_bias=FEW)
     assert all(output.draft_tokens for output in outputs["lookup"])
-    assert [each.logprobs for each in outputs["lookup"]] == [each.logprobs for each in outputs["off"]]
+    for guessed, plain in zip(*outputs.values(), strict=True):
+        assert guessed.token_ids == plain.token_ids
+        figures = ([each.logprob for each in output.logprobs] for output in (guessed, plain))
+        np.testing.assert_allclose(*figures, rtol=0, atol=0 if hw == "cpu" else 1e-4)
 
 
 def test_a_new_adapter_builds_nothing_of_the_base_again(build, built, tuned, tmp_path):
@@ -186,7 +204,7 @@ def test_a_remote_a_lock_and_gc_carry_them(cli, built, tuned, tmp_path):
     other = f"cache.dir={tmp_path / 'other'}"
     (fetched,) = pipeline.build(remote, other, locked=lock).builds
     assert fetched.ok and {step.status for step in fetched.stages} == {"fetched"}
-    with pipeline.load_program(path_of(fetched)) as program:
+    with pipeline.load_program(path_of(fetched)):
         assert cli("cache", "gc", "--max-size", "0", other).status == 0
     with pipeline.load_program(path_of(fetched)) as program:
         assert_pefts_tokens(program, tuned)
@@ -203,8 +221,8 @@ def test_a_lock_pins_the_commit_of_an_adapter_on_the_hub(cli, built, tuned, tmp_
 
 
 def test_a_program_that_applies_an_adapter_wrongly_fails_and_is_refused(tuned, built, tmp_path, monkeypatch):
-    right = attaching.table_row
-    monkeypatch.setattr(attaching, "table_row", lambda *row, scale: right(*row, scale=1.02 * scale))
+    right = attaching._in_blocks
+    monkeypatch.setattr(attaching, "_in_blocks", lambda x: right(x._replace(steps=1.01 * x.steps)))
     (failed,) = pipeline.build(*tuned.overrides("chat")).builds
     assert "of the probe 'the adapter chat'" in failed.error and not failed.validation["ok"]
     with pytest.raises(ValidationError, match="the adapter chat"):
@@ -234,6 +252,17 @@ def refusal(tuned, folder, *overrides):
 def test_what_cannot_be_applied_is_refused_by_name(tuned, tmp_path, settings, cause):
     write_adapter(tuned.base, tmp_path, **settings)
     assert refusal(tuned, tmp_path).startswith(f"model.adapters.odd: The adapter {cause}")
+
+
+@pytest.mark.slow
+def test_int8_factors_keep_pefts_update_within_a_hundredth(build, tuned):
+    built = build(*tuned.overrides("sql"), "precision=int4")
+    assert built.validation["adapter_error"] < 1e-4
+    for update, a, b in read_factors(built.step("adapter").path):
+        module = tuned.models["sql"].base_model.model.get_submodule(update.parameter.removesuffix(".weight"))
+        expected = module.get_delta_weight("default").detach().numpy()
+        error = np.linalg.norm(update.scale * b.floats() @ a.floats() - expected)
+        assert a.values.dtype == np.int8 and error < 0.01 * np.linalg.norm(expected)
 
 
 def test_factors_that_are_not_finite_are_refused(tuned, tmp_path):
@@ -267,28 +296,47 @@ def test_bad_settings_are_refused(overrides, cause):
         pipeline.build("model=llama", *overrides)
 
 
-def exhaustive(*cell):
-    return pytest.param(*cell, marks=pytest.mark.exhaustive)
-
-
 ALL = {"all": {"target_modules": "all-linear"}}
 LANGUAGE = {"all": {"target_modules": r".*language_model.*\.(\w+_proj|in_proj_\w+|shared_expert_gate)"}}
 ROUTER = {"all": {"target_parameters": ["mlp.gate.weight"]}}
+IMAGES = "image_sizes=[[64,96]]"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("model_type", "kinds", "overrides"),
     [
-        pytest.param(
-            "qwen3_5_moe", LANGUAGE, ["precision=int4", "image_sizes=[[64,96]]"], marks=pytest.mark.slow
-        ),
-        exhaustive("qwen3_5_moe", LANGUAGE, ["hw=ai100", "mode=disaggregated", "image_sizes=[[64,96]]"]),
-        exhaustive("qwen3_moe", ROUTER, ["validate.layerwise=true"]),
-        exhaustive("qwen3_moe", ROUTER, ["hw=ai100", "precision=int4", "validate.layerwise=true"]),
-        exhaustive("gpt2", ALL, ["precision=int8"]),
-        exhaustive("phi3", ALL, ["hw=ai100", "precision=mxfp6"]),
+        ("qwen3_5_moe", LANGUAGE, ["precision=int4", IMAGES]),
+        ("qwen3_5_moe", LANGUAGE, ["hw=ai100", "mode=disaggregated", IMAGES]),
+        ("qwen3_moe", ROUTER, ["validate.layerwise=true"]),
+        ("qwen3_moe", ROUTER, ["hw=ai100", "precision=int4", "validate.layerwise=true"]),
+        ("qwen4_exp", {"all": {}}, ["model.vision=false", "full_batch_size=2"]),
+        ("gpt2", ALL, ["precision=int8"]),
+        ("phi3", ALL, ["hw=ai100", "precision=mxfp6"]),
     ],
 )
 def test_other_families_and_forms_pass_validation(build, tmp_path, model_type, kinds, overrides):
     tuned = Tuned.write(tmp_path, model_type, kinds)
     assert "the adapter all" in build(*tuned.overrides(), *overrides).validation["covered"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("settings", "changed"),
+    [
+        ({"target_parameters": ["experts.down_proj"]}, "experts.down_proj"),
+        ({"target_modules": ["q_proj", "qkv"]}, "visual.blocks.0.attn.qkv.weight"),
+    ],
+)
+def test_changes_to_experts_and_to_a_tower_are_refused(tmp_path, settings, changed):
+    tuned = Tuned.write(tmp_path, "qwen3_vl_moe", {"odd": settings})
+    assert f"{changed}, but a request can choose only" in refusal(tuned, tuned.folders["odd"])
+    assert (refusal(tuned, tuned.folders["odd"], "model.vision=false") is None) == ("visual" in changed)
+
+
+@pytest.mark.exhaustive
+def test_a_base_with_reordered_columns_is_refused(tmp_path):
+    base = quantised(checkpoints.resized("llama", tmp_path, num_hidden_layers=1), "gptq-ordered", tmp_path)
+    write_adapter(base.twin, tmp_path / "odd")
+    tuned = Tuned(base.folder, {}, {})
+    assert "has reordered" in refusal(tuned, tmp_path / "odd", "precision=int4", "until=compile")

@@ -24,6 +24,7 @@ def add_arguments(group: argparse._ActionsContainer) -> None:
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
     from pipeline.cli.dialogue import Dialogue
+    from stages.lib.runtime.bundle import adapter_id
     from stages.lib.runtime.prompts import ALL_THE_ROOM
 
     limit = ALL_THE_ROOM if arguments.max_new_tokens is None else arguments.max_new_tokens
@@ -35,6 +36,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     with opened_program(arguments, console, _admit) as opened:
         program = opened.program
         _require_template(program.codec)
+        adapter_id(arguments.adapter, program.adapters)
         dialogue.note(program.notes)
         console.aside(f"Talking to {opened.name}, on {program.runner}. /help lists the commands.")
         status = dialogue.run(program)

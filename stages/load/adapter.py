@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from stages.errors import InputError, UnsupportedError
-from stages.lib.ir.factors import FACTORS_FILE, MOST_RANK, AdapterIndex, Update
+from stages.lib.ir.factors import FACTORS_FILE, MOST_RANK, AdapterIndex, Factor, Update
 from stages.lib.ir.weight_spec import WeightSpec, WeightSpecs
 from stages.lib.models.architecture import decoder_layers, empty_model, read_config
 from stages.lib.models.checkpoints import files
@@ -147,13 +147,13 @@ def _write(
     out: Path, changes: Mapping[Update, LowRank], checkpoint: Checkpoint, dtype: str, progress: Progress
 ) -> None:
     read_into = WeightFiles(checkpoint, progress).read_into
-    with (out / FACTORS_FILE).open("wb") as file, np.errstate(over="ignore"):
+    with (out / FACTORS_FILE).open("wb") as file:
         for update, change in changes.items():
             for factor in (change.a, change.b):
-                if not np.isfinite(values := factor.read(read_into).astype(dtype)).all():
+                if not (np.abs(values := factor.read(read_into)) <= np.finfo(np.float16).max).all():
                     raise InputError(
-                        f"The adapter's factors for {update.parameter} are not finite in {dtype}, so its "
+                        f"The adapter's factors for {update.parameter} are not finite in float16, so its "
                         "training has diverged. Give an earlier checkpoint."
                     )
-                file.write(values.tobytes())
+                file.write(Factor.of(values, dtype).encode())
     AdapterIndex(dtype, tuple(changes)).write(out)

@@ -34,8 +34,10 @@ def _check_template(path: Path) -> None:
 
 
 def adapter_tasks(request: Request) -> list[Task]:
-    model, dtype = request.config.model, "float16" if request.precision.rounds else "float32"
-    tasks = []
+    model, tasks = request.config.model, []
+    # A step reads the factors of all its adapters, so they are as narrow as the base's sensitive matrices.
+    bits = 16 if request.target.takes_adapters == "compiled" else request.precision.bits("sensitive")
+    dtype = "int8" if bits == 8 else f"float{bits}"
     for name in request.adapters:
         graph, is_shared = request.stateful_parts[0].graph.name, model.adapter_named(name).base_tokenizer
         tasks.append(Task(AdapterOptions(name, graph, dtype, model.layers, is_shared), name))

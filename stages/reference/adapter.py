@@ -35,7 +35,7 @@ def run(
     def add_update(name: str, values: np.ndarray) -> None:
         if name in by_parameter:
             update, a, b = by_parameter[name]
-            change = np.float32(update.scale) * b.astype(np.float32) @ a.astype(np.float32)
+            change = np.float32(update.scale) * b.floats() @ a.floats()
             values += change.T if update.is_transposed else change
 
     with progress.task("Loading transformers' model"):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -41,20 +41,42 @@ class AdapterIndex(Record):
     updates: tuple[Update, ...]
 
 
+class Factor(NamedTuple):
+    """A matrix [out, in], which is stored as a float32 step for each row and then its values."""
+
+    steps: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, matrix: np.ndarray, dtype: str) -> Self:
+        """Round a matrix to floats, whose steps are 1, or to int8."""
+        if dtype != "int8":
+            return cls(np.ones(len(matrix), np.float32), matrix.astype(dtype))
+        steps = np.maximum(np.abs(matrix).max(1) / np.float32(127), np.finfo(np.float32).tiny)
+        return cls(steps, np.rint(matrix / steps[:, None]).astype(dtype))
+
+    def floats(self) -> np.ndarray:
+        return self.steps[:, None] * self.values
+
+    def encode(self) -> bytes:
+        return self.steps.tobytes() + self.values.tobytes()
+
+
 class Factors(NamedTuple):
     update: Update
-    a: np.ndarray
-    """It is [rank, in], and `b` is [out, rank]."""
-    b: np.ndarray
+    a: Factor
+    b: Factor
 
 
 def read_factors(folder: Path) -> Iterator[Factors]:
-    index = AdapterIndex.read(folder)
-    rest: np.ndarray = np.memmap(folder / FACTORS_FILE, index.dtype, "r")
+    index, data, offset = AdapterIndex.read(folder), np.memmap(folder / FACTORS_FILE, mode="r"), 0
     for update in index.updates:
-        (outputs, inputs), rank = update.shape, update.rank
-        a, b, rest = np.split(rest, [rank * inputs, rank * (inputs + outputs)])
-        yield Factors(update, a.reshape(rank, inputs), b.reshape(outputs, rank))
+        pair = []
+        for shape in ((update.rank, update.shape[1]), (update.shape[0], update.rank)):
+            steps = np.ndarray(shape[:1], np.float32, data, offset)
+            pair.append(Factor(steps, values := np.ndarray(shape, index.dtype, data, offset + steps.nbytes)))
+            offset += steps.nbytes + values.nbytes
+        yield Factors(update, *pair)
 
 
 def numbered(adapters: Mapping[str, Path]) -> Iterator[tuple[int, str, Factors]]:

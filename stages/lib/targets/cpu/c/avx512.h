@@ -39,6 +39,8 @@ INLINE void store_halves(uint16_t *to, Floats x, int64_t count) {
 
 INLINE Floats widen_low_halves(Ints x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)x)); }
 
+INLINE Ints load_bytes(const void *from) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
+
 INLINE void store_bytes(int8_t *to, Ints x) {
     _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8((__m512i)x));
 }

@@ -9,7 +9,7 @@
 //   load_some, store_some       The first `count` lanes, which may be none. No other memory is touched.
 //   load_halves, store_halves   The same in float16, for a count that is a multiple of 8.
 //   widen_low_halves            The float16 in the low half of each lane.
-//   store_bytes                 Stores a byte for each lane.
+//   load_bytes, store_bytes     A signed byte for each lane.
 //   every_other                 The even or the odd lanes of two vectors.
 //   join_quads                  A vector of its quads, which are runs of four lanes.
 //   sum_quads                   Lane r of each quad becomes the sum of that quad of row r.

@@ -8,11 +8,11 @@ import onnx_ir as ir
 from stages.lib.ir.interface import LORA_IDS
 from stages.lib.ir.scope import LayerCall, LayerScope, MainScope, Scope
 from stages.lib.ir.weights import Weight
-from stages.lib.targets.cpu.attaching import FACTORS, UPDATE_FIELDS, UPDATES
+from stages.lib.targets.cpu.attaching import FACTORS, UPDATES
 
 _DEFAULTS = {
     LORA_IDS: np.zeros((0, 0), np.int64),
-    UPDATES: np.zeros((0, UPDATE_FIELDS), np.int64),
+    UPDATES: np.zeros((0, 0, 0, 0), np.int64),
     FACTORS: np.zeros(0, np.uint8),
 }
 """These make the inputs optional, so a program without adapters is fed none of them."""

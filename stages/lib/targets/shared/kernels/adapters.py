@@ -57,7 +57,10 @@ class _Stacks:
             b = np.zeros((self._count, 1, like.rank, outputs), np.float16)
             scale = np.zeros((self._count, 1, 1, 1), np.float32)
             for number, (update, own_a, own_b) in self._factors.get(name, {}).items():
-                a[number, 0, :, : update.rank], b[number, 0, : update.rank] = own_a.T, own_b.T
+                a[number, 0, :, : update.rank], b[number, 0, : update.rank] = (
+                    own_a.floats().T,
+                    own_b.floats().T,
+                )
                 scale[number] = update.scale
             self._count_bytes(a.nbytes + b.nbytes)
             for label, array in zip(labels, (a, b, scale), strict=True):
