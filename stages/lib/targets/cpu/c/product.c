@@ -107,6 +107,14 @@ INLINE void write_tokens(const Gating gating, const Tiling *tiling, const Panel 
     }
 }
 
+// Another core may have written the addends, so they are asked for before the panel is multiplied.
+INLINE void ask_for_addends(const Tiling *tiling, const Panel *panel, int64_t first, int64_t end) {
+    const float *const *addends = tiling->activations.product.addends;
+    for (int64_t token = first; addends && token < end; token++)
+        for (int side = 0; addends[token] && side < SIDES; side++)
+            __builtin_prefetch(addends[token] + panel->first_row + side * tiling->half);
+}
+
 __attribute__((noinline)) static void write_results(const Tiling *tiling, const Panel *panel, int64_t first,
                                                     int64_t end, Floats sums[][SIDES]) {
     Gating gating = tiling->activations.product.gating;
@@ -134,6 +142,7 @@ static void multiply_panels(const void *work, int64_t first, int64_t end) {
             int64_t tokens = smaller_of(panel.run->end - token, MOST_COLUMNS / terms);
             Floats sums[MOST_COLUMNS][SIDES];
             memset(sums, 0, tokens * terms * sizeof *sums);
+            ask_for_addends(tiling, &panel, token, token + tokens);
             if (bits == 4) sum_panel(4, tiling, &panel, token * terms, tokens * terms, sums, &ahead);
             else if (bits == 8) sum_panel(8, tiling, &panel, token * terms, tokens * terms, sums, &ahead);
             else sum_panel(32, tiling, &panel, token * terms, tokens * terms, sums, &ahead);
