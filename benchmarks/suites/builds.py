@@ -110,5 +110,20 @@ def streaming() -> Iterator[Figure]:
     yield Figure(f"{work}: memory", "GiB", gib(runs["ours"]), at_most=MEMORY_GIB)
 
 
+def pipelines() -> Iterator[Figure]:
+    """The experts are zeros in sparse files. The larger model is in 4 bits, since in fp16 it takes 56 GB."""
+    for model, stored, precision in (
+        ("Qwen/Qwen3-VL-235B-A22B-Instruct", "none", "mxfp6"),
+        ("Qwen/Qwen3.5-397B-A17B", "gptq", "int4"),
+    ):
+        if config := config_of(model):
+            flags = ("--layers", 4, "--sparse-experts", "--quantise", stored)
+            with seeded(config, *flags) as checkpoint, scratch() as cache:
+                built = ours(checkpoint, cache, "hw=ai100_ultra", "hw.partitions=4", f"precision={precision}")
+            work = f"{model}, 4 layers in 4 partitions, {precision}"
+            yield Figure(work, "CPU-s", [built.cpu_seconds])
+            yield Figure(f"{work}: memory", "GiB", [built.gib], at_most=2)
+
+
 if __name__ == "__main__":
-    run_suite(small_model, quantised_model, mixture, depth, streaming)
+    run_suite(small_model, quantised_model, mixture, depth, streaming, pipelines)

@@ -6,6 +6,8 @@ core_tflops: 7.8        # one core's fp16 arithmetic, from which `plan` calculat
 
 num_cores: 16           # on each device
 num_devices: 1          # 2 or more slice the tensors over devices; auto takes the fewest that fit
+partitions: 1           # 2 or more make a pipeline, in which each has some layers and its share of the devices
+partition_file: null    # a partition file of your own, in place of num_devices and partitions
 mos: null               # how many cores share a weight; null leaves it to the compiler
 depth_first: null       # null is true, except for a program that only prefills
 sub_functions: false    # compile each kind of layer once instead of inlining it
@@ -30,6 +32,8 @@ state_memory: null      # at run time: the most host memory for state, such as 2
 prefill: &inherit       # prefill and decode are for mode=disaggregated
   num_cores: null
   num_devices: null
+  partitions: null
+  partition_file: null
   mos: null
   depth_first: null
   sub_functions: null

@@ -8,7 +8,7 @@ from pipeline.building.planning import Plan, PlannedStep, Planner
 from pipeline.building.workspace import SweepBuild, Workspace
 from pipeline.cli.building import heading, invocation, report_failures
 from pipeline.cli.console import Console, table
-from pipeline.report.sizing import MEMORY_COLUMNS, WORK_COLUMNS, memory_row, work_rows
+from pipeline.report.sizing import MEMORY_COLUMNS, WORK_COLUMNS, memory_rows, work_rows
 from stages.lib.sizes import format_size
 
 SWEEPS = True
@@ -28,9 +28,9 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
             console.say(heading(workspace, build))
             console.say(table([header, *map(_row, plan.stages)], right=(3, 4)))
             console.say(_estimates(plan))
-            if plan.sizing:
+            if rows := [row for sizing in plan.sizing for row in memory_rows(sizing)]:
                 console.say("Calculated for each device, not measured:")
-                console.say(table([MEMORY_COLUMNS, *map(memory_row, plan.sizing)], right=range(1, 7)))
+                console.say(table([MEMORY_COLUMNS, *rows], right=range(1, 7)))
             if rows := [row for sizing in plan.sizing for row in work_rows(sizing)]:
                 console.say(
                     "Calculated for one run, not measured. A range is from a full context to an empty one:"

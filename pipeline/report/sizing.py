@@ -1,18 +1,29 @@
 """These are the rows in which `plan` and the reports give what a target calculates of a program."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pipeline.units import figure
 from stages.lib.sizes import format_size
-from stages.lib.targets.sizing import Sizing
+from stages.lib.targets.sizing import PartitionSizing, Sizing
 
 MEMORY_COLUMNS = ["Program", "Devices", "Weights", "State", "Activations", "Together", "Room"]
 WORK_COLUMNS = ["Run", "Tokens", "GFLOP", "Read", "Ceiling, tokens/s"]
 
 
-def memory_row(sizing: Sizing) -> list[str]:
-    sizes = (sizing.weights_bytes, sizing.state_bytes, sizing.activation_bytes, sizing.total_bytes)
-    return [sizing.part, str(sizing.devices), *map(format_size, (*sizes, sizing.capacity_bytes))]
+def memory_rows(sizing: Sizing) -> Iterator[list[str]]:
+    """Yield a row for the program, or one for each of its partitions."""
+    names = [f"{sizing.part}, {_layers(partition)}" for partition in sizing.partitions] or [sizing.part]
+    shares: Sequence[Sizing | PartitionSizing] = sizing.partitions or [sizing]
+    for name, share in zip(names, shares, strict=True):
+        sizes = (share.weights_bytes, share.state_bytes, share.activation_bytes, share.total_bytes)
+        yield [name, str(share.devices), *map(format_size, (*sizes, sizing.capacity_bytes))]
+
+
+def _layers(partition: PartitionSizing) -> str:
+    first, count = partition.first_layer, partition.layers
+    return (
+        f"layers {first} to {first + count - 1}" if count > 1 else f"layer {first}" if count else "no layer"
+    )
 
 
 def work_rows(sizing: Sizing) -> Iterator[list[str]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline.report import evaluation
 from pipeline.report.content import ReportedBuild, SweepReport
-from pipeline.report.sizing import MEMORY_COLUMNS, WORK_COLUMNS, memory_row, work_rows
+from pipeline.report.sizing import MEMORY_COLUMNS, WORK_COLUMNS, memory_rows, work_rows
 from pipeline.results import EVALUATION, Step
 from pipeline.units import figure
 from stages.lib.runtime.results import Measurement, Spread
@@ -210,7 +210,12 @@ def _devices(report: SweepReport) -> Table:
         "Memory of each device",
         "Calculated, not measured. Activations are those of the largest step in a layer.",
         ["Build", *MEMORY_COLUMNS],
-        [[entry.name, *memory_row(sizing)] for entry in report.entries for sizing in entry.sizing],
+        [
+            [entry.name, *row]
+            for entry in report.entries
+            for each in entry.sizing
+            for row in memory_rows(each)
+        ],
     )
 
 

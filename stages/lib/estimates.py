@@ -18,8 +18,8 @@ def state_bytes(request: Request) -> int:
 def device_bytes(request: Request) -> tuple[int, int]:
     """Return the bytes that the programs' weights, and their state, take where they run."""
     if sizings := request.sizings:
-        weights = sum(sizing.weights_bytes * sizing.devices for sizing in sizings)
-        return weights, sum(sizing.state_bytes * sizing.devices for sizing in sizings)
+        weights, state = zip(*(sizing.on_all_devices for sizing in sizings), strict=True)
+        return sum(weights), sum(state)
     stored = sum(weight_bytes(request, each.part.graph, each.precision) for each in request.programs)
     return stored, state_bytes(request) * len(request.stateful_parts)
 

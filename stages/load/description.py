@@ -1,12 +1,15 @@
 """The facts about a model that later stages and estimates need, from its config and its empty modules."""
 
 import re
+from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from stages.lib.models.architecture import decoder_layers, first_position
-from stages.lib.models.facts import LayerLayout, ModelFacts, Sizes, VisionFacts
+from stages.lib.models.facts import LayerLayout, LayerSizes, ModelFacts, Sizes, VisionFacts
 from stages.lib.models.rope import original_context, rope_settings
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -34,6 +37,7 @@ def model_facts(
     layers = _layer_configs(text)
     max_context, reason = _context_limit(text)
     experts = max((_first(layer, _EXPERT_COUNTS) for layer in layers), default=0)
+    each = tuple(_layer_sizes(model, layers, experts))
     return ModelFacts(
         architecture=_architecture(architectures, type(model).__name__),
         family=re.sub(r"(For[A-Z]\w+|LMHeadModel)$", "", type(model).__name__),
@@ -45,10 +49,11 @@ def model_facts(
         sliding_window=max((_first(layer, ("sliding_window",)) for layer in layers), default=0) or None,
         experts=experts,
         stop_token_ids=(),
-        sizes=_sizes(model, layers, vision is not None),
+        sizes=_sizes(model, each, vision is not None),
         vision=vision,
         notes=notes,
-        layout=_layout(model, layers, experts),
+        layout=_layout(model, layers, each, experts),
+        layer_sizes=each,
         original_context=original_context(text),
         windows=tuple(sorted({_first(layer, (key,)) for layer in layers for key in _WINDOW_KEYS} - {0})),
     )
@@ -100,40 +105,56 @@ def _context_limit(text: PreTrainedConfig) -> tuple[int | None, str]:
     return limit, reason
 
 
-def _sizes(model: PreTrainedModel, layers: list[PreTrainedConfig], vision: bool) -> Sizes:
+def _layer_sizes(
+    model: PreTrainedModel, configs: list[PreTrainedConfig], experts: int
+) -> Iterator[LayerSizes]:
+    usual = "sliding_attention" if any(_first(config, ("sliding_window",)) for config in configs) else ""
+    kinds = (getattr(model.config.get_text_config(), "layer_types", None) or [])[: len(configs)]
+    for layer, config, kind in zip_longest(decoder_layers(model), configs, kinds):
+        parameters = dict(layer.named_parameters()) if layer is not None else {}
+        attends = config is not None and kind not in _WITHOUT_KV
+        yield LayerSizes(
+            parameters=sum(each.numel() for each in parameters.values()),
+            expert_parameters=sum(
+                p.numel() for name, p in parameters.items() if _is_routed(name, p, experts)
+            ),
+            kv_per_token=_kv_width(config) if attends else 0,
+            recurrent_state=sum(map(_recurrent_state, layer.modules())) if layer is not None else 0,
+            attention_layers=int(attends),
+            window_layers=int(attends and (kind or usual) == "sliding_attention"),
+        )
+
+
+def _is_routed(name: str, parameter: nn.Parameter, experts: int) -> bool:
+    return "experts" in name.split(".") or (parameter.ndim == 3 and len(parameter) == experts)
+
+
+def _sizes(model: PreTrainedModel, layers: tuple[LayerSizes, ...], vision: bool) -> Sizes:
     tower = tower_names(model)
     counts = {name: parameter.numel() for name, parameter in model.named_parameters()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    kinds = getattr(model.config.get_text_config(), "layer_types", None) or [""] * len(layers)
-    stack = decoder_layers(model)
     return Sizes(
         parameters=sum(count for name, count in counts.items() if name not in tower),
         embedding=sum(parameter.numel() for parameter in embedding.parameters()),
         tied=getattr(head, "weight", None) is getattr(embedding, "weight", False),
-        largest_layer=max(sum(parameter.numel() for parameter in layer.parameters()) for layer in stack),
+        largest_layer=max(layer.parameters for layer in layers),
         vision_parameters=sum(count for name, count in counts.items() if vision and name in tower),
-        kv_per_token=sum(
-            _kv_width(layer) for layer, kind in zip(layers, kinds, strict=False) if kind not in _WITHOUT_KV
-        ),
-        recurrent_state=sum(_recurrent_state(module) for module in stack.modules()),
+        kv_per_token=sum(layer.kv_per_token for layer in layers),
+        recurrent_state=sum(layer.recurrent_state for layer in layers),
     )
 
 
-def _layout(model: PreTrainedModel, layers: list[PreTrainedConfig], experts: int) -> LayerLayout:
+def _layout(
+    model: PreTrainedModel, layers: list[PreTrainedConfig], sizes: tuple[LayerSizes, ...], experts: int
+) -> LayerLayout:
     def largest(*keys: str) -> int:
         return max((_first(layer, keys) for layer in layers), default=0)
 
-    text = model.config.get_text_config()
-    usual = "sliding_attention" if largest("sliding_window") else ""
-    kinds = (getattr(text, "layer_types", None) or [usual] * len(layers))[: len(layers)]
-    routed: list[int] = []
+    routed = [layer.expert_parameters for layer in sizes]
     widths = [hidden := largest("hidden_size")]
     for layer in decoder_layers(model):
-        routed.append(0)
         for name, parameter in layer.named_parameters():
-            if "experts" in name.split(".") or (parameter.ndim == 3 and len(parameter) == experts):
-                routed[-1] += parameter.numel()
-            elif parameter.ndim == 2:
+            if parameter.ndim == 2 and not _is_routed(name, parameter, experts):
                 widths += parameter.shape
     heads = largest("num_attention_heads")
     return LayerLayout(
@@ -142,8 +163,8 @@ def _layout(model: PreTrainedModel, layers: list[PreTrainedConfig], experts: int
         heads=heads,
         kv_heads=largest("num_key_value_heads") or heads,
         head_width=max(largest("qk_head_dim", "head_dim"), largest("v_head_dim")) or hidden // max(heads, 1),
-        attention_layers=sum(kind not in _WITHOUT_KV for kind in kinds),
-        window_layers=kinds.count("sliding_attention"),
+        attention_layers=sum(layer.attention_layers for layer in sizes),
+        window_layers=sum(layer.window_layers for layer in sizes),
         expert_parameters=sum(routed),
         expert_width=max(routed) // max(3 * hidden * experts, 1),  # An expert has three matrices.
         experts_per_token=largest(*_EXPERTS_PER_TOKEN) if experts else 0,

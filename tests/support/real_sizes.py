@@ -1,4 +1,4 @@
-"""Configs with the sizes of Qwen's published hybrid models. transformers' defaults supply the rest."""
+"""Configs with the sizes of Qwen's published models. transformers' defaults supply the rest."""
 
 
 def _text(hidden, layers, heads, kv_heads, value_heads, **more):
@@ -53,6 +53,22 @@ REAL_SIZES = {
     ),
     "Qwen3.5-35B-A3B": _with_tower("qwen3_5_moe", _text(2048, 40, 16, 2, 32, **_experts(256, 8, 512))),
     "Qwen3.5-397B-A17B": _with_tower("qwen3_5_moe", _text(4096, 60, 32, 2, 64, **_experts(512, 10, 1024))),
+    "Qwen3-VL-235B-A22B": {
+        "model_type": "qwen3_vl_moe",
+        "text_config": {
+            "vocab_size": 151_936,
+            "max_position_embeddings": 262_144,
+            "hidden_size": 4096,
+            "num_hidden_layers": 94,
+            "head_dim": 128,
+            "num_attention_heads": 64,
+            "num_key_value_heads": 4,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 1536,
+        },
+        "vision_config": {"out_hidden_size": 4096},
+    },
     "Qwen3.8-2.4T-A95B": _text(
         8192, 92, 64, 4, 128, **_experts(512, 10, 2048), model_type="qwen3_5_moe_text"
     ),

@@ -115,6 +115,18 @@ class Sizes:
 
 
 @dataclass(frozen=True)
+class LayerSizes:
+    """One layer's share of the counts that have these names in `Sizes` and `LayerLayout`."""
+
+    parameters: int
+    expert_parameters: int
+    kv_per_token: int
+    recurrent_state: int
+    attention_layers: int
+    window_layers: int
+
+
+@dataclass(frozen=True)
 class LayerLayout:
     """The widths and counts of a model's layers. Where layers differ, each is the largest."""
 
@@ -175,6 +187,35 @@ class ModelFacts(Record):
     """The name of what the model is built to do. Formats 1 and 2 could only generate."""
     use_settings: dict[str, Any] = field(default_factory=dict, hash=False)
     """What that use read from the checkpoint, such as how its outputs are pooled."""
+    layer_sizes: tuple[LayerSizes, ...] = ()
+    """Formats 1 and 2 lack them."""
+
+    def of_layers(self, start: int, stop: int) -> Self:
+        """Return the facts of a model with only these layers between its embedding and its output matrix.
+
+        The model's other parameters outside the layers go with the first layer.
+        """
+        own, sizes = self.layer_sizes[start:stop], self.sizes
+        outside = sizes.embedding * (1 if sizes.tied else 2)
+        if not start:
+            outside = sizes.parameters - sum(layer.parameters for layer in self.layer_sizes)
+        return replace(
+            self,
+            layers=len(own),
+            layer_sizes=own,
+            sizes=replace(
+                sizes,
+                parameters=outside + sum(layer.parameters for layer in own),
+                kv_per_token=sum(layer.kv_per_token for layer in own),
+                recurrent_state=sum(layer.recurrent_state for layer in own),
+            ),
+            layout=replace(
+                self.layout,
+                attention_layers=sum(layer.attention_layers for layer in own),
+                window_layers=sum(layer.window_layers for layer in own),
+                expert_parameters=sum(layer.expert_parameters for layer in own),
+            ),
+        )
 
     @property
     def of_draft_head(self) -> Self:

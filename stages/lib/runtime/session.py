@@ -1,6 +1,6 @@
 """A session is the one interface behind which a program runs, on ONNX Runtime or on a card."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -46,3 +46,13 @@ class Session(Protocol):
 
     def close(self) -> None:
         """Free the program's memory and devices."""
+
+
+class Pipeline(Session, Protocol):
+    """A session that can begin a run before the earlier ones have ended. They take effect in order."""
+
+    runs_in_flight: int
+    """How many runs keep all its devices busy."""
+
+    def start(self, feeds: Tensors, *, fetch_state: bool = False) -> Callable[[], Tensors]:
+        """Do as `run` does, but return a function that waits for the outputs."""

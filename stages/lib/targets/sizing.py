@@ -54,6 +54,22 @@ class Guessing:
 
 
 @dataclass(frozen=True)
+class PartitionSizing:
+    """Says what one partition of a pipeline takes of each of its devices."""
+
+    first_layer: int
+    layers: int
+    devices: int
+    weights_bytes: int
+    state_bytes: int
+    activation_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weights_bytes + self.state_bytes + self.activation_bytes
+
+
+@dataclass(frozen=True)
 class Sizing:
     """Says what one program takes of each of its devices, and how fast it can be at best."""
 
@@ -68,6 +84,19 @@ class Sizing:
     decode: RunWork | None = None
     guessing: Guessing | None = None
     notes: tuple[str, ...] = ()
+    partitions: tuple[PartitionSizing, ...] = ()
+    """A pipeline's partitions. The sizes above are then those of the one with the most weights and state."""
+
+    @property
+    def on_all_devices(self) -> tuple[int, int]:
+        """The bytes of weights, and of state, on all of the program's devices together."""
+        shares = self.partitions or (self,)
+        weights = sum(share.weights_bytes * share.devices for share in shares)
+        return weights, sum(share.state_bytes * share.devices for share in shares)
+
+    @property
+    def holds_weights_and_state(self) -> bool:
+        return self.weights_bytes + self.state_bytes <= self.capacity_bytes
 
     @property
     def total_bytes(self) -> int:
@@ -75,4 +104,4 @@ class Sizing:
 
     @property
     def fits(self) -> bool:
-        return self.total_bytes <= self.capacity_bytes
+        return all(share.total_bytes <= self.capacity_bytes for share in self.partitions or (self,))

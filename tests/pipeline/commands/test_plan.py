@@ -59,8 +59,8 @@ def test_a_real_config_gets_figures_and_the_devices_that_it_needs(cli, tmp_path)
     ran = cli("plan", f"model={tmp_path}", "hw=ai100", "--json")
     (plan,) = ran.json["builds"]
     assert 68e9 < plan["device_weights_bytes"] < 72e9
-    assert (ran.status, "hw.num_devices=3" in plan["error"]) == (2, True)
-    assert cli("plan", f"model={tmp_path}", "hw=ai100", "hw.num_devices=3").status == 0
+    assert (ran.status, "hw.num_devices=4" in plan["error"]) == (2, True)
+    assert cli("plan", f"model={tmp_path}", "hw=ai100", "hw.num_devices=4").status == 0
 
 
 def test_a_plan_says_how_many_tokens_fit(toy_cli):

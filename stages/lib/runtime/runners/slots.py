@@ -1,7 +1,8 @@
 """Runs a session that holds its own state, with a row for each slot. Rows of one run are padded alike."""
 
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -11,13 +12,15 @@ from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.states import POSITION_AXIS
 from stages.lib.runtime.runners.feeds import FeedBuilder
 from stages.lib.runtime.runners.runner import Runner, StepLimits, cut, joined, separate_images
-from stages.lib.runtime.session import Session, Tensors
+from stages.lib.runtime.session import Pipeline, Session, Tensors
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.state.allocator import Snapshot
 from stages.lib.runtime.state.slots import SlotAllocator
 
 _SPLIT_CHUNKS = 8
 """Where prefill and decode are two programs, they take turns only after this many chunks."""
+_PIPELINE_FILLS = 8
+"""A pipeline drains after each step, so a prompt that delays no answer fills it this many times over."""
 _PADDING_PER_SWAP = 8
 """Swapping two rows costs about as much as running this many rows of padding."""
 
@@ -56,10 +59,14 @@ class SlotRunner(Runner):
         """The session that has the present state."""
         self._has_run = False
         """Whether the holder has run since it got the state."""
-        turn = allocator.chunk_length * (1 if prefill is decode else _SPLIT_CHUNKS)
+        self._in_flight: int = getattr(prefill, "runs_in_flight", 1)
+        turn = allocator.chunk_length * max(self._in_flight, 1 if prefill is decode else _SPLIT_CHUNKS)
+        alone = allocator.chunk_length * self._in_flight * _PIPELINE_FILLS if self._in_flight > 1 else 0
         # Prompts go together only where a run pays for every row anyway.
         in_all = turn if self._prefills_singly or self._skips_idle_rows else turn * allocator.slots
-        self.limits = StepLimits(in_all, turn, in_all, allocator.chunk_length if spec.static_shapes else 1)
+        self.limits = StepLimits(
+            in_all, turn, in_all, allocator.chunk_length if spec.static_shapes else 1, alone
+        )
         self._longest_step, self.step_lengths = spec.context.longest_step, spec.context.step_lengths
         # A graph without the forms for guesses checks them as a chunk of a prompt, if it can drop them.
         checks_chunks = self._feeds.has_num_logits and prefill is decode and not spec.static_shapes
@@ -71,7 +78,7 @@ class SlotRunner(Runner):
         if self._allocator.moves:
             self._make_moves()
         if not wanted:
-            return self._execute(self._decode_run(spans), is_all=False, hand_over=False)
+            return self._start(self._decode_run(spans), is_all=False, hand_over=False)()
         is_all, cursors = max(wanted.values()) > 1, self._allocator.cursors
         if not is_all or self._feeds.has_num_logits:
             runs = list(self._plan(spans, decodable=[slot for slot in spans if cursors[slot].length]))
@@ -82,8 +89,8 @@ class SlotRunner(Runner):
         pieces: dict[int, list[np.ndarray]] = {slot: [] for slot in spans}
         # More of a prompt follows a span whose logits are not wanted.
         last = self._decode if any(wanted.get(slot, 1) for slot in spans) else self._prefill
-        for run, following in zip(runs, [*(run.session for run in runs[1:]), last], strict=True):
-            for slot, rows in self._execute(run, is_all, hand_over=following is not run.session).items():
+        for results in self._execute(runs, is_all, last):
+            for slot, rows in results.items():
                 pieces[slot] = [*pieces[slot], rows] if is_all else [rows]
         return joined(pieces, wanted)
 
@@ -153,7 +160,18 @@ class SlotRunner(Runner):
         rows = [self._rows[slot] for slot in slots]
         return range(min(rows), max(rows) + 1)
 
-    def _execute(self, run: _Run, is_all: bool, *, hand_over: bool) -> dict[int, np.ndarray]:
+    def _execute(self, runs: list[_Run], is_all: bool, last: Session) -> Iterator[dict[int, np.ndarray]]:
+        """Yield each run's logits, with as many in flight as prefill takes. `last` needs the state next."""
+        started: deque[Callable[[], dict[int, np.ndarray]]] = deque()
+        for run, following in zip(runs, [*(run.session for run in runs[1:]), last], strict=True):
+            started.append(self._start(run, is_all, hand_over=following is not run.session))
+            if len(started) == self._in_flight:
+                yield started.popleft()()
+        for finish in started:
+            yield finish()
+
+    def _start(self, run: _Run, is_all: bool, *, hand_over: bool) -> Callable[[], dict[int, np.ndarray]]:
+        """Start the run and move its slots on. Return a function that waits for each slot's logits."""
         if run.session is not self._holder:
             self._hand_over(run.session)
         cursors, rows = self._allocator.cursors, self._rows
@@ -168,17 +186,21 @@ class SlotRunner(Runner):
         if self._skips_idle_rows:
             feeds[SLOTS] = np.array([rows.index(row) for row in run.batch])
         draws = {run.batch.index(row): chunk.draw for row, (_, chunk) in by_row.items() if chunk.draw}
-        outputs = run.session.run(feeds, fetch_state=hand_over, **({"draws": draws} if draws else {}))
-        self._has_run = True
-        results = {}
+        outputs = _started(run.session, feeds, fetch_state=hand_over, **({"draws": draws} if draws else {}))
+        self._has_run, positions = True, {slot: cursors[slot].length for slot in run.chunks}
         for slot, chunk in run.chunks.items():
-            row = run.batch.index(rows[slot])
-            if FINAL_HIDDEN in outputs:
-                own = outputs[FINAL_HIDDEN][row, : len(chunk)].copy()
-                self.hidden.setdefault(slot, []).append((cursors[slot].length, own))
             cursors[slot] = cursors[slot].after(chunk)
             if chunk.tentative and not is_short:  # The graph keeps only a short run's tokens pending.
                 cursors[slot] = cursors[slot]._replace(tentative=0)
+        return lambda: self._results(run, positions, outputs())
+
+    def _results(self, run: _Run, positions: Mapping[int, int], outputs: Tensors) -> dict[int, np.ndarray]:
+        results = {}
+        for slot, chunk in run.chunks.items():
+            row = run.batch.index(self._rows[slot])
+            if FINAL_HIDDEN in outputs:
+                own = outputs[FINAL_HIDDEN][row, : len(chunk)].copy()
+                self.hidden.setdefault(slot, []).append((positions[slot], own))
             results[slot] = self._feeds.real_logits(outputs["logits"][row], len(chunk))
         return results
 
@@ -224,6 +246,14 @@ class SlotRunner(Runner):
     def _writable(self, names: Collection[str]) -> Tensors:
         """Return states to change. A device's arrive in read-only buffers, and the host's change in place."""
         return {name: np.require(s, requirements="W") for name, s in self._holder.read_state(names).items()}
+
+
+def _started(session: Session, feeds: Tensors, **options: Any) -> Callable[[], Tensors]:
+    """Return a function that gives a run's outputs. Only a pipeline is left to work meanwhile."""
+    if getattr(session, "runs_in_flight", 1) > 1:
+        return cast(Pipeline, session).start(feeds, **options)
+    outputs = session.run(feeds, **options)
+    return lambda: outputs
 
 
 def _first(state: np.ndarray, length: int | None) -> np.ndarray:

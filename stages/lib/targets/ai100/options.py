@@ -1,8 +1,9 @@
 """Declares and checks the settings under `hw` for Cloud AI 100."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Final, Literal, cast, get_args
 
@@ -12,10 +13,13 @@ from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.ai100.device import sdk
 from stages.lib.targets.ai100.device.placement import Placement
 from stages.lib.targets.ai100.device.sdk import DEFAULT_ROOT
+from stages.lib.targets.ai100.partitions import Partition, PartitionFile, open_partition_file
 
 ExpertChoice = Literal["auto", "gathered", "dense", "packed"]
 SamplerChoice = Literal["host", "device", "guided"]
-MAX_DEVICES = 16
+SLICES = (1, 2, 4, 8, 16)
+"""The SDK's guide slices a program, or a partition of one, over these numbers of devices."""
+MAX_DEVICES = 64
 MIN_BLOCK, MAX_BLOCK = 16, 32768
 """These bound a block of attention. The sum of a longer block's softmax could overflow fp16."""
 AUTO: Final = "auto"
@@ -33,7 +37,7 @@ MANAGED_FLAGS = {
     "-mxfp6-matmul": "precision",
     "-retained-state": "mode",
     "-node-precision-info": "hw.fp32_nodes",
-    "-mdp-load-partition-config": "hw.num_devices",
+    "-mdp-load-partition-config": "hw.num_devices, hw.partitions or hw.partition_file",
     "-custom-IO-list-file": "hw.mxint8_kv_cache",
     "-network-specialization-config": "batch_size, prefill_seq_len and ctx_len",
 }
@@ -46,6 +50,8 @@ class ProgramSettings:
 
     num_cores: int | None = None
     num_devices: int | Literal["auto"] | None = None
+    partitions: int | None = None
+    partition_file: str | None = None
     mos: int | None = None
     depth_first: bool | None = None
     sub_functions: bool | None = None
@@ -65,6 +71,8 @@ class Settings:
     core_tflops: float = 7.8
     num_cores: int = 16
     num_devices: int | Literal["auto"] = 1
+    partitions: int = 1
+    partition_file: str | None = None
     mos: int | None = None
     depth_first: bool | None = None
     sub_functions: bool = False
@@ -94,6 +102,11 @@ class Hardware:
 
     num_cores: int = 16
     num_devices: int = 1
+    """The devices of all partitions together."""
+    partitions: int = 1
+    layout: tuple[Partition, ...] = ()
+    """The partitions, if there are several. Unless a file gives them, they wait for the model to be known."""
+    partition_file: PartitionFile | None = None
     mos: int | None = None
     depth_first: bool = False
     sub_functions: bool = False
@@ -113,7 +126,16 @@ class Hardware:
     device_memory_gib: float = field(default=30, compare=False)
     core_tflops: float = field(default=7.8, compare=False)
     chooses_devices: bool = field(default=False, compare=False)
-    """Whether `num_devices` is to be the fewest that fit. It is 1 until the model is known."""
+    """Whether `num_devices` is to be the fewest that fit. It is the least until the model is known."""
+
+    @property
+    def slices(self) -> int:
+        """The devices that a tensor is sliced over, which are those of one partition."""
+        return self.num_devices // self.partitions
+
+    @property
+    def of_one_partition(self) -> "Hardware":
+        return replace(self, num_devices=self.slices, partitions=1, layout=(), partition_file=None)
 
     @property
     def has_fp32_nodes(self) -> bool:
@@ -140,10 +162,13 @@ def hardware(settings: Settings, part: Part) -> Hardware:
             "guesses on the host. Leave one of them out."
         )
     own = _sections(settings).get(part.name, {})
+    if not part.holds_sequences:
+        settings = _without_partitions(settings, part, own)
     settings = replace(settings, **own)
     chosen = Hardware(
         num_cores=settings.num_cores,
-        num_devices=1 if settings.num_devices == AUTO else settings.num_devices,
+        num_devices=settings.partitions if settings.num_devices == AUTO else settings.num_devices,
+        partitions=settings.partitions,
         chooses_devices=settings.num_devices == AUTO,
         mos=settings.mos,
         depth_first=_is_depth_first(settings, part),
@@ -162,10 +187,42 @@ def hardware(settings: Settings, part: Part) -> Hardware:
         device_memory_gib=settings.device_memory_gib,
         core_tflops=settings.core_tflops,
     )
-    _check(
-        chosen, {name: f"hw.{part.name}.{name}" if name in own else f"hw.{name}" for name in asdict(chosen)}
-    )
+    if settings.partition_file:
+        chosen = _with_file(chosen, open_partition_file(os.path.expanduser(settings.partition_file)))  # noqa: PTH111
+    _check(chosen, {name: f"hw.{part.name}.{name}" if name in own else f"hw.{name}" for name in vars(chosen)})
     return chosen
+
+
+def _without_partitions(settings: Settings, part: Part, own: Mapping[str, Any]) -> Settings:
+    """A tower or a draft head beside a pipeline takes as many devices as one partition has."""
+    is_alone = not part.graph.is_tower and not part.graph.keeps_state
+    given = own | (vars(settings) if is_alone else {})
+    if given.get("partitions", 1) != 1 or given.get("partition_file"):
+        raise InputError(
+            f"The {part.name} program cannot have partitions, which only a model that generates can. "
+            "Remove partitions and partition_file from its settings."
+        )
+    devices = settings.num_devices
+    if devices != AUTO:
+        devices = max(devices // max(settings.partitions, 1), min(devices, 1))
+    return replace(settings, num_devices=devices, partitions=1, partition_file=None)
+
+
+def _with_file(chosen: Hardware, file: PartitionFile) -> Hardware:
+    """Return the hardware with the devices and partitions of the user's file."""
+    if file.cores != {chosen.num_cores}:
+        raise InputError(
+            f"{file.path} has numCores {', '.join(map(str, sorted(file.cores)))}, and hw.num_cores is "
+            f"{chosen.num_cores}. Give them all one value."
+        )
+    return replace(
+        chosen,
+        num_devices=sum(partition.devices for partition in file.partitions),
+        chooses_devices=False,
+        partitions=len(file.partitions),
+        layout=file.partitions if file.partitions[1:] else (),
+        partition_file=file,
+    )
 
 
 def _is_depth_first(settings: Settings, part: Part) -> bool:
@@ -212,12 +269,22 @@ def sdk_version(settings: Settings) -> str | None:
 def _check(hardware: Hardware, keys: Mapping[str, str]) -> None:
     limits = {
         "num_cores": (hardware.num_cores, hardware.cores_per_device, "the cores of one device of this card"),
-        "num_devices": (hardware.num_devices, MAX_DEVICES, "the most that one program can be sliced over"),
+        "partitions": (hardware.partitions, MAX_DEVICES, "the most devices that one program can span"),
+        "num_devices": (
+            hardware.num_devices,
+            min(SLICES[-1] * hardware.partitions, MAX_DEVICES),
+            f"since each of hw.partitions is sliced over at most {SLICES[-1]}, and all have {MAX_DEVICES}",
+        ),
         "mos": (hardware.mos, hardware.num_cores, "the program's cores"),
     }
     for name, (value, most, reason) in limits.items():
         if value is not None and not 1 <= value <= most:
             raise InputError(f"{keys[name]} is {value}. Give 1 to {most}, {reason}.")
+    if hardware.num_devices % hardware.partitions and not hardware.partition_file:
+        raise InputError(
+            f"{keys['partitions']} is {hardware.partitions}, and {keys['num_devices']} is "
+            f"{hardware.num_devices}. The partitions share the devices equally, so give a multiple, or auto."
+        )
     if not 0 < hardware.device_memory_gib < math.inf:
         raise InputError(f"hw.device_memory_gib is {hardware.device_memory_gib}. Give a size above 0.")
     if hardware.experts not in get_args(ExpertChoice):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from stages.lib.ir.program_spec import ProgramNotes, ProgramSpec
 from stages.lib.targets.ai100.compiler.inputs import write_inputs
+from stages.lib.targets.ai100.compiler.partition_file import write_partition_file
 from stages.lib.targets.ai100.compiler.script import write_script
 from stages.lib.targets.ai100.device.placement import Placement
 from stages.lib.targets.ai100.graph.contract import check_contract
@@ -28,5 +29,6 @@ def write_checked_inputs(out: Path, spec: ProgramSpec, hardware: Hardware) -> li
         spec = add_sampler(out, spec, takes_masks=hardware.sampler == "guided")
     notes = check_contract(out / spec.graph, spec, hardware)
     write_inputs(out, spec, hardware)
-    Placement(hardware.num_devices, hardware.num_cores).write(out)
+    write_partition_file(out, hardware)
+    Placement(hardware.num_devices, hardware.num_cores, hardware.partitions).write(out)
     return notes

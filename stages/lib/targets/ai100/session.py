@@ -1,10 +1,12 @@
 """Runs an ai100 program: on the card where it can, and otherwise on the host."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from threading import RLock
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -18,7 +20,7 @@ from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.session import Session, Tensors
 from stages.lib.targets.ai100.compiler.inputs import BINARY, host_graph
 from stages.lib.targets.ai100.device import sdk
-from stages.lib.targets.ai100.device.driver import LoadedProgram, Shape
+from stages.lib.targets.ai100.device.driver import LoadedProgram, Shape, StartedRun
 from stages.lib.targets.ai100.device.placement import Placement
 from stages.lib.targets.ai100.sampling.ports import NEXT_TOKENS
 
@@ -52,7 +54,8 @@ def open_session(part: PartFiles, options: RunOptions) -> Session:
     if not (ids := placement.choose(ready, options.devices(spec.part.name), taken)):
         return _on_host(folder, spec, options, f"this machine does not have {placement}")
     share = Fraction(placement.num_cores, min(device.cores for device in ready if device.id in ids))
-    return card_session(LoadedProgram(part.binary.absolute(), ids, options.sdk_root), spec, share)
+    program = LoadedProgram(part.binary.absolute(), ids, options.sdk_root, placement.partitions)
+    return card_session(program, spec, share)
 
 
 def card_session(program: LoadedProgram, spec: ProgramSpec, share: Fraction = _WHOLE) -> "CardSession":
@@ -82,7 +85,7 @@ class CardSession:
         """`share` is the part of each device's cores that the program takes."""
         self._share = share
         self.runner = f"Cloud AI 100 (device {', '.join(map(str, program.device_ids))})"
-        self.device_ids = program.device_ids
+        self.device_ids, self.runs_in_flight = program.device_ids, program.runs_in_flight
         self._program, self._home = never_freed_in_forks(program), HomeProcess()
         self._dtypes = {port.name: port.dtype for port in spec.interface.outputs}
         self._states = [port.name for port in spec.interface.states]
@@ -108,18 +111,21 @@ class CardSession:
             if not self._rivals():
                 program.activate()
 
-    def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:
+    def run(self, feeds: Tensors, **options: Any) -> dict[str, np.ndarray]:
+        return self.start(feeds, **options)()
+
+    def start(self, feeds: Tensors, *, fetch_state: bool = False) -> Callable[[], dict[str, np.ndarray]]:
         self._home.check()
         with self._in_use:
             self._state_matters = True
-            return self._run(feeds, self._states if fetch_state else ())
+            return partial(self._finish, self._start(feeds, self._states if fetch_state else ()))
 
     def read_state(self, names: Collection[str]) -> Tensors:
         """Return the named states. Those that are not on the host yet are fetched by a run of padding."""
         self._home.check()
         with self._in_use:
             if any(name not in self._fetched and name not in self._unsent for name in names):
-                self._run(self._padding(), names)
+                self._start(self._padding(), names)
             on_host = self._fetched | self._unsent
             return {name: on_host[name] for name in names}
 
@@ -148,7 +154,8 @@ class CardSession:
             _loaded.discard(self)
             self._program.deactivate()
 
-    def _run(self, feeds: Tensors, fetch: Collection[str]) -> dict[str, np.ndarray]:
+    def _start(self, feeds: Tensors, fetch: Collection[str], also: Collection[str] = ()) -> StartedRun:
+        """Start a run, and wait for it only if it brings states back. `also` names further outputs."""
         if not self._program.active:
             with _changing_turns:
                 for rival in self._rivals():
@@ -161,11 +168,17 @@ class CardSession:
         wanted = {
             name: shapes[name]
             for name, binding in self._outputs.items()
-            if name in retained or not name.endswith(RETAINED) or not binding.skippable
+            if name in retained or name in also or not name.endswith(RETAINED) or not binding.skippable
         }
-        results = self._program.run(inputs, wanted)
+        run = self._program.start(inputs, wanted)
+        results = self._program.finish(run) if retained else {}
         self._fetched = {name.removesuffix(RETAINED): results[name] for name in retained}
         self._unsent = {name: self._fetched[name] for name in self._unskippable}
+        return run
+
+    def _finish(self, run: StartedRun) -> dict[str, np.ndarray]:
+        with self._in_use:
+            results = self._program.finish(run)
         return {
             name: value.astype(self._dtypes.get(name, value.dtype))
             for name, value in results.items()

@@ -18,8 +18,8 @@ from stages.lib.targets.ai100.compiler import arguments, inputs
 from stages.lib.targets.ai100.device import sdk
 from stages.lib.targets.ai100.graph.forms import choose_forms
 from stages.lib.targets.ai100.graph.operators import FP16_MAX
-from stages.lib.targets.ai100.options import MAX_DEVICES, Hardware, Settings
-from stages.lib.targets.ai100.sizing import memory
+from stages.lib.targets.ai100.options import Hardware, Settings
+from stages.lib.targets.ai100.sizing import devices, memory
 from stages.lib.targets.checks import Check
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
 from stages.lib.targets.inspection import InspectedProgram, Inspection
@@ -75,16 +75,13 @@ class Ai100(Target[Settings, Hardware]):
         return checks(settings, scratch)
 
     def fitted(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> Hardware:
-        if not options.hardware.chooses_devices:
-            return options.hardware
-        # Where no number fits, `check_fit` says so, unless only the activations are too large.
-        return replace(options.hardware, num_devices=memory.fewest_devices(facts, options) or MAX_DEVICES)
+        return devices.fitted(facts, options)
 
     def sizing(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing:
         return memory.sizing(facts, options)
 
     def check_fit(self, facts: ModelFacts, options: CompileOptions[Hardware]) -> None:
-        memory.check_fit(facts, options)
+        devices.check_fit(facts, options)
 
     def dialect(self) -> "Dialect":
         from stages.lib.targets.ai100.graph.dialect import DIALECT

@@ -45,6 +45,8 @@ def write_vllm_settings(out: Path, export: Path, spec: ProgramSpec, hardware: Ha
             "override_qaic_config": {"prefill_seq_len": shapes.prefill_seq_len},
         },
     }
+    if hardware.partitions > 1:
+        arguments["additional_config"]["override_qaic_config"]["stages"] = hardware.partitions
     if spec.precision is Precision.MXFP6:
         arguments["quantization"] = "mxfp6"
     if hardware.mxint8_kv_cache:

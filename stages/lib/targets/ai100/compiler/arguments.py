@@ -39,7 +39,7 @@ def arguments(part: Part, precision: Precision, hardware: Hardware) -> list[str 
     }
     prepared = {
         NODE_PRECISION_FLAG: NODE_PRECISION if hardware.has_fp32_nodes else None,
-        "-mdp-load-partition-config": inputs.partition_file(hardware) if hardware.num_devices > 1 else None,
+        "-mdp-load-partition-config": inputs.partition_file(hardware),
         "-network-specialization-config": inputs.SPECIALIZATIONS,
         "-custom-IO-list-file": inputs.CUSTOM_IO,
     }

@@ -24,8 +24,6 @@ def host_graph(folder: Path) -> str:
 
 def write_inputs(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
     files = {SPECIALIZATIONS: _specializations(spec), CUSTOM_IO: _custom_io(spec, hardware)}
-    if hardware.num_devices > 1:
-        files[partition_file(hardware)] = _partition(hardware)
     if hardware.has_fp32_nodes:
         write_fp32_nodes(out, hardware.fp32_nodes)
     for name, text in files.items():
@@ -57,15 +55,8 @@ def _retained_ports(interface: Interface) -> list[str]:
     return [name.removesuffix(RETAINED) for name in outputs] + outputs
 
 
-def partition_file(hardware: Hardware) -> str:
-    return f"mdp_ts_{hardware.num_devices}.json"
-
-
-def _partition(hardware: Hardware) -> str:
-    ids = list(range(hardware.num_devices))
-    devices = [{"deviceId": number, "numCores": hardware.num_cores} for number in ids]
-    layout = {
-        "connections": [{"devices": ids, "type": "p2p"}],
-        "partitions": [{"name": "Partition0", "devices": devices}],
-    }
-    return json.dumps(layout, indent=4) + "\n"
+def partition_file(hardware: Hardware) -> str | None:
+    """Return the name of the file that lays the program out on its devices, if it has several."""
+    if hardware.partitions > 1:
+        return "partitions.json"
+    return f"mdp_ts_{hardware.num_devices}.json" if hardware.num_devices > 1 else None

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,15 +43,31 @@ class Binding:
     """Whether an empty buffer may stand for the device's own copy."""
 
 
+@dataclass(eq=False)
+class StartedRun:
+    """A run that has been handed to the devices. `LoadedProgram.finish` gives its outputs."""
+
+    execution: Any
+    outputs: Mapping[str, Shape]
+    sent: Any
+    """The runtime may read the buffers and their dimensions until the run has ended."""
+    outcome: dict[str, np.ndarray] | StageError | None = None
+
+
 class LoadedProgram:
     """A QPC that has been loaded onto its devices. It can run only while it is active."""
 
-    def __init__(self, qpc: Path, device_ids: Sequence[int], sdk_root: str) -> None:
+    def __init__(self, qpc: Path, device_ids: Sequence[int], sdk_root: str, partitions: int = 1) -> None:
         self._qaicrt = qaicrt = _import("qaicrt", sdk_root)
         api = _import("QAicApi_pb2", sdk_root)
         self.device_ids = tuple(device_ids)
         self._where = f"{qpc} on device {', '.join(map(str, device_ids))}"
-        self._execution: Any = None
+        self.runs_in_flight = partitions + 1 if partitions > 1 else 1
+        """One run waits before the first partition, so that it never waits for the host."""
+        self.active = False
+        self._idle: list[Any] = []
+        """The execution objects that have no run."""
+        self._started: deque[StartedRun] = deque()
         properties = qaicrt.QAicProgramProperties()
         for name in TIMEOUT_PROPERTIES:
             if hasattr(properties, name):
@@ -60,6 +77,10 @@ class LoadedProgram:
         try:
             self._context = qaicrt.Context(qaicrt.QIDList(list(device_ids)))
             self._queue = qaicrt.Queue(self._context, device_ids[0])
+            if partitions > 1:  # With several threads, a chunk could overtake the one before it.
+                in_order = qaicrt.QAicQueueProperties()
+                in_order.numThreadsPerQueue = 1
+                self._queue.initProperties(in_order)
             self._qpc = qaicrt.Qpc(str(qpc))
             device = device_ids[0] if len(device_ids) == 1 else None
             self._program = qaicrt.Program(self._context, device, self._qpc, properties)
@@ -70,23 +91,24 @@ class LoadedProgram:
         self.bindings, self.variants = _describe(api, bytes(data))
         self._require(self._program.load(), "load")
 
-    @property
-    def active(self) -> bool:
-        return self._execution is not None
-
     def activate(self) -> None:
         """Take the devices' cores. The retained state starts as whatever was in their memory."""
         self._require(self._program.activate(), "activate")
-        self._execution = self._qaicrt.ExecObj(self._context, self._program)
+        self._idle = [self._qaicrt.ExecObj(self._context, self._program) for _ in range(self.runs_in_flight)]
+        self.active = True
 
     def deactivate(self) -> None:
         """Free the cores. The retained state goes with them."""
         if self.active:
-            self._execution = None
+            while self._started:
+                self._finish_oldest()
+            self.active, self._idle = False, []
             self._require(self._program.deactivate(), "deactivate")
 
-    def run(self, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, Shape]) -> dict[str, np.ndarray]:
-        """Send `inputs` and fetch `outputs`. Every other binding is skipped."""
+    def start(self, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, Shape]) -> StartedRun:
+        """Send `inputs` and ask for `outputs`, behind the runs in flight. Every other binding is skipped."""
+        if not self._idle:
+            self._finish_oldest()
         buffers, dims = [], []
         for binding in self.bindings:
             if binding.name in inputs:
@@ -95,18 +117,36 @@ class LoadedProgram:
                 array = np.zeros(outputs.get(binding.name, 0), binding.dtype)
             buffers.append(self._qaicrt.QBuffer(array.tobytes()))
             dims.append((array.itemsize, list(array.shape)))
-        # The runtime may read both lists until the run has ended, so neither is a temporary.
         dims = self._qaicrt.BufferDimensionsVecRef(dims)
-        self._require(self._execution.setData(buffers, dims), "feed")
-        self._require(self._queue.enqueue(self._execution), "enqueue")
-        self._require(self._execution.waitForCompletion(), "run")
-        status, results = self._execution.getData()
-        self._require(status, "read from")
-        return {
-            binding.name: np.frombuffer(bytes(result), binding.dtype).reshape(outputs[binding.name])
-            for binding, result in zip(self.bindings, results, strict=True)
-            if binding.name in outputs
-        }
+        self._require(self._idle[-1].setData(buffers, dims), "feed")
+        self._require(self._queue.enqueue(self._idle[-1]), "enqueue")
+        self._started.append(run := StartedRun(self._idle.pop(), outputs, (buffers, dims)))
+        return run
+
+    def finish(self, run: StartedRun) -> dict[str, np.ndarray]:
+        """Wait for the run, and return its outputs."""
+        while run.outcome is None:
+            self._finish_oldest()
+        if isinstance(run.outcome, StageError):
+            raise run.outcome
+        return run.outcome
+
+    def _finish_oldest(self) -> None:
+        """A failure is kept for whoever asks for that run's outputs."""
+        run = self._started[0]
+        try:
+            self._require(run.execution.waitForCompletion(), "run")
+            status, results = run.execution.getData()
+            self._require(status, "read from")
+            run.outcome = {
+                binding.name: np.frombuffer(bytes(result), binding.dtype).reshape(run.outputs[binding.name])
+                for binding, result in zip(self.bindings, results, strict=True)
+                if binding.name in run.outputs
+            }
+        except StageError as error:
+            run.outcome = error
+        self._idle.append(self._started.popleft().execution)
+        run.execution = run.sent = None
 
     def _require(self, status: Any, action: str) -> None:
         if status != self._qaicrt.QStatus.QS_SUCCESS:

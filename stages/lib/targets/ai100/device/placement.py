@@ -16,6 +16,7 @@ class Placement(Record):
 
     num_devices: int
     num_cores: int
+    partitions: int = 1
 
     def __str__(self) -> str:
         return f"{self.num_devices} device{'s' * (self.num_devices > 1)} of {self.num_cores} cores"

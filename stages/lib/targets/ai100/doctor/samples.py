@@ -10,9 +10,11 @@ from stages.lib.parts import Part
 from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100.doctor import tiny_graphs
 from stages.lib.targets.ai100.options import Hardware
+from stages.lib.targets.ai100.partitions import Partition
 
 _PLAIN, _SHAPES = Hardware(experts="gathered", replicate_kv_heads=False), Shapes(1, 16, 256)
 _SLOTS = replace(_SHAPES, full_batch_size=2)
+_PIPELINE = replace(_PLAIN, num_devices=2, partitions=2, layout=(Partition(0, 1, 1), Partition(1, 2, 1)))
 
 
 @dataclass(frozen=True)
@@ -85,5 +87,12 @@ SAMPLES = (
         "replicated KV heads",
         "hw.replicate_kv_heads=false",
         hardware=replace(_PLAIN, num_devices=4, replicate_kv_heads=True),
+    ),
+    Sample("pipeline partitions", "hw.partitions=1", hardware=_PIPELINE),
+    Sample(
+        "partitions of layers as functions",
+        "hw.sub_functions=false",
+        tiny_graphs.delta_net,
+        replace(_PIPELINE, sub_functions=True),
     ),
 )

@@ -1,4 +1,4 @@
-"""Makes models of one tiny layer out of kernel ops, with seeded weights and without a checkpoint."""
+"""Makes models of tiny layers out of kernel ops, with seeded weights and without a checkpoint."""
 
 import zlib
 from collections.abc import Callable
@@ -123,8 +123,8 @@ def delta_net(op: KernelGraphBuilder, x: Value, scores: Value) -> Value:
     return result
 
 
-def language_model(mixer: Mixer, window: int, *, has_images: bool) -> ir.Model:
-    """Return a model whose layer attends within that window, or to everything for 0, and then mixes."""
+def language_model(mixer: Mixer, window: int, layers: int, *, has_images: bool) -> ir.Model:
+    """Return a model whose layers attend within that window, or to everything for 0, and then mix."""
     op, chunk = KernelGraphBuilder(), ["batch_size", "seq_len"]
     ids = ir.val("input_ids", ir.DataType.INT64, chunk)
     positions = ir.val("position_ids", ir.DataType.INT64, [4, *chunk] if has_images else chunk)
@@ -145,7 +145,8 @@ def language_model(mixer: Mixer, window: int, *, has_images: bool) -> ir.Model:
     )
     # Scores that are looked up are the same on a card, so no near-tie can make it choose other experts.
     scores = op.kernel("Embedding", ids, op.weight("scores", "embedding", VOCABULARY, EXPERTS))
-    hidden = op.kernel("Layer", hidden, cos, sin, scores, kind="Layer0", prefix="", index=0)
+    for index in range(layers):
+        hidden = op.kernel("Layer", hidden, cos, sin, scores, kind="Layer0", prefix="", index=index)
     logits = op.linear(op.kernel("LastToken", hidden), "output", VOCABULARY)
     outputs.insert(0, _output(logits, "logits", ["batch_size", 1, VOCABULARY]))
     return ir.Model(op.graph(inputs, outputs, _DECODER.name), ir_version=8, functions=[_layer(mixer, window)])

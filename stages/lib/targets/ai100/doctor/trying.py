@@ -77,9 +77,8 @@ def _try(sample: Sample, settings: Settings, folder: Path, devices: Sequence[Dev
     )
     # The SDK's runtime raises what it likes, and the report must still be written.
     try:
-        actual = results(
-            spec, card_session(LoadedProgram(folder / inputs.QPC, ids, sdk_root(settings)), spec)
-        )
+        program = LoadedProgram(folder / inputs.QPC, ids, sdk_root(settings), sample.hardware.partitions)
+        actual = results(spec, card_session(program, spec))
     except Exception as error:
         return failure("It compiles, but does not run on the card.", str(error))
     difference = float(np.abs(actual - expected).max() / np.abs(expected).max())
@@ -108,7 +107,9 @@ def write_program(sample: Sample, folder: Path) -> CompileOptions[Hardware]:
     source = (
         tiny_graphs.tower()
         if is_tower
-        else tiny_graphs.language_model(sample.mixer, sample.window, has_images=sample.has_images)
+        else tiny_graphs.language_model(
+            sample.mixer, sample.window, sample.hardware.partitions, has_images=sample.has_images
+        )
     )
     model, data = lower(source, DIALECT, lowering)
     folder.mkdir(parents=True)

@@ -25,7 +25,7 @@ def choose_context(facts: ModelFacts, options: CompileOptions[Hardware]) -> Cont
     layout, shapes, hardware = facts.layout, options.shapes, options.hardware
     assert shapes is not None
     # A prefill program lays its state out for the decode program, which reads it at every step.
-    devices = (options.decode_hardware or hardware).num_devices
+    devices = (options.decode_hardware or hardware).slices
     copies = kv_copies(layout.heads, layout.kv_heads, devices) if hardware.replicate_kv_heads else 1
     block = hardware.attention_block_size
     if block is None and shapes.ctx_len > SHORT_CONTEXT:

@@ -1,17 +1,19 @@
 """Runs a QPC that has a sampler. To a caller that asks for no draws, it is one that gives logits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from types import MappingProxyType
 
 import numpy as np
 
+from stages.lib.ir.interface import RETAINED
 from stages.lib.runtime.sampling.sampler import DeviceSampler, Draw, Sampler, Sampling
 from stages.lib.runtime.session import Tensors
 from stages.lib.targets.ai100.sampling import ports
 from stages.lib.targets.ai100.session import CardSession
 
 _GREEDY = Sampling()
+_KEPT = ports.KEPT_LOGITS + RETAINED
 
 
 class SamplingSession(CardSession):
@@ -25,9 +27,9 @@ class SamplingSession(CardSession):
         """For each slot, the answer whose tokens the card's penalty buffers hold."""
         return {}
 
-    def run(
+    def start(
         self, feeds: Tensors, *, fetch_state: bool = False, draws: Mapping[int, Draw] = MappingProxyType({})
-    ) -> dict[str, np.ndarray]:
+    ) -> Callable[[], dict[str, np.ndarray]]:
         """Give each row's draw its token. Logits cross the bus only if another row has tokens."""
         self._home.check()
         rows = len(ids := feeds["input_ids"])
@@ -39,12 +41,16 @@ class SamplingSession(CardSession):
             for row in others:
                 self._marked.pop(slots[row], None)
             added = self._settings(ids, draws) | self._buffers({slots[r]: d for r, d in draws.items()})
-            fetch = [*self._states * fetch_state, *[ports.KEPT_LOGITS] * bool(others)]
-            outputs = self._run({**feeds, **added}, fetch)
-            kept = self._fetched[ports.KEPT_LOGITS][:rows] if others else np.empty((rows, 0))
-        for row, draw in draws.items():
-            draw.token = outputs[ports.NEXT_TOKENS].item(row)
-        return outputs | {"logits": kept[:, None].astype(np.float32)}
+            run = self._start({**feeds, **added}, self._states * fetch_state, [_KEPT] * bool(others))
+
+        def finish() -> dict[str, np.ndarray]:
+            outputs = self._finish(run)
+            kept = self._program.finish(run)[_KEPT][:rows] if others else np.empty((rows, 0))
+            for row, draw in draws.items():
+                draw.token = outputs[ports.NEXT_TOKENS].item(row)
+            return outputs | {"logits": kept[:, None].astype(np.float32)}
+
+        return finish
 
     def _settings(self, ids: np.ndarray, draws: Mapping[int, Draw]) -> dict[str, np.ndarray]:
         rows, sampler = len(ids), self.sampler

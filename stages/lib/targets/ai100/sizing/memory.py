@@ -1,58 +1,75 @@
-"""Calculates what a program takes of each device's memory, and how many devices it needs."""
+"""Calculates what a program takes of each device's memory."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 
-from stages.errors import InputError
 from stages.lib.models.facts import ModelFacts
 from stages.lib.parts import Part
-from stages.lib.quantize.precision import Precision
-from stages.lib.targets.ai100.graph.forms import choose_forms
-from stages.lib.targets.ai100.options import MAX_DEVICES, Hardware
-from stages.lib.targets.ai100.sizing.work import FP16_BYTES, Run, output_bytes, slot_bytes
+from stages.lib.targets.ai100.options import SLICES, Hardware
+from stages.lib.targets.ai100.partitions import Partition
+from stages.lib.targets.ai100.sizing.work import FP16_BYTES, Run, output_bytes, runs, slot_bytes
 from stages.lib.targets.compile_options import CompileOptions
-from stages.lib.targets.sizing import Guessing, Sizing
+from stages.lib.targets.sizing import Guessing, PartitionSizing, Sizing
 
 GIB = 2**30
-DOCUMENTED_DEVICES = (1, 2, 4, 8, 16)
 
 
 def sizing(facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing:
-    """Size a program, taking its weights, state and activations to be sliced evenly over its devices."""
-    sizes, shapes, hardware = facts.sizes, options.shapes, options.hardware
-    part, prefill, decode, guessing, state = options.part, None, None, None, 0.0
-    if part.graph.is_tower:
+    part, hardware = options.part, options.hardware
+    partitions = tuple(partition_sizing(facts, options, partition) for partition in hardware.layout)
+    fullest = max(
+        partitions or [partition_sizing(facts, options)],
+        key=lambda each: each.weights_bytes + each.state_bytes,
+    )
+    works = (run.work() for run in (runs(facts, options) if options.shapes else ()))
+    prefill, decode, check = next(works) if part.prefills else None, next(works, None), next(works, None)
+    guessing = None
+    if decode and check and not part.is_draft_head:
+        beside = replace(options, hardware=hardware.of_one_partition)
+        head = Run(facts.of_draft_head, beside, decode.tokens, 1) if part.speculation == "mtp" else None
+        guessing = Guessing.of(decode, check, head.work() if head else None)
+    found = Sizing(
+        part=part.name,
+        devices=hardware.num_devices,
+        weights_bytes=fullest.weights_bytes,
+        state_bytes=fullest.state_bytes,
+        activation_bytes=fullest.activation_bytes,
+        capacity_bytes=round(hardware.device_memory_gib * GIB),
+        prefill=prefill,
+        decode=decode,
+        guessing=guessing,
+        partitions=partitions,
+    )
+    return replace(found, notes=_notes(found, part, hardware))
+
+
+def partition_sizing(
+    facts: ModelFacts, options: CompileOptions[Hardware], partition: Partition | None = None
+) -> PartitionSizing:
+    """Size a partition, or else the whole program, as if all were sliced evenly over its devices."""
+    start, stop, devices = (
+        astuple(partition) if partition else (0, facts.layers, options.hardware.num_devices)
+    )
+    own = facts.of_layers(start, stop) if partition else facts
+    sizes, shapes, graph = own.sizes, options.shapes, options.part.graph
+    if graph.is_tower:
         weights = float(sizes.vision_parameters * FP16_BYTES)
     else:
         # The embedding is gathered from, so it stays fp16, and a tied output matrix is a second copy.
-        output = sizes.embedding if part.graph.keeps_state else 0
+        output = sizes.embedding if graph.keeps_state else 0
         in_layers = sizes.parameters - sizes.embedding - output * (not sizes.tied)
         weights = in_layers * options.precision.bytes_per_weight
-        weights += sizes.embedding * FP16_BYTES + output * output_bytes(options.precision)
+        weights += sizes.embedding * FP16_BYTES * (start == 0)
+        weights += output * output_bytes(options.precision) * (stop == facts.layers)
     if shapes is None:
-        activations = _stateless_activation_bytes(facts, options)
+        state, activations = 0.0, _stateless_activation_bytes(facts, options)
     else:
-        state = slot_bytes(facts, options, shapes.ctx_len) * shapes.slots
-        rows = 1 if shapes.full_batch_size else shapes.batch_size
-        prefill = Run(facts, options, rows, shapes.prefill_seq_len) if part.prefills else None
-        decode = Run(facts, options, shapes.rows, 1) if part.decodes else None
-        check = Run(facts, options, shapes.rows, 1 + part.guesses) if decode and part.guesses else None
-        if decode and check and not part.is_draft_head:
-            head = Run(facts.of_draft_head, options, shapes.rows, 1) if part.speculation == "mtp" else None
-            guessing = Guessing.of(decode.work(), check.work(), head.work() if head else None)
-        activations = max(run.activation_bytes() for run in (prefill, decode, check) if run)
-    devices = hardware.num_devices
-    found = Sizing(
-        part=part.name,
-        devices=devices,
-        weights_bytes=round(weights / devices),
-        state_bytes=round(state / devices),
-        activation_bytes=round(activations / devices),
-        capacity_bytes=round(hardware.device_memory_gib * GIB),
-        prefill=prefill.work() if prefill else None,
-        decode=decode.work() if decode else None,
-        guessing=guessing,
+        state = slot_bytes(own, options, shapes.ctx_len) * shapes.slots
+        activations = max(
+            (run.of(partition) if partition else run).activation_bytes() for run in runs(facts, options)
+        )
+    return PartitionSizing(
+        start, stop - start, devices, *(round(size / devices) for size in (weights, state, activations))
     )
-    return replace(found, notes=_notes(found, part, hardware))
 
 
 def _stateless_activation_bytes(facts: ModelFacts, options: CompileOptions[Hardware]) -> int:
@@ -70,53 +87,20 @@ def _notes(found: Sizing, part: Part, hardware: Hardware) -> tuple[str, ...]:
         )
     if hardware.chooses_devices and found.fits:
         notes.append(f"The {found.part} program takes hw.num_devices={found.devices}, the fewest that fit.")
-    if found.devices not in DOCUMENTED_DEVICES:
-        usual = min(count for count in DOCUMENTED_DEVICES if count > found.devices)
+    if found.partitions:
+        layers = ", ".join(str(partition.layers) for partition in found.partitions)
+        notes.append(f"The {found.part} program is a pipeline whose partitions have {layers} layers.")
+    if hardware.slices not in SLICES and not hardware.partition_file:
+        usual = min(count for count in SLICES if count > hardware.slices) * hardware.partitions
         notes.append(
             f"The SDK's guide slices a program over 2, 4, 8 or 16 devices. If the compiler refuses "
-            f"{found.devices}, give hw.num_devices={usual}."
+            f"{hardware.slices}, give hw.num_devices={usual}."
         )
-    if not found.fits and _holds_weights_and_state(found):
+    if not found.fits and found.holds_weights_and_state:
+        most = max([found.total_bytes, *(partition.total_bytes for partition in found.partitions)])
         notes.append(
             f"With its activations, the {found.part} program is calculated to need "
-            f"{found.total_bytes / GIB:.1f} GiB of each device's {hardware.device_memory_gib:g}, so it may "
+            f"{most / GIB:.1f} GiB of each device's {hardware.device_memory_gib:g}, so it may "
             "not compile. Try hw.num_devices=auto, or a smaller prefill_seq_len."
         )
     return tuple(notes)
-
-
-def _holds_weights_and_state(found: Sizing) -> bool:
-    return found.weights_bytes + found.state_bytes <= found.capacity_bytes
-
-
-def fewest_devices(facts: ModelFacts, options: CompileOptions[Hardware]) -> int | None:
-    """Return the fewest devices that hold the program with its activations, or None if no number does."""
-    for count in range(1, MAX_DEVICES + 1):
-        tried = replace(options, hardware=replace(options.hardware, num_devices=count))
-        if sizing(facts, replace(tried, forms=choose_forms(facts, tried))).fits:
-            return count
-    return None
-
-
-def check_fit(facts: ModelFacts, options: CompileOptions[Hardware]) -> None:
-    """Refuse a program whose weights and state alone exceed the devices' memory.
-
-    Activations depend on the compiler's schedule, so they are never the reason for a refusal.
-    """
-    if _holds_weights_and_state(found := sizing(facts, options)):
-        return
-    weights, state = (size * found.devices / GIB for size in (found.weights_bytes, found.state_bytes))
-    needed = fewest_devices(facts, options)
-    remedies = [f"hw.num_devices={needed}"] if needed else []
-    if options.shapes is not None and options.precision == Precision.FP16:
-        remedies.append("precision=mxfp6")
-    if state > weights / 10:
-        remedies.append("a smaller ctx_len or batch")
-    count = (
-        f"{needed} devices" if needed else f"more than the {MAX_DEVICES} devices that one program can span"
-    )
-    raise InputError(
-        f"The {found.part} program needs {weights + state:.1f} GiB ({weights:.1f} of {options.precision} "
-        f"weights, {state:.1f} of state), but {found.devices} x {options.hardware.device_memory_gib:g} GiB "
-        f"is available. It takes {count}. Try {', or '.join(remedies) or 'a smaller model'}."
-    )

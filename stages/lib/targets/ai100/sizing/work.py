@@ -1,11 +1,12 @@
 """Calculates what one run of a language program computes, reads and holds, in the forms chosen for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stages.lib.ir.forms import Forms
 from stages.lib.models.facts import ModelFacts
 from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100.options import Hardware
+from stages.lib.targets.ai100.partitions import Partition
 from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.shared.expert_work import expert_work
 from stages.lib.targets.sizing import RunWork
@@ -23,6 +24,23 @@ class Run:
     options: CompileOptions[Hardware]
     rows: int
     seq_len: int
+    gives_logits: bool = True
+
+    def of(self, partition: Partition) -> "Run":
+        """Return one partition's share of the run."""
+        hardware = replace(self.options.hardware.of_one_partition, num_devices=partition.devices)
+        return replace(
+            self,
+            facts=self.facts.of_layers(partition.start, partition.stop),
+            options=replace(self.options, hardware=hardware),
+            gives_logits=partition.stop == self.facts.layers,
+        )
+
+    def seconds(self, length: int | None = None) -> float:
+        """Return the least time that it takes on one partition. By default the context is full."""
+        hardware, length = self.options.hardware, length or self._read_lengths()[-1]
+        computing = self._flops(length) / (hardware.num_cores * hardware.core_tflops * 1e12)
+        return max(computing, self._bytes_read(length) / BYTES_PER_S) / hardware.num_devices
 
     @property
     def tokens(self) -> int:
@@ -50,7 +68,7 @@ class Run:
             3 * self.tokens * layout.widest_product * FP16_BYTES,
             2 * block * (self.tokens * layout.heads + self.rows * cached) * FP16_BYTES,
             rows * (layout.hidden + 2 * layout.expert_width) * FP16_BYTES + fetched * self._fetched_bytes,
-            self._logit_rows * self.facts.vocab_size * FP32_BYTES,
+            self._logit_rows * self.facts.vocab_size * FP32_BYTES * self.gives_logits,
         )
         return round(2 * self.tokens * layout.hidden * FP16_BYTES + max(steps))
 
@@ -88,7 +106,7 @@ class Run:
         """
         sizes, routed = self.facts.sizes, self.facts.layout.expert_parameters
         common = sizes.parameters - sizes.embedding * (1 if sizes.tied else 2) - routed
-        return common, sizes.embedding, routed // max(self.facts.experts, 1)
+        return common, sizes.embedding * self.gives_logits, routed // max(self.facts.experts, 1)
 
     def _flops(self, length: int) -> int:
         layout, (common, output, expert) = self.facts.layout, self._parameters()
@@ -104,9 +122,18 @@ class Run:
         return round(weights + self.rows * slot_bytes(self.facts, self.options, length))
 
     def _ceiling(self, length: int) -> float:
-        hardware = self.options.hardware
-        computing = self._flops(length) / (hardware.num_cores * hardware.core_tflops * 1e12)
-        return self.tokens * hardware.num_devices / max(computing, self._bytes_read(length) / BYTES_PER_S)
+        """A prompt's chunks keep all partitions busy. A decode step passes through them one by one."""
+        times = [run.seconds(length) for run in [*map(self.of, self.options.hardware.layout)] or [self]]
+        return self.tokens / (max(times) if self.seq_len > self._forms.context.longest_step else sum(times))
+
+
+def runs(facts: ModelFacts, options: CompileOptions[Hardware]) -> list[Run]:
+    """Return those that the program has of a prefill chunk, a decode step and a step with guesses."""
+    shapes, part = options.shapes, options.part
+    assert shapes is not None
+    chunks = [(1 if shapes.full_batch_size else shapes.batch_size, shapes.prefill_seq_len)] * part.prefills
+    steps = [(shapes.rows, length) for length in sorted({1, 1 + part.guesses})] * part.decodes
+    return [Run(facts, options, rows, seq_len) for rows, seq_len in chunks + steps]
 
 
 def output_bytes(precision: Precision) -> float:

@@ -45,6 +45,10 @@ def test_device_ids_are_chosen_at_run_time_and_not_compiled_in(hardware):
     [
         ({"num_cores": 16, "cores_per_device": 14}, "hw.num_cores is 16. Give 1 to 14"),
         ({"num_devices": 17}, "hw.num_devices is 17"),
+        ({"num_devices": 34, "partitions": 2}, "hw.num_devices is 34. Give 1 to 32"),
+        ({"partitions": 0}, "hw.partitions is 0"),
+        ({"num_devices": 4, "partitions": 3}, "give a multiple, or auto"),
+        ({"partition_file": "/no/file"}, "Give a file"),
         ({"num_cores": 4, "mos": 8}, "hw.mos is 8. Give 1 to 4"),
         ({"device_ids": [0, 0]}, "different QIDs"),
         ({"device_memory_gib": 0}, "above 0"),

@@ -58,14 +58,26 @@ def test_auto_takes_the_fewest_devices_that_hold_each_program(plan):
         total = sum(decode[f"{kind}_bytes"] for kind in ("weights", "state", "activation"))
         assert total <= decode["capacity_bytes"]
         counts.append(decode["devices"])
-    # At four devices the KV heads are replicated, so with 64 slots the cache doubles, and five hold less.
-    assert counts == [3, 5, 1, 3]
-    assert "the fewest that fit" in ran.stderr and "give hw.num_devices=4" in ran.stderr
+    assert counts == [4, 8, 1, 4] and "the fewest that fit" in ran.stderr
+    assert "give hw.num_devices=4" in plan("hw=ai100", "hw.num_devices=3").stderr
+
+
+def test_a_refusal_names_a_count_that_the_sdk_has_and_the_other_remedies(plan):
+    words = (
+        "hw=ai100_ultra",
+        "precision=mxfp6",
+        "full_batch_size=16",
+        "ctx_len=262144",
+        "mode=disaggregated",
+    )
+    error = plan(*words).json["builds"][0]["error"]
+    assert "Try hw.num_devices=8, or hw.mxint8_kv_cache=true, or hw.replicate_kv_heads=false" in error
+    assert plan(*words, "hw.num_devices=8").status == 0
 
 
 def test_a_model_that_no_number_of_devices_holds_is_refused(plan):
-    ran = plan("hw=ai100", "hw.num_devices=auto", "hw.device_memory_gib=2")
-    assert ran.status == 2 and "more than the 16 devices" in ran.stderr
+    ran = plan("hw=ai100", "hw.num_devices=auto", "hw.device_memory_gib=0.5")
+    assert ran.status == 2 and "more devices than one program can span" in ran.stderr
 
 
 def test_activations_that_do_not_fit_get_a_note_and_no_refusal(plan):

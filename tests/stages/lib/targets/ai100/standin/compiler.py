@@ -48,14 +48,55 @@ def read_specializations(path):
     return [{symbol: int(value) for symbol, value in each.items()} for each in variants]
 
 
-def count_devices(options):
+def count_devices(options, model):
     if "mdp-load-partition-config" not in options:
         return 1
-    layout = json.loads(Path(options["mdp-load-partition-config"]).read_text())
-    devices = layout["partitions"][0]["devices"]
+    partitions = json.loads(Path(options["mdp-load-partition-config"]).read_bytes())["partitions"]
+    devices = [device for partition in partitions for device in partition["devices"]]
     expected = [{"deviceId": n, "numCores": int(options["aic-num-cores"])} for n in range(len(devices))]
-    require(devices == expected and 2 <= len(devices) <= 16, "Invalid partition.")
+    require(devices == expected and len(devices) > 1, "Invalid partition.")
+    require(all(1 <= len(partition["devices"]) <= 16 for partition in partitions), "Invalid partition.")
+    if len(partitions) > 1:
+        check_node_lists([partition["nodeList"] for partition in partitions], model, options)
     return len(devices)
+
+
+def loaded_nodes(nodes, functions, prefix="", outer=None):
+    """Yield each node's name, operator, inputs and outputs, with these functions inlined."""
+    outer = outer or {}
+    for node in nodes:
+        ins, outs = ([outer.get(v, prefix + v) for v in values if v] for values in (node.input, node.output))
+        if function := functions.get(node.op_type):
+            names = dict(zip([*function.input, *function.output], ins + outs, strict=True))
+            yield from loaded_nodes(function.node, functions, f"{prefix}{node.name}/", names)
+        else:
+            yield prefix + node.name, node.op_type, ins, outs
+
+
+def check_node_lists(lists, model, options):
+    """Names that the loader does not have are ignored, and constants need no place."""
+    places = {}
+    for number, names in enumerate(lists):
+        for name in names:
+            require(name not in places, f"Node {name} is named twice.")
+            places[name] = (number, len(places))
+    inlined = {
+        each.name: each
+        for each in model.functions
+        if each.name != "CustomRMSNorm" and ("sub-functions" not in options or len(each.node) < 100)
+    }
+    constants, made, first_read = {tensor.name for tensor in model.graph.initializer}, {}, {}
+    for name, operator, ins, outs in loaded_nodes(model.graph.node, inlined):
+        if operator != "Identity" and constants.issuperset(ins):
+            constants.update(outs)
+            continue
+        require(name in places, f"Node {name} is in no partition.")
+        require(all(made.get(each, ()) < places[name] for each in ins), f"Node {name} is out of order.")
+        made |= dict.fromkeys(outs, places[name])
+        for each in ins if operator != "Shape" else ():
+            first_read.setdefault(each, places[name][0])
+    for name in (port.name for port in model.graph.output if port.name.endswith("_RetainedState")):
+        require(made[name][0] == first_read[name.removesuffix("_RetainedState")], f"{name} changes devices.")
 
 
 def describe_ports(graph, options, variants):
@@ -115,7 +156,7 @@ def main(root, name, *arguments):
     variants = read_specializations(options["network-specialization-config"])
     program = {
         "ports": describe_ports(model.graph, options, variants),
-        "devices": count_devices(options),
+        "devices": count_devices(options, model),
         "cores": int(options["aic-num-cores"]),
         "partial": behaviour != "no partial buffers",
     }

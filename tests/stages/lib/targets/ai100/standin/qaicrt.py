@@ -19,6 +19,8 @@ BLOCK = 32
 active = []
 transfers = []
 """For each run, the device ids and the names of the buffers that crossed the bus."""
+in_flight = []
+"""For each run, how many were on the devices once it had been enqueued."""
 
 
 class QStatus(enum.Enum):
@@ -48,6 +50,10 @@ class QAicProgramProperties:
         self.dataPathTimeoutMs = 0
 
 
+class QAicQueueProperties:
+    __slots__ = ("numThreadsPerQueue",)
+
+
 class Context:
     def __init__(self, ids):
         assert isinstance(ids, QIDList)
@@ -60,9 +66,17 @@ class Context:
 class Queue:
     def __init__(self, context, device):
         assert device in context.ids
+        self.threads = 4
+
+    def initProperties(self, properties):
+        self.threads = properties.numThreadsPerQueue
 
     def enqueue(self, execution):
-        execution.enqueued = True
+        """Runs are computed only when one is waited for. Several threads would let a later one overtake."""
+        assert not execution.enqueued
+        execution.enqueued, waiting = True, execution.program.waiting
+        waiting.insert(len(waiting) if self.threads == 1 else 0, execution)
+        in_flight.append(len(waiting))
         return QStatus.QS_SUCCESS
 
 
@@ -135,7 +149,7 @@ class Program:
         self.ids = [device] if device is not None else list(map(int, properties.devMapping.split(":")))
         assert (device is None) == (len(self.ids) > 1) and set(self.ids) <= set(context.ids)
         assert properties.dataPathTimeoutMs > 0
-        self.context, self.qpc, self.graph = context, qpc, None
+        self.context, self.qpc, self.graph, self.waiting = context, qpc, None, []
 
     def load(self):
         if len(self.ids) != self.qpc.program["devices"]:
@@ -162,6 +176,7 @@ class Program:
         return QStatus.QS_SUCCESS
 
     def deactivate(self):
+        assert not self.waiting
         active.remove(self)
         return QStatus.QS_SUCCESS
 
@@ -172,7 +187,7 @@ class ExecObj:
         self.program, self.enqueued = program, False
 
     def setData(self, buffers, dims):
-        assert isinstance(dims, BufferDimensionsVecRef)
+        assert isinstance(dims, BufferDimensionsVecRef) and not self.enqueued
         self.given = {}
         ports = self.program.qpc.ports.items()
         for (name, port), buffer, (itemsize, shape) in zip(ports, buffers, dims, strict=True):
@@ -185,9 +200,15 @@ class ExecObj:
         return QStatus.QS_SUCCESS
 
     def waitForCompletion(self):
-        program, ports = self.program, self.program.qpc.ports
-        assert self.enqueued and program in active
+        assert self.enqueued and self.program in active
+        while self in self.program.waiting:
+            first = self.program.waiting.pop(0)
+            first.status = first.compute()
         self.enqueued = False
+        return self.status
+
+    def compute(self):
+        program, ports = self.program, self.program.qpc.ports
         variants = zip(
             *([host_shape(ports[n], s) for s in ports[n]["shapes"]] for n in self.given), strict=True
         )
