@@ -6,7 +6,7 @@ defaults:
 
 precision: null        # null is the target's own: fp32 on cpu, fp16 on ai100
 mode: combined         # disaggregated builds one program for prefill and one for decode
-full_batch_size: null  # state slots, for continuous batching
+full_batch_size: null  # state slots, for continuous batching; auto takes the most that a card holds
 kv_cache_batch_size: null  # more slots than that on a card or an NPU; those that do not run keep prefixes
 comp_ctx_lengths: null # the lengths of cache that a step on a card can read; null chooses, [] reads all
 image_sizes: [[354, 536]]  # the heights and widths of image that are validated, and compiled where shapes are static

@@ -1,5 +1,6 @@
 # Cloud AI 100 Pro: one device of 16 cores and 32 GB.
 target: ai100
+devices_per_card: 1
 cores_per_device: 16
 device_memory_gib: 30   # what a program may fill; a model that needs more is refused before it is built
 core_tflops: 7.8        # one core's fp16 arithmetic, from which `plan` calculates its ceilings

@@ -3,5 +3,6 @@ defaults:
   - ai100
   - _self_
 
+devices_per_card: 4
 core_tflops: 4.5
 num_devices: 4

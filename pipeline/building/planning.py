@@ -10,6 +10,7 @@ from typing import Literal
 from pipeline.building import preflight
 from pipeline.building.checkpoints import Checkpoints
 from pipeline.building.companions import add_companions, blaming, check_companion
+from pipeline.building.lockfile import Lockfile
 from pipeline.building.nodes import add_facts, add_later, add_load
 from pipeline.building.workspace import SweepBuild, Workspace
 from pipeline.config.stages import LOAD
@@ -23,7 +24,7 @@ from pipeline.engine.reasons import why_missing
 from stages.lib.estimates import device_bytes, token_capacity
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.facts import ModelFacts
-from stages.lib.targets.sizing import Sizing
+from stages.lib.targets.sizing import Sizing, devices_and_cards
 
 PRECEDENCE = ("miss", "unknown", "remote", "hit")
 """A stage is shown with the first of these that it or one of its inner steps has."""
@@ -52,6 +53,9 @@ class Plan:
     """How many tokens fit at once, over all slots."""
     sizing: list[Sizing] = field(default_factory=list)
     """Each program's memory and work on its devices, by calculation."""
+    devices: int = 0
+    cards: int = 0
+    """These two are for all programs together, each on devices of its own."""
     notes: list[str] = field(default_factory=list)
     companions: dict[str, "Plan"] = field(default_factory=dict)
     """The plan of each further model that the build names. Its sizes are not in those above."""
@@ -66,10 +70,11 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
-        self._checkpoints = Checkpoints(workspace)
-        self._survey = Survey(workspace.store, workspace.remote)
+    def __init__(self, workspace: Workspace, lockfile: Lockfile | None = None) -> None:
+        """A build that would not match the `lockfile` fails."""
+        self._workspace, self._lockfile = workspace, lockfile
+        self._checkpoints = Checkpoints(workspace, lockfile.commits if lockfile else None)
+        self._survey = Survey(workspace.store, workspace.remote, (), lockfile.pins if lockfile else {})
         self._facts: dict[Node, ModelFacts] = {}
         self._why_missing = cache(lambda action: why_missing(action, workspace.store.recipes))
         self._counted: set[Action | Node] = set()
@@ -117,6 +122,7 @@ class Planner:
         plan.device_weights_bytes, plan.device_state_bytes = device_bytes(build.request)
         plan.token_capacity = token_capacity(build.request)
         plan.sizing = build.request.sizings
+        plan.devices, plan.cards = devices_and_cards(plan.sizing)
         plan.notes = [*facts.notes, *build.request.form_notes]
         if any(forecasts[node].must_run for node in readers):
             new = {
@@ -126,6 +132,8 @@ class Planner:
             }
             plan.download_bytes = sum(new.values())
             self._downloads |= new
+        if self._lockfile:
+            self._lockfile.admit(build)
         preflight.check_tasks(forecasts.values())
 
     def _read_facts(self, load: Forecast, checkpoint: Checkpoint) -> ModelFacts:

@@ -63,7 +63,11 @@ def add_build_arguments(group: argparse._ActionsContainer) -> None:
         help="run a stage again, though it is cached; repeatable",
     )
     group.add_argument("--check", action="store_true", help="build a second time, and name files that differ")
-    group.add_argument("--locked", action="store_true", help="build what the lock file has, or fail")
+    add_lock_arguments(group)
+
+
+def add_lock_arguments(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--locked", action="store_true", help="take what the lock file has, or fail")
     group.add_argument(
         "--lock-file", type=Path, default=LOCK_FILE, metavar="FILE", help="default: %(default)s"
     )

@@ -22,6 +22,12 @@ def invocation(arguments: argparse.Namespace) -> Invocation:
     )
 
 
+def locked_invocation(arguments: argparse.Namespace) -> tuple[Invocation, Lockfile | None]:
+    """Return what is asked for and, with --locked, the lock file that it is laid over."""
+    asked, lockfile = invocation(arguments), Lockfile.read(arguments.lock_file) if arguments.locked else None
+    return lockfile.under(asked) if lockfile else asked, lockfile
+
+
 @contextmanager
 def building(
     arguments: argparse.Namespace,
@@ -37,9 +43,9 @@ def building(
     `needs` is a stage that `until` must not leave out, and `single` refuses a sweep. The rest is `Policy`'s.
     """
     force = [name for names in arguments.force for name in names.split(",")]
-    asked, lockfile = invocation(arguments), Lockfile.read(arguments.lock_file) if arguments.locked else None
+    asked, lockfile = locked_invocation(arguments)
     rules = Policy(force, arguments.check, lockfile, runs_programs, admit)
-    with Workspace(lockfile.under(asked) if lockfile else asked, console.progress) as workspace:
+    with Workspace(asked, console.progress) as workspace:
         if single and len(workspace.builds) > 1:
             raise InputError("This command takes one build, not a sweep. Give each key one value.")
         for build in workspace.alive:

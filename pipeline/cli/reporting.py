@@ -39,6 +39,8 @@ def write_reports(
     workspace: Workspace,
     result: Result,
     benches: "Mapping[SweepBuild, Bench] | None" = None,
+    *,
+    is_plan: bool = False,
 ) -> None:
     """`benches` is None unless the command is `bench`."""
     if not arguments.report:
@@ -53,7 +55,8 @@ def write_reports(
     swept = [
         one.key for one, other in zip(builds[0].settings, builds[-1].settings, strict=True) if one != other
     ]
-    _write(SweepReport(_command(workspace, bench=benches is not None), swept, entries), arguments, console)
+    command = _command(workspace, ["plan"] * is_plan + ["bench"] * (benches is not None))
+    _write(SweepReport(command, swept, entries, is_plan), arguments, console)
 
 
 def write_program_reports(
@@ -98,24 +101,27 @@ def _entry(name: str, build: SweepBuild, done: Build, bench: "Bench | None") -> 
     from pipeline.report.content import ReportedBuild
 
     settings: dict[str, str | int | None] = {}
-    memory, size, sizing = None, None, []
+    memory, size, sizing, is_uncompiled = None, None, [], False
     # A build may have failed at any of these, and the report gives that error.
     with suppress(InputError):
         if build.stages:
             request = build.request
             settings |= {"target": request.target_name, "precision": request.precision}
+            is_uncompiled = request.target.uncompiled_note in done.notes
             settings |= asdict(request.shapes)
             if request.known_facts:
                 memory, sizing = device_bytes(request), request.sizings
             size = sum(step.size for step in done.stages if step.stage == "export")
             if memory and (not size or request.precision.exported_as != request.precision):
                 size = memory[0]
-    return ReportedBuild(name or done.model or "The build", settings, done, memory, bench, size, sizing)
+    return ReportedBuild(
+        name or done.model or "The build", settings, done, memory, bench, size, sizing, is_uncompiled
+    )
 
 
-def _command(workspace: Workspace, *, bench: bool) -> str:
+def _command(workspace: Workspace, first: list[str]) -> str:
     invocation = workspace.invocation
-    words = ["bench"] * bench + ["-m"] * invocation.multirun
+    words = first + ["-m"] * invocation.multirun
     for flag, value in {
         "--config-dir": invocation.config_dir,
         "--config-name": invocation.config_name,

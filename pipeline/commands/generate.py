@@ -100,7 +100,7 @@ def _check_prompts(
     if request.known_facts is None:
         for prompt in prompts:
             length = 1 if isinstance(prompt, str | Conversation) else len(prompt)
-            new_token_budget(length, request.config.ctx_len, arguments.max_new_tokens)
+            new_token_budget(length, request.shapes.ctx_len, arguments.max_new_tokens)
     elif missing:
         check_prompts(
             workspace.folder(build.nodes[0]),

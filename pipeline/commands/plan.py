@@ -6,21 +6,26 @@ from typing import Any
 
 from pipeline.building.planning import Plan, PlannedStep, Planner
 from pipeline.building.workspace import SweepBuild, Workspace
-from pipeline.cli.building import heading, invocation, report_failures
+from pipeline.cli.arguments import add_lock_arguments
+from pipeline.cli.building import heading, locked_invocation, report_failures
 from pipeline.cli.console import Console, table
+from pipeline.cli.reporting import add_report_argument, write_reports
 from pipeline.report.sizing import MEMORY_COLUMNS, WORK_COLUMNS, memory_rows, work_rows
+from pipeline.results import Build, Result
 from stages.lib.sizes import format_size
 
 SWEEPS = True
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
-    pass
+    add_report_argument(group)
+    add_lock_arguments(group)
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
-    with Workspace(invocation(arguments), console.progress) as workspace:
-        plans, warnings = Planner(workspace).plan()
+    asked, lockfile = locked_invocation(arguments)
+    with Workspace(asked, console.progress) as workspace:
+        plans, warnings = Planner(workspace, lockfile).plan()
     pairs = list(zip(workspace.builds, plans, strict=True))
     for build, plan in pairs:
         if len(plan.stages) > 1 or not build.failure:
@@ -31,6 +36,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
             if rows := [row for sizing in plan.sizing for row in memory_rows(sizing)]:
                 console.say("Calculated for each device, not measured:")
                 console.say(table([MEMORY_COLUMNS, *rows], right=range(1, 7)))
+                console.say(f"With each program on devices of its own: {_totals(plan)}")
             if rows := [row for sizing in plan.sizing for row in work_rows(sizing)]:
                 console.say(
                     "Calculated for one run, not measured. A range is from a full context to an empty one:"
@@ -44,6 +50,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         console.say(f"Note: {note}")
     for warning in warnings:
         console.say(f"Warning: {warning}")
+    write_reports(arguments, console, workspace, Result([_result(*pair) for pair in pairs]), is_plan=True)
     ok = len(workspace.alive) == len(plans)
     console.document({"ok": ok, "builds": [_entry(*pair) for pair in pairs], "warnings": warnings})
     return report_failures(workspace, console)
@@ -64,6 +71,15 @@ def _estimates(plan: Plan) -> str:
         f"To run, about: {format_size(plan.device_weights_bytes)} of weights and "
         f"{format_size(plan.device_state_bytes)} of state in the device's memory\n{room}"
     )
+
+
+def _totals(plan: Plan) -> str:
+    return f"{plan.devices} device{'s' * (plan.devices > 1)}, on {plan.cards} card{'s' * (plan.cards > 1)}"
+
+
+def _result(build: SweepBuild, plan: Plan) -> Build:
+    model = build.checkpoint.label if build.checkpoint else None
+    return Build(build.overrides, model, notes=plan.notes, failure=build.failure)
 
 
 def _entry(build: SweepBuild, plan: Plan) -> dict[str, Any]:

@@ -30,6 +30,8 @@ class ReportedBuild:
     """The bytes of its weights as they were exported, or by calculation where a compiler shrinks them."""
     sizing: Sequence[Sizing] = ()
     """Each program's memory and work on its devices, by calculation."""
+    is_uncompiled: bool = False
+    """Whether it wrote only the inputs of a vendor's compiler, since none was found."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class SweepReport:
     swept: list[str]
     """The keys that differ between the entries."""
     entries: list[ReportedBuild]
+    is_plan: bool = False
 
     @property
     def ok(self) -> bool:
@@ -47,15 +50,25 @@ class SweepReport:
     def title(self) -> str:
         models = {entry.build.model for entry in self.entries if entry.build.model}
         subject = f" of {models.pop()}" if len(models) == 1 else ""
-        return f"{'Benchmark' if self.timed else 'Sweep' if self.swept else 'Build'}{subject}"
+        kind = "Benchmark" if self.timed else "Sweep" if self.swept else "Build"
+        return f"{'Plan' if self.is_plan else kind}{subject}"
 
     @property
     def verdict(self) -> str:
         count, failed = len(self.entries), sum(not entry.build.ok for entry in self.entries)
+        uncompiled = sum(entry.is_uncompiled for entry in self.entries)
+        sweep = f"{count} builds that differ in {' and '.join(self.swept) or 'nothing'}. " * (count > 1)
+        if self.is_plan:
+            return f"{sweep}This is a plan, so nothing was built.{f' {failed} would fail.' * bool(failed)}"
         if count == 1:
-            return "The build failed." if failed else "The build succeeded."
-        ending = f"{failed} failed" if failed else "All succeeded"
-        return f"{count} builds that differ in {' and '.join(self.swept) or 'nothing'}. {ending}."
+            made = (
+                "No QPC was compiled. The build wrote the compiler's inputs."
+                if uncompiled
+                else "The build succeeded."
+            )
+            return "The build failed." if failed else made
+        ending = f"{failed} failed" if failed else "None failed" if uncompiled else "All succeeded"
+        return f"{sweep}{ending}{f', and no QPC was compiled for {uncompiled}' * bool(uncompiled)}."
 
     @property
     def timed(self) -> list[tuple[ReportedBuild, Measurement]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.report import evaluation
 from pipeline.report.content import ReportedBuild, SweepReport
+from stages.lib.targets.sizing import devices_and_cards
 
 VALIDATION = (
     "ok",
@@ -38,6 +39,8 @@ def _rows(entry: ReportedBuild) -> Iterator[dict[str, Any]]:
     row: dict[str, Any] = {"build": entry.name, "model": build.model, **entry.settings}
     row |= {"ok": build.ok, "error": build.error}
     row |= dict(zip(("weights_bytes", "state_bytes"), entry.memory or (None, None), strict=True))
+    if entry.sizing:
+        row["devices"], row["cards"] = devices_and_cards(entry.sizing)
     for sizing in entry.sizing:
         row |= {
             f"{sizing.part}_devices": sizing.devices,

@@ -10,6 +10,7 @@ from pipeline.results import EVALUATION, Step
 from pipeline.units import figure
 from stages.lib.runtime.results import Measurement, Spread
 from stages.lib.sizes import format_size
+from stages.lib.targets.sizing import devices_and_cards
 
 METRICS = {
     "ttft_s": "TTFT, s",
@@ -42,6 +43,7 @@ def tables(report: SweepReport) -> list[Table]:
         _gaps(report),
         _others(report),
         _memory(report),
+        _cards(report),
         _devices(report),
         _work(report),
     )
@@ -122,14 +124,16 @@ def _stages(report: SweepReport) -> Table:
         "Fetched: it came from the remote cache.",
         ["Build", *labels],
         [
-            [entry.name, *(_step(own[label]) if label in own else "" for label in labels)]
+            [entry.name, *(_step(own[label], entry) if label in own else "" for label in labels)]
             for entry, own in zip(report.entries, steps, strict=True)
+            if labels
         ],
     )
 
 
-def _step(step: Step) -> str:
-    return step.status if step.status in ("cached", "skipped") else f"{step.status} ({step.seconds:.1f} s)"
+def _step(step: Step, entry: ReportedBuild) -> str:
+    text = step.status if step.status in ("cached", "skipped") else f"{step.status} ({step.seconds:.1f} s)"
+    return text + ", inputs only" * (entry.is_uncompiled and step.stage == "compile")
 
 
 def _validation(report: SweepReport) -> Table:
@@ -202,6 +206,25 @@ def _memory(report: SweepReport) -> Table:
             for entry in report.entries
             if entry.memory
         ],
+    )
+
+
+def _cards(report: SweepReport) -> Table:
+    rows = []
+    for entry in report.entries:
+        if entry.sizing:
+            own = entry.settings
+            figures = (
+                own["ctx_len"],
+                own["full_batch_size"] or own["batch_size"],
+                *devices_and_cards(entry.sizing),
+            )
+            rows.append([entry.name, *map(str, figures)])
+    return Table(
+        "Cards",
+        "What all of a build's programs take together, with each on devices of its own.",
+        ["Build", "Context", "Sequences at once", "Devices", "Cards"],
+        rows,
     )
 
 

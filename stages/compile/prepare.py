@@ -16,6 +16,7 @@ from stages.lib.ir.lowering import serialised
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.relowering import KERNELS_FILE, lower_again
 from stages.lib.ir.weight_spec import HEAD_GRAPH_FILE
+from stages.lib.models.facts import VisionFacts, image_grids
 from stages.lib.targets import find_target
 from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.shared.kernels.adapters import with_adapters
@@ -69,8 +70,17 @@ def run(
         static_shapes=target.static_shapes,
         known_forms_only=known_forms_only,
         context=(options.forms or Forms()).context,
+        image_sizes=_resized(options.image_sizes, interface.vision) if target.static_shapes else (),
     )
     spec.write(out)
     target.prepare(out, export, spec, options.hardware, progress)
     if model is not None:
         target.tune(out, model, progress)
+
+
+def _resized(sizes: tuple[tuple[int, int], ...], vision: VisionFacts | None) -> tuple[tuple[int, int], ...]:
+    if vision is None or vision.fixed_tokens:
+        return ()
+    return tuple(
+        (down * vision.patch_size, across * vision.patch_size) for down, across in image_grids(sizes, vision)
+    )

@@ -1,6 +1,8 @@
 """One build's config, with its defaults settled against the target and the model."""
 
 import json
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -11,7 +13,7 @@ from stages.lib.models.facts import ModelFacts, image_grids
 from stages.lib.parts import Graph, Part
 from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.options import RunOptions
-from stages.lib.settings import Config, SpeculationConfig
+from stages.lib.settings import MAX_COUNT, Config, SpeculationConfig
 from stages.lib.targets import find_target
 from stages.lib.targets.compile_options import CompileOptions, VendorCall
 from stages.lib.targets.protocol import Kernels, Step, Target
@@ -23,7 +25,7 @@ from stages.spelling import nearest
 from stages.tasks import Code
 
 Section = TypeVar("Section")
-_CHUNK_STEP = 32
+_CHUNK_STEP, _CONTEXT_STEP = 32, 128
 _STATE_KEYS = ("mode", "full_batch_size", "comp_ctx_lengths")
 
 
@@ -174,7 +176,9 @@ class Request:
     @cached_property
     def shapes(self) -> Shapes:
         config, facts = self.config, self.known_facts
-        ctx_len, chunk = config.ctx_len, config.prefill_seq_len
+        ctx_len = self._longest_context() if config.ctx_len == "auto" else config.ctx_len
+        rows = self._most_rows() if config.full_batch_size == "auto" else config.full_batch_size
+        chunk = config.prefill_seq_len
         if facts and facts.max_context and ctx_len > facts.max_context:
             if "ctx_len" not in self.defaulted:
                 facts.check_context(ctx_len)
@@ -194,7 +198,37 @@ class Request:
             image = max(map(vision.tokens, image_grids(config.image_sizes, vision)))
             chunk = max(chunk, image + -image % _CHUNK_STEP + chunk * vision.attends_across_prompt)
         chunk = min(chunk, ctx_len, self.target.longest_chunk or chunk)
-        return Shapes(config.batch_size, chunk, ctx_len, config.full_batch_size, config.kv_cache_batch_size)
+        return Shapes(config.batch_size, chunk, ctx_len, rows, config.kv_cache_batch_size)
+
+    def _longest_context(self) -> int:
+        """Until the model is known, this is the longest that any could have."""
+        if self.known_facts is None:
+            return MAX_COUNT
+        limit = min(self.facts.max_context or MAX_COUNT, MAX_COUNT)
+        shorter = range(self.config.prefill_seq_len // _CONTEXT_STEP + 1, -(-limit // _CONTEXT_STEP))
+        return self._largest_that_fits("ctx_len", [*(count * _CONTEXT_STEP for count in shorter), limit])
+
+    def _most_rows(self) -> int:
+        if self.known_facts is None:
+            return 1
+        most = self.config.kv_cache_batch_size or MAX_COUNT
+        return self._largest_that_fits("full_batch_size", range(1, most + 1))
+
+    def _largest_that_fits(self, key: str, values: Sequence[int]) -> int:
+        """Return the last of these rising values at which all programs with state fit, or else the first."""
+
+        def is_too_large(value: int) -> bool:
+            change: dict[str, Any] = {key: value}
+            tried = replace(self, config=replace(self.config, **change))
+            stateful = {part.name for part in tried.parts if part.graph.keeps_state}
+            if not (sizings := [sizing for sizing in tried.sizings if sizing.part in stateful]):
+                raise InputError(
+                    f"{key}=auto fills a card's memory with state, which this build on {self.target_name} "
+                    "has no figures for. Give a number."
+                )
+            return not all(sizing.fits for sizing in sizings)
+
+        return values[max(bisect_left(values, True, key=is_too_large) - 1, 0)]
 
     def _compile_options(self, part: Part) -> CompileOptions[Any]:
         readers = (other for other in self.parts if other.graph == part.graph and other.decodes)
@@ -224,6 +258,8 @@ class Request:
     def form_notes(self) -> list[str]:
         """Sentences on the forms and devices that were chosen for the programs."""
         notes = [note for options in self.programs if options.forms for note in options.forms.notes]
+        for key in (key for key in ("ctx_len", "full_batch_size") if getattr(self.config, key) == "auto"):
+            notes.append(f"{key}=auto takes {getattr(self.shapes, key)}, by the calculated memory.")
         return list(dict.fromkeys(notes + [note for sizing in self.sizings for note in sizing.notes]))
 
     def vendor_call(self, options: CompileOptions[Any]) -> VendorCall | None:

@@ -133,8 +133,8 @@ class Config:
     """It is checked against the `Settings` of the target that it names."""
     batch_size: int
     prefill_seq_len: int
-    ctx_len: int
-    full_batch_size: int | None = None
+    ctx_len: int | Literal["auto"]
+    full_batch_size: int | Literal["auto"] | None = None
     kv_cache_batch_size: int | None = None
     comp_ctx_lengths: tuple[int, ...] | None = None
     precision: str | None = None
@@ -176,7 +176,10 @@ class Config:
                 f"full_batch_size={self.full_batch_size} prefills one prompt at a time, "
                 f"but batch_size is {self.batch_size}. Set only one of them."
             )
-        if (slots := self.kv_cache_batch_size) and (self.full_batch_size or slots + 1) > slots:
+        if self.ctx_len == self.full_batch_size == "auto":
+            raise InputError("ctx_len and full_batch_size share the memory, so only one of them can be auto.")
+        slots, rows = self.kv_cache_batch_size, self.full_batch_size
+        if slots and rows != "auto" and (rows is None or rows > slots):
             raise InputError(
                 f"kv_cache_batch_size={slots} counts the slots of which full_batch_size run at once. "
                 f"Give full_batch_size={slots} or less."
@@ -187,8 +190,8 @@ class Config:
             raise InputError("executor=ray writes to the remote cache. Remove cache.push=false.")
 
 
-def _check_count(key: str, value: int | None) -> None:
-    if value is not None and not 1 <= value <= MAX_COUNT:
+def _check_count(key: str, value: int | str | None) -> None:
+    if isinstance(value, int) and not 1 <= value <= MAX_COUNT:
         raise InputError(f"{key} is {value}. Give 1 to {MAX_COUNT}.")
 
 

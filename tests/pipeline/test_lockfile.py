@@ -29,6 +29,13 @@ def test_locked_builds_the_same_on_a_second_cache(toy, locked):
     assert str(toy.cache) not in text
 
 
+def test_a_plan_takes_the_locked_build_and_names_what_differs(toy, locked, cli):
+    words = ("plan", "--locked", f"cache.dir={toy.cache}", "--json")
+    assert {step["status"] for step in cli(*words).json["builds"][0]["stages"]} == {"hit"}
+    ran = cli(*words, "ctx_len=1024")
+    assert ran.status == 2 and "does not match pipeline.lock: ctx_len 512 -> 1024" in ran.stderr
+
+
 def test_a_changed_weight_is_named(toy, locked):
     toy.weights.write_bytes(b"tuned")
     ran = locked()

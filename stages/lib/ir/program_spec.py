@@ -66,6 +66,8 @@ class ProgramSpec(Record):
     context: ContextForms = field(default_factory=ContextForms)
     resizable: bool = False
     """Whether `ctx_len` and the number of slots are only defaults, which `resized` may replace."""
+    image_sizes: tuple[tuple[int, int], ...] = ()
+    """Where shapes are static, the heights and widths that a tower of grids resizes images to."""
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], format: int) -> dict[str, Any]:

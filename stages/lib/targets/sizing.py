@@ -1,5 +1,6 @@
 """Declares what a target calculates of a program from the model's sizes. None of it is measured."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -86,6 +87,7 @@ class Sizing:
     notes: tuple[str, ...] = ()
     partitions: tuple[PartitionSizing, ...] = ()
     """A pipeline's partitions. The sizes above are then those of the one with the most weights and state."""
+    devices_per_card: int = 1
 
     @property
     def on_all_devices(self) -> tuple[int, int]:
@@ -105,3 +107,9 @@ class Sizing:
     @property
     def fits(self) -> bool:
         return all(share.total_bytes <= self.capacity_bytes for share in self.partitions or (self,))
+
+
+def devices_and_cards(sizings: Sequence[Sizing]) -> tuple[int, int]:
+    """Return how many devices a build's programs take if none shares any, and how many cards have those."""
+    devices = sum(sizing.devices for sizing in sizings)
+    return devices, -(-devices // sizings[0].devices_per_card) if sizings else 0

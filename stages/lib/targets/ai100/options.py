@@ -66,6 +66,7 @@ class Settings:
     """Declares the config's `hw` section. conf/hw/ai100.yaml explains each key."""
 
     target: str = "ai100"
+    devices_per_card: int = 1
     cores_per_device: int = 16
     device_memory_gib: float = 30
     core_tflops: float = 7.8
@@ -122,6 +123,7 @@ class Hardware:
     retain_full_kv: bool = field(default=False, compare=False)
     replicate_kv_heads: bool = field(default=True, compare=False)
     state_tag: str | None = field(default=None, compare=False)
+    devices_per_card: int = field(default=1, compare=False)
     cores_per_device: int = field(default=16, compare=False)
     device_memory_gib: float = field(default=30, compare=False)
     core_tflops: float = field(default=7.8, compare=False)
@@ -183,6 +185,7 @@ def hardware(settings: Settings, part: Part) -> Hardware:
         retain_full_kv=settings.retain_full_kv,
         replicate_kv_heads=settings.replicate_kv_heads,
         state_tag=settings.state_tag,
+        devices_per_card=settings.devices_per_card,
         cores_per_device=settings.cores_per_device,
         device_memory_gib=settings.device_memory_gib,
         core_tflops=settings.core_tflops,
@@ -196,7 +199,7 @@ def hardware(settings: Settings, part: Part) -> Hardware:
 def _without_partitions(settings: Settings, part: Part, own: Mapping[str, Any]) -> Settings:
     """A tower or a draft head beside a pipeline takes as many devices as one partition has."""
     is_alone = not part.graph.is_tower and not part.graph.keeps_state
-    given = own | (vars(settings) if is_alone else {})
+    given = vars(settings) if is_alone else own
     if given.get("partitions", 1) != 1 or given.get("partition_file"):
         raise InputError(
             f"The {part.name} program cannot have partitions, which only a model that generates can. "
@@ -268,6 +271,7 @@ def sdk_version(settings: Settings) -> str | None:
 
 def _check(hardware: Hardware, keys: Mapping[str, str]) -> None:
     limits = {
+        "devices_per_card": (hardware.devices_per_card, MAX_DEVICES, "the devices that one card has"),
         "num_cores": (hardware.num_cores, hardware.cores_per_device, "the cores of one device of this card"),
         "partitions": (hardware.partitions, MAX_DEVICES, "the most devices that one program can span"),
         "num_devices": (

@@ -34,19 +34,20 @@ class VllmSettings(Record):
 
 
 def write_vllm_settings(out: Path, export: Path, spec: ProgramSpec, hardware: Hardware) -> None:
-    """Write the settings of a language program. Any other part has none of its own."""
+    """Write the settings of the engine for a language program or a tower. No other part has one."""
+    overrides: dict[str, Any] = {}
+    if spec.image_sizes:
+        overrides["height"], overrides["width"] = zip(*spec.image_sizes, strict=True)
+    config = {"device_group": list(range(hardware.num_devices)), "override_qaic_config": overrides}
+    arguments: dict[str, Any] = {"additional_config": config}
+    if spec.part.graph.is_tower:
+        VllmSettings(arguments | {"runner": "pooling", "async_scheduling": False}, ()).write(out)
     if (shapes := spec.shapes) is None or spec.part.is_draft_head:
         return
-    arguments: dict[str, Any] = {
-        "max_num_seqs": shapes.rows,
-        "max_model_len": shapes.ctx_len,
-        "additional_config": {
-            "device_group": list(range(hardware.num_devices)),
-            "override_qaic_config": {"prefill_seq_len": shapes.prefill_seq_len},
-        },
-    }
+    arguments |= {"max_num_seqs": shapes.rows, "max_model_len": shapes.ctx_len}
+    overrides["prefill_seq_len"] = shapes.prefill_seq_len
     if hardware.partitions > 1:
-        arguments["additional_config"]["override_qaic_config"]["stages"] = hardware.partitions
+        overrides["stages"] = hardware.partitions
     if spec.precision is Precision.MXFP6:
         arguments["quantization"] = "mxfp6"
     if hardware.mxint8_kv_cache:
@@ -56,6 +57,7 @@ def write_vllm_settings(out: Path, export: Path, spec: ProgramSpec, hardware: Ha
     if spec.interface.vision is not None:
         # vLLM sends image_idx 0 with every chunk of a step, so a second chunk would get the first's features.
         arguments["long_prefill_token_threshold"] = shapes.prefill_seq_len
+        arguments["enable_mm_embeds"] = True  # The features come from the tower's engine.
     if spec.specializations[0].get("vision_size", shapes.prefill_seq_len) < shapes.prefill_seq_len:
         # Two images could meet in a chunk, and vLLM would cut off the features that do not fit.
         arguments["limit_mm_per_prompt"] = {"image": 1}

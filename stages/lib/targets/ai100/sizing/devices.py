@@ -131,6 +131,6 @@ def _remedies(options: Options, found: Sizing, needed: Hardware | None) -> list[
         "precision=mxfp6": options.shapes is not None and options.precision == Precision.FP16,
         "hw.mxint8_kv_cache=true": has_much_state and not hardware.mxint8_kv_cache,
         "hw.replicate_kv_heads=false": has_much_state and has_copies,
-        "a smaller ctx_len or batch": has_much_state,
+        "a smaller ctx_len or batch, such as ctx_len=auto": has_much_state,
     }
     return [remedy for remedy, helps in remedies.items() if helps]

@@ -30,6 +30,15 @@ def test_without_an_sdk_a_build_validates_and_says_that_there_is_no_qpc(cli, tmp
         assert (program / "compile.sh").is_file() and not (program / "qpc").exists()
 
 
+@pytest.mark.parametrize("sweep", [[], ["-m", "hw.num_cores=8,16"]])
+def test_a_summary_without_an_sdk_cannot_be_mistaken_for_a_compile(cli, tmp_path, sweep):
+    words = ("model=llama", *SMALL, "until=compile", f"hw.sdk_root={tmp_path}")
+    assert cli(*sweep, *words, "--report", tmp_path / "summary.md").status == 0
+    text = (tmp_path / "summary.md").read_text()
+    assert "no qpc was compiled" in text.split("\n\n")[1].lower()
+    assert "inputs only" in text and "succeeded" not in text
+
+
 def test_a_required_sdk_that_is_missing_fails_at_once(cli, tmp_path):
     ran = cli(
         "model=llama", "hw=ai100", "hw.sdk=required", f"hw.sdk_root={tmp_path}", f"cache.dir={tmp_path}"

@@ -3,10 +3,12 @@
 import csv
 import json
 import math
+import re
 
 import pytest
 
 from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.models.facts import ModelFacts
 from tests.support.checkpoints import write_config
 from tests.support.real_sizes import REAL_SIZES
 
@@ -73,6 +75,60 @@ def test_a_refusal_names_a_count_that_the_sdk_has_and_the_other_remedies(plan):
     error = plan(*words).json["builds"][0]["error"]
     assert "Try hw.num_devices=8, or hw.mxint8_kv_cache=true, or hw.replicate_kv_heads=false" in error
     assert plan(*words, "hw.num_devices=8").status == 0
+
+
+@pytest.mark.parametrize(
+    ("key", "other", "step"),
+    [("ctx_len", "full_batch_size=32", 128), ("full_batch_size", "ctx_len=32768", 1)],
+)
+def test_auto_takes_the_most_that_fits_these_cards(plan, key, other, step):
+    words = ("hw=ai100_ultra", "precision=mxfp6", "mode=disaggregated", other)
+    chosen = int(re.search(rf"{key}=auto takes (\d+)", plan(*words, f"{key}=auto").stderr)[1])
+    builds = plan("-m", *words, f"{key}={chosen},{chosen + step}").json["builds"]
+    totals = [
+        max(s["weights_bytes"] + s["state_bytes"] + s["activation_bytes"] for s in build["sizing"])
+        for build in builds
+    ]
+    assert totals[0] <= 30 * 2**30 < totals[1]
+
+
+def test_a_build_takes_the_sizes_that_auto_chooses(build):
+    words = ("model=llama", "hw=ai100", "until=compile")
+    limit = ModelFacts.read((longest := build(*words, "ctx_len=auto")).step("load").path).max_context
+    assert longest.step("compile").key == build(*words, f"ctx_len={limit}").step("compile").key
+    most = build(*words, "full_batch_size=auto", "kv_cache_batch_size=3").step("compile").path
+    assert ProgramSpec.read(most).shapes.full_batch_size == 3
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("hw=cpu ctx_len=auto", "has no figures for. Give a number"),
+        ("hw=ai100 ctx_len=auto full_batch_size=auto", "only one of them can be auto"),
+        ("hw=ai100 full_batch_size=auto", "Try hw.num_devices=4"),
+    ],
+)
+def test_auto_is_refused_where_it_has_no_answer(plan, words, message):
+    ran = plan(*words.split())
+    assert ran.status == 2 and message in ran.stderr
+
+
+def test_a_plan_totals_the_cards_of_a_disaggregated_build_and_reports_them(plan, tmp_path):
+    reports = [word for ending in ("md", "csv", "html") for word in ("--report", tmp_path / f"plan.{ending}")]
+    ran = plan(
+        "-m", *LONG, "hw.prefill.partitions=2", "hw.decode.num_devices=auto", "full_batch_size=1,64", *reports
+    )
+    assert [(build["devices"], build["cards"]) for build in ran.json["builds"]] == [(5, 2), (8, 2)]
+    assert "5 devices, on 2 cards" in ran.stderr
+    assert [row["devices"] for row in csv.DictReader((tmp_path / "plan.csv").read_text().splitlines())] == [
+        "5",
+        "8",
+    ]
+    text = (tmp_path / "plan.md").read_text()
+    assert all(
+        each in text for each in ("nothing was built", "| 32768 | 64 | 8 | 2 |", "prefill, layers 0 to")
+    )
+    assert "succeeded" not in text and "### Stages" not in text
 
 
 def test_a_model_that_no_number_of_devices_holds_is_refused(plan):

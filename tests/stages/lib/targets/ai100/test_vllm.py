@@ -62,9 +62,16 @@ def test_a_pack_lists_the_settings_that_agree_with_it(cli, tmp_path):
     }
 
 
-def test_with_a_tower_vllm_is_told_to_prefill_one_chunk_in_a_step(build):
-    path = build("model=qwen3_5_moe", "model.layers=3", *SHAPES).step("compile", "lang").path
-    assert settings(path)["engine_args"]["long_prefill_token_threshold"] == 16
+def test_with_a_tower_vllm_gets_two_engines_the_images_sizes_and_one_chunk_in_a_step(build):
+    built = build("model=qwen3_5_moe", "model.layers=3", *SHAPES, "image_sizes=[[60,100],[128,64]]")
+    language, tower = (
+        settings(built.step("compile", part).path)["engine_args"] for part in ("lang", "vision")
+    )
+    assert (language["long_prefill_token_threshold"], language["enable_mm_embeds"]) == (16, True)
+    assert (tower["runner"], tower["async_scheduling"]) == ("pooling", False)
+    for engine in (language, tower):
+        overrides = engine["additional_config"]["override_qaic_config"]
+        assert (overrides["height"], overrides["width"]) == ([64, 128], [96, 64])
 
 
 @pytest.mark.parametrize(
