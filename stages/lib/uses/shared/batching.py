@@ -2,9 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
-from threading import Lock, Thread
+from threading import Lock
 from typing import Any, TypeVar
 
 import numpy as np
@@ -39,17 +39,15 @@ class _Job:
 
 
 class TextBatcher:
-    """Callers take turns to start a run, so a long list of texts does not hold up a short one.
-
-    The thread lasts as long as there is work.
-    """
+    """Callers take turns to start a run, so a long list of texts does not hold up a short one."""
 
     def __init__(self, runner: TextRunner, width: int) -> None:
         self._runner, self._width = runner, width
         self._home, self._lock = HomeProcess(), Lock()
         self._jobs: deque[_Job] = deque()
-        self._thread: Thread | None = None
-        self._is_closed = False
+        # The thread is kept between calls, since a new one starts with no memory of its own, on any core.
+        self._thread = ThreadPoolExecutor(1, "texts")
+        self._is_working = self._is_closed = False
 
     def submit(self, texts: Sequence[Tokens], finish: Callable[[np.ndarray], Result]) -> Future[Result]:
         """Queue the texts, and return at once. The result is what `finish` makes of their rows."""
@@ -59,10 +57,9 @@ class TextBatcher:
             if self._is_closed:
                 raise InputError(_CLOSED)
             if texts:
-                if self._thread is None:
-                    # A daemon would be killed at exit in the middle of a run, which aborts the process.
-                    (thread := Thread(target=self._work, name="texts", daemon=False)).start()
-                    self._thread = thread
+                if not self._is_working:
+                    self._thread.submit(self._work)
+                    self._is_working = True
                 self._jobs.appendleft(job)
         if not texts:
             job.end()
@@ -73,9 +70,8 @@ class TextBatcher:
         if not self._home.is_current:
             return
         with self._lock:
-            self._is_closed, thread = True, self._thread
-        if thread is not None:
-            thread.join()
+            self._is_closed = True
+        self._thread.shutdown()
         while self._jobs:
             self._jobs.pop().end(InputError(_CLOSED))
 
@@ -95,13 +91,13 @@ class TextBatcher:
                     job.end()
 
     def _take(self) -> list[tuple[_Job, int]]:
-        """Return the next run's texts. If there are none, the thread must end."""
+        """Return the next run's texts. If there are none, the work must end."""
         taken: list[tuple[_Job, int]] = []
         lengths: list[int] = []
         with self._lock:
             self._jobs = deque(job for job in self._jobs if job.waiting and not job.future.done())
             if self._is_closed or not self._jobs:
-                self._thread = None
+                self._is_working = False
                 return []
             # The job that starts a run is the one that has waited longest for its turn.
             self._jobs.rotate()
