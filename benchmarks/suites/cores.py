@@ -98,7 +98,8 @@ def share_alone(works: Works) -> float:
         samples = run("perf", "script", "-i", folder / "samples", "-F", "tid,ip,sym,dso").stdout
     by_thread: dict[str, Counter[str]] = defaultdict(Counter)
     for thread, _, symbol, *_, library in map(str.split, samples.splitlines()):
-        by_thread[thread][symbol.partition(".")[0] if "/targets/cpu/" in library else "outside"] += 1
+        is_kernel = "/targets/cpu/" in library or "/libm." in library or symbol.startswith("__mem")
+        by_thread[thread][symbol.partition(".")[0] if is_kernel else "outside"] += 1
     worker = sum((own for own in by_thread.values() if own["wait_for_work"]), Counter())
     others = sum(by_thread.values(), Counter()) - worker
     together = worker.total() - worker["outside"] - worker["wait_for_work"] - others["wait_for_workers"]
