@@ -86,6 +86,7 @@ class FeedBuilder:
         if port := self._hidden_port:
             feeds[HEAD_HIDDEN] = np.zeros((len(batch), seq_len, int(port.shape[-1])), port.dtype)
             for row, (_, chunk) in chunks.items():
+                assert chunk.hidden is not None
                 feeds[HEAD_HIDDEN][batch.index(row), : len(chunk)] = chunk.hidden
         if self.has_num_logits:
             feeds[NUM_LOGITS] = np.array(num_logits, np.int64)

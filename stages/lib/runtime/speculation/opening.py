@@ -55,8 +55,8 @@ def open_guessing(
             shared = Sequences(spec, sessions[0], sessions[-1], budget - share)
             drafts = Sequences(own, session, session, share)
         why_not, what = drafts.why_no_guesses or _why_not_beside(session, sessions[-1]), _DRAFTERS[method]
-        if options.speculation == method:
-            check_takes_guesses(method, why_not, f"this {what}")
+        if (named := options.speculation) and named == method:
+            check_takes_guesses(named, why_not, f"this {what}")
         if why_not:
             methods, note = tuple(m for m in methods if m != method), unused_draft(why_not, what)
         elif method == DRAFT:

@@ -10,7 +10,7 @@ from stages.lib.ir.scope import LayerCall, LayerScope, MainScope, Scope
 from stages.lib.ir.weights import Weight
 from stages.lib.targets.cpu.attaching import FACTORS, UPDATES
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, np.ndarray] = {
     LORA_IDS: np.zeros((0, 0), np.int64),
     UPDATES: np.zeros((0, 0, 0, 0), np.int64),
     FACTORS: np.zeros(0, np.uint8),

@@ -63,7 +63,8 @@ class _Stacks:
                 )
                 scale[number] = update.scale
             self._count_bytes(a.nbytes + b.nbytes)
-            for label, array in zip(labels, (a, b, scale), strict=True):
+            arrays: list[np.ndarray] = [a, b, scale]
+            for label, array in zip(labels, arrays, strict=True):
                 main.initializers[label] = ir.val(label, const_value=ir.tensor(array, name=label))
         *factors, scales = (main.initializers[label] for label in labels)
         return [*(main.once(MainScope.to_float, each) for each in factors), scales]
