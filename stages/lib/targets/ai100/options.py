@@ -156,7 +156,7 @@ def hardware(settings: Settings, part: Part) -> Hardware:
         settings = replace(settings, mxint8_kv_cache=False)
     if part.graph.is_tower:  # The language half's node names mean nothing in its graph.
         settings = replace(settings, fp32_nodes=[AUTO] * (AUTO in settings.fp32_nodes))
-    elif AUTO in settings.fp32_nodes and not part.graph.keeps_state:
+    elif AUTO in settings.fp32_nodes and not (part.graph.keeps_state or part.graph.packs_texts):
         raise InputError(f"hw.fp32_nodes=auto cannot run the {part.name} program. Name the nodes instead.")
     if part.guesses and settings.sampler != "host":
         raise InputError(
