@@ -166,7 +166,7 @@ def test_log_probabilities_are_shown_under_the_answer(cli, pack):
 
 @pytest.mark.parametrize("command", ["build", "bench", "generate", "pack", "chat", "cache"])
 def test_help_lists_a_sweep_only_where_it_works(cli, command):
-    assert ("--multirun" in cli(command, "--help").stdout) == (command in ("build", "bench"))
+    assert ("--multirun" in cli(command, "--help").stdout) == (command in ("build", "bench", "pack"))
 
 
 def test_weights_behind_a_symbolic_link_are_named(pack, tmp_path):
