@@ -115,8 +115,8 @@ def test_provenance_names_the_checkpoint_the_settings_the_tools_and_the_verdict(
     shutil.rmtree(toy.cache / "_state")
     for path in build["programs"].values():
         assert toy_cli("cache", "show", path, "--json").json["provenance"] == build["provenance"]
-    checkpoint, settings, tools, verdict, adapter, others, missed = build["provenance"].values()
-    assert (adapter, others, missed) == (None, [], [])
+    checkpoint, settings, tools, verdict, adapter, others, missed, adapters = build["provenance"].values()
+    assert (adapter, others, missed, adapters) == (None, [], [], {})
     assert (checkpoint["id"], checkpoint["commit"]) == ("Owner/Toy", "a" * 40)
     assert checkpoint["digests"].keys() == {"config.json", "model.safetensors"}
     assert (settings["ctx_len"], settings["precision"], settings["hw"]["decode"]["num_cores"]) == (

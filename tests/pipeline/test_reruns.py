@@ -1,5 +1,7 @@
 """Change each field of the schema in turn: exactly the right stages run again."""
 
+import json
+
 import pytest
 import yaml
 
@@ -31,8 +33,13 @@ PER_PROGRAM = {
     "extra_flags": ("['-ols=2']", COMPILE),
     "device_ids": ("[1]", NONE),
 }
+PARTITIONS = {"partitions": ("2", COMPILE), "partition_file": ("{folder}/slices.json", COMPILE)}
 CARD = {
     **PER_PROGRAM,
+    # The toy has no draft head, and no other program reads the head's settings.
+    **{f"head.{key}": (value, NONE) for key, (value, _) in PER_PROGRAM.items()},
+    "sampler": ("device", COMPILE),
+    "devices_per_card": ("4", NONE),
     **{f"{part}.{key}": row for part in ("prefill", "decode", "vision") for key, row in PER_PROGRAM.items()},
     "decode.depth_first": ("false", COMPILE),
     "vision.depth_first": ("false", COMPILE),
@@ -67,12 +74,14 @@ CHANGES = {
     "prefill_seq_len": ([], "64", COMPILE),
     "ctx_len": ([], "512", COMPILE),
     "full_batch_size": (AI100, "2", EXPORT),
+    "kv_cache_batch_size": ([*AI100, "full_batch_size=2"], "4", COMPILE),
     "comp_ctx_lengths": (AI100, "[64]", COMPILE | {"reference"}),
     "precision": ([], "int8", EXPORT | {"reference"}),
     "mode": ([], "disaggregated", COMPILE),
     "image_sizes": ([], "[[64,64]]", COMPILE | {"reference"}),
     "until": ([], "compile", NONE),
     "speculation.method": ([], "lookup", COMPILE),
+    "speculation.guesses": (["speculation.method=lookup"], "2", COMPILE),
     "speculation.model": ([], "{folder}/tuned", COMPILE),
     "speculation.precision": (["speculation.model={folder}/tuned"], "int8", COMPILE),
     "quantize.calibration": (["precision=int4"], "self", CALIBRATE),
@@ -102,14 +111,25 @@ CHANGES = {
     "hw.fp16_kv_cache": ([], "true", COMPILE),
     "hw.sdk": ([*AI100, "hw.sdk_version=1.19"], "required", NONE),
     **{f"hw.{key}": (AI100, *row) for key, row in CARD.items()},
+    **{
+        f"hw.{part}{key}": ([*AI100, "hw.num_devices=2"], *row)
+        for part in ("", "prefill.", "decode.")
+        for key, row in PARTITIONS.items()
+    },
 }
+REFUSED = {f"hw.{part}.{key}" for part in ("vision", "head") for key in PARTITIONS}
+"""Only a model that generates has partitions."""
 
 
 def schema_keys():
     settings = [find_target(target).settings for target in target_names()]
     keys = {*dict(leaves(Composer().schema)), *(key for each in settings for key, _ in leaves(each, "hw."))}
-    # The toy runs no program. tests/stages/evaluate and tests/stages/prefixes say what their keys rerun.
-    return sorted(key for key in keys - {"hw", "prefixes"} if not key.startswith("evaluate."))
+    # The toy runs no program. The tests of evaluation, prefixes and adapters say what their keys rerun.
+    return sorted(
+        key
+        for key in keys - {"hw", "prefixes", "model.adapters"} - REFUSED
+        if not key.startswith("evaluate.")
+    )
 
 
 @pytest.mark.parametrize("key", schema_keys())
@@ -120,6 +140,8 @@ def test_a_changed_field_reruns_exactly_its_stages(toy, hub, monkeypatch, key):
     write_checkpoint(toy.folder / "tuned/inner", b"inner", tower=True)
     write_adapter(write_adapter(toy.folder / "lora") / "inner", b"inner")
     (toy.folder / "own.jinja").write_text("{{ messages }}")
+    devices = [{"deviceId": number, "numCores": 16} for number in range(2)]
+    (toy.folder / "slices.json").write_text(json.dumps({"partitions": [{"name": "all", "devices": devices}]}))
     for commit, weights in (("a" * 40, b"old"), ("b" * 40, b"new")):
         write_snapshot(hub, commit, weights)
         write_snapshot(hub, commit, weights, "Lora", write_adapter)
