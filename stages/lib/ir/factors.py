@@ -50,7 +50,7 @@ class Factor(NamedTuple):
     @classmethod
     def of(cls, matrix: np.ndarray, dtype: str) -> Self:
         """Round a matrix to floats, whose steps are 1, or to int8."""
-        if dtype != "int8":
+        if np.issubdtype(dtype, np.floating):
             return cls(np.ones(len(matrix), np.float32), matrix.astype(dtype))
         steps = np.maximum(np.abs(matrix).max(1) / np.float32(127), np.finfo(np.float32).tiny)
         return cls(steps, np.rint(matrix / steps[:, None]).astype(dtype))

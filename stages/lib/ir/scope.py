@@ -50,6 +50,8 @@ class Dialect:
     floats: Floats = FP32
     """The scheme of the matrices that an integer precision leaves unquantised."""
     state_access: StateAccess = field(default_factory=StateAccess)
+    linear_ops: Sequence[str] = ("Linear",)
+    """The kernel ops that multiply by a linear layer's matrix, and so by an adapter's too."""
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,8 @@ class Sizing:
     notes: tuple[str, ...] = ()
     partitions: tuple[PartitionSizing, ...] = ()
     """A pipeline's partitions. The sizes above are then those of the one with the most weights and state."""
-    devices_per_card: int = 1
+    card_devices: int = 1
+    """The devices that one card has."""
 
     @property
     def on_all_devices(self) -> tuple[int, int]:
@@ -112,4 +113,4 @@ class Sizing:
 def devices_and_cards(sizings: Sequence[Sizing]) -> tuple[int, int]:
     """Return how many devices a build's programs take if none shares any, and how many cards have those."""
     devices = sum(sizing.devices for sizing in sizings)
-    return devices, -(-devices // sizings[0].devices_per_card) if sizings else 0
+    return devices, -(-devices // sizings[0].card_devices) if sizings else 0

@@ -15,6 +15,9 @@ EXCUSED = {
     "stages/lib/ir/program_spec.py",  # Formats 1 and 2 stored only the name, which it upgrades to a record.
     "pipeline/report/spreadsheet.py",  # Its columns name the two kinds of run, which any part may have.
     "stages/lib/targets/hexagon/pieces.py",  # So do its files.
+    "pipeline/server/metrics.py",  # So do the phases of a request,
+    "pipeline/server/records.py",  # and their times in the log.
+    "stages/lib/models/families/towers.py",  # "vision" is a value in Gemma 4's config.
 }
 
 

@@ -45,4 +45,5 @@ DIALECT = Dialect(
     holds=int4.holds,
     floats=FP16,
     state_access=CloudStateAccess(),
+    linear_ops=("Linear", "LinearPart"),
 )

@@ -38,7 +38,7 @@ def sizing(facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing:
         decode=decode,
         guessing=guessing,
         partitions=partitions,
-        devices_per_card=hardware.devices_per_card,
+        card_devices=hardware.devices_per_card,
     )
     return replace(found, notes=_notes(found, part, hardware))
 

@@ -29,8 +29,7 @@ _MOST_BYTES = 2**31 - 2**27
 def with_adapters(dialect: Dialect, adapters: Mapping[str, Path]) -> Dialect:
     """Return the dialect with linear layers that also apply the adapters."""
     stacks = _Stacks(adapters)
-    products = dialect.kernels.keys() & {"Linear", "LinearPart"}
-    adapted = {name: partial(_adapted, dialect.kernels[name], stacks) for name in products}
+    adapted = {name: partial(_adapted, dialect.kernels[name], stacks) for name in dialect.linear_ops}
     return replace(dialect, kernels={**dialect.kernels, **adapted})
 
 
