@@ -54,5 +54,5 @@ def test_a_gpu_is_given_no_image_whose_scores_outgrow_a_binding(adapter, build, 
     with pipeline.load_program(built.step("compile", "lang").path, threads=1) as program:
         (note,) = program.generate("Which?", images=[noise((250, 410))], max_new_tokens=1).notes
         assert "the most that this device takes, 160 x 288" in note
-        with pytest.raises(InputError, match="104 image tokens .* but its images take runs of 45"):
+        with pytest.raises(InputError, match=r"104 image tokens .* but its images take runs of 45"):
             program.generate([[SPECIAL_IDS["image_pad"]] * 104], images=[noise((250, 410))], max_new_tokens=1)
