@@ -1,9 +1,7 @@
 """Records the commit in the wheel, and compiles the CPU kernels into it or beside their source."""
 
-import platform
 import runpy
 import subprocess
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +15,7 @@ KERNELS = "stages/lib/targets/cpu"
 class WheelHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._scratch = TemporaryDirectory()
+        self._version = runpy.run_path(str(Path(self.root, "pipeline/version.py")))
         self._add_commit(build_data)
         self._add_kernels(build_data)
 
@@ -24,29 +23,30 @@ class WheelHook(BuildHookInterface):
         self._scratch.cleanup()
 
     def _add_commit(self, build_data: dict[str, Any]) -> None:
-        module = runpy.run_path(str(Path(self.root, "pipeline/version.py")))
-        if commit := module["commit_of"](Path(self.root)):
-            (path := Path(self._scratch.name, module["COMMIT_FILE"])).write_text(commit)
+        if commit := self._version["commit_of"](Path(self.root)):
+            (path := Path(self._scratch.name, self._version["COMMIT_FILE"])).write_text(commit)
             build_data["extra_metadata"][str(path)] = path.name
 
     def _add_kernels(self, build_data: dict[str, Any]) -> None:
-        if platform.machine() != "x86_64":
-            return
         folder = Path(self.root, KERNELS)
         compilation = runpy.run_path(str(folder / "compilation.py"))
-        wanted = {
-            folder / compilation["library_name"](name): name for name in compilation["INSTRUCTION_SETS"]
-        }
+        wanted = {folder / compilation["library_name"](name): name for name in compilation["native_sets"]()}
         for outdated in set(folder.glob("*.so")) - wanted.keys():
             outdated.unlink()
-        missing = [name for library, name in wanted.items() if not library.exists()]
-        try:
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(lambda name: compilation["compile_library"](name, folder), missing))
-        except (OSError, subprocess.CalledProcessError) as error:
-            self.app.display_warning(f"The kernels did not compile, so stock operators will run: {error}")
-            return
-        build_data["artifacts"] += [f"/{KERNELS}/{library.name}" for library in wanted]
-        # The library uses nothing of Python's, so one wheel serves every version.
-        system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        build_data |= {"pure_python": False, "tag": f"py3-none-{system}"}
+
+        def compile_one(name: str) -> None:
+            try:
+                compilation["compile_library"](name, folder)
+            except (
+                OSError,
+                subprocess.CalledProcessError,
+            ) as error:  # An old compiler may know only one set.
+                self.app.display_warning(
+                    f"The {name} kernels did not compile, so slower ones will run: {error}"
+                )
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(compile_one, [name for library, name in wanted.items() if not library.exists()]))
+        if compiled := [f"/{KERNELS}/{library.name}" for library in wanted if library.exists()]:
+            build_data["artifacts"] += compiled
+            build_data |= {"pure_python": False, "tag": self._version["wheel_tag"]()}

@@ -8,13 +8,23 @@ change that only before the libraries load, which is too late in a program that 
 import ctypes
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 from threadpoolctl import ThreadpoolController
 
 from stages.lib.cores import usable_cores
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def on_all_cores(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Return the result for each item. This pays for work in NumPy, which lets other threads run."""
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return list((pool.map if len(items) > 1 else map)(work, items))
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from functools import cache
 
 from stages.errors import InputError
 from stages.lib.runtime.bundle import PartFiles
-from stages.lib.targets.cpu.compilation import INSTRUCTION_SETS, PACKAGE, library_name
+from stages.lib.targets.cpu.compilation import INSTRUCTION_SETS, PACKAGE, library_name, native_sets
 from stages.lib.targets.protocol import Kernels
 
 OPERATOR_SET = "pipeline.cpu.v2"
@@ -22,7 +22,6 @@ OWN_HEAD, LAYERED_HEAD = f"{OPERATOR_SET}.head.graph", f"{OPERATOR_SET}.head.lay
 
 AUTO, STOCK = "auto", "stock"
 _STAND_IN = "ONNX Runtime's stock operators run in place of our faster kernels"
-_TITLES = {"avx512": "AVX-512 VNNI", "avx2": "AVX2"}
 
 
 def kernels_for(part: PartFiles, choice: str) -> Kernels:
@@ -31,7 +30,7 @@ def kernels_for(part: PartFiles, choice: str) -> Kernels:
     if kernels.library and not (part.folder / OWN_GRAPH).is_file():
         return Kernels(
             note=f"{_STAND_IN}: another release made this program, or a stage edited its graph. To use them, "
-            "run `python -m pipeline pack` with the program's overrides again."
+            "run the `pack` command with the program's overrides again."
         )
     return kernels
 
@@ -52,20 +51,23 @@ def choose_kernels(choice: str) -> Kernels:
         return Kernels()
     if choice != AUTO and choice not in INSTRUCTION_SETS:
         raise InputError(f"hw.kernels is {choice!r}. Give {', '.join([AUTO, *INSTRUCTION_SETS])} or {STOCK}.")
-    for name in INSTRUCTION_SETS if choice == AUTO else [choice]:
-        if (obstacle := _obstacle(name)) is None:
-            return Kernels(f"our {_TITLES[name]} kernels", PACKAGE / library_name(name))
+    obstacle = f"the kernels are for x86-64 and 64-bit Arm, and this processor is {platform.machine()}"
+    for name in native_sets() if choice == AUTO else [choice]:
+        if not (obstacle := _obstacle(name)):
+            return Kernels(f"our {INSTRUCTION_SETS[name].title} kernels", PACKAGE / library_name(name))
     if choice != AUTO:
         raise InputError(f"hw.kernels is {choice}, but {obstacle}. Or set hw.kernels={AUTO}.")
     return Kernels(note=f"{_STAND_IN}: {obstacle}.")
 
 
-def _obstacle(name: str) -> str | None:
+def _obstacle(name: str) -> str:
     """Return what keeps an instruction set's library from running here, if anything does."""
-    if platform.machine() != "x86_64":
-        return f"the kernels are for x86-64, and this processor is {platform.machine()}"
-    try:
+    if name not in native_sets():
+        return f"this processor is {platform.machine()}"
+    try:  # ctypes never unloads it, which matters because the library's threads outlive its sessions.
         library = ctypes.CDLL(str(PACKAGE / library_name(name)))
     except OSError:
         return "this install has no kernel library. Install the project again where `cc` is a C compiler"
-    return None if library.is_supported() else f"this processor lacks {_TITLES[name]}"
+    return (
+        "" if library.is_supported() else f"this processor lacks {INSTRUCTION_SETS[name].title} instructions"
+    )

@@ -1,7 +1,7 @@
 """Defines the CPU as a target. It refuses no model for its size, since another machine may run it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING
@@ -16,7 +16,8 @@ from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.bundle import BINARY_FOLDER, PartFiles
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.compile_options import CompileOptions
-from stages.lib.targets.cpu.library import choose_kernels, kernels_for
+from stages.lib.targets.cpu.compilation import INSTRUCTION_SETS
+from stages.lib.targets.cpu.library import AUTO, STOCK, choose_kernels, kernels_for
 from stages.lib.targets.inspection import InspectedProgram, Inspection
 from stages.lib.targets.protocol import Kernels, Target
 from stages.progress import Progress
@@ -31,15 +32,37 @@ MAX_THREADS = 4096
 
 @dataclass
 class Settings:
-    """Declares the config's `hw` section."""
+    """These keys are for this machine's processor."""
 
     target: str = "cpu"
+    """This names the kind of hardware, and each preset sets it.
+
+    A target of your own is named by its importable module.
+    """
     threads: int | None = None
-    """None uses every physical core that the process may run on."""
-    kernels: str = "auto"
-    """`auto` takes the fastest of `avx512`, `avx2` and ONNX Runtime's `stock` operators that can run."""
+    """A program runs on this many threads, from 1 to 4096.
+
+    It applies at run time. Null is one for each physical core that the process may run on, within its
+    container's quota and `$PIPELINE_THREADS`.
+    """
+    kernels: str = field(default=AUTO, metadata={"choices": (AUTO, *INSTRUCTION_SETS, STOCK)})
+    """This chooses the machine code that runs a program.
+
+    `auto` takes the fastest of our kernels that this processor can run, and `stock` is ONNX Runtime's own
+    operators. It applies at run time.
+    """
     fp16_kv_cache: bool = False
+    """True keeps attention's keys and values in float16, which halves their memory.
+
+    It also speeds up long contexts, and is compiled in. The stock operators then round attention's queries
+    and results to float16 too.
+    """
     state_memory: str | None = None
+    """State, which is what a model remembers of its sequences, may take at most this much memory.
+
+    Give a size such as `2GB`. It applies at run time. Null is half of what the weights leave of the machine's
+    memory, or of its container's.
+    """
 
 
 @dataclass(frozen=True)
@@ -55,6 +78,7 @@ class Cpu(Target[Settings, Hardware]):
     static_shapes = False
     runs_draft_head = True
     takes_adapters = "attached"
+    lossy_options = ("fp16_kv_cache",)
     graph = f"{BINARY_FOLDER}/{GRAPH_FILE}"
     code = MappingProxyType(
         {

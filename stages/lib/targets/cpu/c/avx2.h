@@ -1,4 +1,5 @@
 // The vector operations that are particular to AVX2. vector.h says what each one does.
+#include <immintrin.h>
 
 enum { LANES = 8, QUADS = 2, FEW_COLUMNS = 8, TOKEN_TILE = 4, STRIP_VECTORS = 2 };
 typedef float Floats __attribute__((vector_size(32)));
@@ -7,8 +8,9 @@ typedef int32_t Ints __attribute__((vector_size(32)));
 #define VECTOR_REGISTER "x"
 // Every processor with these two also has F16C.
 #define PROCESSOR_HAS_INSTRUCTIONS (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+#define GAINS_BY_READING_ONCE false
 
-INLINE void relax(void) { _mm_pause(); }
+#include "x86.h"
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats at_most(Floats x, Floats bound) { return _mm256_min_ps(bound, x); }
@@ -72,7 +74,7 @@ INLINE Floats every_other(const Floats x[2], const bool odd) {
     return (Floats)_mm256_permute4x64_pd((__m256d)pairs, 0xD8);
 }
 
-INLINE Ints join_quads(const __m128i quads[QUADS]) { return (Ints)_mm256_set_m128i(quads[1], quads[0]); }
+INLINE Ints join_quads(const Quad quads[QUADS]) { return (Ints)_mm256_set_m128i(quads[1], quads[0]); }
 
 INLINE Ints sum_quads(const Ints rows[4]) {
     __m256i pairs[2];
@@ -129,8 +131,8 @@ INLINE Ints dot_step(Ints sum, Ints weights, Ints activations, int bits) {
     return sum;
 }
 
-INLINE Ints dot_word(Ints sum, Ints weights, const int32_t *activations, int bits) {
-    return dot_step(sum, weights, *activations + (Ints){0}, bits);
+INLINE Ints dot_word(Ints sum, Ints weights, const int32_t *words, int word, bool is_reused, int bits) {
+    return dot_step(sum, weights, words[word] + (Ints){0}, bits);
 }
 
 INLINE Ints dot_join(Ints a, Ints b, int bits) {

@@ -1,4 +1,5 @@
 // The vector operations that are particular to AVX-512 with VNNI. vector.h says what each one does.
+#include <immintrin.h>
 
 enum { LANES = 16, QUADS = 4, FEW_COLUMNS = 20, TOKEN_TILE = 6, STRIP_VECTORS = 4 };
 typedef float Floats __attribute__((vector_size(64)));
@@ -8,8 +9,11 @@ typedef int32_t Ints __attribute__((vector_size(64)));
 #define PROCESSOR_HAS_INSTRUCTIONS                                                 \
     (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && \
      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
+// The weights then leave the state, the keys and the interpreter in the last-level cache. Intel's cores would
+// also keep such lines out of the second level, and their first is too small for a panel.
+#define GAINS_BY_READING_ONCE __builtin_cpu_is("amd")
 
-INLINE void relax(void) { _mm_pause(); }
+#include "x86.h"
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats at_most(Floats x, Floats bound) { return _mm512_min_ps(bound, x); }
@@ -50,7 +54,7 @@ INLINE Floats every_other(const Floats x[2], const bool odd) {
     return _mm512_permutex2var_ps(x[0], (__m512i)(evens + (int)odd), x[1]);
 }
 
-INLINE Ints join_quads(const __m128i quads[QUADS]) {
+INLINE Ints join_quads(const Quad quads[QUADS]) {
     __m256i low = _mm256_set_m128i(quads[1], quads[0]), high = _mm256_set_m128i(quads[3], quads[2]);
     return (Ints)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
 }
@@ -105,8 +109,9 @@ INLINE Ints dot_step(Ints sum, Ints weights, Ints activations, int bits) {
     return sum;
 }
 
-INLINE Ints dot_word(Ints sum, Ints weights, const int32_t *activations, int bits) {
-    __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(*activations));
+INLINE Ints dot_word(Ints sum, Ints weights, const int32_t *words, int word, bool is_reused, int bits) {
+    if (is_reused) return dot_step(sum, weights, words[word] + (Ints){0}, bits);
+    __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(words[word]));
     return sum;
 }
 

@@ -3,7 +3,7 @@
 #include "plan.h"
 
 #define EXPORTED __attribute__((visibility("default")))
-#define DOMAIN "pipeline.cpu.v2"  // This is OPERATOR_SET in library.py, which says when to change it.
+#define OPERATOR_SET "pipeline.cpu.v2"  // library.py has it too, and says when to change it.
 
 static Operator operators[] = {
     {.name = "Linear", linear, "?f??bffflllb"},
@@ -93,7 +93,7 @@ EXPORTED Status RegisterCustomOps(void *session_options, const ApiBase *base) {
     Status status = NULL;
     if (!domain) {
         api = base->get_api(API_VERSION);
-        status = create_domain(DOMAIN, &domain);
+        status = create_domain(OPERATOR_SET, &domain);
         if (!status) status = add_to_domain(domain, &plan_operator);
     }
     return status ? status : add_domain(session_options, domain);
@@ -101,4 +101,4 @@ EXPORTED Status RegisterCustomOps(void *session_options, const ApiBase *base) {
 
 // This is the only function that may be called before it has answered, so it uses no newer instruction
 // itself.
-EXPORTED __attribute__((target("no-avx"))) int is_supported(void) { return PROCESSOR_HAS_INSTRUCTIONS; }
+EXPORTED ON_ANY_PROCESSOR int is_supported(void) { return PROCESSOR_HAS_INSTRUCTIONS; }

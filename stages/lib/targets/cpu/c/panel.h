@@ -97,6 +97,15 @@ static Ahead start_upcoming(const Tiling *tiling, const Panel *panel) {
                    divide_up(LANES * tiling->row_bytes, CACHE_LINE)};
 }
 
+// These give a side's rows the order, and its weights the form, in which a tile takes them.
+#ifdef MULTIPLIES_PAIRS
+#define order_for_tile pair_rows
+#define weights_for_tile pair_weights
+#else
+#define order_for_tile transpose
+#define weights_for_tile weights_in
+#endif
+
 INLINE void unpack_weights(const Tiling *tiling, const Panel *panel, int64_t first, int steps, int bits,
                            bool is_short, Slab *slab, Ahead *ahead) {
     const Tensor *values = &tiling->activations.product.matrix.values;
@@ -108,11 +117,14 @@ INLINE void unpack_weights(const Tiling *tiling, const Panel *panel, int64_t fir
             Ints words[LANES];
             if (is_short) look_ahead(ahead, TILE_LINES * 3 / 8);
             int64_t offset = panel->rows[side] * row_bytes + (first + step) * 4 / spread;
-            load_columns(values->data, tiling->stack_bytes, offset, row_bytes, words);
+            load_rows(values->data, tiling->stack_bytes, offset, row_bytes, words);
+            if (bits == 32) transpose(words);
+            else order_for_tile(words);
             UNROLLED_FOR (int word = 0; word < LANES; word++) {
                 slab->weights[step + spread * word][side] =
-                    bits == 4 ? words[word] & 0x0F0F0F0F : words[word];
-                if (bits == 4) slab->weights[step + 2 * word + 1][side] = words[word] >> 4 & 0x0F0F0F0F;
+                    bits == 32 ? words[word] : weights_for_tile(words[word], bits, false);
+                if (bits == 4)
+                    slab->weights[step + 2 * word + 1][side] = weights_for_tile(words[word], 4, true);
             }
         }
     }

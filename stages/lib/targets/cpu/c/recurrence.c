@@ -62,7 +62,7 @@ INLINE void update(const Recurrence *self, const bool is_delta, Token token, int
     Strip recalled = {0}, read = {0}, change;
     Stream ahead = *next_head;
     for (int64_t i = 0; i < keys; i++) {
-        ask_for(&ahead, STRIP_LINES / 2);
+        ask_for(&ahead, divide_up(STRIP_LINES, 2));
         UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
             if (is_delta) recalled[v] = fused(state[i][v], splat(token.key[i]), recalled[v]);
             read[v] = fused(state[i][v], splat(token.query[i]), read[v]);
@@ -76,7 +76,7 @@ INLINE void update(const Recurrence *self, const bool is_delta, Token token, int
         if (result) store_some(result + at, (read[v] * decay + change[v] * overlap) * query_factor, count);
     }
     for (int64_t i = 0; i < keys; i++) {
-        ask_for(&ahead, STRIP_LINES / 2);
+        ask_for(&ahead, divide_up(STRIP_LINES, 2));
         Floats key = splat(token.key[i]);
         UNROLLED_FOR (int v = 0; v < VECTORS; v++) state[i][v] = fused(change[v], key, state[i][v] * decay);
     }

@@ -83,7 +83,7 @@ INLINE void transpose_keys(const Queries *self, const bool is_half, const uint8_
                            int64_t count, Ints rows[LANES], Streams *values) {
     const int bytes = is_half ? 2 : 4;
     int64_t stride = self->width * bytes;
-    ask_for_pieces(values, LANES * LANES * bytes / CACHE_LINE / 2);
+    ask_for_pieces(values, divide_up(LANES * LANES * bytes, 2 * CACHE_LINE));
     UNROLLED_FOR (int lane = 0; lane < LANES; lane++, from += stride) {
         rows[lane] = lane < keys ? (Ints)load_cached(from, is_half, count) : (Ints){0};
         __asm__("" : "+r"(from));  // See `next_row`.

@@ -5,7 +5,7 @@
 
 #include "spans.h"
 
-enum { KEY_BLOCK = 128, QUERY_BLOCK = 48 };
+enum { KEY_BLOCK = 128, QUERY_BLOCK = 96 };
 
 // What a query has gathered so far: the sums of values, and of their weights, relative to the highest score.
 typedef struct {

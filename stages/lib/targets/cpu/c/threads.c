@@ -4,7 +4,6 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 
@@ -19,6 +18,8 @@ enum { FRACTION = 3 };
 enum { LEAST_SHARE = 1000, LEAST_RANGE = 400, PATIENCE = 2000000 };
 // Each thread's part of such a job takes a time slice or more, so even a crowded thread is of some help.
 enum { LONG_PART = 2000000 };
+// Operators keep rows on the stack, for which the defaults of macOS and musl are too small.
+enum { STACK_BYTES = 8 << 20 };
 
 typedef struct {
     _Alignas(8) uint32_t first;
@@ -28,7 +29,8 @@ typedef struct {
 typedef struct {
     _Alignas(CACHE_LINE) _Atomic Range part;  // The items that nobody has taken yet.
     _Alignas(CACHE_LINE) atomic_bool is_asleep;
-    sem_t alarm;
+    pthread_mutex_t lock;  // It guards the changes of `is_asleep`.
+    pthread_cond_t alarm;
 } Thread;
 
 typedef struct {
@@ -109,6 +111,20 @@ __attribute__((noinline)) static void wait_for_workers(const Team *team) {
     wait_until(is_finished, team, INT64_MAX);
 }
 
+// If a job comes just before this, the others take the thread's part.
+static void sleep_until_woken(Thread *self) {
+    pthread_mutex_lock(&self->lock);
+    for (self->is_asleep = true; self->is_asleep;) pthread_cond_wait(&self->alarm, &self->lock);
+    pthread_mutex_unlock(&self->lock);
+}
+
+static void wake(Thread *worker) {
+    pthread_mutex_lock(&worker->lock);
+    worker->is_asleep = false;
+    pthread_mutex_unlock(&worker->lock);
+    pthread_cond_signal(&worker->alarm);
+}
+
 static void *work_for_ever(void *argument) {
     Thread *self = argument;
     own_number = self - threads;
@@ -122,8 +138,7 @@ static void *work_for_ever(void *argument) {
             do_job(&job, range);
         }
         stop_watch(watch);
-        self->is_asleep = true;  // If a job comes just before this, the others take its part.
-        sem_wait(&self->alarm);
+        sleep_until_woken(self);
     }
     return NULL;
 }
@@ -133,12 +148,17 @@ static int64_t start_workers(int64_t count) {
     for (; started < count; started++) {
         Thread *worker = &threads[started];
         worker->is_asleep = false;
-        sem_init(&worker->alarm, 0, 0);
+        pthread_mutex_init(&worker->lock, NULL);
+        pthread_cond_init(&worker->alarm, NULL);
+        pthread_attr_t attributes;
+        pthread_attr_init(&attributes);
+        pthread_attr_setstacksize(&attributes, STACK_BYTES);
         sigset_t all, before;  // Signals are for Python's threads.
         sigfillset(&all);
         pthread_sigmask(SIG_SETMASK, &all, &before);
         pthread_t thread;
-        int refusal = pthread_create(&thread, NULL, work_for_ever, worker);
+        int refusal = pthread_create(&thread, &attributes, work_for_ever, worker);
+        pthread_attr_destroy(&attributes);
         pthread_sigmask(SIG_SETMASK, &before, NULL);
         if (refusal) return started;
     }
@@ -151,7 +171,7 @@ static void forget_workers(void) {
     atomic_flag_clear(&has_caller);
 }
 
-__attribute__((constructor, target("no-avx"))) static void prepare_for_forks(void) {
+__attribute__((constructor)) ON_ANY_PROCESSOR static void prepare_for_forks(void) {
     pthread_atfork(NULL, NULL, forget_workers);
 }
 
@@ -172,7 +192,7 @@ void in_parallel(const Team *team, Task *task, const void *work, int64_t items, 
         atomic_store_explicit(&threads[part].part, range, memory_order_release);
     }
     for (Thread *worker = threads + 1; worker < threads + job.parts; worker++)
-        if (worker->is_asleep && atomic_exchange(&worker->is_asleep, false)) sem_post(&worker->alarm);
+        if (worker->is_asleep) wake(worker);
     do_job(&job, take(0, job.least_range));
     wait_for_workers(team);
     atomic_flag_clear_explicit(&has_caller, memory_order_release);

@@ -18,16 +18,22 @@ INLINE Floats add_group(Floats total, Ints dot, const ByteGroup *x, Block block,
     return fused(sum, block.scale * x->scale, total);
 }
 
-// Multiplies a vector's worth of each of a side's rows, and gives the sum of each quad with a lane for each
+// A group has as many words as a weight has bits. Where those fill two vectors, both are read at a time.
+INLINE int vectors_at_a_time(const int bits) { return bits > LANES ? 2 : 1; }
+
+// Multiplies that much of each of a side's rows, and gives the sum of each quad with a lane for each
 // row. Meanwhile it asks for as much memory as it reads.
 INLINE void multiply_rows(const int bits, Rows rows, Ints x, Ints odd, const uint8_t *next,
                           Ints dots[QUADS]) {
+    Rows second = {rows.next + VECTOR_BYTES, rows.stride, rows.is_read_once};
     UNROLLED_FOR (int quad = 0; quad < QUADS; quad++) {
         Ints four[4];
         UNROLLED_FOR (int row = 0; row < 4; row++) {
             Ints words = next_row_and_ask(&rows, 4 * quad + row, next);
-            four[row] = dot_step(dot_begin(0, bits), bits == 4 ? words & 0x0F0F0F0F : words, x, bits);
-            if (bits == 4) four[row] = dot_step(four[row], words >> 4 & 0x0F0F0F0F, odd, bits);
+            four[row] = dot_step(dot_begin(0, bits), weights_in(words, bits, false), x, bits);
+            if (bits > LANES) words = next_row_and_ask(&second, row, next + TILE_BYTES);
+            if (bits == 4 || bits > LANES)
+                four[row] = dot_step(four[row], weights_in(words, bits, true), odd, bits);
             four[row] = dot_end(four[row], 0, bits);
         }
         dots[quad] = bits == 4 ? sum_small_quads(four) : sum_quads(four);
@@ -38,29 +44,30 @@ INLINE void multiply_rows(const int bits, Rows rows, Ints x, Ints odd, const uin
 // For one column it is cheaper to multiply the rows as they lie, and to transpose only the sums of their
 // quads. Those are integers, so the result is the same to the last bit. It reads whole vectors, even past the
 // end of a row or of the activations, and drops what those give.
-INLINE void single_column(const int bits, const bool has_zero_points, const Tiling *tiling, const Slab *slab,
-                          const ByteGroup *x, int64_t groups, const uint8_t *from, Floats sums[SIDES],
-                          Ahead *ahead) {
-    const int group_quads = bits / 4, tile_groups = QUADS / group_quads;
+INLINE void single_column(const int bits, const bool has_zero_points, const bool is_read_once,
+                          const Tiling *tiling, const Slab *slab, const ByteGroup *x, int64_t groups,
+                          const uint8_t *from, Floats sums[SIDES], Ahead *ahead) {
+    const int vectors = vectors_at_a_time(bits), group_quads = bits / 4 / vectors,
+              tile_groups = QUADS / group_quads;
     int64_t stride = tiling->activations.stride, row_bytes = tiling->row_bytes,
             side_stride = tiling->half * row_bytes, shift = tiling->block_shift;
     Floats totals[SIDES] = {sums[0], sums[1]};
     Ahead own = *ahead;
-    for (int64_t group = 0; group < groups; from += VECTOR_BYTES) {
-        __m128i quads[2][QUADS];
+    for (int64_t group = 0; group < groups; from += vectors * VECTOR_BYTES) {
+        Quad quads[2][QUADS];
         UNROLLED_FOR (int quad = 0; quad < QUADS; quad++) {
-            const __m128i_u *words = (const __m128i_u *)x[quad / group_quads * stride].words;
-            quads[0][quad] = words[quad % group_quads], quads[1][quad] = words[1];
+            const int32_t *words = x[quad / group_quads * stride].words;
+            quads[0][quad] = load_quad(words + quad % group_quads * 4), quads[1][quad] = load_quad(words + 4);
         }
         Ints first = join_quads(quads[0]), odd = join_quads(quads[1]), dots[SIDES][QUADS];
         UNROLLED_FOR (int side = 0; side < SIDES; side++)
-            multiply_rows(bits, (Rows){from + side * side_stride, row_bytes}, first, odd, own.next[side],
-                          dots[side]);
-        pass_tile(&own);
+            multiply_rows(bits, (Rows){from + side * side_stride, row_bytes, is_read_once}, first, odd,
+                          own.next[side], dots[side]);
+        UNROLLED_FOR (int v = 0; v < vectors; v++) pass_tile(&own);
         UNROLLED_FOR (int g = 0; g < tile_groups; g++, x += stride) {
             Ints start = dot_end(dot_begin(x->start, bits), x->start, bits);
             UNROLLED_FOR (int side = 0; side < SIDES; side++) {
-                Ints dot = bits == 4 ? dots[side][g] : dots[side][2 * g] + dots[side][2 * g + 1];
+                Ints dot = group_quads == 1 ? dots[side][g] : dots[side][2 * g] + dots[side][2 * g + 1];
                 totals[side] =
                     add_group(totals[side], dot + start, x,
                               block_of(slab, group >> shift, side, has_zero_points), has_zero_points);
@@ -78,8 +85,8 @@ INLINE void add_to_columns(const int bits, const bool has_zero_points, const Int
     // A column is two chains of steps, since each step waits for the one before it.
     Ints weights[2][4];
     UNROLLED_FOR (int step = 0; step < 4; step++) {
-        weights[0][step] = bits == 4 ? words[step] & 0x0F0F0F0F : words[step];
-        weights[1][step] = bits == 4 ? words[step] >> 4 & 0x0F0F0F0F : words[4 + step];
+        weights[0][step] = weights_in(words[step], bits, false);
+        weights[1][step] = weights_in(words[bits == 4 ? step : 4 + step], bits, true);
     }
     Block own = block_of(slab, block, side, has_zero_points);
     const ByteGroup *end = x + columns;
@@ -87,7 +94,8 @@ INLINE void add_to_columns(const int bits, const bool has_zero_points, const Int
         Ints dots[] = {dot_begin(x->start, bits), dot_begin(0, bits)};
         UNROLLED_FOR (int step = 0; step < 4; step++)
             UNROLLED_FOR (int chain = 0; chain < 2; chain++)
-                dots[chain] = dot_word(dots[chain], weights[chain][step], &x->words[4 * chain + step], bits);
+                dots[chain] =
+                    dot_word(dots[chain], weights[chain][step], x->words, 4 * chain + step, false, bits);
         Ints dot = dot_end(dot_join(dots[0], dots[1], bits), x->start, bits);
         (*sums)[side] = add_group((*sums)[side], dot, x, own, has_zero_points);
     } while (sums++, ++x < end);
@@ -96,26 +104,28 @@ INLINE void add_to_columns(const int bits, const bool has_zero_points, const Int
 // For a few columns, a vector of each row is transposed in the registers, and meets all of them from there.
 // So memory is asked for the next panel at an even pace. Like `single_column`, it reads past the end of a
 // row.
-INLINE void few_columns(const int bits, const bool has_zero_points, const Tiling *tiling, const Slab *slab,
-                        const ByteGroup *x, int64_t columns, int64_t groups, const uint8_t *from,
-                        Floats sums[][SIDES], Ahead *ahead) {
-    const int tile_groups = LANES / bits;  // A group has as many words as a weight has bits.
+INLINE void few_columns(const int bits, const bool has_zero_points, const bool is_read_once,
+                        const Tiling *tiling, const Slab *slab, const ByteGroup *x, int64_t columns,
+                        int64_t groups, const uint8_t *from, Floats sums[][SIDES], Ahead *ahead) {
+    const int vectors = vectors_at_a_time(bits), tile_groups = vectors * LANES / bits;
     int64_t stride = tiling->activations.stride, row_bytes = tiling->row_bytes,
             side_stride = tiling->half * row_bytes, shift = tiling->block_shift;
-    for (int64_t first = 0; first < groups; first += tile_groups, from += VECTOR_BYTES) {
+    for (int64_t first = 0; first < groups; first += tile_groups, from += vectors * VECTOR_BYTES) {
         for (int side = 0; side < SIDES; side++) {
-            Rows rows = {from + side * side_stride, row_bytes};
-            Ints words[LANES];
-            UNROLLED_FOR (int row = 0; row < LANES; row++)
-                words[row] = next_row_and_ask(&rows, row, ahead->next[side]);
-            transpose(words);
+            Ints words[2 * LANES];
+            UNROLLED_FOR (int v = 0; v < vectors; v++) {
+                Rows rows = {from + side * side_stride + v * VECTOR_BYTES, row_bytes, is_read_once};
+                UNROLLED_FOR (int row = 0; row < LANES; row++)
+                    words[v * LANES + row] = next_row_and_ask(&rows, row, ahead->next[side] + v * TILE_BYTES);
+                transpose(words + v * LANES);
+            }
             UNROLLED_FOR (int g = 0; g < tile_groups; g++) {
                 if (first + g == groups) break;
                 add_to_columns(bits, has_zero_points, words + g * bits, slab, (first + g) >> shift, side,
                                x + (first + g) * stride, columns, sums);
             }
         }
-        pass_tile(ahead);
+        UNROLLED_FOR (int v = 0; v < vectors; v++) pass_tile(ahead);
     }
 }
 
@@ -129,14 +139,34 @@ __attribute__((noinline)) static void multiply_in_place(const Tiling *tiling, co
         (const ByteGroup *)tiling->activations.storage + first * tiling->activations.stride + column;
     const uint8_t *from = first_byte(tiling, panel) + first * GROUP_SIZE * matrix->bits / 8;
     bool has_zero_points = matrix->zero_points.data;
-#define IN_PLACE(...)                                                                            \
+#define BY_COLUMNS(...)                                                                          \
     (columns == 1 ? single_column(__VA_ARGS__, tiling, slab, x, end - first, from, *sums, ahead) \
                   : few_columns(__VA_ARGS__, tiling, slab, x, columns, end - first, from, sums, ahead))
+#define IN_PLACE(...) (GAINS_BY_READING_ONCE ? BY_COLUMNS(__VA_ARGS__, true) : BY_COLUMNS(__VA_ARGS__, false))
     if (matrix->bits == 8) IN_PLACE(8, has_zero_points);
     else if (has_zero_points) IN_PLACE(4, true);
     else IN_PLACE(4, false);
 #undef IN_PLACE
+#undef BY_COLUMNS
 }
+
+// Returns the word of a group's activations that a step of a slab meets.
+INLINE int word_at(const int step, const int bits) { return bits == 4 ? step / 2 + step % 2 * 4 : step; }
+
+#ifdef MULTIPLIES_PAIRS
+// Multiplies one group of a slab with some columns, two at a time. An odd column is its own partner.
+INLINE void multiply_pairs(const int columns, const int bits, const int steps, const Ints weights[][SIDES],
+                           const ByteGroup *x, Ints dots[][SIDES]) {
+    Ints sums[LARGEST_TILE / 2][SIDES][2] = {0};
+    UNROLLED_FOR (int step = 0; step < steps; step++)
+        UNROLLED_FOR (int c = 0; c < columns; c += 2)
+            UNROLLED_FOR (int side = 0; side < SIDES; side++)
+                pair_word(sums[c / 2][side], weights[step][side], x[c].words,
+                          x[smaller_of(c + 1, columns - 1)].words, word_at(step, bits));
+    UNROLLED_FOR (int c = 0; c < columns; c++)
+        UNROLLED_FOR (int side = 0; side < SIDES; side++) dots[c][side] = pair_end(sums[c / 2][side], c % 2);
+}
+#endif
 
 INLINE void integer_tile(const int columns, const int bits, const int steps, const bool has_zero_points,
                          const Tiling *tiling, const Slab *slab, const ByteGroup *x, int64_t first,
@@ -150,13 +180,17 @@ INLINE void integer_tile(const int columns, const int bits, const int steps, con
     for (int64_t group = first; group < end; group++, x += stride) {
         look_ahead(&own, 1);
         Ints dots[LARGEST_TILE][SIDES];
+#ifdef MULTIPLIES_PAIRS
+        multiply_pairs(columns, bits, steps, weights, x, dots);
+        weights += steps;
+#else
         UNROLLED_FOR (int c = 0; c < columns; c++) dots[c][0] = dots[c][1] = dot_begin(x[c].start, bits);
         UNROLLED_FOR (int step = 0; step < steps; step++, weights++)
             UNROLLED_FOR (int c = 0; c < columns; c++)
                 UNROLLED_FOR (int side = 0; side < SIDES; side++)
-                    dots[c][side] =
-                        dot_step(dots[c][side], (*weights)[side],
-                                 x[c].words[bits == 4 ? step / 2 + step % 2 * 4 : step] + (Ints){0}, bits);
+                    dots[c][side] = dot_word(dots[c][side], (*weights)[side], x[c].words, word_at(step, bits),
+                                             true, bits);
+#endif
         int64_t block = (group & (SCALED_GROUPS - 1)) >> shift;
         UNROLLED_FOR (int c = 0; c < columns; c++) {
             // Otherwise the compiler loads every column's scale at once, and runs out of registers.

@@ -2,6 +2,10 @@
 // gives:
 //
 //   relax                       Tells the processor that this thread only polls.
+//   prefetch_with_row           Asks for a distant line. That is tied to the reading of a row, or else the
+//                               requests are compiled into bursts, during which nothing is multiplied.
+//                               A line that `is_read_once` is not kept in the last-level cache.
+//   GAINS_BY_READING_ONCE       Whether this processor reads weights faster that way.
 //   fused                       a * b + c, rounded once.
 //   at_most, at_least           x, bounded. A NaN in x stays.
 //   larger, nearest             The larger integers, and floats rounded to integers.
@@ -11,20 +15,29 @@
 //   widen_low_halves            The float16 in the low half of each lane.
 //   load_bytes, store_bytes     A signed byte for each lane.
 //   every_other                 The even or the odd lanes of two vectors.
-//   join_quads                  A vector of its quads, which are runs of four lanes.
+//   join_quads                  A vector of its quads. A Quad is a run of four lanes.
 //   sum_quads                   Lane r of each quad becomes the sum of that quad of row r.
 //   sum_small_quads             The same, more cheaply, if the sum of any two lanes fits in 16 bits.
 //   transpose_quads             Transposes the quads of QUADS rows.
 //   transpose_within_quads      Transposes the lanes within each quad of four rows.
+//   weights_in                  The bytes in some words, or their even or odd nibbles, as a step takes them.
 //   dot_begin, _step, _end      The exact sum of (weight - middle) * activation over one group, at four
 //                               bytes a lane and step. `start` is -middle * the sum of the activations.
-//   dot_word, dot_join          A step with the same four activations in each lane, and two sums as one.
+//   dot_word                    A step with one word of activations in each lane, which the next may reuse.
+//   dot_join                    Two sums as one.
+//   PROCESSOR_HAS_INSTRUCTIONS  Whether the library can run here.
+//   ON_ANY_PROCESSOR            Marks a function that runs before that is known.
 //   VECTOR_REGISTER             The constraint by which inline assembly names a vector.
 //   FEW_COLUMNS                 The most columns for which a panel is transposed in the registers.
 //   TOKEN_TILE, STRIP_VECTORS   The sizes of the tiles whose sums fit in the registers.
+//
+// An instruction set that multiplies two columns at once defines MULTIPLIES_PAIRS, and also gives:
+//
+//   pair_rows, pair_weights     As `transpose` and `weights_in`, for the weights that pairs will meet.
+//   pair_word, pair_end         As `dot_word`, for two columns whose two sums start at zero; and one
+//                               column's share of those, with a lane for each row.
 #pragma once
 
-#include <immintrin.h>
 #include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -33,10 +46,14 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED_FOR _Pragma("GCC unroll 16") for
 
-#ifdef __AVX512VNNI__
+#if defined(__AVX512VNNI__)
 #include "avx512.h"
-#else
+#elif defined(__AVX2__)
 #include "avx2.h"
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+#include "i8mm.h"
+#else
+#include "neon.h"
 #endif
 
 enum { VECTOR_BYTES = 4 * LANES, CACHE_LINE = 64 };
@@ -51,6 +68,12 @@ INLINE Floats choose(Ints mask, Floats a, Floats b) { return (Floats)((mask & (I
 
 INLINE Ints load_words(const void *from) {
     Ints words;
+    memcpy(&words, from, sizeof words);
+    return words;
+}
+
+INLINE Quad load_quad(const void *from) {
+    Quad words;
     memcpy(&words, from, sizeof words);
     return words;
 }
@@ -77,6 +100,7 @@ INLINE void transpose(Ints rows[LANES]) {
 typedef struct {
     const uint8_t *next;
     int64_t stride;
+    bool is_read_once;  // It must be a constant, since a branch for each row would undo the gain.
 } Rows;
 
 // Bytes from `size` on are read as zeros, since a mapped file may end with the tensor. `spare` then holds a
@@ -99,37 +123,30 @@ INLINE Ints next_row(Rows *rows) {
     return words;
 }
 
-// Asks for a distant line, and brings the next row's following line nearer. Both are tied to the reading of
-// that row, or the compiler would gather such requests into bursts, during which nothing is multiplied.
-INLINE void prefetch_with_row(Rows *rows, const uint8_t *distant) {
-    __asm__ volatile("prefetcht1 %a1\n\tprefetcht0 64(%0)" : "+r"(rows->next) : "p"(distant));
-}
-
 // Reads the row with this number among LANES. With each line that it reads, it asks for one from `distant`
 // on.
 INLINE Ints next_row_and_ask(Rows *rows, const int row, const uint8_t *distant) {
-    if (row * VECTOR_BYTES % CACHE_LINE == 0) prefetch_with_row(rows, distant + row * VECTOR_BYTES);
+    if (row * VECTOR_BYTES % CACHE_LINE == 0)
+        prefetch_with_row(&rows->next, distant + row * VECTOR_BYTES, rows->is_read_once);
     return next_row(rows);
 }
 
-// Reads rows and transposes them, so that lane r of columns[c] is the c-th 32-bit word of row r.
-INLINE void load_columns(const void *tensor, int64_t size, int64_t offset, int64_t stride,
-                         Ints columns[LANES]) {
+// Reads a vector of each of LANES rows.
+INLINE void load_rows(const void *tensor, int64_t size, int64_t offset, int64_t stride, Ints words[LANES]) {
     Ints spare[LANES];
     Rows rows = open_rows(tensor, size, offset, stride, VECTOR_BYTES, spare);
-    UNROLLED_FOR (int row = 0; row < LANES; row++) columns[row] = next_row(&rows);
-    transpose(columns);
+    UNROLLED_FOR (int row = 0; row < LANES; row++) words[row] = next_row(&rows);
 }
 
-// The same for the first four words alone.
+// Reads four words of each row and transposes them, so that lane r of columns[c] is word c of row r.
 INLINE void load_four_columns(const void *tensor, int64_t size, int64_t offset, int64_t stride,
                               Ints columns[4]) {
     Ints spare[LANES];
-    Rows rows = open_rows(tensor, size, offset, stride, sizeof(__m128i), spare);
+    Rows rows = open_rows(tensor, size, offset, stride, sizeof(Quad), spare);
     UNROLLED_FOR (int row = 0; row < 4; row++, rows.next += rows.stride) {
-        __m128i quads[QUADS];
+        Quad quads[QUADS];
         UNROLLED_FOR (int quad = 0; quad < QUADS; quad++)
-            quads[quad] = *(const __m128i_u *)(rows.next + 4 * quad * rows.stride);
+            quads[quad] = load_quad(rows.next + 4 * quad * rows.stride);
         columns[row] = join_quads(quads);
     }
     transpose_within_quads(columns);

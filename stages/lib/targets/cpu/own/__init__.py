@@ -1,4 +1,8 @@
-"""Our own dialect lowers to the operators in `c/`, and to the stock ones for all that those do not cover."""
+"""Our own dialect lowers to the operators in `c/`, and to the stock ones for all that those do not cover.
+
+A new operator is a function that c/call.h declares, a line in the list in c/operators.c, and a lowering that
+calls `emit`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

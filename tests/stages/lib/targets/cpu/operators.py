@@ -11,7 +11,7 @@ import pytest
 from hypothesis import settings
 from onnx import helper
 
-from stages.lib.targets.cpu.compilation import INSTRUCTION_SETS, PACKAGE, library_name
+from stages.lib.targets.cpu.compilation import PACKAGE, library_name, native_sets
 from stages.lib.targets.cpu.library import OPERATOR_SET
 from stages.lib.targets.cpu.own.plans import join_into_plans
 from stages.lib.targets.shared.host import ort
@@ -20,6 +20,8 @@ SANITISED = "PIPELINE_TESTS_SANITISED_KERNELS"
 """This variable names a folder of libraries to test in place of the installed ones."""
 THOROUGH = "PIPELINE_TESTS_THOROUGH_KERNELS"
 """If this variable is set, a test takes all of its examples, and each with every number of `THREADS`."""
+EMULATED = "PIPELINE_TESTS_EMULATED_KERNELS"
+"""If this one is set, a test takes a fifth of the examples that it otherwise would."""
 THREADS = 3, 16, 64
 FOLDER = Path(os.environ.get(SANITISED, PACKAGE))
 _NO_ACCESS = 0
@@ -34,13 +36,16 @@ each_instruction_set = pytest.mark.parametrize(
     "instruction_set",
     [
         pytest.param(name, marks=pytest.mark.skipif(not runs_here(name), reason=f"{name} cannot run here"))
-        for name in INSTRUCTION_SETS
+        for name in native_sets()
     ],
 )
+FASTEST = next(filter(runs_here, native_sets()), None)
+needs_our_kernels = pytest.mark.skipif(not FASTEST, reason="our kernels cannot run here")
 
 
 def examples(count):
-    return settings(max_examples=count if THOROUGH in os.environ else count // 3)
+    share = (1 if THOROUGH in os.environ else 3) * (5 if EMULATED in os.environ else 1)
+    return settings(max_examples=max(count // share, 1))
 
 
 def at_end_of_page(array):

@@ -48,7 +48,7 @@ def rotated(x, cos, sin):
 @given(
     lengths,
     st.integers(0, 400),
-    st.sampled_from([(1, 1), (3, 3), (2, 8), (1, 7), (1, 50)]),
+    st.sampled_from([(1, 1), (3, 3), (2, 8), (1, 7), (1, 100)]),
     st.sampled_from([8, 24, 64, 72, 256]),
     st.sampled_from([0, 0, 1, 5, 140]),
     st.sets(st.sampled_from(["halves", "sinks", "softcap", "partly rotated", "chunked", "lookahead"])),

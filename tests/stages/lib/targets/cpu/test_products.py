@@ -122,6 +122,19 @@ def test_byte_activations_lose_only_their_rounding_and_no_token_sways_another(
 
 
 @pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("block_size", [16, 32])
+@pytest.mark.parametrize("has_zero_points", [False, True])
+def test_every_size_of_tile_gives_the_same_bits(instruction_set, bits, block_size, has_zero_points):
+    random, scheme = np.random.default_rng(0), Scheme(bits, block_size, has_zero_points=has_zero_points)
+    (parts, weights, _), x = scheme.draw(random, 40, 160), on_the_grid(random, 30, 160)
+    together = run(instruction_set, "Linear", [x, *parts], **scheme.attributes(terms=1))
+    assert_close(together, x @ weights.T)
+    for count in (1, 2, 3, *range(25, 30)):
+        some = run(instruction_set, "Linear", [x[-count:], *parts], **scheme.attributes(terms=1))
+        np.testing.assert_array_equal(some, together[-count:])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("count", [1, 7])
 def test_the_largest_bytes_do_not_overflow(instruction_set, bits, count):
     values = np.repeat(np.array([[0], [255]], np.uint8), 256 * bits // 8, 1)

@@ -17,11 +17,11 @@ from stages.lib.targets.cpu import compilation, library
 from stages.lib.targets.cpu.library import OPERATOR_SET, OWN_GRAPH
 from stages.lib.targets.cpu.own import mixers
 from stages.lib.targets.cpu.own.plans import operators_of
-from tests.stages.lib.targets.cpu.operators import each_instruction_set, run, runs_here
+from tests.stages.lib.targets.cpu.operators import FASTEST, each_instruction_set, needs_our_kernels, run
 from tests.support import uncovered
 from tests.support.uncovered import uncovered_operators
 
-pytestmark = pytest.mark.skipif(not runs_here("avx2"), reason="our kernels cannot run here")
+pytestmark = needs_our_kernels
 
 DENSE = "model=llama", "seq=short"
 HYBRID = "model=qwen3_5_moe", "model.vision=false", "seq=short", "precision=int4"
@@ -96,9 +96,7 @@ def test_the_costly_operators_that_our_kernels_do_not_cover(build, overrides, pa
 def test_the_runner_names_the_kernels_and_they_agree_with_the_stock_operators(build, instruction_set):
     folder = folder_of(build(*DENSE, "until=compile"))
     (ours, runner), (stock, plain) = (logits(folder, kernels=name) for name in (instruction_set, "stock"))
-    assert runner.endswith(
-        {"avx512": "our AVX-512 VNNI kernels", "avx2": "our AVX2 kernels"}[instruction_set]
-    )
+    assert runner.endswith(f"our {compilation.INSTRUCTION_SETS[instruction_set].title} kernels")
     assert plain.endswith("stock operators")
     np.testing.assert_allclose(ours, stock, atol=1e-5 * np.abs(stock).max())
 
@@ -134,14 +132,14 @@ def test_a_program_of_another_operator_set_runs_on_the_stock_operators(build, mo
         monkeypatch.setattr(module, "OWN_GRAPH", "pipeline.cpu.v1000.graph")
     with pipeline.load_program(folder) as program:
         assert program.runner.endswith("stock operators")
-        assert any("python -m pipeline pack" in note for note in program.notes)
+        assert any("run the `pack` command" in note for note in program.notes)
     assert uncovered_operators(PartFiles.at(folder)) == {
         "FusedMatMul": 21,
         "GroupQueryAttention": 4,
         "RMSNormalization": 5,
     }
     with pytest.raises(Exception, match="not a registered"):
-        run("avx2", "Cos", [np.float32([1])], domain="pipeline.cpu.v1000")
+        run(FASTEST, "Cos", [np.float32([1])], domain="pipeline.cpu.v1000")
 
 
 def test_the_operator_set_changes_with_the_operators():
@@ -159,7 +157,7 @@ def test_the_operator_set_changes_with_the_operators():
 @pytest.mark.parametrize(
     ("owner", "name", "replacement", "cause"),
     [
-        (platform, "machine", lambda: "aarch64", "this processor is aarch64"),
+        (platform, "machine", lambda: "riscv64", "this processor is riscv64"),
         (library, "library_name", lambda name: "absent.so", "where `cc` is a C compiler"),
     ],
 )
@@ -170,13 +168,15 @@ def test_the_stock_operators_stand_in_with_a_note(
     ran = cli("generate", *DENSE, "--token-ids", "1,2,3", "--max-new-tokens", 2)
     assert ran.status == 0
     assert cause in " ".join(ran.stderr.split())
-    with pytest.raises(InputError, match=f"hw.kernels is avx2, but .*{cause}"):
-        library.choose_kernels("avx2")
+    with pytest.raises(InputError, match=f"hw.kernels is {FASTEST}, but .*{cause}"):
+        library.choose_kernels(FASTEST)
 
 
 def test_unknown_kernels_are_refused_with_the_choices(build):
-    with pytest.raises(InputError, match=r"hw\.kernels is 'neon'. Give auto, avx512, avx2 or stock"):
-        build(*DENSE, "hw.kernels=neon")
+    with pytest.raises(
+        InputError, match=r"hw\.kernels is 'sse'. Give auto, avx512, avx2, i8mm, neon or stock"
+    ):
+        build(*DENSE, "hw.kernels=sse")
 
 
 def test_validation_tells_its_probes_apart_when_the_stock_operators_swap_rows(build):

@@ -118,11 +118,16 @@ def run_at_random(driver, random, sequences, shared):
 def test_logits_do_not_depend_on_how_a_sequence_is_run(build, instruction_set, program):
     built = build(*f"model={program} seq=short until=compile".split())
     part = PartFiles.at(built.programs["lang_qpc_path"].parent)
-    spec = ProgramSpec.read(part.folder)
-    counts = 1, THREADS[PROGRAMS.index(program) % len(THREADS)]
-    one, several = (TARGET.open_session(part, RunOptions(threads=n, kernels=instruction_set)) for n in counts)
+    check_same_bits(
+        part, instruction_set, threads=THREADS[PROGRAMS.index(program) % len(THREADS)], examples=3
+    )
 
-    @settings(max_examples=3)
+
+def check_same_bits(part, kernels, threads, examples):
+    spec = ProgramSpec.read(part.folder)
+    one, several = (TARGET.open_session(part, RunOptions(threads=n, kernels=kernels)) for n in (1, threads))
+
+    @settings(max_examples=examples)
     @given(st.integers(0, 2**32), st.integers(1, LENGTH - 1))
     def check(seed, shared):
         random = np.random.default_rng(seed)

@@ -1,4 +1,4 @@
-"""Runs the operators' tests again under AddressSanitizer."""
+"""Runs the operators' tests again under AddressSanitizer, and the threads under ThreadSanitizer."""
 
 import os
 import subprocess
@@ -7,8 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from stages.lib.targets.cpu.compilation import INSTRUCTION_SETS, compile_library
-from tests.stages.lib.targets.cpu.operators import SANITISED, THOROUGH, each_instruction_set, runs_here
+from stages.lib.targets.cpu.compilation import INSTRUCTION_SETS, SOURCES, compile_library
+from tests.stages.lib.targets.cpu.operators import (
+    FASTEST,
+    SANITISED,
+    THOROUGH,
+    each_instruction_set,
+    needs_our_kernels,
+)
 
 HERE = Path(__file__).parent
 
@@ -18,10 +24,9 @@ def compilers_library(name):
 
 
 @pytest.mark.slow
+@needs_our_kernels
 def test_no_operator_touches_memory_that_is_not_its_own(tmp_path):
-    if not (fastest := next(filter(runs_here, INSTRUCTION_SETS), None)):
-        pytest.skip("our kernels cannot run here")
-    run_sanitised(fastest, tmp_path)
+    run_sanitised(FASTEST, tmp_path)
 
 
 @pytest.mark.exhaustive
@@ -29,6 +34,17 @@ def test_no_operator_touches_memory_that_is_not_its_own(tmp_path):
 def test_nor_with_any_instruction_set_and_all_examples(instruction_set, tmp_path, monkeypatch):
     monkeypatch.setenv(THOROUGH, "1")
     run_sanitised(instruction_set, tmp_path)
+
+
+@needs_our_kernels
+def test_the_threads_need_no_stronger_order_of_memory_than_they_ask_for(tmp_path):
+    """x86 orders more than Arm does, even under emulation. The sanitiser grants only what C promises."""
+    sources = HERE / "jobs.c", SOURCES / "threads.c", SOURCES / "crowding.c"
+    flags = "-fsanitize=thread", "-O1", "-pthread", *INSTRUCTION_SETS[FASTEST].flags
+    subprocess.run(["cc", *flags, "-I", SOURCES, *sources, "-o", tmp_path / "jobs"], check=True)
+    for threads in ("3", "16"):
+        ran = subprocess.run([tmp_path / "jobs", threads], capture_output=True, text=True)
+        assert ran.returncode == 0, ran.stderr[:4000]
 
 
 def run_sanitised(instruction_set, tmp_path):
