@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
-from stages.lib.ir.factors import read_factors
+from stages.lib.ir.factors import merging
 from stages.lib.ir.weight_source import WeightSource
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.probes.comparison import ReferenceRun
@@ -30,16 +28,8 @@ def run(
     overrides: Path | None = None,
 ) -> None:
     """As in peft, a parameter becomes W + scale * B @ A. Only W is rounded, as it was exported."""
-    by_parameter = {factors.update.parameter: factors for factors in read_factors(adapter)}
-
-    def add_update(name: str, values: np.ndarray) -> None:
-        if name in by_parameter:
-            update, a, b = by_parameter[name]
-            change = np.float32(update.scale) * b.floats() @ a.floats()
-            values += change.T if update.is_transposed else change
-
     with progress.task("Loading transformers' model"):
         reference = ReferenceModel(model, checkpoint, progress, layerwise=options.layerwise)
-    reference.round(ShippedWeights(exports.values(), WeightSource(reference.parameters, overrides)))
-    reference.round(add_update)
+    reference.round(ShippedWeights(model, exports.values(), WeightSource(reference.parameters, overrides)))
+    reference.round(merging(adapter))
     record_short_probe(ReferenceRun(out, model, options, reference, None, progress))

@@ -35,7 +35,7 @@ def run(
         reference = ReferenceModel(
             model, checkpoint, progress, layerwise=options.layerwise, model_class=use.model_class
         )
-    shipped = ShippedWeights(exports.values(), WeightSource(reference.parameters, overrides))
+    shipped = ShippedWeights(model, exports.values(), WeightSource(reference.parameters, overrides))
     round_weights = partial(reference.round, shipped)
     if not shipped.are_rounded:
         round_weights()  # This changes none of them, but it checks each as it is loaded.

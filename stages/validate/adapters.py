@@ -30,6 +30,7 @@ def run(
     reference: Path,
     validation: Path,
     adapters: Mapping[str, Path],
+    factors: Mapping[str, Path],
     programs: Mapping[str, Path],
 ) -> None:
     """Write the base's report and short probe, each with the adapters added, or raise a `ValidationError`."""
@@ -38,7 +39,9 @@ def run(
         options = replace(options, run=replace(options.run, slots=2))
     with TemporaryDirectory() as folder:
         join_references(Path(folder), reference, {name: adapters[name] for name in bundle.adapters})
-        comparison = AdapterComparison(ValidationRun(bundle, Path(folder), options, progress))
+        comparison = AdapterComparison(
+            ValidationRun(bundle, Path(folder), options, progress), reference, factors
+        )
         found = comparison.compare()
         own = judge_correctness(found, WeightCheck.read(reference), ModelFacts.read(model), options)
         own = comparison.judge(own)

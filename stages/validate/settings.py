@@ -15,10 +15,30 @@ _ESSAY_REACH = 256
 
 @dataclass(frozen=True)
 class ValidateSettings:
+    """These keys steer validation, which compares each program with unmodified transformers."""
+
     max_kl: float | None = None
+    """The build fails if its precision costs more accuracy than this.
+
+    The cost is the KL divergence from the original's predictions, in nats per token. Null is the precision's
+    own budget, which only warns.
+    """
     layerwise: bool | None = None
+    """True holds one layer at a time in memory, and false the whole model.
+
+    Null goes by layers where the float32 weights would take over 3 GiB, or a quarter of the machine's memory.
+    """
     max_boundary: int = 4096
+    """Validation crosses the boundaries in the context up to this position.
+
+    A boundary is where a program changes its ways, such as the end of a sliding window. One that lies further
+    gets a warning, since the host would have to run so many tokens.
+    """
     random_weights: bool = False
+    """True accepts a model that predicts text no better than chance.
+
+    Miniatures, models that `model.layers` cuts, and checkpoints with no tokenizer do not need it.
+    """
 
     def __post_init__(self) -> None:
         if self.max_kl is not None and self.max_kl < 0:

@@ -34,6 +34,7 @@ def tasks(request: Request) -> list[Task]:
         narrow_floats=request.target.narrow_floats(programs),
         overflow_cause=request.target.overflow_cause(programs),
         random_weights=settings.random_weights,
+        remedy=request.accuracy_remedy,
         run=request.run_options,
     )
     # A process that has run the reference keeps torch.

@@ -43,6 +43,8 @@ class ValidateOptions:
     """Sentences on what the program keeps in a narrow type, for when it gives NaN or infinity."""
     random_weights: bool = False
     """Whether the user accepts a model that predicts text no better than chance."""
+    remedy: str = ""
+    """How to make the build more accurate, if it is past its budget."""
     run: RunOptions = field(default=RunOptions(), compare=False)
 
     @property

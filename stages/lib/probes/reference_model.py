@@ -1,18 +1,18 @@
 """Runs transformers' model with all its weights in memory, or with one layer there at a time."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from greenlet import getcurrent, greenlet
 from transformers.utils.logging import set_tqdm_hook
 
+from stages.lib.cores import usable_cores
 from stages.lib.models.architecture import (
     CONFIG_FILE,
     ModelClass,
@@ -28,32 +28,29 @@ from stages.lib.models.checkpoints.headers import stored_tensors
 from stages.lib.models.checkpoints.parameters import Parameters
 from stages.lib.models.checkpoints.pieces import Transposed
 from stages.lib.probes.attention_blocks import attention_in_blocks
+from stages.lib.probes.linear_products import faster_products
+from stages.lib.probes.lockstep import run_in_lockstep
+from stages.lib.thread_pools import on_all_cores
 from stages.progress import Advance, Progress
 
 Rounding = Callable[[str, np.ndarray], None]
 """Overwrites the values of the named parameter, or leaves them alone."""
 Result = TypeVar("Result")
+_MANY_WEIGHTS = 1 << 22
 
 
-class ReferenceModel:
-    """Unmodified transformers' model, whose weights can be replaced by rounded ones."""
+class TransformersModel:
+    """Unmodified transformers' model, whose weights can be replaced by rounded ones.
+
+    `read` gives the values of each of the parameters in `names` that the network lacks.
+    """
 
     def __init__(
-        self,
-        model: Path,
-        checkpoint: Checkpoint,
-        progress: Progress,
-        *,
-        layerwise: bool,
-        model_class: ModelClass = decoder_class,
+        self, network: Any, names: Collection[str], read: Callable[[str], np.ndarray], *, layerwise: bool
     ) -> None:
-        self.parameters = Parameters(model, checkpoint, progress)
-        self.layerwise = layerwise
+        self._readable, self._values_of, self.layerwise = set(names), read, layerwise
         self._roundings: list[Rounding] = []
-        is_ours = layerwise or _has_square_transposed_experts(self.parameters)
-        loaded = None if is_ours else _from_pretrained(model, checkpoint, progress, model_class)
-        self.loaded_by_transformers = loaded is not None
-        self.network: Any = _eager(loaded or empty_model(read_config(model), model_class))
+        self.network: Any = _eager(network)
         self.layers = decoder_layers(self.network)
         self._names: dict[int, str] = {}
         for name, tensor in self.network.state_dict(keep_vars=True).items():
@@ -72,30 +69,15 @@ class ReferenceModel:
     def run(self, calls: Iterable[Callable[[], Result]], advance: Advance) -> list[Result]:
         """Return the results of calls that each run the network. `advance` counts each layer of each call.
 
-        Layer by layer, a call is paused when it comes to a layer. That layer is then loaded once, for all
-        of them in their order. So memory holds each call's hidden states, but only one call's logits.
+        Layer by layer, memory holds each call's hidden states, but only one call's logits.
         """
         with _enough_memory(), torch.no_grad(), attention_in_blocks(self.network), ExitStack() as stack:
+            stack.enter_context(faster_products(self.network))
             for layer in self.layers:
                 stack.enter_context(layer.register_forward_hook(lambda *_: advance(1)))
-            return self._run_by_layer(calls) if self.layerwise else [call() for call in calls]
-
-    def _run_by_layer(self, calls: Iterable[Callable[[], Result]]) -> list[Result]:
-        scheduler = getcurrent()
-
-        def pause(index: int, *_: object) -> None:
-            scheduler.switch(index)
-
-        with ExitStack() as stack:
-            for index, layer in enumerate(self.layers):
-                stack.enter_context(layer.register_forward_pre_hook(partial(pause, index), prepend=True))
-            # A paused call gives the index of the layer that it waits for, and a finished one its result.
-            latest = {(running := greenlet(call)): running.switch() for call in calls}
-            while waiting := [running for running in latest if not running.dead]:
-                turn = min(latest[running] for running in waiting)
-                with self.resident(self.layers[turn]):
-                    latest |= {running: running.switch() for running in waiting if latest[running] == turn}
-        return list(latest.values())
+            if self.layerwise:
+                return run_in_lockstep(calls, self.layers, self.resident)
+            return [call() for call in calls]
 
     def round(self, rounding: Rounding) -> None:
         """Round the weights, on top of any earlier rounding. A layer is rounded when it is next loaded."""
@@ -120,15 +102,45 @@ class ReferenceModel:
                 self._read(name, tensor)
 
     def _read(self, name: str, tensor: torch.Tensor) -> None:
-        _swap(tensor, torch.from_numpy(self.parameters.read(name)).to(tensor.dtype))
+        _swap(tensor, torch.from_numpy(self._values_of(name)).to(tensor.dtype))
         for rounding in self._roundings:
             rounding(name, tensor.detach().numpy())
 
     def _fill(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
             # Only a vision tower that is not built can be missing: the load stage saw to that.
-            if (name := self._names[id(tensor)]) in self.parameters.names:
+            if (name := self._names[id(tensor)]) in self._readable:
                 self._read(name, tensor)
+
+
+class ReferenceModel(TransformersModel):
+    """The model with a checkpoint's weights, which transformers reads itself where it can."""
+
+    def __init__(
+        self,
+        model: Path,
+        checkpoint: Checkpoint,
+        progress: Progress,
+        *,
+        layerwise: bool,
+        model_class: ModelClass = decoder_class,
+    ) -> None:
+        self.parameters = Parameters(model, checkpoint, progress)
+        is_ours = layerwise or _has_square_transposed_experts(self.parameters)
+        loaded = None if is_ours else _from_pretrained(model, checkpoint, progress, model_class)
+        self.loaded_by_transformers = loaded is not None
+        network = loaded or empty_model(read_config(model), model_class)
+        super().__init__(network, self.parameters.names, self._read_on_all_cores, layerwise=layerwise)
+
+    def _read_on_all_cores(self, name: str) -> np.ndarray:
+        if math.prod((piece := self.parameters.piece(name)).shape) < _MANY_WEIGHTS:
+            return self.parameters.read(name)
+        values, read_into = np.empty(piece.shape, np.float32), self.parameters.files.read_into
+        step = -(-len(values) // usable_cores())
+        on_all_cores(
+            lambda at: piece.fill(values[at : at + step], at, read_into), range(0, len(values), step)
+        )
+        return values
 
 
 @contextmanager
@@ -174,10 +186,9 @@ def _from_pretrained(model: Path, checkpoint: Checkpoint, progress: Progress, mo
     The result is None where transformers cannot read all of it, would dequantise on a GPU, or would unpickle.
     It would also need peft for an adapter, and of two shards with one tensor it takes the last.
     """
-    published = read_document(checkpoint.path(CONFIG_FILE, progress))
-    if "quantization_config" in published or not all(n.endswith(".safetensors") for n in checkpoint.weights):
+    if len(checkpoint.parts) > 1 or not all(name.endswith(".safetensors") for name in checkpoint.weights):
         return None
-    if len(checkpoint.parts) > 1:
+    if "quantization_config" in read_document(checkpoint.path(CONFIG_FILE, progress)):
         return None
     paths = {name: checkpoint.path(name, progress) for name in (*checkpoint.files, *checkpoint.weights)}
     if len(checkpoint.weights) > 1 and stored_tensors(checkpoint, progress).duplicates:

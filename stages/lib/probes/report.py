@@ -22,34 +22,56 @@ class ValidationReport(Record):
     FILE = "report.json"
 
     ok: bool
+    """Whether the build passed."""
     summary: str
+    """The line that the terminal shows."""
     runner: str
+    """What ran the program as it is shipped."""
     layerwise: bool
+    """Whether one layer was validated at a time."""
     max_error: float | None
+    """The largest difference from transformers' outputs, as a share of their largest value."""
     covered: tuple[str, ...] = ()
+    """The cases that the probes tried."""
     not_covered: tuple[str, ...] = ()
+    """The cases that the program allows, and that the probes did not try."""
     notes: tuple[str, ...] = ()
+    """Sentences on the model, and on what the target saw."""
     max_kl: float | None = None
+    """The budget for `kl`."""
     tolerance: float = TOLERANCE
+    """The most that `max_error` may be."""
     noise: float | None = None
-    """The rounding noise of transformers itself, from which the tolerance follows."""
+    """The rounding noise of transformers itself, from which the tolerance follows. It is measured only
+    where it can decide the verdict."""
     weights_checked: int = 0
+    """The number of stored values that were compared with the checkpoint."""
     warnings: tuple[str, ...] = ()
+    """Sentences on what did not fail the build, such as a cost past the default budget."""
     kl: float | None = None
+    """What the precision cost: the KL divergence from the original weights, in nats per token."""
     kl_error: float | None = None
     """The standard error of `kl`."""
     kl_by_kind: dict[str, float | None] = field(default_factory=dict)
+    """The KL on each kind of text."""
     top1: float | None = None
+    """The share of tokens at which the program and the original have the same likeliest token."""
     top1_error: float | None = None
+    """The standard error of `top1`."""
     kl_tokens: int = 0
+    """The number of tokens on which those were measured."""
     kl_after_images: float | None = None
+    """The KL on tokens that follow images. It is held to the same budget."""
     kl_is_estimate: bool = False
+    """Whether the device's arithmetic was only simulated on the host."""
     experts: dict[str, int] = field(default_factory=dict)
     """`reached` and `total` over all layers, and the `near_ties` that were excused."""
     peak_activation: float | None = None
+    """The largest activation of any layer, if the device computes in a narrower type than float32."""
     loss: float | None = None
     """The original model's own loss on real text, in nats per token."""
     loss_by_kind: dict[str, float | None] = field(default_factory=dict)
+    """That loss on each kind of text."""
     chance_loss: float | None = None
     """The loss of a model that finds every token equally likely."""
     loss_exemption: str | None = None
@@ -61,6 +83,8 @@ class ValidationReport(Record):
     same_bits_with_guesses: bool = False
     """Whether speculative decoding was shown to change no logit."""
     failure: Failure | None = None
+    """Why it failed: a wrong `program`, a model no better than `chance`, a `drift` that the rounding of the
+    weights does not explain, or a missed `budget`."""
 
     def having_tried(self, cases: Mapping[str, bool]) -> Self:
         """Return the report with further cases, each described and marked as tried or not."""

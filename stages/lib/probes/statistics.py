@@ -1,7 +1,7 @@
 """Measures how far two models' outputs are apart, how far they may be, and how well a mean is known."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -68,13 +68,28 @@ class Mean:
         )
 
 
-def tolerance_for(noise: float) -> float:
-    """Return the tolerance for a model whose reference has this much rounding noise."""
-    return min(max(TOLERANCE, _MARGIN * noise), _LARGEST_TOLERANCE)
+class Tolerance:
+    """Bounds `relative_error` by a multiple of the reference's own rounding noise, within fixed limits.
+
+    The noise takes several runs of transformers, so it is measured only if an error lies between the limits.
+    """
+
+    def __init__(self, measure_noise: Callable[[], float]) -> None:
+        self._measure_noise = measure_noise
+        self.noise: float | None = None
+
+    @property
+    def value(self) -> float:
+        return min(max(TOLERANCE, _MARGIN * (self.noise or 0)), _LARGEST_TOLERANCE)
+
+    def is_exceeded_by(self, errors: np.ndarray) -> np.ndarray:
+        if self.noise is None and ((errors > TOLERANCE) & (errors <= _LARGEST_TOLERANCE)).any():
+            self.noise = self._measure_noise()
+        return errors > self.value
 
 
-def is_near_tie(own: np.ndarray, chosen: np.ndarray, scores: np.ndarray, tolerance: float) -> np.ndarray:
-    """Say whether, by the reference's scores, the program's choice is as good as the reference's."""
+def choice_error(own: np.ndarray, chosen: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Return how much worse the program's top-k is than the reference's, as a share of the largest score."""
 
     def worst(choice: np.ndarray) -> np.ndarray:
         rated = np.take_along_axis(scores, choice.clip(0, scores.shape[-1] - 1), -1)
@@ -82,5 +97,6 @@ def is_near_tie(own: np.ndarray, chosen: np.ndarray, scores: np.ndarray, toleran
         rated = np.where(choice < scores.shape[-1], rated, -np.inf)
         return rated.min(-1, where=choice >= 0, initial=np.finfo(scores.dtype).max)
 
-    finite = np.where(np.isfinite(scores), np.abs(scores), 0)
-    return worst(chosen) - worst(own) <= tolerance * finite.max(-1)
+    scale = np.abs(scores).max(-1, where=np.isfinite(scores), initial=np.finfo(np.float32).tiny)
+    with np.errstate(all="ignore"):
+        return np.nan_to_num((worst(chosen) - worst(own)) / scale, nan=np.inf, posinf=np.inf)

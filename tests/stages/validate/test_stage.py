@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stages.lib.probes import memory
-from stages.lib.probes.statistics import TOLERANCE, is_near_tie
+from stages.lib.probes.statistics import TOLERANCE, choice_error
 from stages.lib.targets import find_target
 from stages.lib.targets.shared import host
 from stages.lib.targets.shared.host import HostSession
@@ -49,6 +49,7 @@ def test_images_are_validated_across_every_boundary(build, model, hw, shapes):
 def test_rounding_alone_passes_and_both_figures_are_reported(build, precision):
     report = build(*HYBRID, f"precision={precision}").validation
     assert report["max_error"] <= TOLERANCE < report["kl"] < report["max_kl"]
+    assert (report["tolerance"], report["noise"]) == (TOLERANCE, None)
 
 
 def test_square_transposed_experts_validate_although_transformers_misreads_them(build, tmp_path_factory):
@@ -199,10 +200,8 @@ def test_running_out_of_memory_gives_advice_and_not_the_allocators_words(cli, mo
 
 def test_only_a_near_tie_excuses_another_expert():
     scores = np.float32([[0.5, 0.2, 0.199999, 0.1]] * 2)
-    assert is_near_tie(np.array([[0, 2], [0, 3]]), np.array([[0, 1]] * 2), scores, TOLERANCE).tolist() == [
-        True,
-        False,
-    ]
+    errors = choice_error(np.array([[0, 2], [0, 3]]), np.array([[0, 1]] * 2), scores)
+    assert errors[0] < TOLERANCE < errors[1] == pytest.approx(0.2)
 
 
 def test_a_program_for_a_larger_machine_is_validated_on_this_one(cli, tmp_path, monkeypatch):

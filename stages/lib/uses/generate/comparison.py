@@ -11,9 +11,9 @@ from stages.lib.ir.interface import FEATURES
 from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.arrays import load_arrays
 from stages.lib.probes.comparison import Findings, ValidationRun
-from stages.lib.probes.inputs import SHORT_PROBE
+from stages.lib.probes.inputs import SHORT_PROBE, Probe
 from stages.lib.probes.report import ValidationReport
-from stages.lib.probes.statistics import tolerance_for
+from stages.lib.probes.statistics import Tolerance
 from stages.lib.targets.inspection import WHOLE, Segment, by_layer
 from stages.lib.uses.generate.correctness import Correctness
 from stages.lib.uses.generate.cost import Cost, CostRun
@@ -34,7 +34,8 @@ class LogitComparison:
     def __init__(self, run: ValidationRun) -> None:
         self._reference, self._options, self._progress = run.reference, run.options, run.progress
         self._facts, self._index = ModelFacts.read(run.bundle.model), ReferenceIndex.read(run.reference)
-        self._harness = Harness(run.bundle, run.reference, run.options)
+        self._bundle, self._harness = run.bundle, Harness(run.bundle, run.reference, run.options)
+        self._tolerance = Tolerance(self._measure_noise)
 
     def compare(self) -> Findings:
         try:
@@ -63,11 +64,19 @@ class LogitComparison:
         return _short_probe(self._harness, self._shipped, self._reference)
 
     def _compare(self, segments: Sequence[Segment]) -> Correctness:
-        tolerance, watch_peaks = tolerance_for(self._index.noise), self._options.narrow_floats is not None
+        tolerance, watch_peaks = self._tolerance, self._options.narrow_floats is not None
         found = Correctness(self._harness, self._reference, segments, tolerance, watch_peaks=watch_peaks)
         with self._progress.task("Comparing the program with transformers", len(segments)) as advance:
             found.check(advance)
         return found
+
+    def _measure_noise(self) -> float:
+        return self._noise_on(self._index.probes)
+
+    def _noise_on(self, probes: Sequence[Probe], adapter: Path | None = None) -> float:
+        from stages.lib.uses.generate.noise import measure_noise  # Most validations are spared torch.
+
+        return measure_noise(self._bundle, probes, adapter, self._progress)
 
     @cached_property
     def _shipped(self) -> CostRun:

@@ -8,7 +8,7 @@ import numpy as np
 from stages.errors import UnsupportedError
 from stages.lib.ir.interface import FEATURES, FINAL_HIDDEN
 from stages.lib.probes.arrays import ORIGINAL, ROUNDED, ByProbe, load_arrays
-from stages.lib.probes.statistics import is_near_tie, relative_error
+from stages.lib.probes.statistics import Tolerance, choice_error, relative_error
 from stages.lib.runtime.spans import Features
 from stages.lib.targets.inspection import HIDDEN_IN, HIDDEN_OUT, WHOLE, Inspection, Segment, router_of
 from stages.lib.uses.generate.harness import Harness
@@ -25,7 +25,7 @@ class Correctness:
         harness: Harness,
         reference: Path,
         segments: Sequence[Segment],
-        tolerance: float,
+        tolerance: Tolerance,
         *,
         watch_peaks: bool,
     ) -> None:
@@ -119,7 +119,7 @@ class Correctness:
     ) -> None:
         errors = relative_error(actual, expected).reshape(-1, actual.shape[-2]).max(0)
         self.max_error = max(self.max_error, float(errors.max()))
-        if (wrong := np.flatnonzero(errors > self.tolerance)).size:
+        if (wrong := np.flatnonzero(self.tolerance.is_exceeded_by(errors))).size:
             worst = errors.max()
             how = (
                 f"differ from transformers' by {worst:.2g} of their size"
@@ -139,9 +139,9 @@ class Correctness:
             own = own.reshape(*theirs.shape[:-1], -1)[..., : theirs.shape[-1]]
             own = np.where(theirs < 0, -1, own)
             differs = (np.sort(own) != np.sort(theirs)).any(-1)
-            excused = is_near_tie(own, theirs, rated, self.tolerance)
-            self.near_ties += int((differs & excused).sum())
-            if (wrong := np.argwhere(differs & ~excused)).size:
+            is_wrong = self.tolerance.is_exceeded_by(np.where(differs, choice_error(own, theirs, rated), 0))
+            self.near_ties += int((differs & ~is_wrong).sum())
+            if (wrong := np.argwhere(is_wrong)).size:
                 self.faults.append(
                     f"Layer {layer} chose other {kind} than transformers, with no near-tie, "
                     f"for token {wrong[0, 0]} of the probe {probe!r}"

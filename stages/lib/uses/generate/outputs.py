@@ -37,8 +37,6 @@ class ReferenceIndex(Record):
     layerwise: bool
     has_tokenizer: bool
     passages: tuple[Passage, ...] = ()
-    noise: float = 0.0
-    """The most that transformers' own rounding changed an output, as `relative_error` measures it."""
     loss_by_kind: dict[str, float] = field(default_factory=dict)
     """The original model's mean loss on each kind of passage, in nats per token."""
 

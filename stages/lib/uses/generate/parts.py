@@ -81,7 +81,8 @@ def generation_parts(
     language = (*earlier, replace(last, speculation=speculation))
     if has_head and head_apart:
         language += (replace(HEAD, graph=graph, guesses=guesses),)
-    if vision is None:
-        return language
-    tower = replace(_TOWER, arguments={"tile": vision.tile and vision.tile.shape})
-    return (*language, replace(VISION, graph=tower))
+    return language if vision is None else (*language, tower_part(vision))
+
+
+def tower_part(vision: VisionFacts) -> Part:
+    return replace(VISION, graph=replace(_TOWER, arguments={"tile": vision.tile and vision.tile.shape}))

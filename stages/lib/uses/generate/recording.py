@@ -38,6 +38,7 @@ class RecordingSession:
     def __init__(self, session: Session, recording: Recording, added_inputs: tuple[Port, ...] = ()) -> None:
         self.runner, self.added_inputs = session.runner, added_inputs
         self.state_on_host, self.pools = session.state_on_host, getattr(session, "pools", ())
+        self.device_rows = getattr(session, "device_rows", None)
         self._session, self._recording = session, recording
 
     def run(self, feeds: Tensors, *, fetch_state: bool = False) -> dict[str, np.ndarray]:

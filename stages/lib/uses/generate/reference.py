@@ -15,6 +15,7 @@ from stages.lib.probes.inputs import SHORT_PROBE, Passage, make_passages, make_p
 from stages.lib.probes.reference_model import ReferenceModel
 from stages.lib.probes.statistics import Mean, token_losses
 from stages.lib.runtime.text.codec import TextCodec
+from stages.lib.thread_pools import on_all_cores
 from stages.lib.uses.generate.head_reference import HeadReference
 from stages.lib.uses.generate.outputs import ReferenceIndex, save_predictions
 from stages.lib.uses.generate.passes import Pass
@@ -54,7 +55,6 @@ def record_reference(run: ReferenceRun) -> None:
         layerwise=options.layerwise,
         has_tokenizer=tokenize is not None,
         passages=passages if has_cost else (),
-        noise=exported.noise,
         loss_by_kind={kind: Mean.over(each).value for kind, each in losses.items()},
     ).write(out)
 
@@ -68,7 +68,7 @@ def record_short_probe(run: ReferenceRun) -> None:
     with Pass(run.reference, probes, None, partial(save_arrays, run.out)) as adapted:
         run.run(adapted.calls, "the adapter's")
     save_arrays(run.out, ROUNDED, adapted.logits)
-    ReferenceIndex(probes, run.options.layerwise, tokenize is not None, noise=adapted.noise).write(run.out)
+    ReferenceIndex(probes, run.options.layerwise, tokenize is not None).write(run.out)
 
 
 def _predicting(
@@ -86,10 +86,14 @@ def _predicting(
     def predict(first: int) -> None:
         batch = passages[first : first + rows]
         logits = reference.logits([passage.token_ids for passage in batch], range(length))
-        for seed, (passage, own) in enumerate(zip(batch, logits, strict=True), first):
-            losses[passage.kind].append(token_losses(own, passage.token_ids))
+
+        def score(row: int) -> np.ndarray:
             if out:
-                save_predictions(out, passage, Predictions.of(own, seed))
+                save_predictions(out, batch[row], Predictions.of(logits[row], seed=first + row))
+            return token_losses(logits[row], batch[row].token_ids)
+
+        for passage, own in zip(batch, on_all_cores(score, range(len(batch))), strict=True):
+            losses[passage.kind].append(own)
 
     length = len(passages[0].token_ids)
     rows = max(1, _LOGITS_AT_ONCE // (length * vocab_size))

@@ -26,7 +26,7 @@ def findings(
     found: Correctness, harness: Harness, facts: ModelFacts, index: ReferenceIndex, options: ValidateOptions
 ) -> Findings:
     """Return what the comparison in float32 found, with the report so far."""
-    summary = f"error {found.max_error:.1e} (tolerance {found.tolerance:.1e})"
+    summary = f"error {found.max_error:.1e} (tolerance {found.tolerance.value:.1e})"
     summary += ", one layer at a time" * found.is_layerwise
     experts = {}
     if found.experts:
@@ -43,8 +43,8 @@ def findings(
         runner=harness.runner,
         layerwise=found.is_layerwise,
         max_error=finite(found.max_error),
-        tolerance=found.tolerance,
-        noise=index.noise,
+        tolerance=found.tolerance.value,
+        noise=found.tolerance.noise,
         max_kl=options.max_kl,
         notes=tuple(harness.notes),
         warnings=_warn_of_gaps(harness, options.boundaries),
@@ -139,9 +139,7 @@ def judge_cost(
         raise report.failed(options.not_finite(report.runner))
     figure = on_text if worst == cost.kl.value else f"{worst:.2g} after images"
     over = f"The program is right, but {costs} {figure}, which is past the"
-    remedy = "Choose a wider precision"
-    if precision.bits("matrix") < 16:
-        remedy = "Calibrate it with quantize.calibration=self, choose a wider precision"
+    remedy = options.remedy
     if cost.drift > (max_drift := drift_budget(options, precision)) and not report.kl_is_estimate:
         raise report.failed(
             f"The program's graph is right, but running in {precision} puts it KL {cost.drift:.2g} from "

@@ -1,13 +1,23 @@
 import numpy as np
 import pytest
 
-from stages.lib.probes.statistics import Mean, divergence
+from stages.lib.probes.statistics import TOLERANCE, Mean, Tolerance, divergence
 from stages.lib.uses.generate.predictions import Predictions
 
 
 def test_divergence_is_measured_from_the_original():
     original, actual = np.log([[0.9, 0.1]]), np.log([[0.5, 0.5]])
     assert divergence(actual, original) == pytest.approx(0.9 * np.log(1.8) + 0.1 * np.log(0.2))
+
+
+@pytest.mark.parametrize("noise", [0, 3e-5, 1])
+@pytest.mark.parametrize("error", [0, TOLERANCE, 2e-4, 1e-3, 1e-2, 2e-2, np.inf])
+def test_the_noise_is_measured_once_and_only_where_it_can_decide(noise, error):
+    asked = []
+    tolerance = Tolerance(lambda: asked.append(noise) or noise)
+    for _ in range(2):
+        assert tolerance.is_exceeded_by(np.array([error])) == (error > np.clip(10 * noise, 1e-4, 1e-2))
+    assert len(asked) == (TOLERANCE < error <= 1e-2)
 
 
 def test_the_standard_error_counts_passages_and_not_their_tokens():
