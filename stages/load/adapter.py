@@ -28,6 +28,7 @@ from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
 from stages.lib.models.text_facts import VOCABULARY_FILE, TextFacts
 from stages.load.adapter_config import LoraConfig
 from stages.load.description import tower_names
+from stages.load.gguf.checkpoint import with_small_files
 from stages.load.merging import merge_adapter
 from stages.load.options import AdapterOptions
 from stages.load.tokenizer import stop_token_ids, write_tokenizer
@@ -50,7 +51,8 @@ def run(
     try:
         changes = _changes(model, WeightSpecs.read(graphs[options.graph]), checkpoint, options, progress)
         if not options.base_tokenizer:
-            _refuse_other_text(model, checkpoint, options.name, progress)
+            with with_small_files(checkpoint, progress) as readable:
+                _refuse_other_text(model, readable, options.name, progress)
         _write(out, changes, checkpoint, options.dtype, progress)
     except InputError as error:
         raise type(error)(f"model.adapters.{options.name}: {error}") from error

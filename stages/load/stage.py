@@ -15,7 +15,7 @@ from stages.lib.models.architecture import CONFIG_FILE
 from stages.lib.models.checkpoints import files
 from stages.lib.models.checkpoints.documents import read_document
 from stages.lib.models.checkpoints.folder import Checkpoint
-from stages.lib.models.checkpoints.headers import stored_tensors
+from stages.lib.models.checkpoints.headers import StoredTensors, stored_tensors
 from stages.lib.models.checkpoints.parameters import ParameterIndex, WeightFiles
 from stages.lib.models.checkpoints.pieces import Piece
 from stages.lib.models.checkpoints.quantisation import Quantisation, read_quantisation
@@ -28,6 +28,7 @@ from stages.load.adapter_config import LoraConfig
 from stages.load.chat_template import read_template
 from stages.load.description import model_facts, tower_names
 from stages.load.draft_head import head_pieces
+from stages.load.gguf.checkpoint import GgufCheckpoint, with_small_files
 from stages.load.merging import merge_adapter
 from stages.load.names import assign_tensors
 from stages.load.options import LoadOptions
@@ -69,6 +70,14 @@ def run(
     files: Mapping[str, Path] | None = None,
 ) -> None:
     """Write the model's facts, its normalised config, the index of its parameters and its tokenizer."""
+    template = read_template(files["chat_template"]) if files else None
+    with with_small_files(checkpoint, progress) as readable:
+        _write(out, readable, options, template, progress)
+
+
+def _write(
+    out: Path, checkpoint: Checkpoint, options: LoadOptions, template: str | None, progress: Progress
+) -> None:
     model = _from_config(checkpoint, options, progress)
     pieces: dict[str, Piece] = {}
     if checkpoint.parts[0].weights:
@@ -76,7 +85,6 @@ def run(
         if model.lora:
             model, pieces = _with_adapter(model, model.lora, pieces, checkpoint, options, progress)
     tower_stored = not pieces or tower_names(model.empty) <= pieces.keys()
-    template = read_template(files["chat_template"]) if files else None
     text = write_tokenizer(out / TOKENIZER_FOLDER, checkpoint, model.published, progress, template)
     facts = _facts(model, checkpoint, options, tower_stored, progress)
     if find_use(model.use).generates:
@@ -91,7 +99,8 @@ def run(
 def describe(checkpoint: Checkpoint, options: LoadOptions) -> ModelFacts:
     """Return the facts that the small files give, without the weights or the tokenizer's stop tokens."""
     progress = Progress()
-    return _facts(_from_config(checkpoint, options, progress), checkpoint, options, True, progress)
+    with with_small_files(checkpoint, progress) as readable:
+        return _facts(_from_config(readable, options, progress), readable, options, True, progress)
 
 
 def _from_config(checkpoint: Checkpoint, options: LoadOptions, progress: Progress) -> _Model:
@@ -139,7 +148,12 @@ def _quantisation(checkpoint: Checkpoint, published: dict[str, Any], progress: P
 def _with_weights(
     model: _Model, checkpoint: Checkpoint, options: LoadOptions, progress: Progress
 ) -> tuple[_Model, dict[str, Piece]]:
-    stored = stored_tensors(checkpoint.parts[0], progress)
+    base = checkpoint.parts[0]
+    stored = (
+        StoredTensors(base.tensors, [])
+        if isinstance(base, GgufCheckpoint)
+        else stored_tensors(base, progress)
+    )
     read_into = WeightFiles(checkpoint, progress).read_into
     tensors = gather_quantised(stored.pieces, model.quantisation, read_into)
     assignment = assign_tensors(model.empty, tensors)

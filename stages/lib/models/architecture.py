@@ -49,7 +49,7 @@ def decoder_class(config: PreTrainedConfig) -> Any:
             return mapping[type(config)]
     raise UnsupportedError(
         f"Model type {config.model_type!r} is not a decoder-only language model in transformers. "
-        "See docs/models.md for the types that build."
+        "See docs/reference/models.md for the types that build."
     )
 
 

@@ -126,14 +126,14 @@ def _model_type(fields: Mapping[str, Any]) -> str:
     if "auto_map" in fields:
         raise UnsupportedError(
             f"Model type {model_type!r} needs the checkpoint's own remote code, which is never run. "
-            "See docs/models.md for the types that build."
+            "See docs/reference/models.md for the types that build."
         )
     if not isinstance(model_type, str):
         raise InputError("config.json has no model_type. Add it, as in the base model's config.")
     near = difflib.get_close_matches(model_type[:100], modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, 1)
     raise UnsupportedError(
         f"transformers {transformers.__version__} has no model type {model_type[:100]!r}. "
-        + (f"Did you mean {near[0]!r}?" if near else "See docs/models.md for the types that build.")
+        + (f"Did you mean {near[0]!r}?" if near else "See docs/reference/models.md for the types that build.")
     )
 
 

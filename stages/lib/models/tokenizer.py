@@ -13,6 +13,8 @@ from stages.errors import InputError
 from stages.lib.models.facts import TOKENIZER_FOLDER
 from stages.lib.models.text_facts import TextFacts
 
+AS_WRITTEN = "use_as_written"
+"""We set this in a tokenizer_config.json of our own making, so that no class rebuilds the tokenizer."""
 _READ_BY_EVERY_CLASS = ("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model")
 
 
@@ -44,15 +46,19 @@ def open_format_1(model: Path) -> Any:
 
 
 def class_as_written(folder: Path, config: PreTrainedConfig) -> str:
-    """Return the class that leaves tokenizer.json as it is, if that is byte-level and names Llama's class.
+    """Return the class that leaves tokenizer.json as it is, if the one that transformers chooses is wrong.
 
-    Llama's class would rebuild it as SentencePiece, which loses spaces. DeepSeek's checkpoints are such.
-    transformers sees to this for most model types, and here it holds for all.
+    Llama's class would rebuild a byte-level tokenizer as SentencePiece, which loses spaces. DeepSeek's
+    checkpoints are such. transformers sees to this for most model types, and here it holds for all.
     """
     with suppress(OSError, ValueError, AttributeError):  # transformers will name what is wrong.
         path = folder / "tokenizer_config.json"
-        named = json.loads(path.read_bytes()).get("tokenizer_class") if path.is_file() else None
-        if (named or config.tokenizer_class).removesuffix("Fast") == "LlamaTokenizer":
+        settings = json.loads(path.read_bytes()) if path.is_file() else {}
+        if settings.get(AS_WRITTEN):
+            return TokenizersBackend.__name__
+        if (settings.get("tokenizer_class") or config.tokenizer_class).removesuffix(
+            "Fast"
+        ) == "LlamaTokenizer":
             written = json.loads((folder / "tokenizer.json").read_bytes())
             if '"ByteLevel"' in json.dumps([written.get("pre_tokenizer"), written.get("decoder")]):
                 return TokenizersBackend.__name__

@@ -50,5 +50,5 @@ def test_a_bad_document_is_refused_with_the_cause(data, message):
 def test_a_huge_file_is_refused_unread(tmp_path):
     with (tmp_path / "config.json").open("wb") as file:
         file.truncate(MAX_CONFIG_BYTES + 1)
-    with pytest.raises(InputError, match="over the limit of 16 MiB"):
+    with pytest.raises(InputError, match=r"over the limit of 16\.8 MB"):
         read_document(tmp_path / "config.json")

@@ -64,7 +64,7 @@ def test_an_index_cannot_reach_outside_its_folder(shard, miniature):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("model-q4.gguf", r"model-q4\.gguf.*model\.safetensors, pytorch_model\.bin"),
+        ("model.onnx", r"model\.onnx.*model\.safetensors, pytorch_model\.bin"),
         ("model-00001-of-00002.safetensors", r"with their \.index\.json"),
     ],
 )

@@ -116,5 +116,5 @@ def test_a_header_that_lies_is_refused(header, message, folder):
 
 def test_a_header_past_the_limit_is_refused_unread(folder):
     write("safetensors", {}, folder).write_bytes((1 << 40).to_bytes(8, "little"))
-    with pytest.raises(InputError, match="the limit is 100 MiB"):
+    with pytest.raises(InputError, match=r"the limit is 104\.9 MB"):
         read(folder)

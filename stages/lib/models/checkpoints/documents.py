@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.errors import InputError
+from stages.lib.sizes import format_size
 from stages.unicode import decode_text
 
 MAX_CONFIG_BYTES = 16 << 20
@@ -42,7 +43,7 @@ def _read_bytes(path: Path, limit: int) -> bytes:
     try:
         if (size := path.stat().st_size) > limit:
             raise InputError(
-                f"{path} has {size:,} bytes, over the limit of {limit >> 20} MiB. Check the file."
+                f"{path} has {size:,} bytes, over the limit of {format_size(limit)}. Check the file."
             )
         return path.read_bytes()
     except OSError as error:

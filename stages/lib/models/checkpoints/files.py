@@ -72,6 +72,9 @@ _WEIGHT_SUFFIXES = (
     ".ckpt",
 )
 _SHARD_NAME = re.compile(r"\w[\w.+ -]{0,200}\.(safetensors|bin)")
+_GGUF_NAME = re.compile(r"(.*?)(?:-(\d{5})-of-(\d{5}))?(\.gguf)", re.IGNORECASE | re.DOTALL)
+_BESIDE_GGUF_MODELS = re.compile(r"^\.|^mtp-|mmproj|imatrix", re.IGNORECASE)
+"""Draft heads, vision towers and a quantiser's statistics are published as GGUF files too."""
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -87,12 +90,20 @@ class MiniatureMarker(Record):
 
 
 def select_files(
-    where: str, present: Collection[str], fetch: Callable[[str], Path], *, as_adapter: bool = False
+    where: str,
+    present: Collection[str],
+    fetch: Callable[[str], Path],
+    *,
+    gguf_file: str | None = None,
+    as_adapter: bool = False,
 ) -> tuple[list[str], list[str]]:
     """Return the names of the small files, and of the weight files, among those `present`.
 
     Where there are both a model and an adapter, they are the model's unless `as_adapter` is set.
+    A GGUF file holds its own config and tokenizer, so no small file counts with it.
     """
+    if gguf_file:
+        return [], _gguf_files(where, present, gguf_file)
     modules = sorted(filter(_MODULE_CONFIG.fullmatch, present)) if MODULES in present else []
     small = sorted(name for name in present if name in _SMALL_FILES or is_tokenizer_file(name)) + modules
     entry = next((name for name in _ENTRY_POINTS if name in present), None)
@@ -100,6 +111,8 @@ def select_files(
         of_base = (CONFIG, MODELOPT_CONFIG, MINIATURE)
         return [name for name in small if name not in of_base], [_adapter_weights(where, present)]
     if entry is None:
+        if only := _only_gguf_model(where, present):
+            return [], _gguf_files(where, present, only)
         _refuse_other_weights(where, present)
     if CONFIG not in present:
         raise InputError(
@@ -113,6 +126,55 @@ def select_files(
     if not entry.endswith(".json"):
         return small, [entry, *added]
     return [*small, entry], [*_shards(where, fetch(entry), present), *added]
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def portable_name(name: str) -> str:
+    """Return the name that a weight file has in keys and indices. A GGUF file's own name means nothing."""
+    parts = _GGUF_NAME.fullmatch(name)
+    return f"{int(parts[2] or 1)}.gguf" if parts else name
+
+
+def _gguf_models(present: Collection[str]) -> list[str]:
+    """Return the first file of each model. If that is absent, another stands for it."""
+    models: dict[tuple[str, str | None], str] = {}
+    for name in sorted(present):
+        if (parts := _GGUF_NAME.fullmatch(name)) and not _BESIDE_GGUF_MODELS.search(name.rpartition("/")[2]):
+            models.setdefault((parts[1], parts[3]), name)
+    return list(models.values())
+
+
+def _only_gguf_model(where: str, present: Collection[str]) -> str | None:
+    """Return the GGUF file that is meant where none is named, or None if there is none to choose."""
+    models = _gguf_models(present)
+    at_top = [name for name in models if "/" not in name]
+    if not at_top and (not models or any(name.endswith(CONFIG) for name in present)):
+        return None
+    if len(models) > 1 or not at_top:
+        raise InputError(f"{where} holds GGUF files. {_gguf_choices(models)}")
+    return models[0]
+
+
+def _gguf_choices(models: list[str]) -> str:
+    listed = ", ".join(models[:40]) + ", ..." * (len(models) > 40)
+    return f"Choose one with model.gguf_file=NAME: {listed}." if models else "It holds no model in GGUF."
+
+
+def _gguf_files(where: str, present: Collection[str], name: str) -> list[str]:
+    """Return a GGUF file, or all those of the split model that it belongs to."""
+    if name not in present or not (parts := _GGUF_NAME.fullmatch(name)):
+        raise InputError(f"{where} has no GGUF file {name[:200]}. {_gguf_choices(_gguf_models(present))}")
+    stem, _, count, suffix = parts.groups()
+    names = [f"{stem}-{number + 1:05}-of-{count}{suffix}" for number in range(int(count or 0))] or [name]
+    if absent := [name for name in names if name not in present]:
+        raise InputError(
+            f"{where} lacks {absent[0]} ({len(absent)} of the model's {len(names)} files are absent). "
+            "Download them all into one folder."
+        )
+    return names
 
 
 def _module_weights(folder: str, present: Collection[str]) -> list[str]:
@@ -161,7 +223,7 @@ def _refuse_other_weights(where: str, present: Collection[str]) -> None:
     if others:
         raise UnsupportedError(
             f"{where} has {others[0]}, but no weights in an accepted format. Those are model.safetensors, "
-            "pytorch_model.bin, and shards of either with their .index.json."
+            "pytorch_model.bin, shards of either with their .index.json, and a language model in GGUF."
         )
 
 

@@ -13,6 +13,8 @@ from stages.lib.models.checkpoints.files import (
     CONFIG,
     MODULE_WEIGHTS,
     TEMPLATE_FOLDER,
+    is_gguf,
+    portable_name,
     refuse_lfs_pointer,
     select_files,
 )
@@ -37,9 +39,11 @@ class Location:
     """Where a checkpoint or an adapter is asked for."""
 
     source: str
-    """A folder or a Hub id."""
+    """A folder, a GGUF file or a Hub id."""
     revision: str | None = None
     subfolder: str | None = None
+    gguf_file: str | None = None
+    """The name of a file in that subfolder."""
 
     @property
     def reference(self) -> str:
@@ -51,7 +55,8 @@ class Location:
         return PurePosixPath(self.subfolder or "", name).as_posix()
 
     def __str__(self) -> str:
-        return f"{self.source.rstrip('/')}/{self.within('')}" if self.subfolder else self.source
+        inner = self.within(self.gguf_file or "")
+        return f"{self.source.rstrip('/')}/{inner}" if self.subfolder or self.gguf_file else self.source
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,16 @@ class Checkpoint:
     def is_adapter(self) -> bool:
         """Whether this is an adapter alone, without its base."""
         return bool(self.weights) and all(name in ADAPTER_WEIGHTS for name in self.weights)
+
+    @property
+    def gguf_file(self) -> str | None:
+        """The first of the files, if the weights are in GGUF."""
+        return min(filter(is_gguf, self.weights), default=None)
+
+    @property
+    def portable_weights(self) -> dict[str, str]:
+        """The digests of the weight files, under names that renaming a GGUF file does not change."""
+        return {portable_name(name): digest for name, digest in self.weights.items()}
 
     def download_bytes(self) -> int:
         """Return the bytes that reading all the weights would still download."""
@@ -120,17 +135,26 @@ def stamp_of(path: Path) -> Stamp:
 
 def names_in(root: Path) -> set[str]:
     """Return a folder's files, and the templates, configs and weights in the folders directly under it."""
-    patterns = f"{TEMPLATE_FOLDER}/*", *(f"*/{name}" for name in (CONFIG, ADAPTER_CONFIG, *MODULE_WEIGHTS))
+    names = CONFIG, ADAPTER_CONFIG, *MODULE_WEIGHTS, "*.gguf"
+    patterns = f"{TEMPLATE_FOLDER}/*", *(f"*/{name}" for name in names)
     inner = (path for pattern in patterns for path in root.glob(pattern))
     return {path.relative_to(root).as_posix() for path in (*root.iterdir(), *inner) if path.is_file()}
 
 
 def open_folder(
-    root: Path, location: Location, memo: Memo, progress: Progress, *, as_adapter: bool = False
+    root: Path,
+    location: Location,
+    memo: Memo,
+    progress: Progress,
+    *,
+    gguf_file: str | None = None,
+    as_adapter: bool = False,
 ) -> Checkpoint:
     """Open the checkpoint in a folder, and identify each of its files by content."""
     try:
-        small, weights = select_files(str(root), names_in(root), root.joinpath, as_adapter=as_adapter)
+        small, weights = select_files(
+            str(root), names_in(root), root.joinpath, gguf_file=gguf_file, as_adapter=as_adapter
+        )
         names = [*small, *weights]
         stamps = stamps_of(root, names)
         for name in names:

@@ -10,6 +10,7 @@ from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.pieces import Piece
 from stages.lib.models.checkpoints.stored import DTYPES, Stored
 from stages.lib.models.checkpoints.torch_archive import read_archive
+from stages.lib.sizes import format_size
 from stages.progress import Progress
 
 
@@ -60,7 +61,7 @@ def _read_safetensors(checkpoint: Checkpoint, file: str, progress: Progress) -> 
     if not 0 < length <= min(size - 8, MAX_TABLE_BYTES):
         raise InputError(
             f"{where} is not a safetensors file: it has {size:,} bytes and claims a header of {length:,} "
-            f"(the limit is {MAX_TABLE_BYTES >> 20} MiB). Download it again."
+            f"(the limit is {format_size(MAX_TABLE_BYTES)}). Download it again."
         )
     header = parse_document(checkpoint.peek(file, 8, length, progress), f"The header of {where}")
     header.pop("__metadata__", None)

@@ -5,11 +5,11 @@ import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stages.errors import InputError, StageError
-from stages.lib.models.checkpoints.files import ADAPTER_CONFIG, CONFIG, select_files
+from stages.lib.models.checkpoints.files import ADAPTER_CONFIG, CONFIG, is_gguf, select_files
 from stages.lib.models.checkpoints.folder import Checkpoint, Location, Memo, names_in, stamps_of
 from stages.lib.models.checkpoints.hub_client import (
     COMMIT,
@@ -151,7 +151,12 @@ class _Opener:
         return commit, known
 
     def _files_key(self, commit: str) -> str:
-        asked = [self.repository.name, commit, self.location.within(""), self.as_adapter]
+        asked = [
+            self.repository.name,
+            commit,
+            self.location.within(self.location.gguf_file or ""),
+            self.as_adapter,
+        ]
         return f"hub-files-4:{json.dumps(asked)}"
 
     def _revision_key(self, revision: str) -> str:
@@ -168,9 +173,11 @@ class _Opener:
         return self.memo.get(self._revision_key(revision)) or _read_ref(self.repository, revision)
 
     def _is_downloaded(self, commit: str | None) -> bool:
-        return bool(commit) and any(
-            (self.root(str(commit)) / name).exists() for name in (CONFIG, ADAPTER_CONFIG)
-        )
+        root, gguf_file = self.root(str(commit)), self.location.gguf_file
+        present = names_in(root) if commit and root.is_dir() else set()
+        if gguf_file:
+            return gguf_file in present
+        return bool(present & {CONFIG, ADAPTER_CONFIG}) or any(map(is_gguf, present))
 
     def _as_downloaded(self, commit: str) -> _CommitFiles | None:
         """Return the files that another tool has downloaded, if it has. The Hub may hold more."""
@@ -200,7 +207,13 @@ class _Opener:
         def hashed(name: str) -> FileIdentity:
             return _by_content(fetch(name), self.memo, self.progress)
 
-        small, weights = select_files(str(self.location), listing, fetch, as_adapter=self.as_adapter)
+        small, weights = select_files(
+            str(replace(self.location, gguf_file=None)),
+            listing,
+            fetch,
+            gguf_file=self.location.gguf_file,
+            as_adapter=self.as_adapter,
+        )
         with ThreadPoolExecutor(8) as pool:
             found = {name: each for name, each in zip(weights, pool.map(told, weights), strict=True) if each}
             others = tuple(name for name in (*small, *weights) if name not in found)

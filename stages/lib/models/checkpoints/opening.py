@@ -7,11 +7,11 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from stages.errors import InputError, StageError
+from stages.errors import InputError, StageError, UnsupportedError
 from stages.lib.models.checkpoints.documents import read_document
-from stages.lib.models.checkpoints.files import ADAPTER_CONFIG, VOCABULARY_FILES, is_tokenizer_file
+from stages.lib.models.checkpoints.files import ADAPTER_CONFIG, VOCABULARY_FILES, is_gguf, is_tokenizer_file
 from stages.lib.models.checkpoints.folder import Checkpoint, Location, Memo, open_folder
 from stages.lib.models.checkpoints.hub import REPOSITORY_ID, open_hub
 from stages.progress import Progress
@@ -92,10 +92,14 @@ def open_checkpoint(
     progress: Progress,
     *,
     subfolder: str | None = None,
+    gguf_file: str | None = None,
     pins: Pins | None = None,
 ) -> Checkpoint:
-    """Open the folder or Hub id that `source` names. If that is an adapter, its base is opened with it."""
-    opened = _open(Location(source, revision, subfolder), pins, memo, progress)
+    """Open the folder, file or Hub id that `source` names. An adapter is opened with its base."""
+    if gguf_file:
+        path = PurePosixPath(subfolder or "", gguf_file)
+        subfolder, gguf_file = "/".join(path.parts[:-1]) or None, path.name
+    opened = _open(Location(source, revision, subfolder, gguf_file), pins, memo, progress)
     return adapted(_base_of(opened, pins, memo, progress), opened) if opened.is_adapter else opened
 
 
@@ -128,9 +132,25 @@ def _open(
         raise InputError(f"Cannot open the checkpoint {source}: {error}.") from error
     if is_folder:
         root = path.absolute() / location.within("")
-        return open_folder(root, location, memo, progress, as_adapter=as_adapter)
+        return open_folder(
+            root, location, memo, progress, gguf_file=location.gguf_file, as_adapter=as_adapter
+        )
+    if is_gguf(source) and as_adapter:
+        raise UnsupportedError(f"{source} is in GGUF, and an adapter must be the folder that peft wrote.")
+    if is_file and is_gguf(source):
+        if location.subfolder or location.gguf_file:
+            raise InputError(f"{source} is a file already. Remove model.subfolder and model.gguf_file.")
+        return open_folder(path.absolute().parent, location, memo, progress, gguf_file=path.name)
     if is_file:
-        raise InputError(f"{source} is a file. Give the folder that holds the config and the weights.")
+        raise InputError(
+            f"{source} is a file. Give the folder that holds the config and the weights, or a file whose "
+            "name ends in .gguf."
+        )
+    if is_gguf(source) and not location.gguf_file:
+        raise InputError(
+            f"The file {source} does not exist. For one on the Hub, give model=Owner/Name "
+            "model.gguf_file=FILE."
+        )
     if REPOSITORY_ID.fullmatch(source):
         return open_hub(location, (pins or {}).get(location.reference), memo, progress, as_adapter=as_adapter)
     advice = "Give a folder, or a Hub id like Owner/Name."
@@ -173,7 +193,7 @@ def open_miniature(
     `generator` is a digest of the source of `MINIATURE_GENERATOR`. Another digest gives another folder.
     """
     if not re.fullmatch(r"[\w-]{1,64}", model_type):
-        raise InputError(f"model.miniature={model_type!r} is not a model type. See docs/models.md.")
+        raise InputError(f"model.miniature={model_type!r} is not a model type. See docs/reference/models.md.")
     folder = scratch / f"{model_type}-{_generator_hash(model_type, seed, real_preset, generator)}"
     if not _is_whole(folder):
         try:

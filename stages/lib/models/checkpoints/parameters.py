@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from stages.errors import InputError, StageError
+from stages.lib.models.checkpoints.files import portable_name
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.pieces import Piece
 from stages.progress import Progress
@@ -45,11 +46,12 @@ class WeightFiles:
 
     def __init__(self, checkpoint: Checkpoint, progress: Progress) -> None:
         self._checkpoint, self._progress = checkpoint, progress
-        self._fetching = {name: threading.Lock() for name in checkpoint.weights}
+        self._files = {portable_name(name): name for name in checkpoint.weights}
+        self._fetching = {name: threading.Lock() for name in self._files}
 
     def read_into(self, name: str, offset: int, out: np.ndarray, stride: int = 0) -> None:
         with self._fetching[name]:
-            path = self._checkpoint.path(name, self._progress)
+            path = self._checkpoint.path(self._files[name], self._progress)
         read_span(path, offset, out, stride)
 
 

@@ -9,9 +9,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
+from stages.lib.models.checkpoints.ggml import Ggml
 from stages.lib.models.checkpoints.packings import Fp4, Integers
 from stages.lib.models.checkpoints.stored import (
     BLOCK_ELEMENTS,
@@ -124,6 +126,85 @@ class Rows(BasePiece):
 
 
 @dataclass(frozen=True)
+class PermutedRows(BasePiece):
+    """Another piece with its rows in another order."""
+
+    source: Piece
+    rows: tuple[int, ...]
+    """The source's run of rows that each run here is. The pattern repeats until the rows end."""
+    run: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.source.shape
+
+    def fill(self, out: np.ndarray, start: int, read_into: ReadInto) -> None:
+        spans, places = self._spans(start, start + len(out))
+        out[...] = np.concatenate([self.source.read(read_into, *span) for span in spans])[places]
+
+    @property
+    def scheme(self) -> Blocks | None:
+        return self.source.scheme
+
+    def read_packed(self, read_into: ReadInto, start: int, stop: int) -> Parts:
+        spans, places = self._spans(start, stop)
+        each = [self.source.read_packed(read_into, *span) for span in spans]
+        return tuple(np.concatenate(arrays)[places] for arrays in zip(*each, strict=True))
+
+    def _spans(self, start: int, stop: int) -> tuple[list[tuple[int, int]], np.ndarray]:
+        """Return the spans of the source that hold just these rows, and the place of each row in them."""
+        pattern, wanted = _spread(self.rows, self.run), np.arange(start, stop)
+        within = wanted % len(pattern)
+        needed, places = np.unique(wanted - within + pattern[within], return_inverse=True)
+        spans = np.split(needed, np.flatnonzero(np.diff(needed) > 1) + 1)
+        return [(int(span[0]), int(span[-1]) + 1) for span in spans], places
+
+
+@dataclass(frozen=True)
+class PermutedColumns(BasePiece):
+    """Another piece with its columns in another order. It stays packed if whole blocks move."""
+
+    source: Piece
+    columns: tuple[int, ...]
+    """The source's run of columns that each run here is."""
+    run: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.source.shape
+
+    def fill(self, out: np.ndarray, start: int, read_into: ReadInto) -> None:
+        out[...] = self._permuted(self.source.read(read_into, start, start + len(out)))
+
+    @property
+    def scheme(self) -> Blocks | None:
+        blocks = self.source.scheme
+        return blocks if blocks and self.run % blocks.size == 0 else None
+
+    def read_packed(self, read_into: ReadInto, start: int, stop: int) -> Parts:
+        return tuple(map(self._permuted, self.source.read_packed(read_into, start, stop)))
+
+    def _permuted(self, rows: np.ndarray) -> np.ndarray:
+        return rows.take(_spread(self.columns, rows.shape[-1] // len(self.columns)), axis=-1)
+
+
+@dataclass(frozen=True)
+class Mapped(BasePiece):
+    """A function of each of another piece's values. It is rounded once, so all processors agree."""
+
+    source: Piece
+    function: Literal["less_one", "log_of_negative"]
+
+    @property
+    def shape(self) -> Shape:
+        return self.source.shape
+
+    def fill(self, out: np.ndarray, start: int, read_into: ReadInto) -> None:
+        values = self.source.read(read_into, start, start + len(out)).astype(np.float64)
+        out[...] = values - 1 if self.function == "less_one" else np.log(-values)
+
+
+@dataclass(frozen=True)
 class Transposed(BasePiece):
     """Another piece with its last two axes swapped. Blocks run along rows, so it is only dense."""
 
@@ -224,13 +305,33 @@ class Adapted(BasePiece):
             update.apply(out, start, self.base, read_into)
 
 
-Piece = Stored | Joined | Stacked | Scaled | Packed | Integers | Fp4 | Rows | Transposed | Adapted
+Piece = (
+    Stored
+    | Joined
+    | Stacked
+    | Scaled
+    | Packed
+    | Integers
+    | Fp4
+    | Ggml
+    | Rows
+    | PermutedRows
+    | PermutedColumns
+    | Mapped
+    | Transposed
+    | Adapted
+)
 """In a stored record, the kinds are told apart by the names of their fields."""
 
 
 def transposed(piece: Piece) -> Piece:
     """Return the piece with its last two axes swapped. Two swaps cancel, and then cost nothing."""
     return piece.source if isinstance(piece, Transposed) else Transposed(piece)
+
+
+def _spread(order: tuple[int, ...], run: int) -> np.ndarray:
+    """Turn an order of runs into that of their elements."""
+    return (np.array(order)[:, None] * run + np.arange(run)).reshape(-1)
 
 
 def _common_scheme(pieces: tuple[Piece, ...]) -> Blocks | None:

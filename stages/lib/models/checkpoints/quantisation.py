@@ -112,7 +112,7 @@ def _check_keys(settings: Settings) -> None:
 def refusal(what: str) -> UnsupportedError:
     return UnsupportedError(
         f"The checkpoint is quantised with {what[:300]}, which is not supported. Use the model's unquantised "
-        "release, or one in a format that docs/quantised-checkpoints.md lists."
+        "release, or one in a format that docs/reference/checkpoints.md lists."
     )
 
 

@@ -72,7 +72,8 @@ def dense_tensors(config: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def _is_expert(name: str) -> bool:
-    return ".experts." in name
+    """GPTQ's groups and zero points are not counted, since as zeros they would contradict its config."""
+    return ".experts." in name and not name.endswith((".g_idx", ".qzeros"))
 
 
 def _shards(tensors: dict[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
