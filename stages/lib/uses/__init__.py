@@ -1,4 +1,4 @@
-"""A use is what a model is built to do, such as generating text. docs/extending.md shows how to add one.
+"""A use is what a model is built to do, such as generating text. docs/reference/extending.md adds one.
 
 `model.use` names a package in this folder, or a user's own module. Either gives a `Use` as `USE`.
 """
@@ -10,7 +10,7 @@ from stages.lib.uses.protocol import Use
 DEFAULT_USE = "generate"
 """This is the use of a checkpoint that no other built-in use recognises."""
 
-_USES = Plugins[Use](Use, __name__, "model.use", "docs/extending.md")
+_USES = Plugins[Use](Use, __name__, "model.use", "docs/reference/extending.md")
 use_names, find_use = _USES.names, _USES.find
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class StatelessUse(Use):
     """Records, compares and checks a use's outputs by their relative error."""
 
-    drift_limit = 0.1
+    drift_limit: float = 0.1
     """How far rounded activations may take an output from transformers' with the same weights."""
 
     @abstractmethod
@@ -44,7 +44,7 @@ class StatelessUse(Use):
     def record_reference(self, run: "ReferenceRun") -> None:
         from stages.lib.uses.stateless_comparison import record_reference
 
-        record_reference(self, run)
+        record_reference(self, run, self.probes(run.model))
 
     def comparison(self, run: "ValidationRun") -> "Comparison":
         from stages.lib.uses.stateless_comparison import OutputComparison

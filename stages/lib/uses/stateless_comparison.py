@@ -1,6 +1,7 @@
 """Compares the outputs of a `StatelessUse` with transformers', through the object that its users run."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -51,8 +52,8 @@ class OutputProbe(Record):
         return f"Its output on a short probe is {error:.2g} from transformers', past {self.tolerance:.2g}."
 
 
-def record_reference(use: "StatelessUse", run: ReferenceRun) -> None:
-    (probes := _Probes(dict(use.probes(run.model)))).write(run.out)
+def record_reference(use: "StatelessUse", run: ReferenceRun, inputs: Mapping[str, Any]) -> None:
+    (probes := _Probes(dict(inputs))).write(run.out)
     calls = [partial(use.expected, run.reference.network, probe) for probe in probes.inputs.values()]
     save_arrays(run.out, ORIGINAL, dict(zip(probes.inputs, run.run(calls), strict=True)))
     if run.round_weights:

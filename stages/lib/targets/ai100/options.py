@@ -9,10 +9,11 @@ from typing import Any, Final, Literal, cast, get_args
 
 from stages.errors import InputError
 from stages.lib.parts import Part
+from stages.lib.quantize.precision import Precision
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.ai100.device import sdk
 from stages.lib.targets.ai100.device.placement import Placement
-from stages.lib.targets.ai100.device.sdk import DEFAULT_ROOT
+from stages.lib.targets.ai100.device.sdk import DEFAULT_CHIP, DEFAULT_ROOT, Chip
 from stages.lib.targets.ai100.partitions import Partition, PartitionFile, open_partition_file
 
 ExpertChoice = Literal["auto", "gathered", "dense", "packed"]
@@ -22,12 +23,14 @@ SLICES = (1, 2, 4, 8, 16)
 MAX_DEVICES = 64
 MIN_BLOCK, MAX_BLOCK = 16, 32768
 """These bound a block of attention. The sum of a longer block's softmax could overflow fp16."""
+MAX_TOP_K = 2048
+"""The sampler numbers its candidates in fp16, which holds no more whole numbers."""
 AUTO: Final = "auto"
 
 MANAGED_FLAGS = {
     "-m": "model",
     "-model": "model",
-    "-aic-hw-version": "hw",
+    "-aic-hw-version": "hw.chip",
     "-aic-binary-dir": "cache.dir",
     "-aic-num-cores": "hw.num_cores",
     "-mos": "hw.mos",
@@ -63,44 +66,169 @@ class ProgramSettings:
 
 @dataclass
 class Settings:
-    """Declares the config's `hw` section. conf/hw/ai100.yaml explains each key."""
+    """These keys are for Qualcomm Cloud AI 100 and AI 200 cards.
+
+    A card has one or more devices, and a device has cores. The first seven keys describe the card, and the
+    presets set them. Null is a figure that is not published, which you may give yourself.
+    """
 
     target: str = "ai100"
-    devices_per_card: int = 1
-    cores_per_device: int = 16
-    device_memory_gib: float = 30
-    core_tflops: float = 7.8
+    """This names the kind of hardware, and each preset sets it.
+
+    A target of your own is named by its importable module.
+    """
+    chip: Chip = DEFAULT_CHIP
+    """Programs are compiled for this chip, and run only on it. Only `ai200` has `precision=bf16`."""
+    devices_per_card: int | None = 1
+    """One card has this many devices, from which `plan` counts the cards."""
+    cores_per_device: int | None = 16
+    """One device has this many cores."""
+    device_memory_gib: float | None = 30
+    """A program may fill this many GiB of one device.
+
+    A model whose weights and state need more is refused before it is built. Lower it to leave a margin for
+    `auto` sizes.
+    """
+    core_tflops: float | None = 7.8
+    """This is one core's rate of fp16 arithmetic, from which `plan` calculates its ceilings on speed."""
+    device_gb_per_s: float | None = 137
+    """One device reads its memory at this many GB a second, which is the other limit in those ceilings."""
     num_cores: int = 16
+    """A program uses this many cores of each device, up to `hw.cores_per_device`."""
     num_devices: int | Literal["auto"] = 1
+    """A program is spread over this many devices.
+
+    Within one partition, each tensor is sliced over at most 16, and the SDK's guide offers 1, 2, 4, 8 or 16.
+    A program may have 64 in all. `auto` takes the fewest whose memory holds it.
+    """
     partitions: int = 1
+    """The layers are cut into this many partitions, which form a pipeline.
+
+    They share `hw.num_devices` equally. A pipeline speeds up prefill and not decode, so give it to
+    `hw.prefill` alone, unless the model needs it to fit.
+    """
     partition_file: str | None = None
+    """The compiler gets this partition file of your own, in place of the one that the build writes.
+
+    It sets the devices and the partitions, which may then be unequal.
+    """
     mos: int | None = None
+    """This many cores share one weight, up to `hw.num_cores`. Null leaves it to the compiler."""
     depth_first: bool | None = None
+    """This says whether the compiler schedules the graph depth-first.
+
+    Null is true, except for a program that only prefills, or with `-ols` among `hw.extra_flags`.
+    """
     sub_functions: bool = False
-    experts: str = "auto"
+    """True compiles each kind of layer once, where false inlines every layer."""
+    experts: str = field(default=AUTO, metadata={"choices": get_args(ExpertChoice)})
+    """This is the form in which a mixture's experts are computed.
+
+    `gathered` fetches an expert's weights for each token that chose it, `dense` runs every expert on every
+    token, and `packed` sorts the tokens by expert. `auto` takes, for each program, the form that does the
+    least work at its shapes.
+    """
     sampler: SamplerChoice = "host"
+    """This says where each token is drawn.
+
+    `device` draws it on the card, so the logits need not cross the bus. `guided` also applies grammars and
+    banned tokens there. Only `host` goes with speculative decoding, or with vLLM.
+    """
+    max_top_k: int = 512
+    """The card's sampler takes a `top_k` of up to this, which may be 2048 at most.
+
+    The host draws the tokens of a request with a larger one.
+    """
+    vision_size: int | None = None
+    """The language program holds the features of this many image tokens.
+
+    Null is those of the largest image. Only a client that sends the features of several images or frames at
+    once, as QEfficient's and vLLM do, needs more.
+    """
     mxint8_kv_cache: bool = False
+    """True keeps attention's keys and values in MXINT8, which about halves their memory.
+
+    Recurrent state stays in 16 bits.
+    """
     attention_block_size: int | None = None
+    """Attention reads the cache in blocks of this many positions, from 16 to 32,768.
+
+    0 reads it whole. Null chooses blocks that fit a core's memory where `ctx_len` is above 4096.
+    """
+    head_block_size: int | None = None
+    """Attention scores at most this many query heads at once. Null takes them all.
+
+    Fewer make a block smaller, for a context so long that blocks of positions alone do not fit a core.
+    """
     retain_full_kv: bool = False
+    """True keeps every token in the layers that attend only to a sliding window.
+
+    That takes more memory, and lets a sequence be rewound to any point.
+    """
     replicate_kv_heads: bool = True
+    """True copies the heads of keys and values where the devices outnumber them.
+
+    Each device then keeps its own, and the cache grows by that factor.
+    """
     state_tag: str | None = None
+    """This suffix, of letters and digits, is added to the names of the state's ports.
+
+    Disaggregated serving in vLLM needs `vllmKvCache`.
+    """
     fp32_nodes: list[str] = field(default_factory=list)
+    """These nodes compute in fp32, which cures an overflow of fp16.
+
+    Each is named by its first output in `program.onnx`. `auto` finds them by running the graph, and
+    `[auto,NAME]` adds your own to those.
+    """
     extra_flags: list[str] = field(default_factory=list)
+    """These flags are passed to the compiler as they are, as in `"hw.extra_flags=['-ols=2']"`.
+
+    One that the build sets itself is refused. A file or folder that a flag names counts in the cache's key by
+    its content.
+    """
     device_ids: list[int] = field(default_factory=list)
+    """A program runs on the devices with these QIDs, as `qaic-util -q` lists them.
+
+    It applies at run time. With none, free devices are taken first.
+    """
     state_memory: str | None = None
-    sdk: str = "auto"
+    """State that waits on the host, such as that of kept prefixes, may take at most this much memory.
+
+    Give a size such as `2GB`. It applies at run time. Null is half of what the weights leave of the machine's
+    memory, or of its container's.
+    """
+    sdk: str = field(default=AUTO, metadata={"choices": (AUTO, "required")})
+    """This says what a build does on a machine without Qualcomm's SDK.
+
+    `auto` writes the compiler's inputs and a script, but no compiled program (QPC). `required` fails at once.
+    """
     sdk_root: str = DEFAULT_ROOT
+    """The SDK is looked for in this folder."""
     sdk_version: str | None = None
+    """This names the version of the SDK that compiles the programs.
+
+    Null is the installed one. On a machine without the SDK, name one to take from the cache a QPC that
+    another machine built.
+    """
     prefill: ProgramSettings = field(default_factory=ProgramSettings)
+    """With `mode=disaggregated`, these keys say what the program that reads prompts does differently."""
     decode: ProgramSettings = field(default_factory=ProgramSettings)
+    """With `mode=disaggregated`, these keys say what the program that writes answers does differently."""
     head: ProgramSettings = field(default_factory=ProgramSettings)
+    """These keys say what the draft head of `speculation.method=mtp` does differently.
+
+    By default it takes the cores that the model leaves. It can have no partitions.
+    """
     vision: ProgramSettings = field(default_factory=ProgramSettings)
+    """These keys say what the vision tower does differently. It can have no partitions."""
 
 
 @dataclass(frozen=True)
 class Hardware:
     """Describes the card and the compiler's options for one program."""
 
+    chip: Chip = DEFAULT_CHIP
     num_cores: int = 16
     num_devices: int = 1
     """The devices of all partitions together."""
@@ -113,20 +241,25 @@ class Hardware:
     sub_functions: bool = False
     experts: ExpertChoice = "auto"
     sampler: SamplerChoice = "host"
+    max_top_k: int = 512
     mxint8_kv_cache: bool = False
     fp32_nodes: tuple[str, ...] = ()
     finds_fp32_nodes: bool = False
     """Whether further nodes for `fp32_nodes` are found by running the graph."""
     extra_flags: tuple[str, ...] = ()
     attention_block_size: int | None = field(default=None, compare=False)
-    """This and the next three count in a program's key through the forms that they lead to."""
+    """This and the next five count in a program's key through the forms that they lead to."""
+    head_block_size: int | None = field(default=None, compare=False)
+    vision_size: int | None = field(default=None, compare=False)
     retain_full_kv: bool = field(default=False, compare=False)
     replicate_kv_heads: bool = field(default=True, compare=False)
     state_tag: str | None = field(default=None, compare=False)
-    devices_per_card: int = field(default=1, compare=False)
-    cores_per_device: int = field(default=16, compare=False)
-    device_memory_gib: float = field(default=30, compare=False)
-    core_tflops: float = field(default=7.8, compare=False)
+    devices_per_card: int | None = field(default=1, compare=False)
+    """This and the next four describe the card. None is a figure that its maker has not published."""
+    cores_per_device: int | None = field(default=16, compare=False)
+    device_memory_gib: float | None = field(default=30, compare=False)
+    core_tflops: float | None = field(default=7.8, compare=False)
+    device_gb_per_s: float | None = field(default=137, compare=False)
     chooses_devices: bool = field(default=False, compare=False)
     """Whether `num_devices` is to be the fewest that fit. It is the least until the model is known."""
 
@@ -140,6 +273,10 @@ class Hardware:
         return replace(self, num_devices=self.slices, partitions=1, layout=(), partition_file=None)
 
     @property
+    def has_rates(self) -> bool:
+        return bool(self.core_tflops and self.device_gb_per_s)
+
+    @property
     def has_fp32_nodes(self) -> bool:
         return bool(self.fp32_nodes) or self.finds_fp32_nodes
 
@@ -148,7 +285,8 @@ def hardware(settings: Settings, part: Part) -> Hardware:
     """Check and return the settings that are compiled into one program."""
     if part.is_draft_head:
         # It takes the cores that the model leaves. An overflow in it can only make a guess wrong.
-        left = settings.cores_per_device - (settings.decode.num_cores or settings.num_cores)
+        taken = settings.decode.num_cores or settings.num_cores
+        left = (settings.cores_per_device or taken) - taken
         settings = replace(settings, num_cores=left or settings.num_cores, mos=None, fp32_nodes=[])
     elif part.prefills and part.decodes:
         _refuse_split_settings(settings)
@@ -167,7 +305,9 @@ def hardware(settings: Settings, part: Part) -> Hardware:
     if not part.holds_sequences:
         settings = _without_partitions(settings, part, own)
     settings = replace(settings, **own)
+    samples = part.decodes and part.holds_sequences
     chosen = Hardware(
+        chip=settings.chip,
         num_cores=settings.num_cores,
         num_devices=settings.partitions if settings.num_devices == AUTO else settings.num_devices,
         partitions=settings.partitions,
@@ -176,12 +316,15 @@ def hardware(settings: Settings, part: Part) -> Hardware:
         depth_first=_is_depth_first(settings, part),
         sub_functions=settings.sub_functions,
         experts=cast(ExpertChoice, settings.experts.strip().lower()),
-        sampler=settings.sampler if part.decodes and part.holds_sequences else "host",
+        sampler=settings.sampler if samples else "host",
+        max_top_k=settings.max_top_k if samples else Hardware.max_top_k,
         mxint8_kv_cache=settings.mxint8_kv_cache,
         fp32_nodes=tuple(sorted(set(settings.fp32_nodes) - {AUTO})),
         finds_fp32_nodes=AUTO in settings.fp32_nodes,
         extra_flags=tuple(settings.extra_flags),
         attention_block_size=settings.attention_block_size,
+        head_block_size=settings.head_block_size,
+        vision_size=settings.vision_size,
         retain_full_kv=settings.retain_full_kv,
         replicate_kv_heads=settings.replicate_kv_heads,
         state_tag=settings.state_tag,
@@ -189,6 +332,7 @@ def hardware(settings: Settings, part: Part) -> Hardware:
         cores_per_device=settings.cores_per_device,
         device_memory_gib=settings.device_memory_gib,
         core_tflops=settings.core_tflops,
+        device_gb_per_s=settings.device_gb_per_s,
     )
     if settings.partition_file:
         chosen = _with_file(chosen, open_partition_file(os.path.expanduser(settings.partition_file)))  # noqa: PTH111
@@ -280,17 +424,26 @@ def _check(hardware: Hardware, keys: Mapping[str, str]) -> None:
             f"since each of hw.partitions is sliced over at most {SLICES[-1]}, and all have {MAX_DEVICES}",
         ),
         "mos": (hardware.mos, hardware.num_cores, "the program's cores"),
+        "max_top_k": (hardware.max_top_k, MAX_TOP_K, "the candidates that the sampler can number"),
+        "head_block_size": (hardware.head_block_size, None, ""),
+        "vision_size": (hardware.vision_size, None, ""),
     }
     for name, (value, most, reason) in limits.items():
-        if value is not None and not 1 <= value <= most:
-            raise InputError(f"{keys[name]} is {value}. Give 1 to {most}, {reason}.")
+        if value is not None and not 1 <= value <= (most or math.inf):
+            allowed = f"1 to {most}, {reason}" if most else "1 or more"
+            raise InputError(f"{keys[name]} is {value}. Give {allowed}.")
     if hardware.num_devices % hardware.partitions and not hardware.partition_file:
         raise InputError(
             f"{keys['partitions']} is {hardware.partitions}, and {keys['num_devices']} is "
             f"{hardware.num_devices}. The partitions share the devices equally, so give a multiple, or auto."
         )
-    if not 0 < hardware.device_memory_gib < math.inf:
-        raise InputError(f"hw.device_memory_gib is {hardware.device_memory_gib}. Give a size above 0.")
+    for name in ("device_memory_gib", "core_tflops", "device_gb_per_s"):
+        if (figure := getattr(hardware, name)) is not None and not 0 < figure < math.inf:
+            raise InputError(f"hw.{name} is {figure}. Give a number above 0.")
+    if hardware.chooses_devices and hardware.device_memory_gib is None:
+        raise InputError(
+            f"{keys['num_devices']}=auto needs the memory of a device. Give hw.device_memory_gib, or a count."
+        )
     if hardware.experts not in get_args(ExpertChoice):
         raise InputError(f"{keys['experts']} is {hardware.experts!r}. Give auto, gathered, dense or packed.")
     if (block := hardware.attention_block_size) and not MIN_BLOCK <= block <= MAX_BLOCK:
@@ -300,8 +453,6 @@ def _check(hardware: Hardware, keys: Mapping[str, str]) -> None:
         )
     if (tag := hardware.state_tag) is not None and not (tag.isascii() and tag.isalnum()):
         raise InputError(f"hw.state_tag is {tag!r}. Give letters and digits only, such as vllmKvCache.")
-    if not 0 < hardware.core_tflops < math.inf:
-        raise InputError(f"hw.core_tflops is {hardware.core_tflops}. Give a rate above 0.")
     for flag in hardware.extra_flags:
         name = flag.partition("=")[0]
         if not name.startswith("-") or " " in name or not flag.isprintable():
@@ -311,6 +462,14 @@ def _check(hardware: Hardware, keys: Mapping[str, str]) -> None:
             )
         if setting := MANAGED_FLAGS.get("-" + name.lstrip("-")):
             raise InputError(f"{keys['extra_flags']} has {name}, which the build sets. Use {setting}.")
+
+
+def check_precision(hardware: Hardware, precision: Precision) -> None:
+    if precision is Precision.BF16 and hardware.has_fp32_nodes:
+        raise InputError(
+            "hw.fp32_nodes is for values that overflow fp16, and bf16 has the range of float32. Remove it, "
+            "or give precision=fp16."
+        )
 
 
 def run_options(settings: Settings) -> RunOptions:
@@ -334,10 +493,14 @@ def _device_ids(ids: list[int], key: str) -> tuple[int, ...]:
 def card(settings: Settings, programs: Sequence[Hardware]) -> str | None:
     """Describe the cards here and their driver, or return None if they cannot run the programs."""
     root = sdk_root(settings)
-    if not (settings.sdk_version or sdk.find_compiler(root)) or not (devices := sdk.ready_devices(root)):
+    if not (settings.sdk_version or sdk.find_compiler(root)):
+        return None
+    if not (devices := sdk.ready_devices(root, settings.chip)):
         return None
     for own in programs:
-        if not Placement(own.num_devices, own.num_cores).choose(devices, (), ()):
+        if not Placement(own.num_devices, own.num_cores, chip=own.chip).choose(devices, (), ()):
             return None
     cores = "+".join(str(device.cores) for device in devices)
-    return f"Cloud AI 100 with {cores} cores, driver {sdk.driver_version(root) or 'unknown'}"
+    return (
+        f"{sdk.CHIP_NAMES[settings.chip]} with {cores} cores, driver {sdk.driver_version(root) or 'unknown'}"
+    )

@@ -12,6 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from stages.errors import InputError
+from stages.lib.sizes import format_size
 from stages.records import decode
 from stages.unicode import decode_text
 
@@ -52,7 +53,7 @@ def open_partition_file(path: str) -> PartitionFile:
 def _read(path: str) -> bytes:
     """Return the file as UTF-8 without a byte order mark, however an editor saved it."""
     if not Path(path).is_file() or Path(path).stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"hw.partition_file is {path}. Give a file of up to {MAX_FILE_BYTES >> 20} MiB.")
+        raise InputError(f"hw.partition_file is {path}. Give a file of up to {format_size(MAX_FILE_BYTES)}.")
     return decode_text(Path(path).read_bytes(), path).encode()
 
 

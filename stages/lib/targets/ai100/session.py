@@ -46,15 +46,15 @@ def open_session(part: PartFiles, options: RunOptions) -> Session:
     spec = ProgramSpec.read(folder)
     if not (part.binary / BINARY).is_file():
         return _on_host(folder, spec, options, "no QPC was compiled")
-    if not (ready := sdk.ready_devices(options.sdk_root)):
-        return _on_host(folder, spec, options, "no Cloud AI 100 card is ready")
     placement = Placement.read(folder)
+    if not (ready := sdk.ready_devices(options.sdk_root, placement.chip)):
+        return _on_host(folder, spec, options, f"no {sdk.CHIP_NAMES[placement.chip]} card is ready")
     with _changing_turns:
         taken = {number for session in _loaded for number in session.device_ids}
     if not (ids := placement.choose(ready, options.devices(spec.part.name), taken)):
         return _on_host(folder, spec, options, f"this machine does not have {placement}")
     share = Fraction(placement.num_cores, min(device.cores for device in ready if device.id in ids))
-    program = LoadedProgram(part.binary.absolute(), ids, options.sdk_root, placement.partitions)
+    program = LoadedProgram(part.binary.absolute(), ids, options.sdk_root, placement)
     return card_session(program, spec, share)
 
 
@@ -84,7 +84,7 @@ class CardSession:
     def __init__(self, program: LoadedProgram, spec: ProgramSpec, share: Fraction = _WHOLE) -> None:
         """`share` is the part of each device's cores that the program takes."""
         self._share = share
-        self.runner = f"Cloud AI 100 (device {', '.join(map(str, program.device_ids))})"
+        self.runner = f"{sdk.CHIP_NAMES[program.chip]} (device {', '.join(map(str, program.device_ids))})"
         self.device_ids, self.runs_in_flight = program.device_ids, program.runs_in_flight
         self._program, self._home = never_freed_in_forks(program), HomeProcess()
         self._dtypes = {port.name: port.dtype for port in spec.interface.outputs}

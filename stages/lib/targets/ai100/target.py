@@ -1,4 +1,4 @@
-"""Defines Cloud AI 100 as a target."""
+"""Defines Cloud AI 100 as a target. The AI 200 takes the same SDK, so it is only another `hw.chip`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from stages.lib.targets.ai100 import options
 from stages.lib.targets.ai100.compiler import arguments, inputs
 from stages.lib.targets.ai100.device import sdk
 from stages.lib.targets.ai100.graph.forms import choose_forms
-from stages.lib.targets.ai100.graph.operators import FP16_MAX
+from stages.lib.targets.ai100.graph.operators import BF16_MAX, FP16_MAX
 from stages.lib.targets.ai100.options import Hardware, Settings
 from stages.lib.targets.ai100.sizing import devices, memory
 from stages.lib.targets.checks import Check
@@ -52,10 +52,14 @@ class Ai100(Target[Settings, Hardware]):
         }
     )
     card_resource = "ai100_card"
+    lossy_options = ("mxint8_kv_cache",)
     uncompiled_note = (
         "No QPC was built, because no Cloud AI SDK was found; the compiler's inputs were. To get one, build "
         "where the SDK is installed (hw.sdk_root), or `pack --out DIR` and run DIR/compile.sh there."
     )
+
+    def precisions_for(self, settings: Settings) -> tuple[Precision, ...]:
+        return self.precisions + (Precision.BF16,) * (settings.chip == "ai200")
 
     def hardware(self, settings: Settings, part: Part) -> Hardware:
         return options.hardware(settings, part)
@@ -133,6 +137,8 @@ class Ai100(Target[Settings, Hardware]):
         return open_inspected(part, options, inspection)
 
     def narrow_floats(self, programs: Sequence[CompileOptions[Hardware]]) -> NarrowFloats:
+        if any(program.precision is Precision.BF16 for program in programs):
+            return NarrowFloats("bf16", BF16_MAX, remedy="Build with hw=cpu.")
         has_fp32_nodes = any(program.hardware.has_fp32_nodes for program in programs)
         has_searched = any(program.hardware.finds_fp32_nodes for program in programs)
         advice = (

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from stages.errors import InputError
+from stages.errors import InputError, install_extra
 from stages.lib.uses.embed.program import Embeddings
 
 Pieces = Iterable[tuple[list[str], Embeddings]]
@@ -20,7 +20,7 @@ def check_destination(path: Path) -> None:
     if path.suffix.lower() not in (".npy", ".parquet"):
         raise InputError(f"--out {path} must end in .npy or .parquet, which picks its format.")
     if path.suffix.lower() == ".parquet" and find_spec("pyarrow") is None:
-        raise InputError(f"{path} needs pyarrow. In a clone, run: pip install '.[parquet]'")
+        raise InputError(f"{path} needs pyarrow. {install_extra('parquet')}")
     folder = next(parent for parent in path.resolve().parents if parent.exists())
     if (path.exists() and not path.is_file()) or not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise InputError(f"--out {path} cannot be written. Give the path of a file, in a folder of yours.")

@@ -28,10 +28,12 @@ def network_class(config: Any) -> Any:
     head, model_type = head_of(config), config.model_type
     if config.is_encoder_decoder or config.get_text_config() is not config:
         kind = "an encoder-decoder model" if config.is_encoder_decoder else "a model of more than text"
-        raise UnsupportedError(f"{model_type} is {kind}. See docs/retrieval.md for the types that build.")
+        raise UnsupportedError(
+            f"{model_type} is {kind}. See docs/reference/retrieval.md for the types that build."
+        )
     if type(config) not in _CLASSES[head.task]:
         raise UnsupportedError(
-            f"transformers has no {model_type} model for {head.task}. See docs/retrieval.md."
+            f"transformers has no {model_type} model for {head.task}. See docs/reference/retrieval.md."
         )
     if not all(0 <= token < config.vocab_size for token in head.tokens):
         raise InputError(f"The tokens that give the score, {head.tokens}, are not the model's. Correct them.")

@@ -9,7 +9,7 @@ from tests.support.manual import write_files
 
 @pytest.fixture(scope="module")
 def manual(tmp_path_factory):
-    """An importable folder with the files that docs/extending.md tells its reader to write."""
+    """An importable folder with the files that docs/reference/extending.md tells its reader to write."""
     folder = write_files("extending.md", tmp_path_factory.mktemp("manual"))
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)

@@ -10,15 +10,14 @@ from stages.lib.ir.program_spec import ProgramSpec
 from tests.support.manual import ROOT
 from tests.support.parts import PARTS
 
-EXCUSED = {
-    "stages/lib/uses/generate/parts.py",  # It gives the names.
-    "stages/lib/ir/program_spec.py",  # Formats 1 and 2 stored only the name, which it upgrades to a record.
-    "pipeline/report/spreadsheet.py",  # Its columns name the two kinds of run, which any part may have.
-    "stages/lib/targets/hexagon/pieces.py",  # So do its files.
-    "pipeline/server/metrics.py",  # So do the phases of a request,
-    "pipeline/server/records.py",  # and their times in the log.
-    "stages/lib/models/families/towers.py",  # "vision" is a value in Gemma 4's config.
+ALLOWED = {
+    # Formats 1 and 2 stored only a part's name, which is upgraded to a record.
+    "stages/lib/ir/program_spec.py": ["name != 'decode'", "name != 'prefill'", "name == 'vision'"],
+    "stages/lib/models/families/towers.py": [
+        "text.use_bidirectional_attention == 'vision'"
+    ],  # Gemma 4's config
 }
+LOOK_UPS = {"get", "getattr", "hasattr", "pop", "setdefault", "index", "count", "startswith", "endswith"}
 
 
 def is_name(node):
@@ -27,24 +26,38 @@ def is_name(node):
     return getattr(node, "attr", "") == "name" and getattr(owner, "attr", getattr(owner, "id", "")) == "part"
 
 
+def spells_a_name(node):
+    """Say whether the node is a part's name, or a literal collection that has one."""
+    members = getattr(node, "elts", getattr(node, "keys", []))
+    return (isinstance(node, ast.Constant) and node.value in tuple(PARTS)) or any(map(spells_a_name, members))
+
+
+def goes_by_a_name(node):
+    match node:
+        case ast.Compare(left, _, others):
+            sides = [left, *others]
+            constants = {
+                side.id.lower() for side in sides if isinstance(side, ast.Name) and side.id.isupper()
+            }
+            return any(is_name(side) or spells_a_name(side) for side in sides) or bool(constants & {*PARTS})
+        case ast.Subscript(table, key):
+            return spells_a_name(key) or (isinstance(table, ast.Dict) and spells_a_name(table))
+        case ast.Call(ast.Attribute(_, function) | ast.Name(function), arguments):
+            return function in LOOK_UPS and any(map(spells_a_name, arguments))
+        case ast.MatchValue(value):
+            return spells_a_name(value)
+    return False
+
+
 def uses_of_names(source):
-    """Return the lines that spell a part's name, or that compare a part with a constant."""
-    lines = set()
-    for node in ast.walk(ast.parse(source)):
-        sides = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
-        spells = isinstance(node, ast.Constant) and node.value in tuple(PARTS)
-        compares = any(map(is_name, sides)) or any(
-            getattr(x, "id", "").lower() in PARTS and x.id.isupper() for x in sides
-        )
-        if spells or compares:
-            lines.add(node.lineno)
-    return sorted(lines)
+    """Return the expressions that compare with a part's name, or that look something up by one."""
+    return sorted(ast.unparse(node) for node in ast.walk(ast.parse(source)) if goes_by_a_name(node))
 
 
 def test_no_source_tests_a_parts_name():
     paths = [path for package in ("pipeline", "stages") for path in (ROOT / package).rglob("*.py")]
     found = {path.relative_to(ROOT).as_posix(): uses_of_names(path.read_text()) for path in paths}
-    assert {name for name, lines in found.items() if lines} == EXCUSED
+    assert {name: uses for name, uses in found.items() if uses} == ALLOWED
 
 
 def test_no_built_in_stage_is_declared_with_a_parts_name():
@@ -54,10 +67,26 @@ def test_no_built_in_stage_is_declared_with_a_parts_name():
 
 @pytest.mark.parametrize(
     "source",
-    ['part == "vision"', 'specs["lang"]', "spec.part.name in wanted", "part.name != OTHER", "part is DECODE"],
+    [
+        'part == "vision"',
+        'specs["lang"]',
+        "spec.part.name in wanted",
+        "part.name != OTHER",
+        "part is DECODE",
+        'name in ("prefill", "other")',
+        'specs.get("decode")',
+        'getattr(settings, "vision")',
+        '{"prefill": 1}[name]',
+        'match name:\n  case "lang": pass',
+    ],
 )
 def test_each_kind_of_use_is_seen(source):
-    assert uses_of_names(source) == [1]
+    assert len(uses_of_names(source)) == 1
+
+
+@pytest.mark.parametrize("source", ['Part("lang", graph)', 'SECONDS = {"prefill": 1}', "specs[part.name]"])
+def test_a_name_may_be_given_and_carried(source):
+    assert uses_of_names(source) == []
 
 
 @pytest.mark.parametrize("name", PARTS)

@@ -11,7 +11,8 @@ from stages.lib.parts import Part
 from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100.compiler import inputs
 from stages.lib.targets.ai100.compiler.node_precision import NODE_PRECISION, NODE_PRECISION_FLAG
-from stages.lib.targets.ai100.options import Hardware, Settings, sdk_root, sdk_version
+from stages.lib.targets.ai100.device import sdk
+from stages.lib.targets.ai100.options import Hardware, Settings, check_precision, sdk_root, sdk_version
 from stages.lib.targets.compile_options import CompileOptions, VendorCall, VendorOptions
 
 
@@ -25,10 +26,12 @@ class PathFlag:
 
 
 def arguments(part: Part, precision: Precision, hardware: Hardware) -> list[str | PathFlag]:
-    """Return the arguments that follow those which choose the hardware and name the graph."""
+    """Return the arguments that follow `sdk.compilers_for`'s own, and the one that names the graph."""
+    is_bf16 = precision is Precision.BF16
     switches = {
+        f"{sdk.CHIP_FLAG}={hardware.chip}": hardware.chip != sdk.DEFAULT_CHIP,
         "-retained-state": part.graph.keeps_state,
-        "-convert-to-fp16": True,
+        "-convert-to-fp16": not is_bf16,
         "-mxfp6-matmul": precision == Precision.MXFP6,
         f"-aic-num-cores={hardware.num_cores}": True,
         f"-mos={hardware.mos}": hardware.mos is not None,
@@ -41,7 +44,7 @@ def arguments(part: Part, precision: Precision, hardware: Hardware) -> list[str 
         NODE_PRECISION_FLAG: NODE_PRECISION if hardware.has_fp32_nodes else None,
         "-mdp-load-partition-config": inputs.partition_file(hardware),
         "-network-specialization-config": inputs.SPECIALIZATIONS,
-        "-custom-IO-list-file": inputs.CUSTOM_IO,
+        "-custom-IO-list-file": inputs.CUSTOM_IO if hardware.mxint8_kv_cache or not is_bf16 else None,
     }
     return [
         *(flag for flag, wanted in switches.items() if wanted),
@@ -52,6 +55,7 @@ def arguments(part: Part, precision: Precision, hardware: Hardware) -> list[str 
 
 def vendor_call(settings: Settings, options: CompileOptions[Hardware]) -> VendorCall | None:
     """Describe the compiler's call, or return None where there is no SDK and none is named."""
+    check_precision(options.hardware, options.precision)
     if (version := sdk_version(settings)) is None:
         return None
     argv, prepared = ["-m={graph}"], [inputs.GRAPH]

@@ -5,11 +5,13 @@ from pathlib import Path
 
 from stages.lib.ir.interface import RETAINED, Interface
 from stages.lib.ir.program_spec import ProgramSpec
+from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100.compiler.node_precision import write_fp32_nodes
 from stages.lib.targets.ai100.options import Hardware
-from stages.lib.targets.ai100.sampling.ports import LOGITS_GRAPH
 
 GRAPH = "program.onnx"
+HOST_GRAPH = "host.graph"
+"""The program's graph before it gets a sampler or the type bf16, neither of which the host runs."""
 SPECIALIZATIONS = "specializations.json"
 CUSTOM_IO = "custom_io.yaml"
 QPC = "qpc"
@@ -18,8 +20,8 @@ ADAPTER_IDS = "adaptername_to_id.json"
 
 
 def host_graph(folder: Path) -> str:
-    """Return the name of the graph that the host runs. It is the compiler's, without any sampler."""
-    return LOGITS_GRAPH if (folder / LOGITS_GRAPH).is_file() else ProgramSpec.read(folder).graph
+    """Return the name of the graph that the host runs. Most often it is the compiler's."""
+    return HOST_GRAPH if (folder / HOST_GRAPH).is_file() else ProgramSpec.read(folder).graph
 
 
 def write_inputs(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
@@ -37,13 +39,20 @@ def _specializations(spec: ProgramSpec) -> str:
 
 
 def _custom_io(spec: ProgramSpec, hardware: Hardware) -> str:
+    """The file has no word for bf16. Such a port has that type in the graph, and is not listed."""
     caches = {port.name for port in spec.interface.states if port.holds_keys_or_values}
+    listed = {}
+    for name in narrow_ports(spec):
+        if hardware.mxint8_kv_cache and name.removesuffix(RETAINED) in caches:
+            listed[name] = "mxint8"
+        elif spec.precision is not Precision.BF16:
+            listed[name] = "float16"
+    return "".join(f" - IOName: {name}\n   Precision: {precision}\n\n" for name, precision in listed.items())
 
-    def precision(name: str) -> str:
-        return "mxint8" if hardware.mxint8_kv_cache and name.removesuffix(RETAINED) in caches else "float16"
 
-    names = (_retained_ports if spec.part.graph.keeps_state else _float_ports)(spec.interface)
-    return "".join(f" - IOName: {name}\n   Precision: {precision(name)}\n\n" for name in names)
+def narrow_ports(spec: ProgramSpec) -> list[str]:
+    """Return the names of the inputs and outputs that are narrower than float32 on the device."""
+    return (_retained_ports if spec.part.graph.keeps_state else _float_ports)(spec.interface)
 
 
 def _float_ports(interface: Interface) -> list[str]:

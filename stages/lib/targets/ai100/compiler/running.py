@@ -17,8 +17,10 @@ LOG = "compile.log"
 
 def compile_program(out: Path, options: VendorOptions, arguments: list[str], progress: Progress) -> None:
     """Run the compiler, and raise unless it exits with status 0 and has written a binary."""
-    compiler = _installed_compiler(options)
-    command = [str(compiler), *sdk.COMPILERS[compiler.name], *filterfalse(names_no_nodes, arguments)]
+    compiler, able = _installed_compiler(options), sdk.compilers_for(arguments)
+    if compiler.name not in able:
+        raise InputError(f"{compiler} knows no chip but the AI 100. Install an SDK that has qaic-compile.")
+    command = [str(compiler), *able[compiler.name], *filterfalse(names_no_nodes, arguments)]
     with progress.task(f"Compiling with SDK {options.sdk_version}; its log is {out / LOG}"):
         try:
             status = run_guarded(command, out / LOG)

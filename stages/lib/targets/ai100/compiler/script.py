@@ -60,17 +60,18 @@ fi
 
 
 def write_script(out: Path, spec: ProgramSpec, hardware: Hardware) -> None:
+    words = [*map(_shell_word, arguments(spec.part, spec.precision, hardware))]
+    compilers = sdk.compilers_for(words)
     choices = (
         f'if [ -x "$sdk/exec/{name}" ]; then\n  set -- "$sdk/exec/{name}" {shlex.join(first)}'
-        for name, first in sdk.COMPILERS.items()
+        for name, first in compilers.items()
     )
-    words = map(_shell_word, arguments(spec.part, spec.precision, hardware))
     text = TEMPLATE.format(
         part=spec.part.name,
         script=SCRIPT,
         root=sdk.DEFAULT_ROOT,
         choice="\nel".join(choices),
-        names=" or ".join(sdk.COMPILERS),
+        names=" or ".join(compilers),
         arguments="\n".join(f"  {word} \\" for word in words),
         graph=GRAPH,
         node_precision=NODE_PRECISION,

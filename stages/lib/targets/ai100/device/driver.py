@@ -9,9 +9,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from stages.errors import StageError
+from stages.lib.targets.ai100.device.placement import Placement
 from stages.lib.targets.ai100.device.sdk import runtime_folders
 
 TIMEOUT_MS = 60_000
@@ -28,6 +30,8 @@ DTYPES = {
     "INT8_Q_TYPE": "int8",
     "UINT8_Q_TYPE": "uint8",
 }
+_BFLOAT16_TYPE = 11
+"""Some releases of the SDK have no name for this number."""
 
 Shape = tuple[int, ...]
 
@@ -57,10 +61,10 @@ class StartedRun:
 class LoadedProgram:
     """A QPC that has been loaded onto its devices. It can run only while it is active."""
 
-    def __init__(self, qpc: Path, device_ids: Sequence[int], sdk_root: str, partitions: int = 1) -> None:
+    def __init__(self, qpc: Path, device_ids: Sequence[int], sdk_root: str, placement: Placement) -> None:
         self._qaicrt = qaicrt = _import("qaicrt", sdk_root)
         api = _import("QAicApi_pb2", sdk_root)
-        self.device_ids = tuple(device_ids)
+        self.device_ids, self.chip, partitions = tuple(device_ids), placement.chip, placement.partitions
         self._where = f"{qpc} on device {', '.join(map(str, device_ids))}"
         self.runs_in_flight = partitions + 1 if partitions > 1 else 1
         """One run waits before the first partition, so that it never waits for the host."""
@@ -177,6 +181,7 @@ def _describe(api: ModuleType, data: bytes) -> tuple[list[Binding], list[dict[st
     description = api.IoDesc()
     description.ParseFromString(data)
     dtypes = {getattr(api, name): np.dtype(dtype) for name, dtype in DTYPES.items() if hasattr(api, name)}
+    dtypes[getattr(api, "BFLOAT16_TYPE", _BFLOAT16_TYPE)] = np.dtype(ml_dtypes.bfloat16)
     ports = sorted(description.selected_set.bindings, key=lambda port: port.index)
     bindings = []
     for port in ports:

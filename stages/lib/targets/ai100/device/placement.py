@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from stages.errors import InputError
-from stages.lib.targets.ai100.device.sdk import Device
+from stages.lib.targets.ai100.device.sdk import DEFAULT_CHIP, Chip, Device
 from stages.records import Record
 
 
@@ -17,6 +17,7 @@ class Placement(Record):
     num_devices: int
     num_cores: int
     partitions: int = 1
+    chip: Chip = DEFAULT_CHIP
 
     def __str__(self) -> str:
         return f"{self.num_devices} device{'s' * (self.num_devices > 1)} of {self.num_cores} cores"
@@ -29,7 +30,7 @@ class Placement(Record):
         Free devices come first. Then come those that our own programs have `taken`, with which this one can
         take turns, and last those that another process is using.
         """
-        able = [device.id for device in ready if device.cores >= self.num_cores]
+        able = [device.id for device in ready if device.chip == self.chip and device.cores >= self.num_cores]
         if named and (len(named) < self.num_devices or not set(named) <= set(able)):
             raise InputError(
                 f"hw.device_ids names {list(named)}, but the program needs {self}, and the ready devices "

@@ -4,18 +4,24 @@ import os
 import platform
 import re
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Final, Literal
 from xml.etree import ElementTree
 
 from stages.errors import InputError
 
+Chip = Literal["ai100", "ai200"]
+CHIP_NAMES: dict[Chip, str] = {"ai100": "Cloud AI 100", "ai200": "Cloud AI 200"}
+DEFAULT_CHIP: Final = "ai100"
+CHIP_FLAG = "-aic-hw-version"
 DEFAULT_ROOT = "/opt/qti-aic"
 COMPILERS = {
     "qaic-compile": ("-aic-hw", "-aic-hw-version=ai100"),
     "qaic-exec": ("-aic-hw", "-aic-hw-version=2.0", "-compile-only"),
 }
-"""These programs lie under `exec/`, newest first. The flags make each compile for the card."""
+"""These programs lie under `exec/`, newest first. The flags make each compile for the AI 100."""
 QUERY_TIMEOUT_S = 30
 
 
@@ -25,6 +31,13 @@ class Device:
     cores: int
     is_busy: bool = False
     """Whether a program, of this process or another, holds some of its cores."""
+    chip: Chip = DEFAULT_CHIP
+
+
+def compilers_for(arguments: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """Return the compilers that can take these arguments, each with the flags that come first."""
+    names_chip = any(argument.startswith(f"{CHIP_FLAG}=") for argument in arguments)
+    return {"qaic-compile": ("-aic-hw",)} if names_chip else dict(COMPILERS)
 
 
 def find_compiler(root: str) -> Path | None:
@@ -74,9 +87,9 @@ def utility(root: str) -> Path:
     return Path(root) / "tools" / "qaic-util"
 
 
-def ready_devices(root: str) -> tuple[Device, ...]:
-    """Return the AI 100 devices that the driver reports as ready. Without a driver there are none."""
-    return parse_devices(device_listing(root) or "")
+def ready_devices(root: str, chip: Chip) -> tuple[Device, ...]:
+    """Return the devices of this chip that the driver reports as ready. Without a driver, none are."""
+    return tuple(device for device in parse_devices(device_listing(root) or "") if device.chip == chip)
 
 
 def device_listing(root: str) -> str | None:
@@ -106,10 +119,11 @@ def device_blocks(listing: str) -> dict[int, str]:
 
 
 def parse_devices(listing: str) -> tuple[Device, ...]:
-    """Return the ready AI 100 devices in the listing."""
+    """Return the ready devices in the listing."""
     devices = []
     for number, block in device_blocks(listing).items():
         cores, free = (re.search(rf"Nsp {name}:\s*([0-9]{{1,9}})", block) for name in ("Total", "Free"))
-        if cores and re.search(r"^\s*Status:\s*Ready\b", block, re.MULTILINE) and "AIC200" not in block:
-            devices.append(Device(number, int(cores[1]), is_busy=bool(free and int(free[1]) < int(cores[1]))))
+        if cores and re.search(r"^\s*Status:\s*Ready\b", block, re.MULTILINE):
+            is_busy = bool(free and int(free[1]) < int(cores[1]))
+            devices.append(Device(number, int(cores[1]), is_busy, "ai200" if "AIC200" in block else "ai100"))
     return tuple(devices)

@@ -103,11 +103,12 @@ def _cards(settings: Settings, listing: str | None, *, may_open: bool) -> Check:
         remedy = "If one is fitted, see that `lspci` lists it and that the kernel module qaic is loaded."
         return Check("Cards", "warning", "The driver sees no card, so programs run on the CPU.", remedy)
     if unusable := sorted(blocks.keys() - {device.id for device in ready}):
-        finding = f"QID {_listed(unusable)} is no ready AI 100."
-        remedy = (
-            "`qaic-util -q` gives its status. A card takes a while after a start; an AI 200 is not supported."
-        )
+        finding = f"QID {_listed(unusable)} is not ready."
+        remedy = "`qaic-util -q` gives its status. A card takes a while after a start."
         return Check("Cards", "warning" if ready else "failed", finding, remedy)
+    if others := [device for device in ready if device.chip != settings.chip]:
+        finding = f"QID {_listed([device.id for device in others])} is a {sdk.CHIP_NAMES[others[0].chip]}."
+        return Check("Cards", "warning", finding, f"To use it, give hw={others[0].chip}, here and in builds.")
     cores = min(device.cores for device in ready)
     found = f"QID {_listed([device.id for device in ready])} is ready, with {cores} cores."
     if cores < settings.num_cores:

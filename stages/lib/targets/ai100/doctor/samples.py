@@ -4,6 +4,7 @@ The first sample is the plainest program. Each later one adds a single form to i
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from stages.lib.ir.program_spec import Shapes
 from stages.lib.parts import Part
@@ -35,6 +36,10 @@ class Sample:
     """How far the card's results may be from the host's, as a share of the largest."""
 
 
+def _in_bf16(form: str, **fields: Any) -> Sample:
+    return Sample(f"{form} in bf16", "precision=fp16", precision=Precision.BF16, tolerance=0.08, **fields)
+
+
 SAMPLES = (
     Sample("a decoder layer with its cache", None),
     Sample("a norm of activations of 30,000", "the norms' names in hw.fp32_nodes", tiny_graphs.large_norm),
@@ -55,6 +60,7 @@ SAMPLES = (
     Sample(
         "attention in blocks", "hw.attention_block_size=0", hardware=replace(_PLAIN, attention_block_size=64)
     ),
+    Sample("heads in blocks", "hw.head_block_size=null", hardware=replace(_PLAIN, head_block_size=1)),
     Sample("state of a window's length", "hw.retain_full_kv=true", window=tiny_graphs.WINDOW),
     Sample("gathered experts", "hw.experts=dense", tiny_graphs.experts),
     Sample("dense experts", "hw.experts=gathered", tiny_graphs.experts, replace(_PLAIN, experts="dense")),
@@ -95,4 +101,11 @@ SAMPLES = (
         tiny_graphs.delta_net,
         replace(_PIPELINE, sub_functions=True),
     ),
+    _in_bf16("a decoder layer"),
+    _in_bf16("experts", mixer=tiny_graphs.experts),
+    _in_bf16("the delta rule with guesses", mixer=tiny_graphs.delta_net, part=tiny_graphs.GUESSING),
+    _in_bf16("the MXINT8 cache", hardware=replace(_PLAIN, mxint8_kv_cache=True)),
+    _in_bf16("sampling on the card", hardware=replace(_PLAIN, sampler="guided"), shapes=_SLOTS),
+    _in_bf16("images among the tokens", has_images=True),
+    _in_bf16("a vision tower", shapes=None, part=tiny_graphs.TOWER, has_images=True),
 )

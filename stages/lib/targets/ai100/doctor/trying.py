@@ -22,6 +22,7 @@ from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Span, image_span
 from stages.lib.runtime.vision.tower import encode_image
+from stages.lib.targets import find_target
 from stages.lib.targets.ai100.compiler import arguments, inputs
 from stages.lib.targets.ai100.compiler.node_precision import write_fp32_nodes
 from stages.lib.targets.ai100.compiler.running import compile_program
@@ -51,8 +52,9 @@ def try_forms(settings: Settings, scratch: Path, devices: Sequence[Device]) -> I
     cores = min([settings.num_cores, *(device.cores for device in devices)])
     if settings.device_ids:
         devices = [device for device in devices if device.id in settings.device_ids]
-    for number, sample in enumerate(SAMPLES):
-        own = replace(sample, hardware=replace(sample.hardware, num_cores=cores))
+    offered = find_target(settings.target).precisions_for(settings)
+    for number, sample in enumerate(sample for sample in SAMPLES if sample.precision in offered):
+        own = replace(sample, hardware=replace(sample.hardware, chip=settings.chip, num_cores=cores))
         yield (check := _try(own, settings, scratch / f"sample{number}" / "program", devices))
         if check.status == "failed" and not number:
             return
@@ -69,15 +71,16 @@ def _try(sample: Sample, settings: Settings, folder: Path, devices: Sequence[Dev
         _compile(settings, write_program(sample, folder), folder)
     except BuildError as error:
         return failure("It does not compile.", str(error))
-    if not (ids := Placement.read(folder).choose(devices, (), ())):
-        return Check(name, "ok", f"It compiles. It was not run, which takes {Placement.read(folder)}.")
+    placement = Placement.read(folder)
+    if not (ids := placement.choose(devices, (), ())):
+        return Check(name, "ok", f"It compiles. It was not run, which takes {placement}.")
     spec = ProgramSpec.read(folder)
     expected = results(
         spec, HostSession(folder, RunOptions(), (folder / inputs.host_graph(folder)).read_bytes())
     )
     # The SDK's runtime raises what it likes, and the report must still be written.
     try:
-        program = LoadedProgram(folder / inputs.QPC, ids, sdk_root(settings), sample.hardware.partitions)
+        program = LoadedProgram(folder / inputs.QPC, ids, sdk_root(settings), placement)
         actual = results(spec, card_session(program, spec))
     except Exception as error:
         return failure("It compiles, but does not run on the card.", str(error))

@@ -13,8 +13,8 @@ SHORT_CONTEXT = 4096
 """Up to this length the cache is read whole, as in nearly all of QEfficient's examples."""
 MAX_LENGTHS = 5
 """Each length adds a specialization of prefill and one of decode, which take time to compile."""
-BLOCK_BYTES = 6 * 2**20
-"""A core has 8 MB of fast memory. The rest is left for what a block is multiplied with."""
+BLOCK_BYTES = {"ai100": 6 * 2**20, "ai200": 12 * 2**20}
+"""This is three quarters of a core's fast memory. The rest is left for what a block is multiplied with."""
 BLOCK_SIZES = tuple(2**power for power in range(7, 15))
 MAX_BLOCKS = 64
 """Blocks are unrolled, at about 25 nodes each in every layer. More or smaller ones would swamp the graph."""
@@ -30,7 +30,7 @@ def choose_context(facts: ModelFacts, options: CompileOptions[Hardware]) -> Cont
     block = hardware.attention_block_size
     if block is None and shapes.ctx_len > SHORT_CONTEXT:
         shortest = min(-(-shapes.ctx_len // MAX_BLOCKS), BLOCK_SIZES[-1])
-        block = max(fitting_block(facts, shapes, options.part, copies), shortest)
+        block = max(fitting_block(facts, shapes, options.part, hardware, copies), shortest)
     longest_state = shapes.ctx_len if layout.heads else 0  # A model of Mamba layers alone has no cache.
     if (
         facts.sliding_window
@@ -44,6 +44,7 @@ def choose_context(facts: ModelFacts, options: CompileOptions[Hardware]) -> Cont
     return ContextForms(
         comp_ctx_lengths=lengths if longest_state == shapes.ctx_len else (),
         attention_block=block if block and block < longest_state else None,
+        head_block=hardware.head_block_size,
         window_states=not hardware.retain_full_kv,
         kv_copies=copies,
         tag=hardware.state_tag,
@@ -68,15 +69,16 @@ def kv_copies(heads: int, kv_heads: int, devices: int) -> int:
     return next((n for n in factors if devices % (kv_heads * n) == 0 == heads % (kv_heads * n)), 1)
 
 
-def fitting_block(facts: ModelFacts, shapes: Shapes, part: Part, copies: int) -> int:
+def fitting_block(facts: ModelFacts, shapes: Shapes, part: Part, hardware: Hardware, copies: int) -> int:
     """Return the longest block whose scores, mask, keys and values each fit a core's fast memory."""
     layout = facts.layout
     prefill = (1 if shapes.full_batch_size else shapes.batch_size, shapes.prefill_seq_len)
     runs = [prefill] * part.prefills + [(shapes.rows, 1 + part.guesses)] * part.decodes
-    score = max(layout.heads * _FP16_BYTES, _INDEX_BYTES)
+    score = max(min(layout.heads, hardware.head_block_size or layout.heads) * _FP16_BYTES, _INDEX_BYTES)
     vector = layout.kv_heads * copies * max(layout.head_width * _FP16_BYTES, 3 * _INDEX_BYTES)
     per_position = max(rows * max(tokens * score, vector) for rows, tokens in runs)
-    return max((size for size in BLOCK_SIZES if size * per_position <= BLOCK_BYTES), default=BLOCK_SIZES[0])
+    room = BLOCK_BYTES[hardware.chip]
+    return max((size for size in BLOCK_SIZES if size * per_position <= room), default=BLOCK_SIZES[0])
 
 
 def context_notes(context: ContextForms, facts: ModelFacts, part: Part) -> Iterator[str]:

@@ -11,6 +11,7 @@ from stages.errors import InputError, StageError
 from stages.lib.ir.interface import RETAINED
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.states import STATES
+from stages.lib.quantize.precision import Precision
 from stages.lib.targets.ai100.graph import operators
 from stages.lib.targets.ai100.graph.dataflow import Walk
 from stages.lib.targets.ai100.options import Hardware
@@ -30,7 +31,7 @@ def check_contract(path: Path, spec: ProgramSpec, hardware: Hardware) -> list[st
     if path.stat().st_size > MAX_GRAPH_BYTES:
         raise StageError(f"{path} is over 2 GB, which the compiler cannot parse. Weights belong beside it.")
     model = onnx.load(path, load_external_data=False)
-    walk = Walk(model, inlined=not hardware.sub_functions)
+    walk = Walk(model, inlined=not hardware.sub_functions, in_fp16=spec.precision is not Precision.BF16)
     faults = [*_opsets(model), *_ports(model.graph, spec), *_retained(model.graph), *walk.faults]
     if spec.known_forms_only:
         faults += [

@@ -8,7 +8,14 @@ from typing import Any
 import onnx
 
 from stages.lib.targets.ai100.graph import operators
-from stages.lib.targets.ai100.graph.limits import RULES, KnownValue, Source, tensor_faults, unproven_forms
+from stages.lib.targets.ai100.graph.limits import (
+    FP16_RULES,
+    RULES,
+    KnownValue,
+    Source,
+    tensor_faults,
+    unproven_forms,
+)
 
 ValuesByName = MutableMapping[str, KnownValue]
 ABSENT = KnownValue(Source.CONSTANT)
@@ -20,12 +27,13 @@ _INTEGERS = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 class Walk:
     """Collects `faults`, each of which names its node, and the name of every node's first output."""
 
-    def __init__(self, model: onnx.ModelProto, *, inlined: bool) -> None:
+    def __init__(self, model: onnx.ModelProto, *, inlined: bool, in_fp16: bool) -> None:
         self.faults: dict[str, None] = {}
         self.unproven: dict[str, str] = {}
         """The forms that are not known to compile, each with the first node that has it."""
         self.outputs: set[str] = set()
-        self._inlined = inlined
+        self._inlined, self._in_fp16 = inlined, in_fp16
+        self._rules = RULES | FP16_RULES if in_fp16 else RULES
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self._calls: dict[tuple[Any, ...], list[KnownValue]] = {}
         types = (port.type.tensor_type.elem_type for port in model.graph.input)
@@ -38,7 +46,9 @@ class Walk:
         scope = ChainMap(dict(zip((each.name for each in graph.input), inputs, strict=False)), outer)
         for tensor in graph.initializer:
             scope[tensor.name] = _literal(tensor)
-            self._report(f"Constant {tensor.name!r} in {where}", tensor_faults(tensor))
+            self._report(
+                f"Constant {tensor.name!r} in {where}", tensor_faults(tensor) if self._in_fp16 else ()
+            )
         self._nodes(graph.node, scope, [*graph.input, *graph.value_info, *graph.output], where)
         return [scope.get(each.name, ABSENT) for each in graph.output]
 
@@ -100,8 +110,8 @@ class Walk:
                 yield f"takes its {role} from data, and the compiler needs a constant"
             elif source is Source.ARGUMENT and operators.NOT_FROM_ARGUMENTS.get(op) == index:
                 yield f"takes its {role} from a function's argument, which needs hw.sub_functions=false"
-        if op in RULES:
-            yield from RULES[op](inputs, attributes)
+        if op in self._rules:
+            yield from self._rules[op](inputs, attributes)
 
     def _loop(
         self, body: onnx.GraphProto, inputs: list[KnownValue], scope: ValuesByName, label: str, where: str

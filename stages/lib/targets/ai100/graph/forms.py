@@ -24,6 +24,7 @@ def choose_forms(facts: ModelFacts, options: CompileOptions[Hardware]) -> Forms:
         positions=options.shapes.ctx_len,
         experts=experts,
         context=context,
+        vision_size=options.hardware.vision_size if facts.vision else None,
         known_only=facts.model_type.removesuffix("_text") in KNOWN_FAMILIES,
         notes=(*notes, *context_notes(context, facts, options.part)),
     )

@@ -37,7 +37,7 @@ Rule = Callable[[Sequence[KnownValue], Mapping[str, Any]], Iterator[str]]
 
 def tensor_faults(tensor: onnx.TensorProto) -> Iterator[str]:
     if tensor.data_type == onnx.TensorProto.BFLOAT16:
-        yield "is bfloat16, which the card does not take"
+        yield "is bfloat16, which the card does not take in an fp16 program"
     elif tensor.data_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE) and not tensor.external_data:
         yield from _overflows(onnx.numpy_helper.to_array(tensor))
 
@@ -57,7 +57,7 @@ def _constant(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> It
 
 def _cast(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
     if attributes.get("to") == onnx.TensorProto.BFLOAT16:
-        yield "casts to bfloat16, which the card does not take"
+        yield "casts to bfloat16, which the card does not take in an fp16 program"
 
 
 def _matmul(inputs: Sequence[KnownValue], attributes: Mapping[str, Any]) -> Iterator[str]:
@@ -120,10 +120,9 @@ def unproven_forms(op: str, inputs: Sequence[KnownValue], attributes: Mapping[st
         yield f"a tensor of more than {KNOWN_RANK} axes"
 
 
+FP16_RULES: dict[str, Rule] = {"Cast": _cast, "Constant": _constant, "ConstantOfShape": _constant}
+"""These, and `tensor_faults`, hold for a graph that the compiler converts to fp16."""
 RULES: dict[str, Rule] = {
-    "Cast": _cast,
-    "Constant": _constant,
-    "ConstantOfShape": _constant,
     "Conv": _conv,
     "CumSum": _cumsum,
     "Einsum": _einsum,

@@ -1,6 +1,6 @@
 """Lists the operators that the compiler takes (SDK 1.21), and the inputs that must be constant."""
 
-FP16_MAX = 65504
+FP16_MAX, BF16_MAX = 65504, (2 - 2**-7) * 2**127
 
 STANDARD = frozenset(
     """

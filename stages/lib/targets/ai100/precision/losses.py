@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.layers import LAYERS, layer_calls
-from stages.lib.targets.ai100.precision.simulation import to_fp16
+from stages.lib.targets.ai100.precision.simulation import round_to
 from stages.lib.targets.ai100.precision.values import Values, node_name, only_moves
 from stages.lib.targets.shared.instruments import add_layer_output
 
@@ -23,7 +23,7 @@ MAX_LOSS = 0.01
 """The share of its result that a node may lose. This is twenty times what rounding the result can lose."""
 _MASKED = -(2.0**14)
 """A value below this is taken for a masked score. It would drown the others, so only its overflow counts."""
-_LOSS = "loss"
+_LOSS, _FP16 = "loss", ir.DataType.FLOAT16
 
 
 class Losses:
@@ -70,7 +70,9 @@ class Losses:
         return node is not None and node.op_type != "Constant" and self._would_be_rounded(value)
 
     def _would_be_rounded(self, value: ir.Value | None) -> bool:
-        return value is not None and value in self._values.floats and not self._values.is_fp16_weight(value)
+        return (
+            value is not None and value in self._values.floats and not self._values.is_stored_as(value, _FP16)
+        )
 
     def _makers(self, node: ir.Node) -> Iterator[ir.Node]:
         """Yield the nodes that compute the node's operands, and those that carry them to it."""
@@ -106,7 +108,7 @@ class Losses:
 
 
 def _rounded(op: GraphBuilder, x: ir.Value) -> Any:
-    return op.Where(op.Greater(op.Abs(x), LARGEST), op.Mul(x, np.inf), to_fp16(op, x))
+    return op.Where(op.Greater(op.Abs(x), LARGEST), op.Mul(x, np.inf), round_to(op, x, _FP16))
 
 
 def _error(op: GraphBuilder, actual: ir.Value, exact: ir.Value, weight: ir.Value) -> Any:

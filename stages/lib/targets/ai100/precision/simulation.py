@@ -1,12 +1,12 @@
 """Edits a program's graph so that the host computes as a device is documented to.
 
-The result of each node is rounded to fp16, the weights of products to MXFP6, and what is written to the cache
-to MXINT8. Within a node the host still computes in float32. The compiler may fuse nodes, and its choice of
-MX blocks is not documented, so what comes out is an estimate.
+The result of each node is rounded to fp16 or bf16, the weights of products to MXFP6, and what is written to
+the cache to MXINT8. Within a node the host still computes in float32. The compiler may fuse nodes, and its
+choice of MX blocks is not documented, so what comes out is an estimate.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,9 +22,10 @@ from stages.lib.ir.layers import LAYERS
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.quantize.microscaling import BLOCK, round_to_mxfp6
 from stages.lib.quantize.precision import Precision
-from stages.lib.targets.ai100.compiler.inputs import CUSTOM_IO
+from stages.lib.targets.ai100.compiler.inputs import CUSTOM_IO, narrow_ports
 from stages.lib.targets.ai100.compiler.node_precision import read_fp32_nodes
-from stages.lib.targets.ai100.precision.values import Values, node_name, only_moves
+from stages.lib.targets.ai100.precision.bfloat16 import float32_nodes
+from stages.lib.targets.ai100.precision.values import Edit, Values, edit_input, node_name, only_moves
 
 _INT8_MAX, _INT8_FRACTION_BITS = 127.0, 6
 _LEAST_FP16 = 2.0**-24
@@ -40,16 +41,21 @@ class Arithmetic:
     mxfp6: bool
     fp32_nodes: Collection[str]
     ports: Mapping[str, str]
-    """The precision of each input and output that the custom IO file lists."""
+    """The precision of each input and output that is not float32."""
+    halves: ir.DataType = ir.DataType.FLOAT16
+    """The type that it computes in."""
 
     @classmethod
     def read(cls, prepared: Path) -> Self:
         """Return what the files that the compiler reads ask of it."""
         listed = yaml.safe_load((prepared / CUSTOM_IO).read_bytes()) or []
+        spec = ProgramSpec.read(prepared)
+        ports = dict.fromkeys(narrow_ports(spec), spec.precision.halves)
         return cls(
-            mxfp6=ProgramSpec.read(prepared).precision == Precision.MXFP6,
+            mxfp6=spec.precision == Precision.MXFP6,
             fp32_nodes=frozenset(read_fp32_nodes(prepared)),
-            ports={item["IOName"]: item["Precision"] for item in listed},
+            ports=ports | {item["IOName"]: item["Precision"] for item in listed},
+            halves=ir.DataType[spec.precision.halves.upper()],
         )
 
 
@@ -58,21 +64,24 @@ def simulate(model: ir.Model, arithmetic: Arithmetic, export: Path) -> dict[str,
     values = Values(model)
     weights = _mxfp6_weights(values, export) if arithmetic.mxfp6 else {}
     writes = _mxint8_writes(values, arithmetic.ports)
+    kept = {node for graph in values.graphs for node in graph if node_name(node) in arithmetic.fp32_nodes}
+    if arithmetic.halves == ir.DataType.BFLOAT16:
+        kept |= float32_nodes(values)
     op = GraphBuilder("simulated/")
     for graph in values.graphs:
-        _round_nodes(op, graph, values, arithmetic)
+        _round_nodes(op, graph, values, arithmetic, kept)
     for node, width in writes.items():
-        _edit_input(op, node, len(node.inputs) - 1, partial(to_mxint8, width=width))
+        edit_input(op, node, len(node.inputs) - 1, partial(to_mxint8, width=width))
     # A port keeps its own precision, even if the node that writes it is kept in fp32.
-    for port in list(model.graph.outputs) if arithmetic.fp32_nodes else ():
-        if arithmetic.ports.get(str(port.name)) == "float16":
-            _edit_output(op, port, to_fp16)
+    for port in list(model.graph.outputs) if kept else ():
+        if arithmetic.ports.get(str(port.name)) in ("float16", "bfloat16"):
+            _edit_output(op, port, partial(round_to, dtype=arithmetic.halves))
     return weights
 
 
-def to_fp16(op: GraphBuilder, x: ir.Value) -> ir.Value:
-    """Round float32 values to the nearest that fp16 has. Those beyond its range become infinite."""
-    return op.to_float(op.Cast(x, to=ir.DataType.FLOAT16))
+def round_to(op: GraphBuilder, x: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """Round float32 values to the nearest that the type has. Those beyond its range become infinite."""
+    return op.to_float(op.Cast(x, to=dtype))
 
 
 def to_mxint8(op: GraphBuilder, x: ir.Value, width: int) -> ir.Value:
@@ -86,30 +95,34 @@ def to_mxint8(op: GraphBuilder, x: ir.Value, width: int) -> ir.Value:
     return op.Reshape(op.cut(op.Reshape(rounded, [-1, width + padding]), 1, 0, width), op.Shape(x))
 
 
-def _round_nodes(op: GraphBuilder, graph: ir.Graph, values: Values, arithmetic: Arithmetic) -> None:
-    """Round the operands and results of every node that is not kept in fp32, unless they are fp16 already."""
+def _round_nodes(
+    op: GraphBuilder, graph: ir.Graph, values: Values, arithmetic: Arithmetic, kept: set[ir.Node]
+) -> None:
+    """Round the operands and results of each node that is not `kept` in fp32, unless they are narrow."""
+    narrowed = partial(round_to, dtype=arithmetic.halves)
     wide = {value for value in graph.inputs if not _arrives_narrow(value, values, arithmetic)}
     wide.update(graph.initializers.values())
     rounded: dict[ir.Value, ir.Value] = {}
     for node in list(graph):
         is_constant = node.op_type in ("Constant", "ConstantOfShape")
-        if is_constant or node.domain == LAYERS or node_name(node) in arithmetic.fp32_nodes:
+        if is_constant or node.domain == LAYERS or node in kept:
             wide.update(node.outputs)
             continue
         for index, operand in enumerate(node.inputs if node.op_type != "Shape" else ()):
             if operand in wide and operand in values.floats:
                 if operand not in rounded:
-                    rounded[operand] = _edit_input(op, node, index, to_fp16)
+                    rounded[operand] = edit_input(op, node, index, narrowed)
                 node.replace_input_with(index, rounded[operand])
         for result in node.outputs:
-            if result in values.floats and not only_moves(node) and not values.is_fp16_weight(result):
-                _edit_output(op, result, to_fp16)
+            is_computed = result in values.floats and not only_moves(node)
+            if is_computed and not values.is_stored_as(result, arithmetic.halves):
+                _edit_output(op, result, narrowed)
 
 
 def _arrives_narrow(value: ir.Value, values: Values, arithmetic: Arithmetic) -> bool:
     """Return whether an input is a weight or is retained. Those are too large to round again in each run."""
     is_state = all(f"{origin.name}{RETAINED}" in arithmetic.ports for origin in values.origins(value))
-    return is_state or values.is_fp16_weight(value)
+    return is_state or values.is_stored_as(value, arithmetic.halves)
 
 
 def _mxint8_writes(values: Values, ports: Mapping[str, str]) -> dict[ir.Node, int]:
@@ -148,18 +161,7 @@ def _round_matrices(tensor: ir.ExternalTensor, export: Path) -> np.ndarray:
     return weight.reshape(shape)
 
 
-_Edit = Callable[[GraphBuilder, ir.Value], ir.Value]
-
-
-def _edit_input(op: GraphBuilder, node: ir.Node, index: int, edit: _Edit) -> ir.Value:
-    op, old = op.nested(), node.inputs[index]
-    assert old is not None
-    node.replace_input_with(index, new := edit(op, old))
-    node.prepend(op.nodes)
-    return new
-
-
-def _edit_output(op: GraphBuilder, old: ir.Value, edit: _Edit) -> None:
+def _edit_output(op: GraphBuilder, old: ir.Value, edit: Edit) -> None:
     """Give the edited value to every reader. If it is an output of its graph, it takes over the name."""
     op, node, readers = op.nested(), old.producer(), list(old.uses())
     assert node is not None and node.graph is not None

@@ -1,10 +1,11 @@
 """Tells which values of a program's graph are floats, and where they come from, across the layers' calls."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
+from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.layers import LAYERS, layer_calls
 
 _VIEWS = {"Cast", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
@@ -12,6 +13,8 @@ _MOVES = _VIEWS | {"Concat", "Expand", "Flatten", "GatherElements", "GatherND", 
 _MOVES |= {"ReduceMax", "ScatterND", "Split", "Tile", "TopK", "Transpose", "Where"}
 _NO_FLOATS = {"ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less"}
 _NO_FLOATS |= {"LessOrEqual", "NonZero", "Shape"}
+
+Edit = Callable[[GraphBuilder, ir.Value], ir.Value]
 
 
 def only_moves(node: ir.Node) -> bool:
@@ -22,6 +25,15 @@ def only_moves(node: ir.Node) -> bool:
 def node_name(node: ir.Node) -> str:
     """Return what the compiler's node precision file calls the node."""
     return str(node.outputs[0].name)
+
+
+def edit_input(op: GraphBuilder, node: ir.Node, index: int, edit: Edit) -> ir.Value:
+    """Give the node an edited value in place of one of its operands, and return that value."""
+    op, old = op.nested(), node.inputs[index]
+    assert old is not None
+    node.replace_input_with(index, new := edit(op, old))
+    node.prepend(op.nodes)
+    return new
 
 
 class Values:
@@ -52,9 +64,9 @@ class Values:
         for argument in self._arguments.get(value, ()):
             yield from self.origins(argument)
 
-    def is_fp16_weight(self, value: ir.Value) -> bool:
-        """Return whether the value holds only numbers that the export stores in fp16."""
-        return all(origin.dtype == ir.DataType.FLOAT16 for origin in self.origins(value))
+    def is_stored_as(self, value: ir.Value, dtype: ir.DataType) -> bool:
+        """Return whether the value holds only numbers that the export stores in this type."""
+        return all(origin.dtype == dtype for origin in self.origins(value))
 
     def _find_floats(self, graph: ir.Graph) -> None:
         self._typed.add(graph)

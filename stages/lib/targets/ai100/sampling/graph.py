@@ -1,7 +1,6 @@
 """Appends a sampler to a program's graph, in operators that are known to compile."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from onnx_ir import Value
 from stages.lib.ir.builder import GraphBuilder
 from stages.lib.ir.data_file import DataFile
 from stages.lib.ir.interface import RETAINED
-from stages.lib.ir.lowering import serialised
 from stages.lib.ir.ports import describe
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.scope import GraphOptions, MainScope
@@ -25,18 +23,18 @@ _MASKED = -float(FP16_MAX)
 _FLOAT, _BOOL, _INT32, _INT64 = ir.DataType.FLOAT, ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64
 
 
-def add_sampler(folder: Path, spec: ProgramSpec, *, takes_masks: bool) -> ProgramSpec:
-    """Rewrite the graph that the compiler gets, and return the spec with the ports that it then has.
+def add_sampler(graph: ir.Graph, spec: ProgramSpec, *, max_top_k: int, takes_masks: bool) -> ProgramSpec:
+    """Edit the graph that the compiler gets, and return the spec with the ports that it then has.
 
     The stored spec stays as it is, since a session hides those ports from the runtime.
     """
-    path = folder / spec.graph
-    (folder / ports.LOGITS_GRAPH).write_bytes(path.read_bytes())
-    graph = (model := ir.load(path)).graph
-    before = {value.name for value in (*graph.inputs, *graph.outputs)}
-    _Sampler(graph).append(takes_masks=takes_masks)
-    path.write_bytes(serialised(model))
-    inputs, outputs = (tuple(map(describe, values)) for values in (graph.inputs, graph.outputs))
+    before = {port.name: port for port in (*spec.interface.inputs, *spec.interface.outputs)}
+    _Sampler(graph).append(max_top_k, takes_masks=takes_masks)
+    # Only the spec knows which ports hold state.
+    inputs, outputs = (
+        tuple(before.get(str(value.name)) or describe(value) for value in values)
+        for values in (graph.inputs, graph.outputs)
+    )
     added = [port.name for port in inputs if port.name not in before]
     declared = spec.part.graph
     declared = replace(declared, inputs=(*declared.inputs, *added), outputs=(ports.NEXT_TOKENS,))
@@ -54,7 +52,7 @@ class _Sampler:
         self._buffer = ["full_batch_size" if options.slots else "batch_size", self._vocabulary]
         self._rows = self._op.Unsqueeze(self._op.count(self._op.dim(inputs["input_ids"], 0)), [1])
 
-    def append(self, *, takes_masks: bool) -> None:
+    def append(self, max_top_k: int, *, takes_masks: bool) -> None:
         op = self._op
         given = {
             field: self._input(name, _INT32 if field == "top_k" else _FLOAT, "batch_size", 1)
@@ -68,7 +66,7 @@ class _Sampler:
             scores = op.Where(
                 self._input(ports.MASKS, _BOOL, "batch_size", self._vocabulary), scores, _MASKED
             )
-        count = min(ports.MOST_TOP_K, self._vocabulary)
+        count = min(max_top_k, self._vocabulary)
         random = op.cut(self._input(ports.RANDOM_NUMBERS, _FLOAT, "batch_size", count), 1, 0, 1)
         drawn = _draw(op, scores, count, random, **given)
         token = op.Where(op.Equal(given["temperature"], 0.0), op.ArgMax(scores, axis=1), drawn)

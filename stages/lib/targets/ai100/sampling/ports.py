@@ -25,6 +25,3 @@ KEPT_LOGITS = "kept_logits"
 Only a retained output can be left on the card. So a request that needs logits can have them, and no other
 pays for the transfer.
 """
-MOST_TOP_K = 512
-LOGITS_GRAPH = "logits.graph"
-"""The program's graph without its sampler, which the host runs. It is ONNX."""

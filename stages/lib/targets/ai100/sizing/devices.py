@@ -1,5 +1,6 @@
 """Shares a program's layers out among its partitions, and finds how many devices it needs."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -8,6 +9,7 @@ from itertools import accumulate, pairwise
 from stages.errors import InputError
 from stages.lib.models.facts import ModelFacts
 from stages.lib.quantize.precision import Precision
+from stages.lib.sizes import format_sizes
 from stages.lib.targets.ai100.graph.forms import choose_forms
 from stages.lib.targets.ai100.options import MAX_DEVICES, SLICES, Hardware
 from stages.lib.targets.ai100.partitions import Partition
@@ -17,6 +19,7 @@ from stages.lib.targets.compile_options import CompileOptions
 from stages.lib.targets.sizing import Sizing
 
 Options = CompileOptions[Hardware]
+_HALVES = (Precision.FP16, Precision.BF16)
 
 
 def fitted(facts: ModelFacts, options: Options) -> Hardware:
@@ -74,9 +77,9 @@ def _share_out(facts: ModelFacts, options: Options) -> tuple[Partition, ...]:
     slices, run = options.hardware.slices, runs(facts, options)[0]
     layers = [Partition(index, index + 1, slices) for index in range(facts.layers)]
     sizes = [partition_sizing(facts, options, layer) for layer in layers]
-    room = options.hardware.device_memory_gib * GIB - max(size.activation_bytes for size in sizes)
+    room = (options.hardware.device_memory_gib or math.inf) * GIB - max(s.activation_bytes for s in sizes)
     held = [0, *accumulate(size.weights_bytes + size.state_bytes for size in sizes)]
-    elapsed = [0, *accumulate(run.of(layer).seconds() for layer in layers)]
+    elapsed = [0, *accumulate(run.of(layer).effort() for layer in layers)]
 
     @cache
     def best(start: int, count: int) -> tuple[tuple[float, float], tuple[int, ...]]:
@@ -108,12 +111,13 @@ def check_fit(facts: ModelFacts, options: Options) -> None:
     if needed is None and options.part.holds_sequences:
         most = min(MAX_DEVICES // SLICES[-1], facts.layers)  # More would add no device.
         needed = _fewest(facts, options, _counts(range(1, most + 1)))
-    weights, state = (size / GIB for size in found.on_all_devices)
+    sizes = (sum(found.on_all_devices), *found.on_all_devices, found.weights_bytes + found.state_bytes)
+    whole, weights, state, fullest, room = format_sizes(*sizes, found.capacity_bytes or 0)
     count = f"{needed.num_devices} devices" if needed else "more devices than one program can span"
     raise InputError(
-        f"The {found.part} program needs {weights + state:.1f} GiB ({weights:.1f} of {options.precision} "
-        f"weights, {state:.1f} of state), with {(found.weights_bytes + found.state_bytes) / GIB:.1f} on one "
-        f"device, but {found.devices} x {hardware.device_memory_gib:g} GiB is available. It takes {count}. "
+        f"The {found.part} program needs {whole} ({weights} of {options.precision} "
+        f"weights, {state} of state), with {fullest} on one "
+        f"device, but {found.devices} x {room} is available. It takes {count}. "
         f"Try {', or '.join(_remedies(options, found, needed)) or 'a smaller model'}."
     )
 
@@ -128,7 +132,7 @@ def _remedies(options: Options, found: Sizing, needed: Hardware | None) -> list[
     has_copies = options.forms is not None and options.forms.context.kv_copies > 1
     remedies = {
         devices: needed is not None,
-        "precision=mxfp6": options.shapes is not None and options.precision == Precision.FP16,
+        "precision=mxfp6": options.shapes is not None and options.precision in _HALVES,
         "hw.mxint8_kv_cache=true": has_much_state and not hardware.mxint8_kv_cache,
         "hw.replicate_kv_heads=false": has_much_state and has_copies,
         "a smaller ctx_len or batch, such as ctx_len=auto": has_much_state,

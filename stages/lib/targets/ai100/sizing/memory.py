@@ -4,6 +4,7 @@ from dataclasses import astuple, replace
 
 from stages.lib.models.facts import ModelFacts
 from stages.lib.parts import Part
+from stages.lib.sizes import format_size
 from stages.lib.targets.ai100.options import SLICES, Hardware
 from stages.lib.targets.ai100.partitions import Partition
 from stages.lib.targets.ai100.sizing.work import FP16_BYTES, Run, output_bytes, runs, slot_bytes
@@ -33,7 +34,7 @@ def sizing(facts: ModelFacts, options: CompileOptions[Hardware]) -> Sizing:
         weights_bytes=fullest.weights_bytes,
         state_bytes=fullest.state_bytes,
         activation_bytes=fullest.activation_bytes,
-        capacity_bytes=round(hardware.device_memory_gib * GIB),
+        capacity_bytes=round(hardware.device_memory_gib * GIB) if hardware.device_memory_gib else None,
         prefill=prefill,
         decode=decode,
         guessing=guessing,
@@ -81,6 +82,10 @@ def _stateless_activation_bytes(facts: ModelFacts, options: CompileOptions[Hardw
 
 def _notes(found: Sizing, part: Part, hardware: Hardware) -> tuple[str, ...]:
     notes = [found.guessing.note] if found.guessing else []
+    if hardware.device_memory_gib is None:
+        notes.append("A device's memory is not known, so nothing checks the fit. Give hw.device_memory_gib.")
+    if part.decodes and not hardware.has_rates:
+        notes.append("For a ceiling on tokens/s, give the card's hw.core_tflops and hw.device_gb_per_s.")
     if part.speculation == "mtp" and hardware.num_cores == hardware.cores_per_device:
         notes.append(
             "The model takes every core of its devices, so its draft head needs a further device. To run "
@@ -97,11 +102,11 @@ def _notes(found: Sizing, part: Part, hardware: Hardware) -> tuple[str, ...]:
             f"The SDK's guide slices a program over 2, 4, 8 or 16 devices. If the compiler refuses "
             f"{hardware.slices}, give hw.num_devices={usual}."
         )
-    if not found.fits and found.holds_weights_and_state:
+    if found.capacity_bytes and not found.fits and found.holds_weights_and_state:
         most = max([found.total_bytes, *(partition.total_bytes for partition in found.partitions)])
         notes.append(
             f"With its activations, the {found.part} program is calculated to need "
-            f"{most / GIB:.1f} GiB of each device's {hardware.device_memory_gib:g}, so it may "
+            f"{format_size(most)} of each device's {format_size(found.capacity_bytes, most)}, so it may "
             "not compile. Try hw.num_devices=auto, or a smaller prefill_seq_len."
         )
     return tuple(notes)

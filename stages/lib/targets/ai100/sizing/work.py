@@ -12,8 +12,6 @@ from stages.lib.targets.shared.expert_work import expert_work
 from stages.lib.targets.sizing import RunWork
 
 FP16_BYTES, FP32_BYTES, MXINT8_BYTES = 2, 4, 33 / 32
-BYTES_PER_S = 137e9
-"""The documented rate at which one device reads its memory."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +34,19 @@ class Run:
             gives_logits=partition.stop == self.facts.layers,
         )
 
-    def seconds(self, length: int | None = None) -> float:
-        """Return the least time that it takes on one partition. By default the context is full."""
-        hardware, length = self.options.hardware, length or self._read_lengths()[-1]
+    def seconds(self, length: int) -> float:
+        """Return the least time that it takes on one partition, whose rates must be known."""
+        hardware = self.options.hardware
+        assert hardware.core_tflops and hardware.device_gb_per_s
         computing = self._flops(length) / (hardware.num_cores * hardware.core_tflops * 1e12)
-        return max(computing, self._bytes_read(length) / BYTES_PER_S) / hardware.num_devices
+        return (
+            max(computing, self._bytes_read(length) / hardware.device_gb_per_s / 1e9) / hardware.num_devices
+        )
+
+    def effort(self) -> float:
+        """Return what partitions are balanced by: the time at a full context, or else the operations."""
+        length = self._read_lengths()[-1]
+        return self.seconds(length) if self.options.hardware.has_rates else self._flops(length)
 
     @property
     def tokens(self) -> int:
@@ -62,11 +68,12 @@ class Run:
         length = self._read_lengths()[-1]
         block = -(-length // context.blocks(length))
         cached = layout.kv_heads * context.kv_copies * layout.head_width
+        heads = min(layout.heads, context.head_block or layout.heads)
         reads, rows = self._expert_work()
         fetched = 0 if self._forms.experts.name == "dense" else reads * layout.hidden * layout.expert_width
         steps = (
             3 * self.tokens * layout.widest_product * FP16_BYTES,
-            2 * block * (self.tokens * layout.heads + self.rows * cached) * FP16_BYTES,
+            2 * block * (self.tokens * heads + self.rows * cached) * FP16_BYTES,
             rows * (layout.hidden + 2 * layout.expert_width) * FP16_BYTES + fetched * self._fetched_bytes,
             self._logit_rows * self.facts.vocab_size * FP32_BYTES * self.gives_logits,
         )
@@ -121,8 +128,10 @@ class Run:
         weights += output * output_bytes(self.options.precision)
         return round(weights + self.rows * slot_bytes(self.facts, self.options, length))
 
-    def _ceiling(self, length: int) -> float:
+    def _ceiling(self, length: int) -> float | None:
         """A prompt's chunks keep all partitions busy. A decode step passes through them one by one."""
+        if not self.options.hardware.has_rates:
+            return None
         times = [run.seconds(length) for run in [*map(self.of, self.options.hardware.layout)] or [self]]
         return self.tokens / (max(times) if self.seq_len > self._forms.context.longest_step else sum(times))
 

@@ -25,7 +25,7 @@ def at_static_shapes(folder, spec, symbols):
     return onnx.inliner.inline_local_functions(model).SerializeToString()
 
 
-def feeds_for(spec, symbols):
+def feeds_for(spec, symbols, vocabulary=400):
     """Return a chunk that continues a sequence, with padding and image tokens, over random state."""
     random = np.random.default_rng(0)
     feeds = {}
@@ -33,7 +33,9 @@ def feeds_for(spec, symbols):
         shape = port.sized(symbols)
         is_float = port.dtype.startswith("float")
         feeds[port.name] = (random.normal(0, 0.3, shape) if is_float else np.zeros(shape)).astype(port.dtype)
-    feeds["input_ids"][:] = random.integers(20, 400, feeds["input_ids"].shape)
+    if spec.part.graph.is_tower:
+        return feeds
+    feeds["input_ids"][:] = random.integers(20, vocabulary, feeds["input_ids"].shape)
     feeds["position_ids"][:] = 5 + np.arange(symbols["seq_len"])
     feeds["position_ids"][..., max(1, symbols["seq_len"] - 3) :] = -1
     for name in (name for name in feeds if "_length." in name):  # Two pending tokens stay.
@@ -45,18 +47,31 @@ def feeds_for(spec, symbols):
     return feeds
 
 
-def run_on_both(graph, feeds):
-    """Return OpenVINO's outputs, ONNX Runtime's, and the most axes that OpenVINO found a tensor to have."""
+def compiled(graph):
+    """Return a function that runs the graph on OpenVINO, and the most axes that it found a tensor to have."""
     core = openvino.Core()
     model = core.read_model(graph)
     assert not model.is_dynamic()
     rank = max(
         output.partial_shape.rank.get_length() for node in model.get_ops() for output in node.outputs()
     )
+    ports = openvino.preprocess.PrePostProcessor(model)
+    for side, own in ((ports.input, model.inputs), (ports.output, model.outputs)):
+        for index in (index for index, port in enumerate(own) if port.element_type == openvino.Type.bf16):
+            side(index).tensor().set_element_type(openvino.Type.f32)
     exact = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-    compiled = core.compile_model(model, "CPU", exact | {"INFERENCE_NUM_THREADS": 1})
+    program = core.compile_model(ports.build(), "CPU", exact | {"INFERENCE_NUM_THREADS": 1})
+
+    def run(feeds):
+        return program([feeds[min(port.names & feeds.keys())] for port in program.inputs]).to_tuple()
+
+    return run, rank
+
+
+def run_on_both(graph, feeds):
+    """Return OpenVINO's outputs, ONNX Runtime's, and the most axes of any tensor."""
+    run, rank = compiled(graph)
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
-    theirs = compiled([feeds[min(port.names & feeds.keys())] for port in compiled.inputs])
-    return theirs.to_tuple(), ort.InferenceSession(graph, options).run(None, feeds), rank
+    return run(feeds), ort.InferenceSession(graph, options).run(None, feeds), rank

@@ -70,3 +70,28 @@ def test_a_plan_says_which_form_suits_256_experts(cli, tmp_path, overrides, form
     assert ran.status == 0, ran.stderr
     notes = [note for note in ran.json["builds"][0]["notes"] if "experts are" in note]
     assert all(f"experts are {form}" in note for form, note in zip(forms, notes, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("model", "most"),
+    [
+        ("llama", 1),
+        *(pytest.param(m, n, marks=pytest.mark.exhaustive) for m in ("gpt_oss", "gemma2") for n in (1, 3)),
+    ],
+)
+def test_attention_by_blocks_of_heads_gives_transformers_logits(build, model, most):
+    shapes = ("hw=ai100", "prefill_seq_len=16", "ctx_len=256", "model.layers=1")
+    plain, cut = (build(f"model={model}", *shapes, *more) for more in ([], [f"hw.head_block_size={most}"]))
+    graphs = [(each.step("compile").path / "program.onnx").read_bytes() for each in (plain, cut)]
+    assert cut.validation["ok"] and graphs[1].count(b"MatMul") > graphs[0].count(b"MatMul")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("size", "is_limited"), [(5, True), (100, False)])
+def test_the_language_program_holds_as_many_features_as_are_asked_for(build, size, is_limited):
+    shapes = ("hw=ai100", "prefill_seq_len=32", "ctx_len=384", "image_sizes=[[128,192]]", "model.layers=2")
+    built = build("model=qwen3_vl_moe", *shapes, f"hw.vision_size={size}")
+    folder = built.step("compile", "lang").path
+    variants = json.loads((folder / "specializations.json").read_text())["specializations"]
+    assert built.validation["ok"] and {each["vision_size"] for each in variants} == {str(size)}
+    assert ("limit_mm_per_prompt" in (folder / "vllm.json").read_text()) == is_limited

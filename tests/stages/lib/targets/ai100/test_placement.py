@@ -35,6 +35,7 @@ QID 10
         (Placement(2, 16), (), (), (0, 10)),
         (Placement(3, 14), (), (), (0, 2, 10)),
         (Placement(3, 16), (), (), ()),
+        (Placement(1, 4, chip="ai200"), (), (), (3,)),
     ],
 )
 def test_a_program_goes_to_ready_devices_with_enough_cores(placement, named, taken, chosen):

@@ -85,6 +85,15 @@ def test_greedy_tokens_are_the_hosts_with_penalties_bans_and_a_grammar(load, mod
         assert two_turns(program) == (expected, on_host)
 
 
+def test_a_larger_top_k_than_the_card_takes_is_drawn_on_the_host_and_the_cache_stays_mxint8(load):
+    with load("dense", *GUIDED, "hw.max_top_k=8", "hw.mxint8_kv_cache=true") as program:
+        for top_k, fetched in ((8, 1), (9, 7)):
+            program.generate([[5]], max_new_tokens=6, ignore_stop=True, temperature=1, top_k=top_k)
+            assert crossings(ports.KEPT_LOGITS) == fetched
+        (files,) = program.bundle.programs.values()
+        assert "past_key.0\n   Precision: mxint8" in (files.folder / "custom_io.yaml").read_text()
+
+
 def test_logits_and_buffers_cross_the_bus_once_for_a_request(load):
     with load("dense", *GUIDED) as program:
         program.generate(

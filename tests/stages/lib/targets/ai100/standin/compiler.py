@@ -6,9 +6,11 @@ import re
 import subprocess
 import sys
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import onnx
+import onnx.inliner
 import yaml
 
 SWITCHES = """aic-hw convert-to-fp16 mxfp6-matmul aic-enable-depth-first retained-state allow-mxint8-mdp-io
@@ -16,8 +18,9 @@ SWITCHES = """aic-hw convert-to-fp16 mxfp6-matmul aic-enable-depth-first retaine
 VALUED = """m model aic-hw-version aic-num-cores mos mdts-mos ols aic-depth-first-mem compile-threads
     network-specialization-config custom-IO-list-file mdp-load-partition-config node-precision-info
     aic-binary-dir"""
+BF16 = onnx.TensorProto.BFLOAT16
 TYPES = {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.INT64: "int64"}
-TYPES |= {onnx.TensorProto.INT32: "int32", onnx.TensorProto.BOOL: "bool"}
+TYPES |= {onnx.TensorProto.INT32: "int32", onnx.TensorProto.BOOL: "bool", BF16: "bfloat16"}
 
 
 def require(condition, message):
@@ -34,7 +37,8 @@ def parse(name, arguments):
         require(flag[1:] in (VALUED.split() if equals else switches), f"Invalid option {flag}.")
         require(flag[0] == "-" and flag[1:] not in options, f"Invalid option {flag}.")
         options[flag[1:]] = value
-    require(options["aic-hw-version"] == ("2.0" if name == "qaic-exec" else "ai100"), "Invalid hw version.")
+    chips = ["2.0"] if name == "qaic-exec" else ["ai100", "ai200"]
+    require(options["aic-hw-version"] in chips, "Invalid hw version.")
     require(name != "qaic-exec" or "compile-only" in options, "No device to run on.")
     require(1 <= int(options.get("mos", 1)) <= int(options["aic-num-cores"]) <= 16, "Invalid core count.")
     require(not Path(options["aic-binary-dir"]).exists(), "The binary directory exists.")
@@ -100,7 +104,8 @@ def check_node_lists(lists, model, options):
 
 
 def describe_ports(graph, options, variants):
-    listed = yaml.safe_load(Path(options["custom-IO-list-file"]).read_text())
+    path = options.get("custom-IO-list-file")
+    listed = yaml.safe_load(Path(path).read_text()) if path else []
     precisions = {item["IOName"]: item["Precision"] for item in listed}
     ports = {}
     for direction, values in (("input", graph.input), ("output", graph.output)):
@@ -113,7 +118,7 @@ def describe_ports(graph, options, variants):
                 )
             dtype = precisions.pop(value.name, None)
             require(dtype in (None, "float16", "mxint8"), f"Invalid precision {dtype}")
-            require(dtype is None or tensor.elem_type == onnx.TensorProto.FLOAT, f"{value.name} is no float")
+            require(dtype is None or "float" in TYPES[tensor.elem_type], f"{value.name} is no float")
             shapes = [[each.get(dim, dim) for dim in dims] for each in variants]
             ports[value.name] = {
                 "dir": direction,
@@ -127,6 +132,31 @@ def describe_ports(graph, options, variants):
             require((port["dtype"], port["shapes"]) == (twin["dtype"], twin["shapes"]), f"{name} differs")
             port["retained"] = twin["retained"] = True
     return ports
+
+
+def widened(model):
+    """Return a graph of bf16 as one that ONNX Runtime runs: in float32, with each bf16 result rounded."""
+    model = onnx.inliner.inline_local_functions(model)
+    graph = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph
+    typed = (*graph.input, *graph.value_info, *graph.output)
+    narrow = {value.name for value in typed if value.type.tensor_type.elem_type == BF16}
+    cast = partial(onnx.helper.make_node, "Cast")
+    weights = [tensor for tensor in model.graph.initializer if tensor.data_type == BF16]
+    nodes = [cast([f"{tensor.name}'"], [tensor.name], to=onnx.TensorProto.FLOAT) for tensor in weights]
+    for tensor in weights:
+        tensor.name += "'"
+    for node in graph.node:
+        nodes.append(node)
+        for index, name in enumerate(node.output):
+            if name in narrow:
+                node.output[index] = f"{name}'"
+                nodes.append(cast([f"{name}'"], [f"{name}''"], to=BF16))
+                nodes.append(cast([f"{name}''"], [name], to=onnx.TensorProto.FLOAT))
+    for port in (port for port in (*model.graph.input, *model.graph.output) if port.name in narrow):
+        port.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    del model.graph.node[:], model.graph.value_info[:]
+    model.graph.node.extend(nodes)
+    return model.SerializeToString()
 
 
 def main(root, name, *arguments):
@@ -153,10 +183,14 @@ def main(root, name, *arguments):
         outputs = {node.output[0] for each in (model.graph, *model.functions) for node in each.node}
         names = yaml.safe_load(Path(options["node-precision-info"]).read_text())["FP32NodeInstanceNames"]
         require(set(names) <= outputs, "Unknown node in the precision file.")
+    is_bf16 = any(tensor.data_type == BF16 for tensor in model.graph.initializer)
+    require(not is_bf16 or options["aic-hw-version"] == "ai200", "This chip has no bfloat16.")
+    require(is_bf16 != ("convert-to-fp16" in options), "The graph must be bfloat16, or be converted to fp16.")
     variants = read_specializations(options["network-specialization-config"])
     program = {
         "ports": describe_ports(model.graph, options, variants),
         "devices": count_devices(options, model),
+        "chip": options["aic-hw-version"].replace("2.0", "ai100"),
         "cores": int(options["aic-num-cores"]),
         "partial": behaviour != "no partial buffers",
     }
@@ -173,7 +207,7 @@ def main(root, name, *arguments):
     elif behaviour != "no binary":
         with zipfile.ZipFile(binary, "w") as archive:
             archive.writestr(zipfile.ZipInfo("program.json"), json.dumps(program))
-            archive.writestr(zipfile.ZipInfo("model.onnx"), path.read_bytes())
+            archive.writestr(zipfile.ZipInfo("model.onnx"), widened(model) if is_bf16 else path.read_bytes())
             for each in sorted(weights):
                 archive.writestr(zipfile.ZipInfo(each), (path.parent / each).read_bytes())
         print(f"Generated binary is present at {binary.parent}")

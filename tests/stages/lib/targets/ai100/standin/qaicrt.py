@@ -7,13 +7,14 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnxruntime
 
 ROOT = Path(__file__).parents[3]
 SUFFIX = "_RetainedState"
 TYPES = {"float32": (0, "float32"), "float16": (1, "float16"), "int64": (7, "int64"), "mxint8": (8, "int8")}
-TYPES |= {"int32": (6, "int32"), "bool": (8, "int8")}
+TYPES |= {"int32": (6, "int32"), "bool": (8, "int8"), "bfloat16": (11, ml_dtypes.bfloat16)}
 BLOCK = 32
 
 active = []
@@ -57,7 +58,7 @@ class QAicQueueProperties:
 class Context:
     def __init__(self, ids):
         assert isinstance(ids, QIDList)
-        self.cores = json.loads((ROOT / "cards.json").read_text())
+        self.chip, self.cores = json.loads((ROOT / "cards.json").read_text())
         if not set(ids) <= set(range(len(self.cores))):
             raise RuntimeError("Invalid device")
         self.ids = list(ids)
@@ -152,7 +153,7 @@ class Program:
         self.context, self.qpc, self.graph, self.waiting = context, qpc, None, []
 
     def load(self):
-        if len(self.ids) != self.qpc.program["devices"]:
+        if len(self.ids) != self.qpc.program["devices"] or self.context.chip != self.qpc.program["chip"]:
             return QStatus.QS_ERROR
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3

@@ -27,10 +27,11 @@ class StandInSdk:
             xml = f"<versions><ci_build><base_version>{version}</base_version></ci_build></versions>"
             self._write(f"versions/{side}.xml", xml)
 
-    def plug_in(self, devices=1, cores=16):
-        blocks = (f"QID {n}\n\tStatus:Ready\n\tNsp Total:{cores}\n\tMDP+\n" for n in range(devices))
+    def plug_in(self, devices=1, cores=16, chip="ai100"):
+        about = f"\tStatus:Ready\n\tNsp Total:{cores}\n\tNSP IMAGE_VARIANT:AIC{chip[2:]}\n\tMDP+\n"
+        blocks = (f"QID {n}\n{about}" for n in range(devices))
         self._write("tools/qaic-util", f"#!/bin/sh\ncat <<END\n{''.join(blocks)}END\n")
-        self._write("cards.json", json.dumps([cores] * devices))
+        self._write("cards.json", json.dumps([chip, [cores] * devices]))
 
     def lock_cards(self):
         """List the cards as a user outside the group qaic sees them."""

@@ -1,0 +1,1 @@
+"""Translates the keywords of a call of QEfficient's `compile(...)` into overrides."""
