@@ -8,6 +8,7 @@ import gc
 import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from benchmarks.bandwidth import bandwidth, limit
 from benchmarks.contenders import PROMPT_TOKENS, ours, scratch, seeded
 from benchmarks.figures import Figure, run_suite
 from benchmarks.runners import Ours, Speed, Transformers
+from benchmarks.suites import release
 from stages.errors import BuildError
 from stages.lib.runtime.options import RunOptions
 from stages.lib.targets.gpu.adapter import Adapter
@@ -66,6 +68,18 @@ TINY = QWEN3_5_35B_A3B | {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
 }
+ROUTED = TINY | {
+    "vocab_size": 5120,
+    "hidden_size": 512,
+    "head_dim": 128,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "num_experts": 64,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+}
+ROUTED_PROMPT = 256
 
 
 def gpu_tiny() -> Iterator[Figure]:
@@ -80,6 +94,19 @@ def gpu_dense() -> Iterator[Figure]:
 def gpu_mixture() -> Iterator[Figure]:
     """Measure a large mixture, for which transformers needs a card of 80 GB."""
     yield from compare("Qwen3.5-35B-A3B's shape", QWEN3_5_35B_A3B, at_least=15)
+
+
+def gpu_release() -> Iterator[Figure]:
+    """Measure a small mixture with 4 of 64 experts beside the last release. A software adapter will do."""
+    work = f"A mixture with 4 of 64 experts, int4, on {usable_adapter(RunOptions())}"
+    with scratch() as folder:
+        (folder / "config.json").write_text(json.dumps({**ROUTED, "dtype": "bfloat16"}))
+        overrides = "hw=gpu", f"prefill_seq_len={ROUTED_PROMPT}"
+        with seeded(folder) as checkpoint, release.both(checkpoint, 1, 512, *overrides) as race:
+            race(1, "alone", ROUTED_PROMPT, 3)  # This compiles the shaders.
+            results = race(REPEATS, "alone", ROUTED_PROMPT, 9)
+    yield release.figure(f"{work}: prefill", "tokens/s", results, itemgetter("prefill"), at_least=4)
+    yield release.figure(f"{work}: decode", "tokens/s", results, itemgetter("decode"))
 
 
 def compare(name: str, config: Mapping[str, Any], at_least: float | None = None) -> Iterator[Figure]:
@@ -129,6 +156,6 @@ def release_torch_memory(device: str) -> None:
 
 if __name__ == "__main__":
     try:
-        run_suite(gpu_tiny, gpu_dense, gpu_mixture)
+        run_suite(gpu_tiny, gpu_release, gpu_dense, gpu_mixture)
     except BuildError as error:
         sys.exit(str(error))

@@ -65,6 +65,8 @@ class BenchOptions:
     repeats: int = 3
     max_new_tokens: int | None = None
     """None is 32, or half of a context too small for that."""
+    prompt_tokens: int | None = None
+    """The length of the one prompt to time. None times a short one, and one that fills the context."""
 
     def __post_init__(self) -> None:
         # The first token comes from prefill, so it takes a second to time decoding.
@@ -80,4 +82,6 @@ class BenchOptions:
                 f"ctx_len is {ctx_len}, which leaves no room for a prompt before {new_tokens} new tokens. "
                 "Raise it, or lower --max-new-tokens."
             )
+        if self.prompt_tokens:
+            return new_tokens, {"given": min(self.prompt_tokens, room)}
         return new_tokens, {"short": min(SHORT_PROMPT, room), "full": room}

@@ -11,7 +11,9 @@ class TokenLogprobs:
     """How likely the model itself found a token, before any penalty, mask or temperature."""
 
     token_id: int
+    """The token."""
     logprob: float
+    """Its natural log-probability."""
     top: tuple[tuple[int, float], ...] = ()
     """The likeliest tokens in its place and their log-probabilities, the likeliest first."""
 
@@ -23,10 +25,11 @@ class Output:
     token_ids: list[int]
     """The new tokens, a stop token included."""
     text: str
-    """This is empty where the model came without a tokenizer. It ends before a stop string."""
+    """The answer, which ends before any stop string. It is empty if the model has no tokenizer."""
     finish_reason: FinishReason = field(default="length", compare=False)
     """This is `stop` after a stop token or a stop string, and `length` at the limit of new tokens."""
     prompt_tokens: int = field(default=0, compare=False)
+    """The prompt's length."""
     cached_tokens: int = field(default=0, compare=False)
     """How many of the prompt's tokens an earlier request had computed."""
     logprobs: list[TokenLogprobs] | None = None
@@ -50,7 +53,9 @@ class Metrics:
     decode_tokens_per_s: float
     """The tokens of all the prompts, divided by the time spent in decode steps."""
     total_tokens_per_s: float
+    """The same tokens, divided by `e2e_s`."""
     e2e_s: float
+    """The time until the last token."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,9 @@ class Generation:
     """The result of one call of `generate`, with an output for each prompt."""
 
     outputs: list[Output]
+    """The answer to each prompt."""
     metrics: Metrics
+    """How fast the answers came."""
     notes: tuple[str, ...] = ()
     """What the user should know of this call, such as an image that was resized."""
 
@@ -91,12 +98,16 @@ class Measurement:
     prompt: str
     """This is `short`, or `full` for a prompt that fills the context together with its answer."""
     prompt_tokens: int
+    """The length of each prompt."""
     new_tokens: int
+    """The length of each answer."""
     rows: int
     """The number of prompts that were served at once."""
     repeats: int
+    """The number of timed runs."""
     metrics: dict[str, Spread]
-    """The keys are the names of the fields of `Metrics`."""
+    """The `median`, `min` and `max` of each of generation's metrics, by its name."""
     draft_tokens: int = 0
+    """The guesses that were checked, over all the timed runs."""
     accepted_tokens: int = 0
-    """These two count the guesses that were checked and that were right, over all the counted runs."""
+    """Those that were right."""

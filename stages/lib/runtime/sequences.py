@@ -39,7 +39,9 @@ class Sequences:
             self.allocator = pages = PageAllocator(spec, pools, budget)
             self.runner = PageRunner(spec, pages, decode)
         else:
-            self.allocator = slots = SlotAllocator(spec, budget or NO_BUDGET, on_host=prefill.state_on_host)
+            on_host, device_rows = prefill.state_on_host, getattr(prefill, "device_rows", None)
+            slots = SlotAllocator(spec, budget or NO_BUDGET, on_host=on_host, device_rows=device_rows)
+            self.allocator = slots
             self.runner = SlotRunner(spec, slots, prefill, decode)
         self.slots = self.allocator.slots
         self.max_length = self.allocator.max_length

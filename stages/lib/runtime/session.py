@@ -1,7 +1,7 @@
 """A session is the one interface behind which a program runs, on ONNX Runtime or on a card."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -17,7 +17,7 @@ class Session(Protocol):
     A session may instead have `pools`, as stages/lib/ir/paging.py describes. It then keeps no state: the
     runtime owns that, and feeds it to each run.
 
-    A session may have `why_not_beside(other)`, which gives a clause if the two cannot alternate cheaply.
+    A session with free shapes and its state on a device may have `device_rows`, a `DeviceRows`.
 
     A session may have a `sampler`. Its `run` then also takes `draws`, a `Draw` for each of some rows.
     """
@@ -46,6 +46,31 @@ class Session(Protocol):
 
     def close(self) -> None:
         """Free the program's memory and devices."""
+
+
+@runtime_checkable
+class SharesDevices(Protocol):
+    """A session on devices that another program may need too."""
+
+    def why_not_beside(self, other: Session) -> str:
+        """Return a clause that says why the two cannot alternate cheaply, or nothing if they can."""
+
+
+class DeviceRows(Protocol):
+    """Copies rows of state within a device, so that snapshots stay there, and runs take no idle rows.
+
+    The rows lie in banks. A run takes the first few rows of one bank, which `batch_index` names.
+    """
+
+    bank_rows: int
+    spare_bytes: int
+    """The device's memory that copies may take."""
+
+    def save(self, row: int, names: Collection[str], length: int | None) -> Mapping[str, Any]:
+        """Return copies of a row's first `length` keys and values, or with None of any whole states."""
+
+    def load(self, row: int, copies: Mapping[str, Any]) -> None:
+        """Write such copies, or arrays of their shapes, into a row."""
 
 
 class Pipeline(Session, Protocol):

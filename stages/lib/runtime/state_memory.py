@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -22,3 +23,10 @@ def zeroed_state(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     with suppress(AttributeError, OSError):  # This system has no huge pages.
         pages.madvise(mmap.MADV_NOHUGEPAGE)
     return np.ndarray(shape, dtype, pages)
+
+
+def give_back(memory: mmap.mmap, start: int, size: int) -> None:
+    """Return to the system the pages that lie wholly within these bytes. On Arm a page may have 64 KiB."""
+    first, end = start + -start % mmap.PAGESIZE, start + size - (start + size) % mmap.PAGESIZE
+    if first < end:  # macOS takes MADV_DONTNEED as a mere hint.
+        memory.madvise(mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED, first, end - first)

@@ -16,6 +16,7 @@ from stages.lib.runtime.session import Session
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.state.allocator import Snapshot
 from stages.lib.runtime.state.pages import PageAllocator
+from stages.lib.runtime.state_memory import give_back
 
 _SHARE_BESIDE_ANSWERS = 3 / 8
 """While other calls' answers are under way, prompts get this much of a chunk, so that no answer stalls."""
@@ -74,10 +75,8 @@ class PageRunner(Runner):
         for pool, entry, source in moves:
             if source is not None:
                 self._pools[pool.name][entry] = self._pools[pool.name][source]
-            elif pool.entry_bytes % mmap.PAGESIZE == 0:
-                self._memory[pool.name].madvise(
-                    mmap.MADV_DONTNEED, entry * pool.entry_bytes, pool.entry_bytes
-                )
+            else:
+                give_back(self._memory[pool.name], entry * pool.entry_bytes, pool.entry_bytes)
 
     def state_of(self, slot: int) -> list[np.ndarray]:
         allocator = self._allocator

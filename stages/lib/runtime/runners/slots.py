@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.states import POSITION_AXIS
 from stages.lib.runtime.runners.feeds import FeedBuilder
 from stages.lib.runtime.runners.runner import Runner, StepLimits, cut, joined, separate_images
-from stages.lib.runtime.session import Pipeline, Session, Tensors
+from stages.lib.runtime.session import DeviceRows, Pipeline, Session, Tensors
 from stages.lib.runtime.spans import Span
 from stages.lib.runtime.state.allocator import Snapshot
 from stages.lib.runtime.state.slots import SlotAllocator
@@ -43,7 +44,9 @@ class SlotRunner(Runner):
         self._spec, self._allocator, self._prefill, self._decode = spec, allocator, prefill, decode
         self._feeds = FeedBuilder(spec)
         self._all_rows = range(spec.shapes.slots)
-        self._skips_idle_rows = prefill.state_on_host and not spec.static_shapes
+        self._device: DeviceRows | None = getattr(prefill, "device_rows", None)
+        """The holder's, if it has them."""
+        self._skips_idle_rows = bool(self._device) or (prefill.state_on_host and not spec.static_shapes)
         """Whether a run takes only the rows from the first that it needs to the last."""
         self._prefills_singly = spec.shapes.full_batch_size is not None
         """Whether a prefill run has one row, and not all of them."""
@@ -77,9 +80,9 @@ class SlotRunner(Runner):
         self.hidden = {}
         if self._allocator.moves:
             self._make_moves()
-        if not wanted:
+        if not wanted and (not self._device or self._device.bank_rows == len(self._all_rows)):
             return self._start(self._decode_run(spans), is_all=False, hand_over=False)()
-        is_all, cursors = max(wanted.values()) > 1, self._allocator.cursors
+        is_all, cursors = max(wanted.values(), default=1) > 1, self._allocator.cursors
         if not is_all or self._feeds.has_num_logits:
             runs = list(self._plan(spans, decodable=[slot for slot in spans if cursors[slot].length]))
         else:
@@ -120,12 +123,9 @@ class SlotRunner(Runner):
     def _plan(self, spans: Mapping[int, Span], decodable: Container[int]) -> Iterator[_Run]:
         """Yield the prefill runs, then the decode runs for those `decodable` slots that get little text."""
         short = {s: span for s, span in spans.items() if len(span) <= self._longest_step and not span.images}
-        steps, width = [slot for slot in short if slot in decodable], self._allocator.rows
+        steps = [slot for slot in short if slot in decodable]
         # Rows may be swapped here, which has to come before any run is planned on them.
-        decode = [
-            self._decode_run({s: short[s] for s in steps[at : at + width]})
-            for at in range(0, len(steps), width)
-        ]
+        decode = [self._decode_run({s: short[s] for s in group}) for group in self._step_groups(steps)]
         prompts = {slot: span for slot, span in spans.items() if slot not in steps}
         chunk_length, singly = self._allocator.chunk_length, self._prefills_singly or self._skips_idle_rows
         for group in [{slot: prompts[slot]} for slot in prompts] if singly else [prompts]:
@@ -136,6 +136,12 @@ class SlotRunner(Runner):
                         self._prefill, self._around(chunks) if singly else self._all_rows, chunks, seq_len
                     )
         yield from decode
+
+    def _step_groups(self, slots: list[int]) -> list[list[int]]:
+        """Return the slots in groups that one decode run can take."""
+        if device := self._device:
+            return [list(group) for _, group in groupby(sorted(slots), lambda slot: slot // device.bank_rows)]
+        return [slots[at : at + self._allocator.rows] for at in range(0, len(slots), self._allocator.rows)]
 
     def _decode_run(self, tokens: Mapping[int, Span]) -> _Run:
         seq_len = max(map(len, tokens.values()))
@@ -157,8 +163,18 @@ class SlotRunner(Runner):
         return _Run(self._decode, batch, tokens, seq_len)
 
     def _around(self, slots: Collection[int]) -> range:
+        """Return the rows of a run. On a device they begin a bank, and the slots move there as it starts."""
         rows = [self._rows[slot] for slot in slots]
+        if self._device:
+            first = rows[0] - rows[0] % self._device.bank_rows
+            return range(first, first + len(rows))
         return range(min(rows), max(rows) + 1)
+
+    def _move_into(self, batch: Sequence[int], slots: Collection[int]) -> None:
+        outside = [slot for slot in slots if self._rows[slot] not in batch]
+        in_the_way = [slot for slot, row in enumerate(self._rows) if row in batch and slot not in slots]
+        for pair in zip(outside, in_the_way, strict=True):
+            self._swap(*pair)
 
     def _execute(self, runs: list[_Run], is_all: bool, last: Session) -> Iterator[dict[int, np.ndarray]]:
         """Yield each run's logits, with as many in flight as prefill takes. `last` needs the state next."""
@@ -174,9 +190,12 @@ class SlotRunner(Runner):
         """Start the run and move its slots on. Return a function that waits for each slot's logits."""
         if run.session is not self._holder:
             self._hand_over(run.session)
+        if self._device:
+            self._move_into(run.batch, run.chunks)
         cursors, rows = self._allocator.cursors, self._rows
         by_row = {rows[slot]: (cursors[slot], chunk) for slot, chunk in run.chunks.items()}
-        if self._skips_idle_rows and (fresh := [row for row, (at, _) in by_row.items() if not at.length]):
+        fresh = [row for row, (at, _) in by_row.items() if not at.length]
+        if fresh and self._skips_idle_rows and not self._device:
             self._clear(fresh)
         is_short = run.seq_len <= self._longest_step
         num_logits = run.seq_len if is_short else max(map(len, run.chunks.values())) if is_all else 1
@@ -218,12 +237,16 @@ class SlotRunner(Runner):
         if self._needs_state():
             session.write_state(self._holder.read_state([*self._growing, *self._fixed]))
         self._holder.forget_state()
-        self._holder, self._has_run = session, False
+        self._holder, self._has_run, self._device = session, False, getattr(session, "device_rows", None)
 
     def _make_moves(self) -> None:
         for saves, slot, copy, length in self._allocator.take_moves():
             row, names = self._rows[slot], self._fixed if length is None else self._growing
-            if saves:
+            if self._device and saves:
+                copy.states = self._device.save(row, names, length)
+            elif self._device:
+                self._device.load(row, {name: copy.states[name] for name in names if name in copy.states})
+            elif saves:
                 states = self._holder.read_state(names)
                 copy.states = _copied({name: _first(s[row : row + 1], length) for name, s in states.items()})
             elif names:
@@ -235,12 +258,21 @@ class SlotRunner(Runner):
     def _swap(self, first: int, second: int) -> None:
         """Exchange the rows of two slots."""
         one, other = self._rows[first], self._rows[second]
-        length = max(self._allocator.extent(first), self._allocator.extent(second))
-        states = self._writable([*self._growing, *self._fixed])
-        for name, state in states.items():
-            used = _first(state, length if name in self._growing else None)
-            used[one], used[other] = used[other], used[one].copy()
-        self._holder.write_state(states)
+        lengths = {one: self._allocator.extent(first), other: self._allocator.extent(second)}
+        if device := self._device:
+            copies = {
+                row: {**device.save(row, self._growing, length), **device.save(row, self._fixed, None)}
+                for row, length in lengths.items()
+                if length
+            }
+            for row, copy in copies.items():
+                device.load(one + other - row, copy)
+        else:
+            states = self._writable([*self._growing, *self._fixed])
+            for name, state in states.items():
+                used = _first(state, max(lengths.values()) if name in self._growing else None)
+                used[one], used[other] = used[other], used[one].copy()
+            self._holder.write_state(states)
         self._rows[first], self._rows[second] = other, one
 
     def _writable(self, names: Collection[str]) -> Tensors:

@@ -175,4 +175,4 @@ class ShippedPrefixes:
 
 
 def _fill(array: np.ndarray, file: BinaryIO) -> bool:
-    return bool(file.readinto(array.data) == array.nbytes)  # type: ignore[attr-defined]
+    return bool(file.readinto(array.view(np.uint8).data) == array.nbytes)  # type: ignore[attr-defined]

@@ -1,1 +1,1 @@
-"""Guesses an answer's next tokens, so that one run can check several. docs/speculation.md describes it."""
+"""Guesses an answer's next tokens, so that one run can check several. See docs/reference/speculation.md."""

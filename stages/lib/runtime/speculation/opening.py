@@ -11,7 +11,7 @@ from stages.lib.runtime.base_program import BaseProgram
 from stages.lib.runtime.bundle import DRAFT
 from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.sequences import Sequences
-from stages.lib.runtime.session import Session
+from stages.lib.runtime.session import Session, SharesDevices
 from stages.lib.runtime.speculation.drafters import Drafter, DraftModel
 from stages.lib.runtime.speculation.guessers import Forced, Lookup
 from stages.lib.runtime.speculation.head import DraftHead
@@ -84,7 +84,7 @@ def _open_drafter(
 
 
 def _why_not_beside(drafter: Session, model: Session) -> str:
-    return drafter.why_not_beside(model) if hasattr(drafter, "why_not_beside") else ""
+    return drafter.why_not_beside(model) if isinstance(drafter, SharesDevices) else ""
 
 
 @contextmanager

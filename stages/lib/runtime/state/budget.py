@@ -23,5 +23,5 @@ def check_budget(budget: int, needed: int, what: str) -> None:
     if needed > budget:
         raise InputError(
             f"The state of {what} takes {format_size(needed)}, and hw.state_memory allows "
-            f"{format_size(budget)}. Lower ctx_len, or raise hw.state_memory if the machine has room."
+            f"{format_size(budget, needed)}. Lower ctx_len, or raise hw.state_memory if the machine has room."
         )

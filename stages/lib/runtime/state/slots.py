@@ -1,6 +1,6 @@
 """Keeps account of state that a session holds in slots of a fixed size.
 
-A snapshot stays in its slot, and is copied to the host only when the slot is about to overwrite it. The next
+A snapshot stays in its slot, and is copied out only when the slot is about to overwrite it. The next
 token does that to recurrent and window states, which we call the *fixed* states, since they never grow. Keys
 and values are overwritten only when the slot goes back or takes another sequence.
 """
@@ -8,7 +8,7 @@ and values are overwritten only when the slot goes back or takes another sequenc
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from stages.lib.ir.forms import ContextForms
 from stages.lib.ir.interface import Port
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.ir.states import POSITION_AXIS
-from stages.lib.runtime.session import Tensors
+from stages.lib.runtime.session import DeviceRows
 from stages.lib.runtime.state.allocator import Allocator, Snapshot
 from stages.lib.runtime.state.budget import check_budget
 from stages.lib.runtime.state.kinds import Full, Kind, Recurrent, Window
@@ -30,7 +30,7 @@ class HostCopy:
     """States that have left their slot. The runner fills in `states`, each with a first axis of length 1."""
 
     nbytes: int
-    states: Tensors = field(default_factory=dict, repr=False)
+    states: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
 class SlotMove(NamedTuple):
@@ -53,8 +53,11 @@ class _Copies:
 class SlotAllocator(Allocator[_Copies]):
     """A slot on the host counts in full against the budget. On a device, only the snapshots count."""
 
-    def __init__(self, spec: ProgramSpec, budget: int, *, on_host: bool) -> None:
+    def __init__(
+        self, spec: ProgramSpec, budget: int, *, on_host: bool, device_rows: DeviceRows | None = None
+    ) -> None:
         assert spec.shapes is not None
+        budget = min(budget, device_rows.spare_bytes) if device_rows else budget
         states, slots, ctx_len = spec.interface.states, spec.shapes.slots, spec.shapes.ctx_len
         self._token_bytes = sum(_bytes(port) for port in states if port.state == "full")
         self._fixed_bytes = sum(_bytes(port) for port in states if port.state != "full")
@@ -67,8 +70,8 @@ class SlotAllocator(Allocator[_Copies]):
         super().__init__(spec, {_kind(port, spec.context) for port in states}, slots, budget)
         self.takes_tentative = spec.context.guesses > 0
         self.used_bytes = self._slots_bytes = slots * slot_bytes
-        self.copies_cheaply = on_host
-        if not on_host:
+        self.copies_cheaply = on_host or device_rows is not None
+        if not self.copies_cheaply:
             self.least_shared = max(self.chunk_length, slots * self.max_length // _COPIES_PER_PREFILL)
         self.moves: list[SlotMove] = []
         self._resident: list[list[Snapshot]] = [[] for _ in range(slots)]

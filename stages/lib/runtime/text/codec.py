@@ -1,5 +1,6 @@
 """Turns text and conversations into tokens and back, as transformers did when the checkpoint was loaded."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -132,6 +133,12 @@ class TextCodec:
     def vocabulary_json(self) -> str:
         """Return the tokenizer in the format of the `tokenizers` library, which grammar libraries read."""
         return self._vocabulary.to_json()
+
+    def digest(self) -> str:
+        """Return the SHA-256 of the tokenizer's files, among which are its chat templates."""
+        files = sorted(path for path in self._folder.rglob("*") if path.is_file())
+        with self._opening():
+            return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
     def _has_other_control_tokens(self, ids: list[int], chat: ChatText, control: ControlTokens) -> bool:
         """A tokenizer can make a control token of another spelling, such as one in full-width letters."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.errors import InputError
+from stages.errors import InputError, install_extra
 
 VideoSource = str | Path | bytes
 """A file's path, or a file's contents."""
@@ -126,7 +126,7 @@ def _opened(source: VideoSource) -> Iterator[tuple[Any, Any]]:
     try:
         import av
     except ImportError as error:
-        raise InputError("A video needs PyAV. Install it: pip install 'qpc-pipeline[video]'") from error
+        raise InputError(f"A video needs PyAV. {install_extra('video')}") from error
 
     name, container = video_name(source), None
     try:

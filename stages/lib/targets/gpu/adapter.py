@@ -22,7 +22,3 @@ class Adapter:
     def __str__(self) -> str:
         label = ", a software adapter whose timings say nothing about a GPU"
         return self.name + label * (self.kind == "software")
-
-
-def gibibytes(size: int) -> str:
-    return f"{size / 2**30:.3g} GiB"

@@ -5,10 +5,11 @@ from importlib.metadata import version
 
 from stages.errors import BuildError
 from stages.lib.runtime.options import RunOptions
+from stages.lib.sizes import format_size
 from stages.lib.targets.checks import Check
 from stages.lib.targets.gpu import discovery
-from stages.lib.targets.gpu.adapter import Adapter, gibibytes
-from stages.lib.targets.gpu.options import allows_software
+from stages.lib.targets.gpu.adapter import Adapter
+from stages.lib.targets.gpu.options import adapter_number, allows_software
 
 _PROVIDER, _ADAPTER, _TRIAL = "The WebGPU provider", "An adapter", "A product on the adapter"
 
@@ -18,11 +19,13 @@ def checks(options: RunOptions) -> Iterator[Check]:
     if discovery.has_provider():
         yield Check(_PROVIDER, "ok", f"Version {version('onnxruntime-ep-webgpu')} is installed.")
     else:
-        yield Check(_PROVIDER, "warning", "It is not installed.", discovery.INSTALL_EXTRA)
+        yield Check(_PROVIDER, "warning", "It is missing or too old.", discovery.INSTALL_EXTRA)
     if not (adapters := discovery.adapters()):
         yield Check(_ADAPTER, "warning", "Vulkan sees no GPU.", discovery.INSTALL_DRIVER)
     for number, adapter in enumerate(adapters):
-        is_refused = not number and adapter.kind == "software" and not allows_software(options)
+        is_refused = (
+            number == adapter_number(options) and adapter.kind == "software" and not allows_software(options)
+        )
         remedy = f"{discovery.INSTALL_DRIVER} {discovery.USE_SOFTWARE}" if is_refused else None
         yield Check(f"Adapter {number}", "warning" if is_refused else "ok", _finding(adapter), remedy)
     yield _trial(options)
@@ -30,7 +33,7 @@ def checks(options: RunOptions) -> Iterator[Check]:
 
 def _finding(adapter: Adapter) -> str:
     floats = "has fp16" if adapter.has_fp16 else "lacks fp16"
-    memory = gibibytes(adapter.memory_bytes)
+    memory = format_size(adapter.memory_bytes)
     return f"{adapter.name} is {adapter.kind}, with {memory} and {adapter.driver}. It {floats}."
 
 
@@ -41,12 +44,13 @@ def _trial(options: RunOptions) -> Check:
         return Check(_TRIAL, "skipped", "It needs the provider and an adapter.")
     import numpy as np
 
-    from stages.lib.targets.gpu.provider import load, tiny_graph, using_device
+    from stages.lib.targets.gpu.provider import load, take_adapter, tiny_graph, using_device
 
     x, remedy = np.arange(16, dtype=np.float32).reshape(4, 4), "Update the GPU's driver."
     try:
         with using_device("multiply two matrices"):
-            (square,) = load(tiny_graph({"x": x}, lambda op, x: [op.MatMul(x, x)])).run(None, {"x": x})
+            take_adapter(adapter_number(options))
+            (square,) = load(tiny_graph({"x": x.dtype}, lambda op, x: [op.MatMul(x, x)])).run(None, {"x": x})
     except BuildError as error:
         return Check(_TRIAL, "failed", f"It fails on {adapter.name}.", remedy, str(error))
     if not np.array_equal(square, x @ x):

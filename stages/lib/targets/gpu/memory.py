@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from stages.lib.models.facts import ModelFacts
+from stages.lib.sizes import format_size
 from stages.lib.targets.compile_options import CompileOptions
-from stages.lib.targets.gpu.adapter import Adapter, gibibytes
-from stages.lib.targets.gpu.options import cache_length
+from stages.lib.targets.gpu.adapter import Adapter
+from stages.lib.targets.gpu.options import SMALLEST_BINDING, Hardware, cache_length
 from stages.lib.targets.sizing import Sizing
 
 _FP32 = 4
@@ -13,7 +14,7 @@ _LIVE_COPIES = 4
 """A product's result, its two halves and what the activation makes of them are alive at once."""
 
 
-def sizing(facts: ModelFacts, options: CompileOptions[None], adapter: Adapter) -> Sizing:
+def sizing(facts: ModelFacts, options: CompileOptions[Hardware], adapter: Adapter) -> Sizing:
     """Return the program's memory. Its speed has no ceiling here, since no driver tells the bandwidth."""
     sizes, layout, shapes = facts.sizes, facts.layout, options.shapes
     if shapes is None:
@@ -22,13 +23,15 @@ def sizing(facts: ModelFacts, options: CompileOptions[None], adapter: Adapter) -
             max(rows * length for rows, length in options.whole_inputs(facts)) * layout.widest_product
         )
     else:
-        # A program with slots has one more, in which it prefills.
-        rows = shapes.slots + (shapes.slots > 1 and shapes.full_batch_size is not None)
         parameters = sizes.parameters
-        places = cache_length(shapes, options.part.guesses)
-        state = rows * (_keys_and_values(facts, shapes.ctx_len, places) + sizes.recurrent_state)
-        tokens = shapes.prefill_seq_len * (1 if shapes.full_batch_size else shapes.batch_size)
-        activations = tokens * max(layout.widest_product, 2 * facts.experts * layout.expert_width)
+        cached = _keys_and_values(facts, shapes.ctx_len, cache_length(shapes))
+        is_halved = options.hardware.fp16_kv_cache and adapter.has_fp16
+        state = shapes.slots * (cached // (1 + is_halved) + sizes.recurrent_state)
+        activations = shapes.prefill_seq_len * max(
+            layout.widest_product, layout.experts_per_token * layout.hidden
+        )
+        # The scores of a long chunk are made a binding at a time.
+        activations += min(layout.heads * shapes.prefill_seq_len * shapes.ctx_len, SMALLEST_BINDING // _FP32)
     width = options.precision.bytes_per_weight
     is_widened = options.precision.bits("matrix") == 16 and not adapter.has_fp16
     found = Sizing(
@@ -41,8 +44,8 @@ def sizing(facts: ModelFacts, options: CompileOptions[None], adapter: Adapter) -
     )
     if found.fits:
         return found
-    needs = f"The {options.part.name} program needs about {gibibytes(found.total_bytes)}"
-    return replace(found, notes=(f"{needs}, and {adapter.name} has {gibibytes(adapter.memory_bytes)}.",))
+    needs = f"The {options.part.name} program needs about {format_size(found.total_bytes)}"
+    return replace(found, notes=(f"{needs}, and {adapter.name} has {format_size(adapter.memory_bytes)}.",))
 
 
 def _keys_and_values(facts: ModelFacts, ctx_len: int, places: int) -> int:

@@ -7,7 +7,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from stages.lib.ir.builder import constant
-from stages.lib.ir.interface import NUM_LOGITS
+from stages.lib.targets.gpu.options import HOST_INPUTS
 
 Source = Literal["constant", "shape", "device"]
 COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
@@ -35,7 +35,7 @@ class Origins(dict[ir.Value | None, ValueOrigin]):
             assert value.const_value is not None
             self[value] = ValueOrigin("constant", value.const_value.dtype, value.const_value.size == 1)
         for value in model.graph.inputs:
-            is_count = value.name == NUM_LOGITS
+            is_count = value.name in HOST_INPUTS
             self[value] = ValueOrigin("shape" if is_count else "device", value.dtype, is_count)
         self._nodes = list(self._follow(model.graph))
 

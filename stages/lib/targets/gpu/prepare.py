@@ -14,7 +14,7 @@ def prepare(graph: Path, spec: ProgramSpec) -> None:
     """Rewrite the program's graph. Batch and chunk stay free, so a single row is never padded."""
     model = ir.load(graph)
     if spec.shapes:
-        places = cache_length(spec.shapes, spec.context.guesses)
+        places = cache_length(spec.shapes)
         for port in (*model.graph.inputs, *model.graph.outputs):
             if port.shape is not None:
                 port.shape = ir.Shape([places if dim == "ctx_len" else dim for dim in port.shape])

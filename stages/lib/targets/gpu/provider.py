@@ -15,6 +15,7 @@ from stages.errors import LESS_MEMORY, BuildError, InputError, StageError
 from stages.lib.ir.builder import OPSET, GraphBuilder
 from stages.lib.ir.lowering import serialised
 from stages.lib.runtime.forks import HomeProcess, never_freed_in_forks, skip_exit_handlers
+from stages.lib.targets.gpu.guard import GUARD
 from stages.lib.targets.gpu.options import ALLOW_SOFTWARE
 from stages.lib.targets.shared.host import ort
 
@@ -27,12 +28,22 @@ _NO_ADAPTER = "failed to get a webgpu"
 _LOST = ("device lost", "device is lost", "device_lost", "failed to download data from buffer")
 _TURN = threading.RLock()
 """All of a process's sessions share one command encoder, which the provider does not lock."""
+_TAKEN: dict[str, int] = {}
 
 
 @cache
 def home() -> HomeProcess:
     """Return the process that first used the device. The provider opens it once, for all sessions."""
     return HomeProcess()
+
+
+def take_adapter(number: int) -> None:
+    """Choose the adapter for all of this process's sessions, by its place in `discovery.adapters`."""
+    if (taken := _TAKEN.setdefault("number", number)) != number:
+        raise InputError(
+            f"This process already runs on adapter {taken}, and WebGPU gives a process only one. Use another "
+            f"process for adapter {number}."
+        )
 
 
 @cache
@@ -61,13 +72,15 @@ def load(graph: bytes, weights: Path | None = None, *, captures: bool = False) -
     settings.intra_op_num_threads = 1
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     # It would reorder a shape with nodes of its own, which `keep_on_device` cannot hide from the provider.
+    # So would the change to the provider's own layout, which NCHW below turns off.
     settings.add_session_config_entry("optimization.disable_specified_optimizers", "TransposeOptimizer")
     if weights:
         folder = str(weights.absolute())
         settings.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    settings.add_provider_for_devices(
-        [device], {"enableInt64": "1", "enableGraphCapture": str(int(captures))}
-    )
+    own = {"enableInt64": "1", "enableGraphCapture": str(int(captures)), "preferredLayout": "NCHW"}
+    if number := _TAKEN.get("number"):
+        own["adapterIndex"] = str(number)
+    settings.add_provider_for_devices([device], own)
     return never_freed_in_forks(ort.InferenceSession(graph, settings, enable_fallback=False))
 
 
@@ -81,6 +94,28 @@ def nodes_on_cpu(session: Any) -> list[tuple[str, str]]:
 def allocate(session: Any, shape: Sequence[int], dtype: Any) -> Any:
     """Return a new tensor on the device."""
     return session.create_ortvalue_from_shape_and_type(shape, np.dtype(dtype).type, "webgpu")
+
+
+def view(session: Any, tensor: Any, shape: Sequence[int], dtype: Any) -> Any:
+    """Return the start of a tensor on the device in that shape. The view does not keep the tensor alive."""
+    # Only a binding makes a tensor of a buffer's handle.
+    binding, name = session.io_binding(), session.get_outputs()[0].name
+    binding.bind_output(name, "webgpu", 0, np.dtype(dtype).type, shape, tensor.data_ptr())
+    return binding.get_outputs()[0]
+
+
+def run(session: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    """Run a session from arrays or tensors on the device, into such tensors."""
+    binding = session.io_binding()
+    for port, x in zip(session.get_inputs(), inputs, strict=True):
+        binding.bind_ortvalue_input(port.name, on_host(x) if isinstance(x, np.ndarray) else x)
+    for port, tensor in zip(session.get_outputs(), outputs, strict=True):
+        binding.bind_ortvalue_output(port.name, tensor)
+    session.run_with_iobinding(binding)
+
+
+def on_host(array: np.ndarray) -> Any:
+    return ort.OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
 
 
 def copy(sources: Sequence[Any], targets: Sequence[Any]) -> None:
@@ -99,14 +134,14 @@ def upload(session: Any, array: np.ndarray) -> Any:
 def download(tensor: Any, dtype: Any) -> np.ndarray:
     """Return a copy of a tensor on the device, once all that writes it has run."""
     array = np.empty(tensor.shape(), dtype)
-    ort.copy_tensors([tensor], [ort.OrtValue.ortvalue_from_numpy(array)])
+    ort.copy_tensors([tensor], [on_host(array)])
     return array
 
 
-def tiny_graph(examples: Mapping[str, Any], compute: Callable[..., Sequence[ir.Value]]) -> bytes:
-    """Return the model of `compute(builder, *inputs)`, whose inputs are shaped and typed like the arrays."""
+def tiny_graph(dtypes: Mapping[str, Any], compute: Callable[..., Sequence[ir.Value]]) -> bytes:
+    """Return the model of `compute(builder, *inputs)`, whose inputs have these types and any shapes."""
     op = GraphBuilder()
-    inputs = [ir.val(name, ir.DataType.from_numpy(x.dtype), x.shape) for name, x in examples.items()]
+    inputs = [ir.val(name, ir.DataType.from_numpy(np.dtype(dtype))) for name, dtype in dtypes.items()]
     graph = op.graph(inputs, compute(op, *inputs))
     graph.opset_imports.update({"": OPSET} | {node.domain: 1 for node in graph if node.domain})
     return serialised(ir.Model(graph, ir_version=8))
@@ -131,6 +166,11 @@ def using_device(action: str) -> Iterator[None]:
             raise StageError(f"{failed}: it ran out of memory. {LESS_DEVICE_MEMORY}") from error
         if any(sign in words for sign in _TOO_LARGE):
             raise StageError(f"{failed}: a tensor is larger than its buffers. {LESS_MEMORY}") from error
+        if GUARD in words:
+            raise StageError(
+                f"{failed}: a tensor is larger than the adapter can bind. Lower prefill_seq_len or ctx_len, "
+                "or give smaller images."
+            ) from error
         if any(sign in words for sign in _LOST):
             raise StageError(
                 f"{failed}: the device was lost. A driver resets a GPU that is full, or busy for too long. "

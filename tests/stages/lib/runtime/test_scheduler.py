@@ -181,7 +181,7 @@ def test_longrope_s_two_rotations_never_share_state():
 
 
 def test_a_program_that_cannot_hold_one_request_is_refused():
-    with pytest.raises(InputError, match=r"one request of 256 tokens takes 32\.0 KiB.*allows 28\.0 KiB"):
+    with pytest.raises(InputError, match=r"one request of 256 tokens takes 32\.8 kB.*allows 28\.7 kB"):
         Plan(entries=7, ctx_len=256)
     assert Plan(entries=20, ctx_len=256).allocator.capacity == 20 * PAGE_TOKENS
 

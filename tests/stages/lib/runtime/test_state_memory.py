@@ -1,10 +1,12 @@
+import mmap
+
 import numpy as np
 import psutil
 import pytest
 
 import pipeline
 from stages.lib.ir.program_spec import ProgramSpec
-from stages.lib.runtime.state_memory import zeroed_state
+from stages.lib.runtime.state_memory import give_back, zeroed_state
 
 
 def test_it_is_an_ordinary_array_of_zeros():
@@ -17,6 +19,17 @@ def test_it_is_an_ordinary_array_of_zeros():
 def test_more_than_the_machine_can_address_is_a_memory_error():
     with pytest.raises(MemoryError):
         zeroed_state((2**30, 2**30), "float32")
+
+
+@pytest.mark.parametrize(("start", "size", "freed"), [(0, 4, (0, 4)), (1, 10, (4, 8)), (1, 5, (0, 0))])
+def test_only_whole_pages_are_given_back_however_large_they_are(monkeypatch, start, size, freed):
+    """The numbers count quarters of a page."""
+    quarter = mmap.PAGESIZE
+    monkeypatch.setattr(mmap, "PAGESIZE", 4 * quarter)
+    memory = mmap.mmap(-1, 12 * quarter, mmap.MAP_PRIVATE)
+    memory.write(b"x" * len(memory))
+    give_back(memory, start * quarter, size * quarter)
+    assert [at for at in range(12) if not memory[at * quarter]] == list(range(*freed))
 
 
 @pytest.mark.parametrize("kernels", ["auto", "stock"])

@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir import Value
 
+from stages.lib.ir.builder import END
 from stages.lib.ir.scope import Scope
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.ir.weights import Weight
@@ -23,35 +24,31 @@ _INT8_ACTIVATIONS = 4
 
 def holds(role: Role, blocks: Blocks) -> bool:
     """Return whether the lowerings take these blocks. Two 4-bit zero points in one byte limit them."""
-    shares_bytes = blocks.zero_points and blocks.bits == 4
-    if shares_bytes and (role == "embedding" or (role == "experts" and blocks.size == 16)):
+    if blocks.zero_points and blocks.bits == 4 and role == "embedding":
         return False
     return blocks.size in (16, 32, 64, 128, 256)
 
 
-def pieces(weight: Weight) -> list[Weight]:
-    """Cut a weight along its first axis into the fewest pieces that each fit a buffer.
+def pieces(weight: Weight, most_rows: int = END) -> list[Weight]:
+    """Cut a weight along its first axis into the fewest pieces that each fit a buffer, and `most_rows`.
 
     fp16 counts as float32, to which it is widened for validation and for an adapter that lacks it.
     """
     layout = weight.layout.values()
     size = max((4 if dtype.kind == "f" else dtype.itemsize) * math.prod(shape) for dtype, shape in layout)
-    if size <= options.LARGEST_BUFFER:
-        return [weight]
     rows = len(weight.rows)
-    step = max(1, options.LARGEST_BUFFER * rows // size)
+    if (step := min(most_rows, max(1, options.LARGEST_BUFFER * rows // size))) >= rows:
+        return [weight]
     step = math.ceil(rows / math.ceil(rows / step))
     return [replace(weight, span=(start, min(start + step, rows))) for start in range(0, rows, step)]
 
 
 def operands(op: Scope, weight: Weight) -> Sequence[Value]:
-    """Return a weight's tensors as `multiply` takes them, with all axes but the last joined into rows."""
-    *leading, width = weight.shape
-    rows = math.prod(leading)
+    """Return a matrix's tensors as `multiply` takes them."""
+    rows, width = weight.shape
     if not isinstance(blocks := weight.scheme, Blocks):
-        return op.parts(weight, (rows, width))
-    values, *others = op.parts(weight, (rows, width // blocks.size, blocks.size * blocks.bits // 8))
-    return [values, *(op.Reshape(other, [rows, -1]) for other in others)]
+        return op.parts(weight)
+    return op.parts(weight, (rows, width // blocks.size, blocks.size * blocks.bits // 8))
 
 
 def multiply(

@@ -1,14 +1,16 @@
 """Causal attention over a cache of fixed length, whole or one block of it after another."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx_ir import Value
 
 from stages.lib.ir.builder import GraphBuilder
+from stages.lib.ir.forms import ContextForms
 from stages.lib.ir.scope import LayerScope, MainScope
-from stages.lib.ir.states import KEYS, VALUES
+from stages.lib.ir.states import KEYS, VALUES, State
 from stages.lib.targets.shared.kernels import tokens
 from stages.lib.targets.shared.kernels.arithmetic import exp
 from stages.lib.targets.shared.kernels.cache import EMPTY, Block, FullCache, WindowCache, groups_of_places
@@ -35,49 +37,76 @@ def attention(
     window: int,
     hides: Callable[[Block], Value] | None = None,
     looks_ahead: bool = False,
+    context: ContextForms | None = None,
+    states: Sequence[State] = (KEYS, VALUES),
 ) -> Value:
-    """Attend causally. `hides` says what else of a block a token must not see, as [batch, 1, seq, places]."""
-    context = op.options.forms.context
+    """Attend causally. `hides` says what else of a block a token must not see, as [batch, 1, seq, places].
+
+    A target may give this layer a `context` other than the program's, and `states` of other names.
+    """
+    context = context or op.options.forms.context
     # Copies are made for the model's heads. A layer with other heads may have no use for them.
     copies = context.kv_copies if heads % (kv_heads * context.kv_copies) == 0 else 1
     groups = kv_heads * copies
-    cache = WindowCache(op, window) if context.keeps_only(window) else FullCache(op)
+    cache = WindowCache(op, context, window) if context.keeps_only(window) else FullCache(op, context)
 
     def by_head(x: Value, width: int, copies: int = 1) -> Value:
         x = op.Transpose(op.Reshape(x, [0, 0, -1, width]), perm=[0, 2, 1, 3])
         return op.Gather(x, np.arange(groups) // copies, axis=1) if copies > 1 else x
 
-    keys = cache.add(KEYS, by_head(key, key_width, copies), groups, key_width)
-    values = cache.add(VALUES, by_head(value, value_width, copies), groups, value_width)
-    # Heads that share keys are stacked as rows, so that the cache is not repeated.
-    queries = op.Reshape(by_head(op.Mul(query, scale), key_width), [0, groups, -1, key_width])
+    keys = cache.add(states[0], by_head(key, key_width, copies), groups, key_width)
+    values = cache.add(states[1], by_head(value, value_width, copies), groups, value_width)
+    keys, values = functools.cache(keys), functools.cache(values)
+    all_queries, per_group = by_head(op.Mul(query, scale), key_width), heads // groups
 
-    def score(block: Block) -> Value:
-        scores = op.MatMul(queries, op.Transpose(keys(block), perm=[0, 1, 3, 2]))
-        scores = op.Reshape(scores, [0, heads, -1, 0])
-        if softcap:
-            scores = op.Mul(op.Tanh(op.Div(scores, softcap)), softcap)
-        if hides:
-            scores = op.Where(hides(block), _HIDDEN, scores)
-        return op.Where(op.shared(_is_hidden, block, window, looks_ahead), _HIDDEN, scores)
+    def attend(own: range) -> Value:
+        """Return what these query heads read, as [batch, heads, seq, width]."""
+        own_groups = range(own.start // per_group, -(-own.stop // per_group))
 
-    def mix(block: Block, weights: Value) -> Value:
-        # A weight of zero would not silence a NaN in memory that this sequence has yet to write.
-        written = op.Where(op.shared(_is_empty, block, window if context.guesses else 0), 0.0, values(block))
-        return op.Reshape(op.MatMul(op.Reshape(weights, [0, groups, -1, 0]), written), [0, heads, -1, 0])
+        def part(x: Value, of: range, axis: int = 1) -> Value:
+            return x if len(own) == heads else op.cut(x, axis, of.start, of.stop)
 
-    first, *others = cache.blocks
-    if not others and sinks is None:
-        mixed = mix(first, op.Softmax(score(first), axis=-1))
-    else:
-        # A sink is one more score, whose value is zero.
-        sink = None if sinks is None else _Softmax(op.Reshape(sinks, [-1, 1, 1]), op.value(_SUM_SCALE))
+        # Heads that share keys are stacked as rows, so that the cache is not repeated.
+        queries = op.Reshape(part(all_queries, own), [0, len(own_groups), -1, key_width])
+
+        def score(block: Block) -> Value:
+            scores = op.MatMul(queries, op.Transpose(part(keys(block), own_groups), perm=[0, 1, 3, 2]))
+            scores = op.Reshape(scores, [0, len(own), -1, 0])
+            if softcap:
+                scores = op.Mul(op.Tanh(op.Div(scores, softcap)), softcap)
+            if hides:
+                scores = op.Where(hides(block), _HIDDEN, scores)
+            return op.Where(op.shared(_is_hidden, block, window, looks_ahead), _HIDDEN, scores)
+
+        def mix(block: Block, weights: Value) -> Value:
+            # A weight of zero would not silence a NaN in memory that this sequence has yet to write.
+            is_empty = op.shared(_is_empty, block, window if context.guesses else 0)
+            written = op.Where(is_empty, 0.0, part(values(block), own_groups))
+            mixed = op.MatMul(op.Reshape(weights, [0, len(own_groups), -1, 0]), written)
+            return op.Reshape(mixed, [0, len(own), -1, 0])
+
+        first, *others = cache.blocks
+        if not others and sinks is None:
+            return mix(first, op.Softmax(score(first), axis=-1))
+        sink = None
+        if sinks is not None:  # A sink is one more score, whose value is zero.
+            sink = _Softmax(part(op.Reshape(sinks, [-1, 1, 1]), own, axis=0), op.value(_SUM_SCALE))
         so_far, weights, _ = _extend(op, sink, score(first))
         mixed = mix(first, weights)
         for block in others:
             so_far, weights, share = _extend(op, so_far, score(block))
             mixed = op.Add(op.Mul(mixed, share), mix(block, weights))
+        return mixed
+
+    read = [attend(own) for own in _head_blocks(heads, per_group, context.head_block or heads)]
+    mixed = op.Concat(*read, axis=1) if read[1:] else read[0]
     return op.Reshape(op.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, heads * value_width])
+
+
+def _head_blocks(heads: int, per_group: int, most: int) -> list[range]:
+    """Cut the query heads into blocks. Each is whole groups of heads that share keys, or a part of one."""
+    size = max(n for n in range(1, min(most, heads) + 1) if n % per_group == 0 or per_group % n == 0)
+    return [range(start, min(start + size, heads)) for start in range(0, heads, size)]
 
 
 def chunked_attention(op: LayerScope, *inputs: Any, window: int, **settings: Any) -> Value:

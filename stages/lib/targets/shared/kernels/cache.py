@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 from onnx_ir import Value
 
+from stages.lib.ir.forms import ContextForms
 from stages.lib.ir.interface import COMP_CTX_LENGTHS
 from stages.lib.ir.scope import LayerScope, MainScope
 from stages.lib.ir.states import State
@@ -51,9 +52,9 @@ Reader = Callable[[Block], Value]
 class FullCache:
     """Keeps each token at the place that is its position."""
 
-    def __init__(self, op: LayerScope) -> None:
+    def __init__(self, op: LayerScope, context: ContextForms) -> None:
         self._op = op
-        count = op.options.forms.context.blocks(op.options.forms.context.ctx_len)
+        count = context.blocks(context.ctx_len)
         self.blocks: list[Block] = [StateBlock(index, count) for index in range(count)]
 
     def add(self, state: State, chunk: Value, heads: int, width: int) -> Reader:
@@ -69,10 +70,10 @@ class WindowCache:
     has overwritten only one that no later token attends to.
     """
 
-    def __init__(self, op: LayerScope, attended: int) -> None:
-        window = attended + op.options.forms.context.spare_places
+    def __init__(self, op: LayerScope, context: ContextForms, attended: int) -> None:
+        window = attended + context.spare_places
         self._op, self._window = op, window
-        count = op.options.forms.context.blocks(window)
+        count = context.blocks(window)
         self.blocks: list[Block] = [*(StateBlock(n, count, window) for n in range(count)), Displaced(window)]
 
     def add(self, state: State, chunk: Value, heads: int, width: int) -> Reader:

@@ -1,7 +1,7 @@
 """Hashes the n-gram that ends at each token to rows of an embedding table, as Qwen4 does.
 
-The hash is an exclusive or of 63-bit products. A card has no bitwise operators, keeps its state in fp16, and
-is not known to compute with more than 32 bits. So ids are remembered as two digits, products are worked out
+The hash is an exclusive or of 63-bit products. A card has no bitwise operators, keeps its state in 16 bits,
+and is not known to compute with more than 32. So ids are remembered as three digits, products are worked out
 a byte at a time, and a remainder is summed from those of the bits. With tables of up to 33 million rows for
 each head, no sum then exceeds 31 bits.
 """
@@ -17,8 +17,9 @@ from stages.lib.ir.scope import LayerScope
 from stages.lib.ir.states import NGRAM
 from stages.lib.targets.shared.kernels.look_back import look_back
 
-_DIGIT = 2048
-"""fp16 holds every whole number up to this."""
+_DIGIT = 256
+"""bf16 holds every whole number up to this."""
+_DIGIT_WORTH = [_DIGIT**2, _DIGIT, 1]
 _BYTES, _BITS = 8, 64
 _BITS_OF_BYTES = np.arange(256)[:, None] >> np.arange(8) & 1
 
@@ -45,9 +46,10 @@ def _latest_ids(op: LayerScope, ids: Value, count: int, separator: int) -> Value
     """Return each token's id and then those before it, as [batch, seq, count, 1]."""
     # An id is stored plus one, so that a cleared state holds no token.
     stored = op.Unsqueeze(op.Add(ids, 1), [2])
-    digits = op.to_float(op.Concat(op.Div(stored, _DIGIT), op.Mod(stored, _DIGIT), axis=2))
-    found = op.to_int(look_back(op, digits, state=NGRAM.name, distances=range(count), width=2))
-    found = op.Sub(op.Add(op.Mul(op.cut(found, 3, 0, 1), _DIGIT), op.cut(found, 3, 1)), 1)
+    digits = op.to_float(op.Mod(op.Div(stored, _DIGIT_WORTH), _DIGIT))
+    found = op.to_int(look_back(op, digits, state=NGRAM.name, distances=range(count), width=3))
+    found = op.Einsum(op.to_int(op.Mul(found, _DIGIT_WORTH)), equation="bsnd->bsn")
+    found = op.Sub(op.Unsqueeze(found, [3]), 1)
     found = op.Where(op.Less(found, 0), separator, found)
     latest = [op.cut(found, 2, distance, distance + 1) for distance in range(count)]
     for distance in range(2, count):

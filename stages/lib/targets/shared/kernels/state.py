@@ -19,8 +19,8 @@ from stages.lib.targets.shared.kernels import tokens
 
 SHORT_OR_LONG = "The first for a decode step with any guesses, and the second for a longer chunk."
 """This is the doc string of each such Where, by which a target that fixes the shapes finds it."""
-_WRAP = 1024
-"""A length is stored modulo this, since fp16 holds only small whole numbers."""
+_WRAP = 256
+"""A length is stored modulo this, since bf16 holds no more whole numbers."""
 
 Keep = Callable[[Value], None]
 Inputs = Sequence[tuple[Value, int]]

@@ -15,12 +15,12 @@ from stages.lib.ir.weight_table import WeightTable
 from stages.lib.targets.cpu.library import OWN_HEAD
 from stages.lib.uses.generate import wrappers
 from tests.stages.lib.runtime.speculation.guessing import FixedCosts
-from tests.stages.lib.targets.cpu.operators import runs_here
+from tests.stages.lib.targets.cpu.operators import needs_our_kernels
 from tests.support.checkpoints import pretrained, read_tensors, resized, write_tensors
 from tests.support.packed import PRESETS
 from tests.support.seeded import write_seeded
 
-pytestmark = pytest.mark.skipif(not runs_here("avx2"), reason="our kernels cannot run here")
+pytestmark = needs_our_kernels
 FIRST, WORDS, LENGTH = 100, 5, 12
 SETTINGS = "seq=short", "validate.random_weights=true"
 PUBLISHED = {

@@ -17,9 +17,9 @@ from stages.lib.runtime.speculation.drafters import DraftModel
 from stages.lib.runtime.speculation.guessers import Forced, Lookup
 from tests.stages.lib.runtime.serving import drain, request, serve
 from tests.stages.lib.runtime.speculation.guessing import FixedCosts, guesses, oracle, speculator
-from tests.stages.lib.targets.cpu.operators import runs_here
+from tests.stages.lib.targets.cpu.operators import needs_our_kernels
 
-pytestmark = pytest.mark.skipif(not runs_here("avx2"), reason="our kernels cannot run here")
+pytestmark = needs_our_kernels
 MODELS = {
     "dense": "model=llama",
     "windowed": "model=gemma2 precision=int4",

@@ -8,10 +8,10 @@ import pytest
 import pipeline
 from stages.lib.runtime.runners.pages import PageRunner
 from stages.lib.runtime.state.cursor import Cursor
-from tests.stages.lib.targets.cpu.operators import runs_here
+from tests.stages.lib.targets.cpu.operators import needs_our_kernels
 from tests.support.checkpoints import miniature
 
-pytestmark = pytest.mark.skipif(not runs_here("avx2"), reason="our kernels cannot run here")
+pytestmark = needs_our_kernels
 LLAMA, HYBRID = ("model=llama", "seq=short"), ("model=falcon_h1", "seq=short")
 DRAFTED = (*LLAMA, "speculation.model=llama", "speculation.precision=int8")
 REPEATS = {"max_new_tokens": 30, "logit_bias": {7: 100.0}}

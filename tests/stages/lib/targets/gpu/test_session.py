@@ -10,7 +10,7 @@ import pytest
 
 import pipeline
 from stages.lib.ir.builder import GraphBuilder
-from stages.lib.ir.interface import RETAINED
+from stages.lib.ir.interface import RETAINED, Port
 from stages.lib.ir.lowering import serialised
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.probes.statistics import relative_error
@@ -18,8 +18,10 @@ from stages.lib.runtime.options import RunOptions
 from stages.lib.runtime.sequences import Sequences
 from stages.lib.runtime.spans import Span
 from stages.lib.targets.gpu import discovery, provider
-from stages.lib.targets.gpu.options import LONGEST_CHUNK
+from stages.lib.targets.gpu.options import cache_length
+from stages.lib.targets.gpu.origins import ELEMENTWISE
 from stages.lib.targets.gpu.session import GpuSession
+from stages.lib.targets.gpu.states import DeviceStates
 from stages.lib.targets.shared.host import ort
 from tests.pipeline.server.running import in_thread
 
@@ -28,7 +30,7 @@ SHAPES = ("hw=gpu", "prefill_seq_len=16", "ctx_len=256")
 HYBRID = ("model=qwen3_5_moe", *SHAPES, "full_batch_size=2", "image_sizes=[[64,96]]")
 """The suite that every target passes validates this build."""
 PROMPT = list(range(30, 50))
-ON_SHAPES = {"Shape", "Cast", "Gather", "Concat", "Reshape", "ReduceProd", "Add", "Sub", "Div", "Squeeze"}
+ON_SHAPES = {"Shape", "Cast", "Gather", "Concat", "Reshape", "ReduceProd", "Squeeze", *ELEMENTWISE}
 
 
 @pytest.fixture(scope="module")
@@ -48,17 +50,17 @@ def pack(cli, tmp_path_factory):
 def test_a_decode_step_is_replayed_with_no_product_on_the_cpu_and_only_logits_come_back(hybrid, monkeypatch):
     with closing(GpuSession(hybrid, RunOptions())) as session:
         sequences = Sequences(ProgramSpec.read(hybrid), session, session)
-        for spans in ({0: Span(PROMPT), 1: Span(PROMPT[:3])}, *[{0: Span([5]), 1: Span([6])}] * 2):
+        for spans in ({0: Span(PROMPT), 1: Span(PROMPT[:3])}, {0: Span([5]), 1: Span([6])}, {0: Span([5])}):
             sequences.extend(spans)
         copy, copied = ort.copy_tensors, []
         monkeypatch.setattr(ort, "copy_tensors", lambda a, b: (copied.append(a[0].shape()), copy(a, b)))
         monkeypatch.setattr(session, "_run_once", None)
         (logits,) = sequences.extend({1: Span([7])}).values()
 
-        assert copied == [[2, 1, logits.shape[-1]]]
+        assert copied == [[1, 1, logits.shape[-1]]]
         # ONNX Runtime refuses to capture a graph that copies, and to replay on tensors of the host.
         assert session._session._sess.is_webgpu_graph_capture_enabled()
-        assert {state.device_name() for state in session._state.values()} == {"webgpu"}
+        assert {state.device_name() for state in session.device_rows.leading(0, 1).values()} == {"webgpu"}
         on_cpu = {kind for _, kind in provider.nodes_on_cpu(session._session)}
         assert on_cpu <= ON_SHAPES
         assert session.notes == ()
@@ -79,13 +81,54 @@ def test_capturing_a_step_does_not_advance_a_recurrent_state(hybrid):
     np.testing.assert_array_equal(*logits)
 
 
-def test_a_snapshot_moves_a_sequence_to_another_slot(hybrid):
+def test_a_snapshot_moves_a_sequence_to_another_slot_and_never_leaves_the_device(hybrid, monkeypatch):
     with closing(GpuSession(hybrid, RunOptions())) as session:
+        monkeypatch.setattr(session, "read_state", None)
         sequences = Sequences(ProgramSpec.read(hybrid), session, session)
         sequences.extend({0: Span(PROMPT)})
-        sequences.restore(1, sequences.snapshot(0))
+        sequences.restore(1, snapshot := sequences.snapshot(0))
         for token in (5, 6, 7):
             np.testing.assert_array_equal(*sequences.extend({0: Span([token]), 1: Span([token])}).values())
+        kept = sequences.allocator.snapshots[snapshot].fixed.states
+        assert {copy.device_name() for copy in kept.values()} == {"webgpu"}
+
+
+@pytest.mark.parametrize(
+    ("bank_rows", "runs"), [(5, [3, 1, 2, 4, 3]), (2, [1, 1, 1, 1, 1, 1, 2, 2, 1, 1, 1])]
+)
+def test_a_run_takes_only_busy_slots_also_where_no_binding_holds_them_all(
+    build, adapter, monkeypatch, bank_rows, runs
+):
+    """The keys and values are fp16, and so few steps are kept that one is captured twice."""
+    built = build(
+        "model=llama",
+        "model.layers=1",
+        *SHAPES,
+        "full_batch_size=5",
+        "hw.fp16_kv_cache=true",
+        "until=compile",
+    )
+    spec = ProgramSpec.read(folder := built.step("compile").path)
+    _, heads, _, width = (keys := spec.interface.states[0]).shape
+    assert keys.dtype == "float16"
+    binding = bank_rows * heads * cache_length(spec.shapes) * width * 2
+    monkeypatch.setattr(discovery, "adapters", lambda: (replace(adapter, binding_bytes=binding),))
+    monkeypatch.setattr("stages.lib.targets.gpu.session._KEPT_STEPS", 2)
+    prompts, taken = {slot: PROMPT[slot : 2 * slot + 3] for slot in range(5)}, []
+    with closing(GpuSession(folder, RunOptions())) as session:
+        sequences, run = Sequences(spec, session, session), session.run
+        sequences.extend({slot: Span(prompt) for slot, prompt in prompts.items()})
+        monkeypatch.setattr(
+            session, "run", lambda feeds, **_: taken.append(len(feeds["input_ids"])) or run(feeds)
+        )
+        last = {}
+        for token, busy in enumerate(([0, 2, 4], [3], [1, 4], [0, 1, 2, 3], [1, 3, 4])):
+            last |= sequences.extend({slot: Span([token]) for slot in busy})
+            prompts |= {slot: [*prompts[slot], token] for slot in busy}
+        assert taken == runs
+        for slot, prompt in prompts.items():
+            sequences.release_all()
+            assert relative_error(last[slot], sequences.extend({0: Span(prompt)})[0]).max() < 1e-2
 
 
 def test_a_node_that_falls_back_is_named_and_the_program_still_runs(pack):
@@ -133,8 +176,9 @@ def test_a_pack_answers_through_the_server(pack):
 
 
 def test_a_pack_runs_in_plain_onnx_runtime(pack, adapter):
+    prompt = list(range(30, 180))  # This is longer than the chunks that the pack was built for.
     with pipeline.load_program(pack) as program:
-        expected = program.logits([PROMPT])
+        expected = program.logits([prompt])
         assert adapter.name in program.runner
         assert ("timings say nothing about a GPU" in program.runner) == (adapter.kind == "software")
     options = ort.SessionOptions()
@@ -143,14 +187,11 @@ def test_a_pack_runs_in_plain_onnx_runtime(pack, adapter):
     session = ort.InferenceSession(pack / "language" / "lang.onnx", options, enable_fallback=False)
     states = [port for port in session.get_inputs() if port.name.startswith("past_")]
     state = {port.name: np.zeros((1, *port.shape[1:]), np.float32) for port in states}
-    for positions in (np.arange(19), np.arange(19, 20)):
-        tokens = {"input_ids": np.take(PROMPT, positions)[None], "position_ids": positions[None]}
+    for positions in (np.arange(149), np.arange(149, 150)):
+        tokens = {"input_ids": np.take(prompt, positions)[None], "position_ids": positions[None]}
         logits, *retained = session.run(["logits", *(name + RETAINED for name in state)], tokens | state)
         state = dict(zip(state, retained, strict=True))
     assert relative_error(logits[0], expected).max() < 1e-2
-    too_long = np.arange(LONGEST_CHUNK + 1)[None]
-    with pytest.raises(Exception, match="out of data bounds"):
-        session.run(["logits"], {"input_ids": too_long, "position_ids": too_long} | state)
 
 
 def test_lookup_is_off_unless_it_is_asked_for_and_then_gives_the_same_tokens(pack):
@@ -164,3 +205,13 @@ def test_lookup_is_off_unless_it_is_asked_for_and_then_gives_the_same_tokens(pac
     assert guessed.accepted_tokens > plain.draft_tokens == 0
     actual, expected = ([each.logprob for each in output.logprobs] for output in (guessed, plain))
     np.testing.assert_allclose(actual, expected, atol=0.02)
+
+
+def test_a_run_on_the_first_rows_leaves_the_others_alone_whatever_their_size(adapter):
+    session = provider.load(provider.tiny_graph({"x": np.float32}, lambda op, x: [op.Neg(x)]))
+    for width in (1, 6):
+        states = DeviceStates(session, [Port("state", "float32", (1, width), "recurrent")], 5, adapter, 0)
+        states.write({"state": np.full((5, 1, width), 7, np.float32)})
+        with states.sparing_others(0, 1):
+            provider.run(session, [np.ones((1, 1, width), np.float32)], [states.leading(0, 1)["state"]])
+        assert [set(row.flat) for row in states.read(["state"])["state"]] == [{-1}, {7}, {7}, {7}, {7}]

@@ -1,4 +1,6 @@
-"""Products, look-ups and experts give what NumPy does, also where the provider's own QMoE does not."""
+"""Products, look-ups and experts give what NumPy does."""
+
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -15,11 +17,10 @@ from stages.lib.quantize.schemes import FP16, FP32
 from stages.lib.targets.gpu import options, provider
 from stages.lib.targets.gpu.dialect import DIALECT
 from stages.lib.targets.gpu.widening import widen_activations
-from stages.lib.targets.shared.contrib import CONTRIB
 from stages.lib.tracing.trace_graph import weight_node
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("adapter")]
-COUNT, K = 12, 2
+K = 2
 RANDOM = np.random.default_rng(0)
 SEEDED = RANDOM.bit_generator.state
 
@@ -37,93 +38,113 @@ def error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-def lowered(folder, scheme, weights, example, compute, rows=None):
-    """Return a session of `compute(op, inputs, weights)` with float32 activations, and its largest tensor."""
+def lowered(folder, scheme, weights, example, compute, rows=None, is_exact=True):
+    """Return a session of `compute(op, inputs, weights)`, and its largest tensor. Biases stay float32."""
+
+    def choose(specs):
+        return FP32 if specs[0].parameters[0].endswith("bias") else scheme
+
     op, inputs = GraphBuilder(), [ir.val(n, ir.DataType.from_numpy(x.dtype)) for n, x in example.items()]
     specs = [weight_node(op, WeightSpec((name,), x.shape, "experts")) for name, x in weights.items()]
     result = compute(op, inputs, specs)
     result.name, result.dtype = "logits", ir.DataType.FLOAT
     source = ir.Model(op.graph(inputs, [result]), ir_version=10)
-    model, data = lower(source, DIALECT, GraphOptions(lambda specs: scheme, False, Forms(rows=rows)))
+    model, data = lower(source, DIALECT, GraphOptions(choose, False, Forms(rows=rows)))
     with (folder / WEIGHTS_FILE).open("wb") as file:
         for weight, regions in data.weights.items():
             own = weights[weight.spec.parameters[0]][weight.rows]
-            for region, part in zip(regions, scheme.encode(own), strict=True):
+            for region, part in zip(regions, weight.scheme.encode(own), strict=True):
                 file.seek(region.offset)
                 file.write(part.tobytes())
-    widen_activations(model)
+    if is_exact:
+        widen_activations(model)
     largest = max(region.length for regions in data.weights.values() for region in regions)
     return provider.load(serialised(model), folder), largest
 
 
-def stacks(hidden, inner):
-    return {"gate_up": seeded(COUNT, 2 * inner, hidden), "down": seeded(COUNT, hidden, inner)}
+def routed(tokens, hidden, count):
+    chosen = np.argsort(RANDOM.random((tokens, count)))[:, :K].copy()
+    weights, x = RANDOM.random((tokens, K), np.float32), RANDOM.standard_normal((tokens, hidden), np.float32)
+    return {"x": x, "chosen": chosen, "weights": weights}
 
 
-def routed(tokens, hidden):
-    chosen = np.argsort(RANDOM.random((tokens, COUNT)))[:, :K].copy()
-    weights = RANDOM.dirichlet(np.ones(K), tokens).astype(np.float32)
-    x = RANDOM.standard_normal((tokens, hidden), np.float32)
-    return {"x": x, "chosen": chosen, "weights": weights, "input_ids": np.zeros((1, tokens), np.int64)}
+def silu(x, alpha=1):
+    return x / (1 + np.exp(-alpha * x))
 
 
-def mixed(scheme, weights, feeds):
-    gate_up, down = (scheme.decode(scheme.encode(x))[feeds["chosen"]] for x in weights.values())
-    both = np.einsum("th,tkih->tki", feeds["x"], gate_up)
-    gate, up = both[..., ::2], both[..., 1::2]
-    return np.einsum("tk,tki,tkhi->th", feeds["weights"], gate / (1 + np.exp(-gate)) * up, down)
+GATED = {"interleaved": 1, "alpha": 1.0, "beta": 0.0, "limit": 0.0}
+KINDS = {
+    "gated": (GATED, lambda x: silu(x[..., ::2]) * x[..., 1::2]),
+    "halves": (GATED | {"interleaved": 0}, lambda x: silu(np.split(x, 2, -1)[0]) * np.split(x, 2, -1)[1]),
+    "clipped": (
+        GATED | {"alpha": 1.7, "beta": 1.0, "limit": 0.8},
+        lambda x: silu(x[..., ::2].clip(None, 0.8), 1.7) * (x[..., 1::2].clip(-0.8, 0.8) + 1),
+    ),
+    "plain": (None, lambda x: x.clip(0) ** 2),
+}
 
 
-def experts(op, inputs, specs):
-    return op.Experts(*inputs[:3], *specs, domain=KERNELS, k=K, interleaved=1, alpha=1.0, beta=0.0, limit=0.0)
+@dataclass
+class Mixture:
+    scheme: object
+    kind: str = "gated"
+    hidden: int = 96
+    inner: int = 96
+    count: int = 12
+    rows: int = 1
+    buffer: int = 2**30
+    is_exact: bool = True
 
 
-def qmoe_and_truth(folder, hidden, inner, scheme):
-    """Check that our form is right for these sizes. Return QMoE's result, the right one, and the choices."""
-    weights, feeds = stacks(hidden, inner), routed(24, hidden)
-    session, _ = lowered(folder, scheme, weights, feeds, experts)
-    expected = mixed(scheme, weights, feeds)
-    assert error(session.run(None, feeds)[0], expected) < 1e-5
-
-    logits = np.full((24, COUNT), -1e4, np.float32)
-    np.put_along_axis(logits, feeds["chosen"], np.log(feeds["weights"]), axis=1)
-    first, second = map(scheme.encode, weights.values())
-    settings = {"activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1, "k": K}
-    settings |= {"expert_weight_bits": scheme.bits, "block_size": scheme.size, "domain": CONTRIB}
-    given = {"x": feeds["x"], "logits": logits}
-    qmoe = provider.tiny_graph(given, lambda op, *x: [op.QMoE(*x, *first, None, *second, **settings)])
-    return provider.load(qmoe).run(None, given)[0], expected, feeds["chosen"]
-
-
-def test_qmoe_drops_the_columns_past_a_multiple_of_64(tmp_path):
-    actual, expected, _ = qmoe_and_truth(tmp_path, 96, 96, Blocks(4, 32))
-    assert error(actual[:, :64], expected[:, :64]) < 1e-5 and not actual[:, 64:].any()
-
-
-def test_qmoe_misreads_8_bit_experts_past_the_first_that_have_four_tokens(tmp_path):
-    actual, expected, chosen = qmoe_and_truth(tmp_path, 64, 96, Blocks(8, 32))
-    is_misread = (np.bincount(chosen.ravel())[chosen] >= 4) & (chosen > 0)
-    is_wrong = [not error(*pair) < 1e-4 for pair in zip(actual, expected, strict=True)]
-    assert any(is_wrong) and is_wrong == is_misread.any(axis=1).tolist()
-
-
-def test_qmoe_rounds_activations_to_int8_unasked(tmp_path):
-    actual, expected, _ = qmoe_and_truth(tmp_path, 128, 128, Blocks(4, 128))
-    assert 1e-3 < error(actual, expected) < 0.05
+CASES = {
+    "an odd number of zero points": Mixture(Blocks(4, 32, zero_points=True)),
+    "8-bit blocks of 32, as shipped": Mixture(Blocks(8, 32), "clipped", is_exact=False),
+    "floats, split, for two rows": Mixture(FP32, "clipped", rows=2, buffer=400_000),
+}
+MORE_CASES = {
+    "zero points, as shipped": Mixture(Blocks(4, 32, zero_points=True), is_exact=False),
+    "zero points in blocks of 16": Mixture(Blocks(4, 16, zero_points=True), inner=48),
+    "8-bit zero points": Mixture(Blocks(8, 32, zero_points=True), is_exact=False),
+    "split, for two rows": Mixture(Blocks(4, 32), rows=2, buffer=60_000),
+    "widths that QMoE would round at": Mixture(Blocks(4, 128), "halves", 128, 128),
+    "no gate": Mixture(Blocks(8, 32), "plain"),
+    "floats with no gate": Mixture(FP16, "plain"),
+    "floats in halves": Mixture(FP16, "halves"),
+    "more than a workgroup": Mixture(Blocks(4, 32), "clipped", 32, 32, count=260, rows=2),
+}
 
 
 @pytest.mark.parametrize(
-    ("scheme", "rows", "limit"),
-    [(Blocks(4, 32, zero_points=True), 1, 2**30), (Blocks(4, 32), 2, 60_000), (FP32, 1, 300_000)],
-    ids=["an odd number of zero points", "split, for two rows", "floats, split"],
+    "case",
+    [
+        *(pytest.param(case, id=name) for name, case in CASES.items()),
+        *(pytest.param(case, id=name, marks=pytest.mark.exhaustive) for name, case in MORE_CASES.items()),
+    ],
 )
-def test_a_step_and_a_chunk_of_any_length_mix_the_chosen_experts(tmp_path, monkeypatch, scheme, rows, limit):
-    monkeypatch.setattr(options, "LARGEST_BUFFER", limit)
-    weights = stacks(64, 96)
-    session, largest = lowered(tmp_path, scheme, weights, routed(1, 64), experts, rows)
-    assert largest <= limit
-    for feeds in (routed(tokens, 64) for tokens in (1, 2, 7)):
-        assert error(session.run(None, feeds)[0], mixed(scheme, weights, feeds)) < 1e-5
+def test_a_step_and_a_chunk_mix_the_chosen_experts(tmp_path, monkeypatch, case):
+    monkeypatch.setattr(options, "LARGEST_BUFFER", case.buffer)
+    (settings, activate), count = KINDS[case.kind], case.count
+    wide = case.inner * (2 if settings else 1)
+    weights = {"up": seeded(count, wide, case.hidden), "down": seeded(count, case.hidden, case.inner)}
+    biases = [seeded(count, width) * (case.kind == "clipped") for width in (wide, case.hidden)]
+
+    def experts(op, inputs, specs):
+        return op.emit(
+            "Experts" if settings else "PlainExperts", *inputs, *specs, domain=KERNELS, k=K, **settings or {}
+        )
+
+    vectors = dict(zip(("up_bias", "down_bias"), biases, strict=True)) if case.kind == "clipped" else {}
+    example = routed(1, case.hidden, count)
+    session, largest = lowered(
+        tmp_path, case.scheme, weights | vectors, example, experts, case.rows, case.is_exact
+    )
+    assert largest <= case.buffer
+    up, down = (case.scheme.decode(case.scheme.encode(x)) for x in weights.values())
+    for feeds in (routed(tokens, case.hidden, count) for tokens in (1, 2, 24)):
+        x, chosen, shares = feeds.values()
+        active = activate(np.einsum("th,tkih->tki", x, up[chosen]) + biases[0][chosen])
+        results = np.einsum("tki,tkhi->tkh", active, down[chosen]) + biases[1][chosen]
+        assert error(session.run(None, feeds)[0], np.einsum("tk,tkh->th", shares, results)) < 1e-5
 
 
 @pytest.mark.parametrize("scheme", [FP16, Blocks(8, 32, zero_points=True)], ids=str)
