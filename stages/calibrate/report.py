@@ -17,7 +17,9 @@ class CalibrationReport(Record):
     FILE = "report.json"
 
     summary: str
+    """The line that the terminal shows."""
     tokens: int
+    """How much text was read."""
     sampled: bool
     """Whether the model wrote the text itself."""
     experts: int

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +11,9 @@ from stages.calibrate.candidates import SMALLEST_BLOCK
 from stages.calibrate.findings import WeightFinding
 from stages.errors import InputError
 from stages.lib.ir.data_file import most_bytes
-from stages.lib.ir.scheme_choice import SchemeChooser
+from stages.lib.ir.scheme_choice import SchemeChooser, copy_for_drafts
 from stages.lib.ir.weight_spec import WeightSpec
+from stages.lib.quantize.blocks import Blocks, Shape
 from stages.lib.quantize.schemes import Scheme
 
 _GRAINS = 1 << 16
@@ -61,20 +62,21 @@ def choose_schemes(
     plain: SchemeChooser,
     tower_bytes: int,
     max_bytes: int | None,
+    draft_output: WeightSpec | None = None,
 ) -> dict[WeightFinding, Scheme]:
     """Return the scheme of each weight that is calibrated. The other `specs` are left to `plain`."""
     found = {finding.spec.parameters: finding for finding in findings}
     groups, menus, fixed, plain_bytes = [], [], tower_bytes, tower_bytes
-    for group in _taken_together(specs):
+    for group in taken_together(specs):
         scheme = plain.choose(group)
-        plain_bytes += _size(group, scheme)
+        plain_bytes += padded_size(group, scheme, draft_output)
         own = list(dict.fromkeys(found[spec.parameters] for spec in group if spec.parameters in found))
         is_whole = all(spec.parameters in found for spec in group)
         if is_whole and plain.source.packed_as(group[0]) != scheme:  # Packed rows are not rounded twice.
             groups.append(own)
-            menus.append(_menu(group, own, plain))
+            menus.append(_menu(group, own, plain, draft_output))
         else:
-            fixed += _size(group, scheme)
+            fixed += padded_size(group, scheme, draft_output)
     least = fixed + smallest_size(menus)
     if max_bytes is not None and max_bytes < least:
         raise InputError(
@@ -85,7 +87,7 @@ def choose_schemes(
     return {finding: option.scheme for own, option in zip(groups, chosen, strict=True) for finding in own}
 
 
-def _taken_together(specs: Sequence[WeightSpec]) -> list[list[WeightSpec]]:
+def taken_together(specs: Sequence[WeightSpec]) -> list[list[WeightSpec]]:
     """Group the weights that share a scheme: the two of a module of experts, or uses of one parameter."""
     groups: dict[object, list[WeightSpec]] = defaultdict(list)
     for spec in specs:
@@ -96,16 +98,36 @@ def _taken_together(specs: Sequence[WeightSpec]) -> list[list[WeightSpec]]:
 
 
 def _menu(
-    group: Sequence[WeightSpec], findings: Sequence[WeightFinding], plain: SchemeChooser
+    group: Sequence[WeightSpec],
+    findings: Sequence[WeightFinding],
+    plain: SchemeChooser,
+    draft_output: WeightSpec | None,
 ) -> list[Option]:
     losses = [dict(finding.losses) for finding in findings]
-    held = [blocks for blocks in losses[0] if plain.fits(group, blocks)]
-    offered = [blocks for blocks in held if blocks.size > SMALLEST_BLOCK] or held
+    offered = offered_blocks(group, losses[0], plain)
     options = [
-        Option(blocks, _size(group, blocks), sum(each[blocks] for each in losses)) for blocks in offered
+        Option(blocks, padded_size(group, blocks, draft_output), sum(each[blocks] for each in losses))
+        for blocks in offered
     ]
-    return [*options, Option(plain.floats, _size(group, plain.floats), 0)]
+    return [*options, Option(plain.floats, padded_size(group, plain.floats), 0)]
 
 
-def _size(group: Sequence[WeightSpec], scheme: Scheme) -> int:
-    return sum(most_bytes(spec.shape, scheme) for spec in group)
+def offered_blocks(
+    group: Sequence[WeightSpec], known: Iterable[Blocks], plain: SchemeChooser
+) -> list[Blocks]:
+    held = [blocks for blocks in known if plain.fits(group, blocks)]
+    return [blocks for blocks in held if blocks.size > SMALLEST_BLOCK] or held
+
+
+def stored(
+    group: Sequence[WeightSpec], scheme: Scheme, draft_output: WeightSpec | None
+) -> list[tuple[Shape, Scheme]]:
+    """Return what export stores for these weights, if they get this scheme."""
+    tensors: list[tuple[Shape, Scheme]] = [(spec.shape, scheme) for spec in group]
+    if draft_output and draft_output in group and (copy := copy_for_drafts(scheme)):
+        tensors.append((draft_output.shape, copy))
+    return tensors
+
+
+def padded_size(group: Sequence[WeightSpec], scheme: Scheme, draft_output: WeightSpec | None = None) -> int:
+    return sum(most_bytes(*tensor) for tensor in stored(group, scheme, draft_output))

@@ -12,9 +12,29 @@ MIN_TOKENS, MAX_TOKENS = 256, 2**22
 
 @dataclass(frozen=True)
 class QuantizeSettings:
+    """These keys ask for calibration.
+
+    It rounds `int4` and `int8` weights so that they lose least on a sample of text, and gives more bits to
+    the weights that need them.
+    """
+
     calibration: str | None = None
+    """This is the text to calibrate on: `self`, with which the model writes its own, or a file.
+
+    The file is read as `evaluate.data` is. Write `./self` for a file of that name. Null does not calibrate,
+    unless `quantize.max_size` is given.
+    """
     max_size: str | None = None
+    """The weight files may take at most this much, such as `92MB`.
+
+    That includes a vision tower's. `MB` is 10^6 bytes, and `MiB` is 2^20. Alone, it implies
+    `quantize.calibration=self`. Null is about what `precision` takes uncalibrated.
+    """
     tokens: int = 8192
+    """The model writes this many tokens to calibrate on, or at most so many are drawn from the file.
+
+    Give 256 to 2^22. A model with many experts needs more than the default.
+    """
 
     def __post_init__(self) -> None:
         if not MIN_TOKENS <= self.tokens <= MAX_TOKENS:

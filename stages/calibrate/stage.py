@@ -48,9 +48,11 @@ def run(
     specs = {part: WeightSpecs.read(graph).weights for part, graph in graphs.items()}
     calibrated = specs.pop(options.graph)
     tower_bytes = sum(most_bytes(spec.shape, plain.floats) for others in specs.values() for spec in others)
-    head = WeightSpecs.read(graphs[options.graph]).draft_head
-    head_bytes = sum(most_bytes(spec.shape, plain.choose([spec])) for spec in head)
-    schemes = choose_schemes(findings.weights, calibrated, plain, tower_bytes + head_bytes, options.max_bytes)
+    own = WeightSpecs.read(graphs[options.graph])
+    head_bytes = sum(most_bytes(spec.shape, plain.choose([spec])) for spec in own.draft_head)
+    schemes = choose_schemes(
+        findings.weights, calibrated, plain, tower_bytes + head_bytes, options.max_bytes, own.draft_output
+    )
     overrides, total = WeightOverrides(), sum(math.prod(finding.spec.shape) for finding in schemes)
     with (out / OVERRIDES_DATA).open("wb") as file, progress.task("Rounding weights", total) as advance:
         for finding, scheme in schemes.items():

@@ -75,19 +75,22 @@ class Statistics:
         """The Hessian's diagonal."""
         return self._lower.diagonal()
 
-    def hessian(self) -> Tensor | None:
-        """Return the lower triangle of the damped Hessian, or None if nothing hung on the matrix."""
+    def hessian(self, caution: float = 1) -> Tensor | None:
+        """Return the lower triangle of the damped Hessian, or None if nothing hung on the matrix.
+
+        `caution` multiplies the weight of the prior and the damping.
+        """
         energies, width = self.energies, len(self._lower)
         if not self._weight or not energies.sum() > 0:
             return None
-        evidence, prior_tokens = self._weight**2 / self._squared_weight, _PRIOR_TOKENS * width
+        evidence, prior_tokens = self._weight**2 / self._squared_weight, caution * _PRIOR_TOKENS * width
         shrinkage = max(prior_tokens / (prior_tokens + evidence), _LEAST_SHRINKAGE)
         hessian = self._lower.tril().mul_(1 - shrinkage)
         if self._prior is None:
             hessian.diagonal().copy_(energies)
         else:
             hessian.add_(self._prior, alpha=float(shrinkage * energies.sum() / self._prior.trace()))
-        hessian.diagonal().add_(_DAMPING * energies[energies > 0].median())
+        hessian.diagonal().add_(caution * _DAMPING * energies[energies > 0].median())
         return hessian
 
     def losses(self, matrix: Tensor, costs: Tensor, schemes: list[Blocks]) -> list[float]:

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
-from stages.calibrate.candidates import candidates
+from stages.calibrate.candidates import can_be_quantised, candidates
 from stages.calibrate.feedback import Feedback
 from stages.calibrate.findings import FEEDBACK_DATA, WeightFinding, WeightFindings
 from stages.calibrate.gradients import Backpropagation
@@ -22,7 +22,6 @@ from stages.lib.ir.weight_spec import WeightSpec, WeightSpecs
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.facts import ModelFacts
 from stages.lib.probes.reference_model import ReferenceModel
-from stages.lib.quantize.precision import QUANTISED_ROLES
 from stages.lib.runtime.text.codec import TextCodec
 from stages.lib.thread_pools import considerate_threads
 from stages.progress import Progress
@@ -30,6 +29,8 @@ from stages.progress import Progress
 FEWEST_TOKENS = 32
 """A matrix that saw fewer is rounded to nearest."""
 _BATCH_TOKENS, _BATCH_LOGITS = 1024, 1 << 26
+_CAUTION_WITH_A_FILE = 4
+"""A file's tokens are far more alike than sampled ones, so rounding is fitted to them less closely."""
 
 
 @considerate_threads()
@@ -52,9 +53,9 @@ def run(
     windows = _windows(original, _codec(model, file), file, facts, options.tokens, out, progress)
     rows = min(_BATCH_TOKENS, _BATCH_LOGITS // facts.vocab_size) // windows.shape[1]
     passes = Backpropagation(original, windows.split(max(1, rows)), out)
-    observer = Observer(original.network, filter(_can_be_quantised, WeightSpecs.read(graph).weights))
+    observer = Observer(original.network, filter(can_be_quantised, WeightSpecs.read(graph).weights))
     with (out / FEEDBACK_DATA).open("wb") as data, progress.task("Measuring layers", passes.steps) as advance:
-        notebook = _Notebook(data, windows.numel())
+        notebook = _Notebook(data, windows.numel(), _CAUTION_WITH_A_FILE if file else 1)
 
         def finish(module: torch.nn.Module) -> None:
             for observation in observer.take(module):
@@ -62,10 +63,6 @@ def run(
 
         passes.run(observer, finish, advance)
     WeightFindings(windows.numel(), file is None, notebook.findings()).write(out)
-
-
-def _can_be_quantised(spec: WeightSpec) -> bool:
-    return spec.role in QUANTISED_ROLES and bool(candidates(spec.shape[-1]))
 
 
 def _codec(model: Path, file: Path | None) -> TextCodec | None:
@@ -106,8 +103,8 @@ def _windows(
 class _Notebook:
     """Writes each matrix's feedback as it is measured, and adds up the losses of a weight's experts."""
 
-    def __init__(self, data: BinaryIO, tokens: int) -> None:
-        self._data, self._tokens = data, tokens
+    def __init__(self, data: BinaryIO, tokens: int, caution: float) -> None:
+        self._data, self._tokens, self._caution = data, tokens, caution
         self._losses: dict[WeightSpec, list[list[float]]] = defaultdict(list)
         self._offsets: dict[WeightSpec, list[int | None]] = defaultdict(list)
 
@@ -117,7 +114,7 @@ class _Notebook:
                 f"The original model gives NaN or infinity around {spec.parameters[0]}, so it cannot be "
                 "calibrated. Check the checkpoint with precision=fp32."
             )
-        hessian = statistics.hessian() if statistics.tokens >= FEWEST_TOKENS else None
+        hessian = statistics.hessian(self._caution) if statistics.tokens >= FEWEST_TOKENS else None
         feedback = None if hessian is None else Feedback.of(hessian)
         costs = feedback.costs if feedback else statistics.energies.contiguous()
         self._losses[spec].append(statistics.losses(matrix, costs, candidates(spec.shape[-1])))

@@ -9,9 +9,13 @@ from stages.records import Record
 @dataclass(frozen=True)
 class WorstPassage:
     where: str
+    """The place in the file at which it starts, such as `line 12`."""
     text: str
+    """What it says."""
     tokens: int
+    """Its length, of up to 64 tokens."""
     kl: float | None
+    """Its mean KL divergence."""
 
 
 @dataclass(frozen=True)
@@ -22,18 +26,31 @@ class TextFigures(Record):
     FORMAT = 2
 
     runner: str
+    """What ran the program."""
     tokens: int
+    """The number of tokens that were scored."""
     windows: int
+    """The number of windows that the text was cut into."""
     longest_window: int
+    """The tokens in the longest of them."""
     perplexity: float | None
+    """The exponential of the program's mean loss per token. Lower is better."""
     perplexity_error: float | None
+    """Its standard error."""
     original_perplexity: float | None = None
+    """The same for transformers, with the checkpoint's own weights in float32."""
     original_perplexity_error: float | None = None
+    """Its standard error."""
     kl: float | None = None
+    """The mean KL divergence of the program's predictions from the original's, in nats per token."""
     kl_error: float | None = None
+    """Its standard error."""
     top1: float | None = None
+    """The share of tokens at which both have the same likeliest token."""
     top1_error: float | None = None
+    """Its standard error."""
     worst_passages: tuple[WorstPassage, ...] = ()
+    """The five passages with the largest KL. A very short one counts for less."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +70,19 @@ class Agreement(Record):
 @dataclass(frozen=True)
 class Score:
     task: str
+    """The task's name."""
     metric: str
+    """What is measured, such as `acc`."""
     filter: str | None
     """The task's name for its way of finding the answer in a generated text, if it has one."""
     value: float | None
+    """The score."""
     error: float | None
+    """Its standard error."""
     higher_is_better: bool
+    """Whether a higher score is a better one."""
     samples: int | None
+    """The number of samples that it rests on."""
 
 
 @dataclass(frozen=True)

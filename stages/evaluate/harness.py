@@ -5,8 +5,9 @@ import itertools
 import json
 import random
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,13 @@ from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from stages.errors import BuildError, InputError, StageError
+from stages.errors import BuildError, InputError, StageError, UnsupportedError
 from stages.evaluate.figures import Score, TaskScores, finite
-from stages.evaluate.harness_model import ProgramLM
+from stages.evaluate.harness_model import ProgramLM, end_of_reasoning
 from stages.evaluate.options import SAMPLES, Suite
 from stages.evaluate.task_files import is_file, local_data, read_task
 from stages.lib.runtime.program import Program
+from stages.lib.runtime.text.codec import TextCodec
 from stages.progress import Progress
 from stages.spelling import nearest
 
@@ -37,9 +39,13 @@ def measure_tasks(
     The tasks' data must have the `revisions`, under which the scores will be stored.
     """
     with _seeded():
-        loaded = _load(suite, progress)
+        loaded = _load(suite, program.codec, progress)
         _check_revisions(loaded["tasks"].values(), revisions or {})
-        model = ProgramLM(program, progress=progress)
+        may_reason = suite.apply_chat_template and suite.enable_thinking is not False
+        end = suite.think_end_token or (end_of_reasoning(program.codec) if may_reason else None)
+        model = ProgramLM(
+            program, enable_thinking=suite.enable_thinking, think_end_token=end, progress=progress
+        )
         with _blaming("run"):
             results = evaluate(
                 lm=model,
@@ -73,10 +79,10 @@ def hub_references(suite: Suite, files: Collection[Path]) -> list[str] | None:
     return sorted(references)
 
 
-def digest_of_samples(suite: Suite, progress: Progress) -> str:
+def digest_of_samples(suite: Suite, model: Path, progress: Progress) -> str:
     """Load the suite's tasks, and return a digest of all that they would ask the model."""
     with _seeded():
-        return _digest(_load(suite, progress)["tasks"].values())
+        return _digest(_load(suite, TextCodec(model), progress)["tasks"].values())
 
 
 def _configs(config: dict[str, Any], index: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -99,16 +105,31 @@ def _reference(path: str, arguments: Mapping[str, Any] | None) -> str:
     return f"{path}@{(arguments or {}).get('revision') or 'main'}"
 
 
-def _load(suite: Suite, progress: Progress) -> Any:
-    with progress.task("Loading the harness's tasks"), _blaming("load"):
-        loaded = _manager(suite).load(list(suite.tasks))
+def _load(suite: Suite, codec: TextCodec, progress: Progress) -> Any:
+    with progress.task("Loading the harness's tasks"), _tokenizer(codec) as folder, _blaming("load"):
+        loaded = _manager(suite, {"pretrained": folder}).load(list(suite.tasks))
     for task in loaded["tasks"].values():
         own = task.get_config("num_fewshot")  # A task that asks for no examples never gets any.
         task.set_config(
             "num_fewshot", (own or 0) if suite.num_fewshot is None or own == 0 else suite.num_fewshot
         )
         task.set_fewshot_seed(DEFAULT_OTHER_SEED)
+        if task.get_config("output_type") == "generate_until":
+            task.set_config("generation_kwargs", suite.gen_kwargs, update=True)
     return loaded
+
+
+@contextmanager
+def _tokenizer(codec: TextCodec) -> Iterator[str]:
+    """Yield a folder with the tokenizer, for tasks that measure their samples in tokens, as RULER's do.
+
+    They open it with `trust_remote_code`, so it has none of the checkpoint's files, which could name code.
+    """
+    with TemporaryDirectory() as folder:
+        with suppress(UnsupportedError):  # A tokenizer in Python has no such form, and few tasks need one.
+            Path(folder, "tokenizer.json").write_text(codec.vocabulary_json(), "utf-8")
+        Path(folder, "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+        yield folder
 
 
 def _digest(tasks: Iterable[Any]) -> str:
@@ -144,15 +165,15 @@ def _check_revisions(tasks: Collection[Any], revisions: Mapping[str, str]) -> No
                 )
 
 
-def _manager(suite: Suite) -> TaskManager:
+def _manager(suite: Suite, metadata: dict[str, Any] | None = None) -> TaskManager:
     """Index the harness's own thousands of task files only if one of them may be needed."""
-    manager = TaskManager(include_path=suite.include_path, include_defaults=False)
+    manager = TaskManager(include_path=suite.include_path, include_defaults=False, metadata=metadata)
     if all(
         "group" not in read_task(Path(task)) if is_file(task) else task in manager.all_subtasks
         for task in suite.tasks
     ):
         return manager
-    manager = TaskManager(include_path=suite.include_path)
+    manager = TaskManager(include_path=suite.include_path, metadata=metadata)
     for task in suite.tasks:
         if not is_file(task) and task not in manager.all_tasks:
             guess = f" Did you mean {match}?" if (match := nearest(task, manager.all_tasks)) else ""

@@ -1,10 +1,12 @@
 """Makes a program a model of lm-evaluation-harness, which treats text as the harness's `hf` model does."""
 
+import hashlib
 import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import datasets
@@ -15,11 +17,14 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from stages.errors import InputError, StageError, UnsupportedError
 from stages.evaluate.scoring import Pair, log_probabilities, predict
+from stages.lib.runtime.completion import Completion
 from stages.lib.runtime.generation import cancelling
 from stages.lib.runtime.program import Program
+from stages.lib.runtime.replies.formats import ReasoningFormat, reasoning_format
 from stages.lib.runtime.sampling.decoding import Decoding
 from stages.lib.runtime.sampling.sampler import Sampling
 from stages.lib.runtime.spans import Span
+from stages.lib.runtime.text.codec import TextCodec
 from stages.lib.runtime.text.conversation import Conversation
 from stages.lib.uses import require_generation
 from stages.progress import Progress
@@ -33,16 +38,37 @@ _NEUTRAL = {"num_beams": 1}
 """At these values, generation settings that the runtime lacks change nothing."""
 
 
+def end_of_reasoning(codec: TextCodec) -> str | None:
+    """Return what the model writes between its reasoning and its answer, if its chat template tells."""
+    reasoning = _reasoning(codec)
+    return (reasoning.answer or reasoning.closing) if reasoning else None
+
+
+def _reasoning(codec: TextCodec) -> ReasoningFormat | None:
+    return reasoning_format("".join((codec.facts.templates or codec.facts.image_templates).values()))
+
+
 class ProgramLM(TemplateLM):
     """Answers the harness's requests with an open program, which stays the caller's to close."""
 
-    def __init__(self, program: Program, *, seed: int = 0, progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        *,
+        seed: int = 0,
+        enable_thinking: bool | None = None,
+        think_end_token: str | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """`enable_thinking` goes to the chat template. An answer is what follows `think_end_token`."""
         require_generation(program.facts.use, "The harness")
         super().__init__()
         self._program, self._seed, self._progress = program, seed, progress or Progress()
         self._codec = program.codec
         self._codec.load()
         self._spell = partial(self._codec.decode, skip_special_tokens=False)
+        self._enable_thinking = enable_thinking
+        self._think_end = think_end_token or (end_of_reasoning(self._codec) if enable_thinking else None)
         self.max_length = program.sequences.max_length
         self.cut_prompts = 0
         """How many prompts have lost their start, because they were too long."""
@@ -57,9 +83,13 @@ class ProgramLM(TemplateLM):
         bos = self._codec.facts.bos_token_id
         return self.eot_token_id if bos is None else bos
 
-    @property
+    @cached_property
     def tokenizer_name(self) -> str:
-        return self._codec.facts.tokenizer_class
+        """The harness caches prompts under this name, so it covers all that shapes them."""
+        known_by = self._codec.digest(), self._enable_thinking
+        return (
+            f"{self._codec.facts.tokenizer_class}-{hashlib.sha256(repr(known_by).encode()).hexdigest()[:16]}"
+        )
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
@@ -72,9 +102,31 @@ class ProgramLM(TemplateLM):
         if not self._codec.has_template:
             raise InputError("The checkpoint has no chat template. Evaluate it without apply_chat_template.")
         arguments = {"continue_final_message": not add_generation_prompt}
+        if self._enable_thinking is not None:
+            arguments["enable_thinking"] = self._enable_thinking
+        if chat_history[0]["role"] == "system" and not self._takes_system_message:
+            chat_history = chat_history[1:]
         return self._codec.render(Conversation(chat_history, template_arguments=arguments))
 
+    @cached_property
+    def _takes_system_message(self) -> bool:
+        """Our renderer would give it to the user, and the scores would not compare with those of `hf`."""
+        trial = Conversation([{"role": role, "content": "Hello"} for role in ("system", "user")])
+        with suppress(InputError):
+            if not self._codec.notes(trial):
+                return True
+        self._progress.note("The chat template takes no system message, so tasks lose their descriptions.")
+        return False
+
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        reasoning = _reasoning(self._codec)
+        opening = reasoning.opening.rstrip() if reasoning else ()
+        if self._enable_thinking or any(each.args[0].rstrip().endswith(opening) for each in requests):
+            raise InputError(
+                "A task scores given answers, which would stand where the model reasons. Set "
+                "evaluate.enable_thinking=false, or if the template has no such switch, "
+                "evaluate.apply_chat_template=false."
+            )
         return super().loglikelihood(requests, disable_tqdm)
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
@@ -101,11 +153,26 @@ class ProgramLM(TemplateLM):
                 for completion in completions:
                     completion.wait()
                     advance(1)
-        texts = (self._codec.decode(each.token_ids) for each in completions)
         return [
-            postprocess_generated_text(text, each["until"], None)
-            for text, each in zip(texts, settings, strict=True)
+            postprocess_generated_text(text, each["until"], self._think_end)
+            for text, each in zip(self._texts(completions), settings, strict=True)
         ]
+
+    def _texts(self, completions: Sequence[Completion]) -> list[str]:
+        """Return what was written. Of special tokens, it spells only those that end the reasoning."""
+        if not (end := self._think_end):
+            return [self._codec.decode(each.token_ids) for each in completions]
+        texts, unfinished = [], 0
+        for completion in completions:
+            (stream := self._codec.stream()).keep(end)
+            texts.append("".join(map(stream.push, completion.token_ids)) + stream.flush())
+            unfinished += completion.finish_reason == "length" and end not in texts[-1]
+        if unfinished:
+            self._progress.note(
+                f"Warning: {unfinished} answers were cut before {end}, so their reasoning is scored. "
+                "Raise evaluate.gen_kwargs.max_gen_toks."
+            )
+        return texts
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **_: Any
@@ -153,7 +220,7 @@ class ProgramLM(TemplateLM):
         return Decoding(
             max_new_tokens=settings["max_gen_toks"],
             sampling=self._sampling(settings),
-            stop=stops,
+            stop=[] if self._think_end else stops,  # They end the answer, and not the reasoning before it.
             stop_token_ids=[self.eot_token_id, *special],
         )
 

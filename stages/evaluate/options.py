@@ -1,7 +1,9 @@
 """Declares what the steps of the evaluate stage are told about a build."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
+from stages.evaluate.settings import Budgets
 from stages.lib.runtime.options import RunOptions
 
 SAMPLES = "the tasks' samples"
@@ -49,6 +51,16 @@ class Suite:
     limit: int | None = None
     num_fewshot: int | None = None
     apply_chat_template: bool = False
+    enable_thinking: bool | None = None
+    think_end_token: str | None = None
+    gen_kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True)
+class JudgeOptions:
+    budgets: Budgets
+    remedy: str = field(compare=False)
+    """What would make the build more accurate. A missed budget is never stored, so it is not in the key."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,9 @@ AGREEMENT_TITLES = {
 }
 
 
-def judge(text: TextFigures | None, tasks: TaskScores | None, budgets: Budgets) -> dict[str, Any]:
+def judge(
+    text: TextFigures | None, tasks: TaskScores | None, budgets: Budgets, remedy: str
+) -> dict[str, Any]:
     """Return the report, or raise a `ValidationError` that carries it."""
     scores = tasks.scores if tasks else ()
     failures = [*(_text_failures(text, budgets) if text else ()), *_task_failures(scores, budgets)]
@@ -46,10 +48,10 @@ def judge(text: TextFigures | None, tasks: TaskScores | None, budgets: Budgets) 
         "cut_prompts": tasks.cut_prompts if tasks else 0,
         "budgets": asdict(budgets),
     }
-    return _unless_failed(report, failures)
+    return _unless_failed(report, failures, remedy)
 
 
-def judge_agreement(found: Agreement, budgets: Budgets) -> dict[str, Any]:
+def judge_agreement(found: Agreement, budgets: Budgets, remedy: str) -> dict[str, Any]:
     """Do as `judge` does, for a program that gives one row for each text."""
     figures = found.figures or {}
     failures = ["The program gives NaN or infinity on these texts."] if found.figures is None else []
@@ -66,12 +68,12 @@ def judge_agreement(found: Agreement, budgets: Budgets) -> dict[str, Any]:
     parts = [f"{AGREEMENT_TITLES[name]} {with_error(each, None, '.5g')}" for name, each in figures.items()]
     summary = ", ".join([*parts, f"over {found.texts:,} texts, of which {found.truncated:,} were cut"])
     report = {"format": FORMAT, "ok": not failures, "summary": f"{summary}; on {found.runner}"}
-    return _unless_failed(report | asdict(found) | {"budgets": asdict(budgets)}, failures)
+    return _unless_failed(report | asdict(found) | {"budgets": asdict(budgets)}, failures, remedy)
 
 
-def _unless_failed(report: dict[str, Any], failures: Sequence[str]) -> dict[str, Any]:
+def _unless_failed(report: dict[str, Any], failures: Sequence[str], remedy: str) -> dict[str, Any]:
     if failures:
-        raise ValidationError(f"{' '.join(failures)} Choose a wider precision, or ease the budget.", report)
+        raise ValidationError(f"{' '.join(failures)} {remedy}, or ease the budget.", report)
     return report
 
 
@@ -83,7 +85,7 @@ def with_error(value: float | None, error: float | None, form: str = ".4g") -> s
         _rounded(value, form),
         *([] if error is None else [_rounded(error, form if "%" in form else ".2g")]),
     ]
-    return " +/- ".join(shown)
+    return " ± ".join(shown)
 
 
 def _rounded(number: float, form: str) -> str:

@@ -22,15 +22,19 @@ class DataRevisions:
     suite: Suite
     files: tuple[Path, ...]
     """The user's own files, which are in the key already."""
+    model: Path | None
+    """The load stage's folder, whose tokenizer a task may make its samples with. A plan may lack it."""
 
     def __call__(self, memo: Memo, progress: Progress) -> dict[str, str]:
         if (references := self._references(memo, progress)) is not None:
             commits = {reference: _commit(reference, memo, progress) for reference in references}
             if all(commits.values()):
                 return commits
+        if self.model is None:
+            return {SAMPLES: "unknown"}
         from stages.evaluate.harness import digest_of_samples
 
-        return {SAMPLES: digest_of_samples(self.suite, progress)}
+        return {SAMPLES: digest_of_samples(self.suite, self.model, progress)}
 
     def _references(self, memo: Memo, progress: Progress) -> Any:
         """Return `hub_references`. It is remembered, since the harness takes seconds to index its tasks."""

@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 
 from stages.evaluate.figures import Agreement, TaskScores, TextFigures
+from stages.evaluate.options import JudgeOptions
 from stages.evaluate.report import judge, judge_agreement
-from stages.evaluate.settings import Budgets
 from stages.progress import Progress
 
 
 def run(
     out: Path,
-    options: Budgets,
+    options: JudgeOptions,
     progress: Progress,
     *,
     data: Path | None = None,
@@ -20,8 +20,8 @@ def run(
 ) -> None:
     """Write the report into `out`, or raise a `ValidationError` that carries it."""
     if agreement:
-        report = judge_agreement(Agreement.read(agreement), options)
+        report = judge_agreement(Agreement.read(agreement), options.budgets, options.remedy)
     else:
         text, tasks = TextFigures.read(data) if data else None, TaskScores.read(harness) if harness else None
-        report = judge(text, tasks, options)
+        report = judge(text, tasks, options.budgets, options.remedy)
     (out / "report.json").write_text(json.dumps(report, indent=1))

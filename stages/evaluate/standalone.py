@@ -37,4 +37,4 @@ def evaluate(
             with progress.task("Loading lm-evaluation-harness"):
                 from stages.evaluate.harness import measure_tasks
             scores = measure_tasks(program, suite_of(settings), progress)
-    return judge(figures, scores, settings.budgets)
+    return judge(figures, scores, settings.budgets, "Build it in a wider precision")

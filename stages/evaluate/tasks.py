@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stages.errors import InputError
+from stages.errors import InputError, install_extra
 from stages.evaluate.settings import DEFAULT_WINDOW, FIELD_KEY, GENERATION_KEYS, SHARES, EvaluateSettings
 from stages.lib.estimates import FP32, device_bytes
 from stages.lib.probes.memory import prefers_layerwise
@@ -83,13 +83,16 @@ def harness_tasks(request: Request) -> list[Task]:
     suite = suite_of(settings)
     task = _running_the_program(request, TORCH_MEMORY)
     files = {str(path): path for path in files_of(suite)}
-    revisions = DataRevisions(suite, tuple(files.values()))
+    revisions = DataRevisions(suite, tuple(files.values()), request.model_folder)
     return [replace(task, options=HarnessOptions(task.options, suite), files=files, revisions=revisions)]
 
 
 def tasks(request: Request) -> list[Task]:
-    settings = _settings(request)
-    return [Task(settings.budgets, memory=100 * MIB)] if settings.is_asked_for else []
+    if not (settings := _settings(request)).is_asked_for:
+        return []
+    from stages.evaluate.options import JudgeOptions
+
+    return [Task(JudgeOptions(settings.budgets, request.accuracy_remedy), memory=100 * MIB)]
 
 
 def _settings(request: Request) -> EvaluateSettings:
@@ -130,6 +133,9 @@ def suite_of(settings: EvaluateSettings) -> "Suite":
         settings.limit,
         settings.num_fewshot,
         settings.apply_chat_template,
+        settings.enable_thinking,
+        settings.think_end_token,
+        settings.gen_kwargs,
     )
 
 
@@ -167,4 +173,4 @@ def _check_first_record(path: Path, field: str | None, *, as_pairs: bool) -> Non
 
 def check_harness() -> None:
     if find_spec("lm_eval") is None:
-        raise InputError("evaluate.tasks needs lm-evaluation-harness. In a clone, run: pip install '.[eval]'")
+        raise InputError(f"evaluate.tasks needs lm-evaluation-harness. {install_extra('eval')}")

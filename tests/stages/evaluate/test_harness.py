@@ -10,7 +10,7 @@ import yaml
 import pipeline
 from stages.evaluate.options import Suite
 from stages.evaluate.task_files import files_of
-from tests.support.checkpoints import miniature, short_hybrid
+from tests.support.checkpoints import edit_json, miniature, short_hybrid
 
 pytest.importorskip("lm_eval", reason="the eval extra is not installed")
 
@@ -84,8 +84,8 @@ def tasks(tmp_path, monkeypatch):
     assert looked_up == []
 
 
-def hf_model(folder):
-    return HFLM(str(folder), dtype="float32", device="cpu", max_length=CTX_LEN - 1)
+def hf_model(folder, **options):
+    return HFLM(str(folder), dtype="float32", device="cpu", max_length=CTX_LEN - 1, **options)
 
 
 def requests(*arguments):
@@ -160,6 +160,85 @@ def test_generation_applies_the_checkpoints_own_penalty(build, tmp_path):
         build(f"model={folder}", *SHAPES, "until=compile").step("compile").path
     ) as program:
         assert ProgramLM(program).generate_until(prompts) == hf_model(folder).generate_until(prompts) != plain
+
+
+@pytest.fixture(scope="module")
+def reasoner(tmp_path_factory):
+    folder = miniature("llama", tmp_path_factory.mktemp("reasoner"))
+    (folder / "chat_template.jinja").write_text(
+        "{% for each in messages %}"
+        "{{ raise_exception('No system role') if each.role == 'system' else each.content }}|"
+        "{% endfor %}"
+        "{{ '<think></think>' if enable_thinking is false else '<think>' }}"
+    )
+    return folder
+
+
+def test_a_template_that_reasons_and_has_no_system_role(cli, reasoner, monkeypatch):
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)
+    with Path("tasks/base").open("a") as base:
+        base.write("description: Be brief.\n")
+
+    def run(task, *overrides):
+        given = (f"evaluate.tasks=tasks/{task}.yaml", "evaluate.apply_chat_template=true", "evaluate.limit=2")
+        return cli(f"model={reasoner}", *SHAPES, "until=evaluate", *given, *overrides, "--json")
+
+    for task, settings in (("likely", {}), ("write", {"max_gen_toks": 3})):
+        expected = simple_evaluate(
+            hf_model(reasoner, enable_thinking=False),
+            tasks=[f"tasks/{task}.yaml"],
+            task_manager=TaskManager(include_defaults=False),
+            apply_chat_template=True,
+            limit=2,
+            gen_kwargs=settings,
+        )["results"][task]
+        ran = run(task, "evaluate.enable_thinking=false", *(f"evaluate.gen_kwargs.{k}=3" for k in settings))
+        (score,) = ran.json["builds"][0]["evaluation"]["tasks"]
+        assert score["value"] == pytest.approx(expected[f"{score['metric']},none"], rel=1e-4)
+        assert "tasks lose their descriptions" in ran.stderr
+    assert "Set evaluate.enable_thinking=false" in run("likely").stderr
+    assert "2 answers were cut before </think>" in run("write").stderr
+
+
+def test_an_answer_follows_the_reasoning_and_only_there_do_stop_strings_count(build, reasoner):
+    def answer(model, *until):
+        return model.generate_until(requests(("One and two", {"until": [*until], "max_gen_toks": 30})))[0]
+
+    built = build(f"model={reasoner}", *SHAPES, "until=compile")
+    with pipeline.load_program(built.step("compile").path) as program:
+        text = answer(ProgramLM(program))
+        once = [letter for letter in text if text.count(letter) == 1 and letter.isalpha()]
+        early, end, late = once[0], once[1], once[-1]
+        expected = text[text.index(end) + 1 : text.index(late)].lstrip()
+        assert answer(ProgramLM(program, think_end_token=end), early, late) == expected != ""
+        assert answer(hf_model(reasoner, think_end_token=end), late) == expected
+
+
+def test_the_tokenizers_name_tells_templates_and_their_arguments_apart(build, checkpoint, reasoner):
+    def name(folder, *overrides, **options):
+        built = build(f"model={folder}", *SHAPES, "until=compile", *overrides)
+        with pipeline.load_program(built.step("compile").path) as program:
+            return ProgramLM(program, **options).tokenizer_name
+
+    assert len({name(checkpoint("llama")), name(reasoner), name(reasoner, enable_thinking=False)}) == 3
+    assert name(reasoner) == name(reasoner, "precision=int8")
+
+
+def test_a_task_gets_the_tokenizer_as_rulers_do_and_runs_no_code_of_the_checkpoints(build, tmp_path):
+    folder = miniature("llama", tmp_path)
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "Owner/Name--own.Own"]})
+    Path("tasks/sized.py").write_text(
+        "import datasets\n"
+        "from lm_eval.tasks.ruler.common_utils import get_tokenizer, resolve_tokenizer_name\n"
+        "def load(**given):\n"
+        "    tokens = get_tokenizer(resolve_tokenizer_name(given))('the tone of it').input_ids\n"
+        f"    return {{'test': datasets.Dataset.from_list([{ROWS[0]} for _ in tokens])}}\n"
+    )
+    with Path("tasks/likely.yaml").open("a") as task:
+        task.write("custom_dataset: !function sized.load\n")
+    built = build(f"model={folder}", *SHAPES, "until=evaluate", "evaluate.tasks=tasks/likely.yaml")
+    with pipeline.load_program(built.step("compile").path) as program:
+        assert built.evaluation["tasks"][0]["samples"] == len(program.codec.encode("the tone of it"))
 
 
 def test_what_a_tasks_functions_import_counts_too(monkeypatch, tmp_path):

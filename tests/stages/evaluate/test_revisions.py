@@ -63,6 +63,7 @@ def evaluate(build, journal, hub):
         journal.labels.clear()
         given = ("model=llama", "seq=short", "until=evaluate", "evaluate.tasks=quiz.yaml", "cache.dir=cache")
         built = build(*given, *overrides, progress=journal)
+        run.reasons = [step.reason for step in built.stages if step.status == "built"]
         return bool(journal.count("Scoring tokens")), built.evaluation["tasks"][0]["samples"]
 
     return run
@@ -75,7 +76,7 @@ def test_new_data_on_the_hub_is_scored_again(hub, evaluate, journal):
     assert (evaluate(), journal.labels, len(hub.requests)) == ((False, 2), [], 1)
     publish(hub, 3)
     assert evaluate() == (True, 3)
-    assert any(f"{NAME}@main {'2' * 40} -> {'3' * 40}" in label for label in journal.labels)
+    assert any(f"{NAME}@main {'2' * 40} -> {'3' * 40}" in reason for reason in evaluate.reasons)
 
 
 def test_offline_the_last_known_commit_holds_and_no_other_is_stored_under_it(

@@ -128,7 +128,7 @@ def test_logits_that_overflow_fail_without_any_budget():
     text = TextWindows([TextWindow([0], [1, 2], [ScoredPassage("line 1", "ab", 2)])])
     program = SimpleNamespace(sequences=sequences, runner="a toy")
     with pytest.raises(pipeline.ValidationError, match="NaN or infinity") as raised:
-        judge(measure_text(program, text, original, pipeline.Progress()), None, Budgets())
+        judge(measure_text(program, text, original, pipeline.Progress()), None, Budgets(), "")
     report = json.loads(json.dumps(raised.value.report, allow_nan=False))
     assert (report["perplexity"], report["kl"], report["original_perplexity"]) == (
         None,
@@ -176,15 +176,24 @@ def test_a_sweep_is_gated_and_reported(cli, checkpoint, notes, tmp_path):
     exact, rounded = (each["evaluation"] for each in ran.json["builds"])
     assert (ran.status, exact["ok"], rounded["ok"]) == (1, True, False)
     assert "misses evaluate.max_kl=1e-06" in ran.stderr and "misses evaluate.min_top1=1" in ran.stderr
+    assert "Calibrate it with quantize.calibration=self" in ran.stderr
     assert ran.stderr.count("The passages that suffered most") == 1
     page = (tmp_path / "r.html").read_text()
-    assert ("KL divergence against size" in page, page.count("<circle")) == (True, 4)
+    assert ("KL divergence against size" in page, page.count("<circle")) == (True, 5)
     assert "&lt;b&gt;sheep" in page and "<b>sheep" not in page
     assert not any("sheep" in (tmp_path / name).read_text() for name in ("r.md", "r.csv"))
     with (tmp_path / "r.csv").open() as stream:
         large, small = csv.DictReader(stream)
     assert float(small["evaluation_kl"]) == rounded["kl"]
     assert int(small["evaluation_size_bytes"]) < int(large["evaluation_size_bytes"]) / 2
+
+
+def test_a_pack_has_the_figures_and_not_the_text(cli, checkpoint, notes, tmp_path):
+    given = (f"model={checkpoint('llama')}", f"evaluate.data={notes}", *ONLY[1:])
+    (built,) = cli("pack", *given, "--out", tmp_path / "pack", "--json").json["builds"]
+    assert "sheep" in str(built["evaluation"].pop("worst_passages"))
+    assert json.loads((tmp_path / "pack/evaluation.json").read_text()) == built["evaluation"]
+    assert not any(b"sheep" in path.read_bytes() for path in (tmp_path / "pack").rglob("*.json"))
 
 
 def test_without_a_card_the_compilers_rounding_is_simulated(build, checkpoint, notes):
