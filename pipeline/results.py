@@ -19,13 +19,21 @@ class Step:
     """Says what became of one run of a stage."""
 
     stage: str
+    """The stage's name."""
     part: str | None
+    """What it ran for: a part such as `lang`, `prefill`, `decode` or `vision`, a prefix's file, or an
+    adapter."""
     key: str | None
     """The hash of its recipe. It is None if the build failed before that could be known."""
     status: Status
+    """One of `built`, `cached`, `fetched`, `failed` and `skipped`. Work that builds share is `cached` in all
+    but the first."""
     path: Path | None
+    """Its artifact's folder."""
     seconds: float = 0.0
+    """How long it took."""
     size: int = 0
+    """Its artifact's size in bytes."""
     reason: str | None = None
     """Why it was not a hit."""
     digest: str | None = None
@@ -44,16 +52,25 @@ class Build:
     """The result of one build of a sweep, or of the only one."""
 
     overrides: list[str]
+    """The overrides that describe this build."""
     model: str | None = None
+    """The checkpoint's name."""
     stages: list[Step] = field(default_factory=list)
+    """A step for each run of a stage."""
     onnx_path: Path | None = None
+    """The exported ONNX graph."""
     programs: dict[str, Path | None] = field(default_factory=dict)
-    """The keys are names such as `lang_qpc_path`. A value is None where no program was compiled."""
+    """The folder of each program, under a name such as `lang_qpc_path`, `lang_prefill_qpc_path`,
+    `lang_decode_qpc_path` or `vision_qpc_path`. It is None where no program was compiled."""
     validation: dict[str, Any] | None = None
+    """Validation's report."""
     notes: list[str] = field(default_factory=list)
+    """What the user should know of this build."""
     failure: BuildError | None = None
+    """The error that made it fail. JSON has only `ok` and `error`."""
     reports: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """What stages other than validate add to the result, by the name that each declares."""
+    """What other stages add to the result, by name, such as `evaluation` and `calibration`. In JSON, each is
+    a field of the build."""
     provenance: dict[str, Any] | None = None
     """The programs' checkpoint, settings, tools and verdict."""
     companions: dict[str, "Build"] = field(default_factory=dict)
@@ -117,6 +134,15 @@ class Result:
 def exit_status(failures: Iterable[BuildError | None]) -> int:
     """Return 0 without failures, 2 if bad input caused them all, and else 1."""
     return min((2 if isinstance(failure, InputError) else 1 for failure in failures if failure), default=0)
+
+
+def named_notes(builds: Iterable[tuple[str, Build]]) -> list[str]:
+    """Return each note of these named builds once. One that only some have starts with their names."""
+    own = [(name, build.notes) for name, build in builds if build.ok or build.notes]
+    owners = {note: [name for name, notes in own if note in notes] for _, notes in own for note in notes}
+    return [
+        note if len(names) == len(own) else f"[{'; '.join(names)}] {note}" for note, names in owners.items()
+    ]
 
 
 def _text(value: object) -> str | None:

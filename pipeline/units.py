@@ -27,3 +27,15 @@ def parse_duration(text: str) -> float:
     if not (match := re.fullmatch(NUMBER + names, text.lower(), re.ASCII)):
         raise InputError(f"Cannot read the age {text!r}. Write it like 30d, 12h or 2w.")
     return float(match[1]) * _SECONDS[match[2][0]]
+
+
+def parse_seconds(text: str) -> float:
+    """Read a short time. A bare number is in seconds."""
+    names = r"(?:(ms|msecs?|milliseconds?)|(min(?:ute)?s?)|s|sec(?:ond)?s?)?\s*"
+    if not (match := re.fullmatch(NUMBER + names, text.lower(), re.ASCII)):
+        raise InputError(f"Cannot read the time {text!r}. Write it like 300ms or 1.5s.")
+    return float(match[1]) / 1000 if match[2] else float(match[1]) * (60 if match[3] else 1)
+
+
+def format_milliseconds(seconds: float) -> str:
+    return f"{figure(1000 * seconds)} ms"

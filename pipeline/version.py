@@ -1,4 +1,4 @@
-"""Names this package, and finds the commit that it was made from.
+"""Names this package and its wheel, and finds the commit that it was made from.
 
 The wheel's build hook runs this file alone.
 """
@@ -10,6 +10,14 @@ DISTRIBUTION = "qpc-pipeline"
 VERSION = "0.3.0"
 COMMIT_FILE = "commit"
 """A wheel has this file among its extra metadata."""
+
+
+def wheel_tag() -> str:
+    """Return the tag of a wheel with this machine's kernels. They use nothing of Python's, so any will do."""
+    from packaging.tags import platform_tags  # Opening a program needs only `VERSION`.
+
+    # These two prefixes would promise that the library runs on other distributions.
+    return f"py3-none-{next(t for t in platform_tags() if not t.startswith(('manylinux', 'musllinux')))}"
 
 
 def commit_of(checkout: Path) -> str | None:

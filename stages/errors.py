@@ -6,6 +6,14 @@ LESS_MEMORY = "A smaller ctx_len, prefill_seq_len or batch needs less, and `plan
 """The remedy for running out of memory."""
 
 
+def install_extra(name: str) -> str:
+    """Return the remedy for a missing extra. It asks no index for our name, which may be another's."""
+    return (
+        f"Install the {name} extra: pip install '.[{name}]' in a clone, or else "
+        f"pip install 'qpc-pipeline[{name}] @ URL' with the URL of the wheel or the git repository."
+    )
+
+
 class BuildError(Exception):
     """Base of every error that is shown without a traceback."""
 

@@ -40,9 +40,11 @@ class Task:
     options: Any
     """A frozen dataclass. A field with `compare=False` is outside the key."""
     part: str | None = None
+    """The name of the part that it is for."""
     disk: int = MIB
     """About how many bytes the run writes."""
     memory: int = TORCH_MEMORY
+    """About how many bytes of memory it takes."""
     resource: str | None = None
     """What a Ray node must declare to be given the task."""
     exclusive: bool = False

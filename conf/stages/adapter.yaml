@@ -6,4 +6,4 @@ inputs:
 checkpoint: adapter
 on_request: true
 imports: [stages.lib.models.families.*]
-tools: [transformers, torch, tokenizers, numpy, ml-dtypes]
+tools: [transformers, torch, tokenizers, numpy, ml-dtypes, gguf]

@@ -8,4 +8,4 @@ inputs:
 checkpoint: weights
 on_request: true
 reproducible: false
-tools: [transformers, torch, tokenizers, numpy, ml-dtypes]
+tools: [transformers, torch, tokenizers, numpy, ml-dtypes, gguf]

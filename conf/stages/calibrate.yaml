@@ -12,4 +12,4 @@ checkpoint: weights
 reproducible: false
 pinned: true
 private: false  # The survey of a user's text is, but these are the weights that the program ships with.
-tools: [torch, numpy, ml-dtypes]
+tools: [torch, numpy, ml-dtypes, gguf]

@@ -9,4 +9,4 @@ checkpoint: weights
 folder: _stages/survey
 reproducible: false  # floating-point sums depend on the processor and its threads
 pinned: true  # Other bytes would give calibrate another key, which no lock file holds to anything.
-tools: [transformers, torch, tokenizers, numpy, ml-dtypes]
+tools: [transformers, torch, tokenizers, numpy, ml-dtypes, gguf]

@@ -8,4 +8,4 @@ inputs:
   original: {stage: evaluate_original}
 checkpoint: weights  # It reads the output matrix.
 reproducible: false
-tools: [numpy]
+tools: [numpy, gguf]

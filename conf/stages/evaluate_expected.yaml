@@ -5,4 +5,4 @@ inputs:
   model: {stage: load, files: [config.json, index.json, model.json, tokenizer/]}
 checkpoint: weights
 reproducible: false
-tools: [transformers, torch, tokenizers, jinja2]
+tools: [transformers, torch, tokenizers, jinja2, gguf]

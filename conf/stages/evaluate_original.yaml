@@ -6,4 +6,4 @@ inputs:
   text: {stage: evaluate_text}
 checkpoint: weights
 reproducible: false
-tools: [transformers, torch]
+tools: [transformers, torch, gguf]

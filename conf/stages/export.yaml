@@ -6,4 +6,4 @@ inputs:
   overrides: {stage: calibrate, optional: true, files: [overrides.json, overrides.data]}
 checkpoint: weights
 folder: "{architecture}/{family}{wrapper}"
-tools: [onnx, onnx-ir, numpy, ml-dtypes]
+tools: [onnx, onnx-ir, numpy, ml-dtypes, gguf]

@@ -6,4 +6,4 @@ inputs:
   overrides: {stage: calibrate, optional: true, files: [overrides.json, overrides.data]}
 checkpoint: weights
 reproducible: false  # floating-point sums depend on the processor and its threads
-tools: [transformers, torch, tokenizers, numpy, ml-dtypes, pillow]
+tools: [transformers, torch, tokenizers, numpy, ml-dtypes, pillow, gguf]

@@ -43,7 +43,7 @@ class CheckpointInput:
 
     @property
     def digests(self) -> dict[str, dict[str, str]]:
-        return {"files": self.value.files if self.counts_all else {}, "weights": self.value.weights}
+        return {"files": self.value.files if self.counts_all else {}, "weights": self.value.portable_weights}
 
     def check_unchanged(self) -> None:
         self.value.check_unchanged()
@@ -52,7 +52,13 @@ class CheckpointInput:
         theirs, model = self.value, self.model
         if model.source is not None:
             base = _exact_location(theirs.parts[0])
-            model = replace(model, source=base.source, revision=base.revision, subfolder=base.subfolder)
+            model = replace(
+                model,
+                source=base.source,
+                revision=base.revision,
+                subfolder=base.subfolder,
+                gguf_file=base.gguf_file,
+            )
         for adapter in map(_exact_location, theirs.parts[1:]):
             model = replace(
                 model,
@@ -71,7 +77,9 @@ class CheckpointInput:
 
 def _exact_location(part: Checkpoint) -> Location:
     """Return a location that depends neither on the working folder nor on where a branch points."""
-    return replace(part.location, revision=part.revision) if part.revision else Location(str(part.root))
+    if part.revision:
+        return replace(part.location, revision=part.revision)
+    return Location(str(part.root), gguf_file=part.gguf_file)
 
 
 class Checkpoints:
@@ -116,7 +124,13 @@ def open_model(
             base = _open_miniature(model, store, code)
         else:
             base = open_checkpoint(
-                model.source, model.revision, memo, store.progress, subfolder=model.subfolder, pins=pins
+                model.source,
+                model.revision,
+                memo,
+                store.progress,
+                subfolder=model.subfolder,
+                gguf_file=model.gguf_file,
+                pins=pins,
             )
         if not model.adapter:
             return base

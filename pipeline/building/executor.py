@@ -1,6 +1,6 @@
 """The executor takes a sweep's builds through the engine: first their checkpoints, then all that follows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -38,6 +38,8 @@ class Policy:
 
     It is given the nodes that are not cached: once for load, and once for all that follow.
     """
+    commits: Mapping[str, str] | None = None
+    """The commit that each branch of the Hub stands for, where no lock file says."""
 
 
 class Executor:
@@ -47,7 +49,7 @@ class Executor:
                 raise InputError(f"--force takes a stage, not {name!r}. {hint(name, stages)}")
         self._workspace, self._policy = workspace, policy
         store, remote, lockfile = workspace.store, workspace.remote, policy.lockfile
-        self._checkpoints = Checkpoints(workspace, lockfile.commits if lockfile else None)
+        self._checkpoints = Checkpoints(workspace, lockfile.commits if lockfile else policy.commits)
         self._pusher = Pusher(remote, store.root) if remote else None
         self._survey = Survey(store, remote, policy.force, lockfile.pins if lockfile else {})
         verify = lockfile.verify if lockfile else None
@@ -113,7 +115,8 @@ class Executor:
         build.needs_every_artifact = policy.check
 
     def _add_facts(self, build: SweepBuild) -> None:
-        add_facts(build, ModelFacts.read(self._workspace.folder(build.nodes[0])))
+        folder = self._workspace.folder(build.nodes[0])
+        add_facts(build, ModelFacts.read(folder), folder)
 
     def _add_later(self, build: SweepBuild) -> None:
         add_later(self._workspace, build)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pipeline.building.workspace import Invocation, SweepBuild, Workspace
+from pipeline.command_name import command_name
 from pipeline.config import files
 from pipeline.config.overrides import is_for_machine
 from pipeline.config.stages import COMPILE
@@ -20,7 +21,6 @@ from stages.errors import InputError, StageError
 from stages.records import NewerFormatError, Record, RecordError
 
 MAX_BYTES = 64 * 2**20
-AGAIN = "If the change is meant, run `python -m pipeline lock` again."
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Lockfile:
     @classmethod
     def read(cls, path: Path) -> Self:
         if not path.exists():
-            raise InputError(f"There is no {path}. Write one with `python -m pipeline lock [overrides]`.")
+            raise InputError(f"There is no {path}. Write one with `{command_name()} lock [overrides]`.")
         try:
             return cls(path, _Contents.parse(files.read_text(path, MAX_BYTES)))
         except NewerFormatError as error:
@@ -122,14 +122,14 @@ class Lockfile:
         elif unlocked:
             node = unlocked[0]
             cause = ", ".join(self._differences(node)) or "no locked build has these settings together"
-            raise InputError(f"{node.shown_label} does not match {self._path}: {cause}. {AGAIN}")
+            raise InputError(f"{node.shown_label} does not match {self._path}: {cause}. {_again()}")
 
     def verify(self, action: Action, manifest: Manifest) -> None:
         pinned = self.pins.get(action.key)
         if pinned and (names := manifest.differing_files(pinned.files)):
             raise StageError(
                 f"{action.node.shown_label} has the key in {self._path}, but other bytes in "
-                f"{', '.join(names)}. `--force {action.node.stage.shown_as}` builds it again. {AGAIN}"
+                f"{', '.join(names)}. `--force {action.node.stage.shown_as}` builds it again. {_again()}"
             )
 
     def _locked(self, node: Node) -> list[_Artifact]:
@@ -194,3 +194,7 @@ def _in_both(tree: Any, other: Any) -> Any:
 def _artifact(workspace: Workspace, node: Node) -> _Artifact:
     manifest = workspace.outcome(node).manifest if node.stage.is_pinned else None
     return _Artifact(workspace.actions[node].key, node.own_recipe, node.signature, manifest)
+
+
+def _again() -> str:
+    return f"If the change is meant, run `{command_name()} lock` again."

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from pipeline.building.checkpoints import CheckpointInput
 from pipeline.building.workspace import SweepBuild, Workspace
@@ -24,9 +25,9 @@ def add_load(workspace: Workspace, build: SweepBuild, checkpoint: Checkpoint) ->
     build.nodes = [_node(workspace, build, stage, task, [])]
 
 
-def add_facts(build: SweepBuild, facts: ModelFacts) -> None:
+def add_facts(build: SweepBuild, facts: ModelFacts, folder: Path | None) -> None:
     """Give the build what load found, which settles the options of all later stages."""
-    build.request = replace(build.request, known_facts=facts)
+    build.request = replace(build.request, known_facts=facts, model_folder=folder)
     build.request.check()
 
 

@@ -54,7 +54,7 @@ class Plan:
     sizing: list[Sizing] = field(default_factory=list)
     """Each program's memory and work on its devices, by calculation."""
     devices: int = 0
-    cards: int = 0
+    cards: int | None = 0
     """These two are for all programs together, each on devices of its own."""
     notes: list[str] = field(default_factory=list)
     companions: dict[str, "Plan"] = field(default_factory=dict)
@@ -102,7 +102,9 @@ class Planner:
         plan.stages = [self._step([load])]
         if load.node not in self._facts:
             self._facts[load.node] = self._read_facts(load, checkpoint)
-        add_facts(build, facts := self._facts[load.node])
+        stored = load.finding.manifest if load.finding.state == "hit" else None
+        folder = self._workspace.store.root / stored.path if stored else None
+        add_facts(build, facts := self._facts[load.node], folder)
         if build in self._workspace.builds:
             add_companions(self._workspace, build)
         else:
@@ -125,11 +127,8 @@ class Planner:
         plan.devices, plan.cards = devices_and_cards(plan.sizing)
         plan.notes = [*facts.notes, *build.request.form_notes]
         if any(forecasts[node].must_run for node in readers):
-            new = {
-                part.root: part.download_bytes()
-                for part in checkpoint.parts
-                if part.root not in self._downloads
-            }
+            parts = {part.root / (part.gguf_file or ""): part for part in checkpoint.parts}
+            new = {at: part.download_bytes() for at, part in parts.items() if at not in self._downloads}
             plan.download_bytes = sum(new.values())
             self._downloads |= new
         if self._lockfile:

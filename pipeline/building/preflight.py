@@ -13,7 +13,7 @@ from pipeline.engine.nodes import Node
 from stages.errors import InputError, StageError
 from stages.lib.cgroups import usable_memory
 from stages.lib.models.checkpoints.folder import Checkpoint
-from stages.lib.sizes import format_size
+from stages.lib.sizes import format_sizes
 
 
 def require_weights(checkpoint: Checkpoint, build: SweepBuild) -> None:
@@ -70,9 +70,10 @@ def disk_shortfall(needs: Sequence[tuple[Path, int]]) -> str | None:
         existing = nearest_existing(folder)
         totals[device := existing.stat().st_dev] += size
         if size and totals[device] > (free := shutil.disk_usage(existing).free):
+            wanted, left = format_sizes(totals[device], free)
             return (
-                f"The build needs about {format_size(totals[device])} on the disk of {folder}, which has "
-                f"{format_size(free)} free. Make room, as `cache gc --max-size SIZE` does, or use another "
+                f"The build needs about {wanted} on the disk of {folder}, which has "
+                f"{left} free. Make room, as `cache gc --max-size SIZE` does, or use another "
                 "disk: cache.dir for artifacts, HF_HOME for downloads."
             )
     return None
@@ -81,8 +82,9 @@ def disk_shortfall(needs: Sequence[tuple[Path, int]]) -> str | None:
 def memory_shortfall(label: str, needed: int) -> str | None:
     if needed <= (free := available_memory()):
         return None
+    wanted, left = format_sizes(needed, free)
     return (
-        f"{label} needs about {format_size(needed)} of memory, and {format_size(free)} is available. "
+        f"{label} needs about {wanted} of memory, and {left} is available. "
         "A smaller ctx_len or batch needs less."
     )
 

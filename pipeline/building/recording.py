@@ -101,7 +101,7 @@ def _settings(build: SweepBuild) -> dict[str, Any]:
     """Return the config with its defaults settled, and without what only says where the work is done."""
     request = build.request
     config = dataclasses.asdict(request.config)
-    for key in (*MACHINE_KEYS, "until", "evaluate", "prefixes"):
+    for key in (*MACHINE_KEYS, "until", "evaluate", "prefixes", "choose"):
         del config[key]
     del config["model"]["source"], config["model"]["adapter"], config["model"]["adapters"]
     for section, key in (("quantize", "calibration"), ("model", "chat_template")):

@@ -8,7 +8,9 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
+from pipeline.command_name import command_name
 from pipeline.config.composition import Composer
+from pipeline.config.limits import SECTION
 from pipeline.config.overrides import Setting
 from pipeline.config.stages import ATTACH, COMPILE, PREFIXES, DeclaredStage
 from pipeline.engine.actions import Action, Outcome
@@ -76,6 +78,8 @@ class Workspace:
         self._composer = Composer(invocation.config_dir, invocation.config_name)
         self.stages = self._composer.stages
         sweep = self._composer.sweep(invocation.overrides, multirun=invocation.multirun)
+        for setting in (each for each in sweep[0] if each.key.partition(".")[0] == SECTION):
+            raise InputError(f"{setting.key} would have no effect here. It is for `{command_name()} choose`.")
         self.builds = [SweepBuild(settings) for settings in sweep]
         self._compose()
         self.machine = next(build for build in self.builds if build.stages).request.config

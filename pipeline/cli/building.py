@@ -11,7 +11,7 @@ from pipeline.building.workspace import Invocation, SweepBuild, Workspace
 from pipeline.cli.console import Console, table
 from pipeline.config.stages import ATTACH, COMPILE
 from pipeline.engine.nodes import Node
-from pipeline.results import Build, Result, Step, exit_status
+from pipeline.results import Build, Result, Step, exit_status, named_notes
 from stages.errors import InputError
 from stages.lib.sizes import format_size
 
@@ -59,13 +59,14 @@ def building(
 
 def summarise(workspace: Workspace, result: Result, show: Callable[[str], None]) -> None:
     """Show a line for each stage, the verdict, the paths and the notes."""
+    largest = max((step.size for done in result.builds for step in done.stages), default=0)
     for build, done in zip(workspace.builds, result.builds, strict=True):
         if _was_begun(done):
-            show("\n".join([heading(workspace, build), *_lines(done)]))
+            show("\n".join([heading(workspace, build), *_lines(done, largest)]))
         for name, other in done.companions.items():
             if _was_begun(other):
-                show("\n".join([f"Its companion {name}, {other.model}:", *_lines(other)]))
-    for note in dict.fromkeys(note for done in result.builds for note in done.notes):
+                show("\n".join([f"Its companion {name}, {other.model}:", *_lines(other, largest)]))
+    for note in named_notes(zip(map(workspace.swept, workspace.builds), result.builds, strict=True)):
         show(f"Note: {note}")
 
 
@@ -104,8 +105,8 @@ def _was_begun(done: Build) -> bool:
     return not isinstance(done.failure, InputError) and done.model is not None
 
 
-def _lines(done: Build) -> Iterator[str]:
-    yield table([_row(step) for step in done.stages], right=(2, 3))
+def _lines(done: Build, largest: int) -> Iterator[str]:
+    yield table([_row(step, largest) for step in done.stages], right=(2, 3))
     paths = {"onnx_path": done.onnx_path} if done.onnx_path else {}
     folders = {step.part: step.path for step in done.stages if step.stage in (COMPILE, ATTACH)}.values()
     rows = [[name, str(path)] for name, path in paths.items()]
@@ -122,6 +123,7 @@ def _lines(done: Build) -> Iterator[str]:
         yield table(rows, indent="")
 
 
-def _row(step: Step) -> list[str]:
+def _row(step: Step, largest: int) -> list[str]:
     seconds = f"{step.seconds:.1f} s" if step.status != "skipped" else ""
-    return [step.label, step.status, seconds, format_size(step.size) if step.path else "", step.reason or ""]
+    size = format_size(step.size, largest) if step.path else ""
+    return [step.label, step.status, seconds, size, step.reason or ""]

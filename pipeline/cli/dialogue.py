@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pipeline.cli.console import Console
-from pipeline.cli.prompting import template_keywords
+from pipeline.cli.prompting import DIALOGUE_HELP, template_keywords
 from pipeline.engine.atomic import replace_file
 from stages.errors import InputError
 from stages.lib.runtime.program import Program
@@ -31,15 +31,6 @@ from stages.lib.runtime.replies.schemas import member
 from stages.lib.runtime.text.conversation import Conversation, Video, media_part
 from stages.lib.runtime.vision.images import read_image
 from stages.lib.runtime.vision.videos import measure_video
-
-HELP = """\
-  /image FILE   show this image with the next message
-  /video FILE   show this video with the next message
-  /tool TEXT    give the result of the function that the model called
-  /save FILE    write the conversation, for --messages
-  /clear        start again
-  /exit         leave, as Ctrl-D does
-A line that ends in \\ goes on in the next. Ctrl-C stops an answer."""
 
 
 class _Stopped(KeyboardInterrupt):
@@ -102,7 +93,7 @@ class Dialogue:
             case []:
                 pass
             case ["/help"] | ["/image" | "/video" | "/tool" | "/save"]:
-                self._console.aside(HELP)
+                self._console.aside(DIALOGUE_HELP)
             case ["/clear"]:
                 self.messages = [message for message in self.messages[:1] if message["role"] == "system"]
                 self._images = []

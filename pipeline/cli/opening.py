@@ -48,14 +48,20 @@ class Opened:
 
 def add_program_arguments(group: argparse._ActionsContainer, *, several: bool = False) -> None:
     """Add the flags of every command that runs a program."""
-    text = "a pack or a program's folder, to run in place of a build"
+    text = (
+        "Run this pack, or this program's folder in its cache, in place of a build. Nothing is built or "
+        "downloaded, so only the keys that apply at run time may be given."
+    )
     if several:
-        text += "; repeat it for several"
+        text += " Clients call it by NAME, if you give one."
         group.add_argument("--program", action="append", default=[], metavar="[NAME=]PATH", help=text)
     else:
         group.add_argument("--program", type=Path, metavar="PATH", help=text)
-    text = "run a program although it is known to be wrong here"
-    group.add_argument("--allow-failed", action="store_true", help=text)
+    group.add_argument(
+        "--allow-failed",
+        action="store_true",
+        help="Run a program although it is known to be wrong on this machine's kernels or device.",
+    )
     add_build_arguments(group)
 
 

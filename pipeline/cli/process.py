@@ -8,6 +8,8 @@ import warnings
 from contextlib import suppress
 from typing import NoReturn, TextIO
 
+from pipeline.command_name import take_name_from_process
+
 QUIET = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_VERBOSITY": "error",
@@ -17,8 +19,13 @@ QUIET = {
 
 def run_and_exit() -> NoReturn:
     gc.disable()  # imports make many objects and no garbage
+    if "_ARGCOMPLETE" in os.environ:  # A shell asks what may be typed next.
+        from pipeline.cli.completion import answer_shell
+
+        answer_shell()
     from pipeline.cli.main import main
 
+    take_name_from_process()
     gc.freeze()
     gc.set_threshold(50_000)  # Each command goes on to import more.
     gc.enable()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TextIO
 
-from stages.lib.sizes import format_size
+from stages.lib.sizes import format_sizes
 from stages.progress import Advance, Progress, Unit
 
 LINE_EVERY_S = 15
@@ -131,5 +131,5 @@ def _sentence(label: str) -> str:
 
 
 def _count(done: int, total: int | None, unit: Unit) -> str:
-    show = format_size if unit == "bytes" else str
-    return f"{show(done)} of {show(total)}" if total else show(done)
+    counts = (done, total) if total else (done,)
+    return " of ".join(format_sizes(*counts) if unit == "bytes" else map(str, counts))

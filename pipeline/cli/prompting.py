@@ -14,33 +14,57 @@ from stages.lib.runtime.text.conversation import Conversation
 from stages.unicode import decode_lines
 
 STDIN = "-"
+DIALOGUE_HELP = """\
+  /image FILE   Show this image with the next message.
+  /video FILE   Show this video with the next message.
+  /tool TEXT    Give the result of the next function that the model called.
+  /save FILE    Write the conversation, for --messages.
+  /clear        Start again.
+  /exit         Leave, as Ctrl-D does.
+A line that ends in \\ goes on in the next. Ctrl-C stops an answer."""
 _SAMPLING = {
-    "temperature": (float, "T", "0 is greedy, and the default of `generate`"),
-    "top_p": (float, "P", "sample from this share of the probability"),
-    "top_k": (int, "N", "sample from this many of the likeliest tokens"),
-    "min_p": (float, "P", "leave out tokens less likely than this share of the likeliest"),
-    "repetition_penalty": (float, "X", "above 1 discourages the tokens of the prompt and the answer"),
-    "presence_penalty": (float, "X", "taken from the logit of each token that the answer has"),
-    "frequency_penalty": (float, "X", "taken from a token's logit each time that the answer has it"),
+    "temperature": (float, "T", "Sample at this temperature. 0 always takes the likeliest token."),
+    "top_p": (float, "P", "Sample from the likeliest tokens that make up this share of the probability."),
+    "top_k": (int, "N", "Sample from this many of the likeliest tokens. 0 is all."),
+    "min_p": (float, "P", "Leave out the tokens that are less likely than this share of the likeliest."),
+    "repetition_penalty": (float, "X", "Above 1, this discourages the tokens of the prompt and the answer."),
+    "presence_penalty": (float, "X", "This is taken from the logit of each token that the answer has."),
+    "frequency_penalty": (float, "X", "This is taken from a token's logit each time that the answer has it."),
 }
 
 
 def add_prompting_arguments(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
     repeatable = partial(add, action="append", default=[])
-    add("--adapter", metavar="NAME", help="answer with this one of model.adapters")
-    add("--system", metavar="TEXT", help="a system prompt")
-    add("--tools", type=_read_tools, metavar="FILE", help="a JSON list of the functions that may be called")
-    text = "for the chat template, such as enable_thinking=false; repeatable"
-    repeatable("--template-arg", type=_template_argument, metavar="NAME=VALUE", help=text)
-    repeatable("--image", type=Path, metavar="FILE", help="repeatable")
-    repeatable("--video", type=Path, metavar="FILE", help="repeatable")
-    repeatable("--stop", metavar="TEXT", help="end the answer before this text; repeatable")
+    add("--adapter", metavar="NAME", help="Answer with this one of `model.adapters`.")
+    add("--system", metavar="TEXT", help="Start the conversation with this system prompt.")
+    add(
+        "--tools",
+        type=_read_tools,
+        metavar="FILE",
+        help="The model may call the functions in this JSON list.",
+    )
+    repeatable(
+        "--template-arg",
+        type=_template_argument,
+        metavar="NAME=VALUE",
+        help="Set a variable of the chat template, such as `enable_thinking=false`.",
+    )
+    repeatable("--image", type=Path, metavar="FILE", help="Show the model this image.")
+    repeatable(
+        "--video", type=Path, metavar="FILE", help="Show the model this video, which needs the `video` extra."
+    )
+    repeatable("--stop", metavar="TEXT", help="End the answer before this text.")
     for name, (kind, metavar, text) in _SAMPLING.items():
         add(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)
-    add("--seed", type=int, default=0, metavar="N", help="for sampling")
-    text = "sample as generation_config.json says, as `chat` does; or ignore the file, even its penalties"
-    add("--checkpoint-settings", action=argparse.BooleanOptionalAction, help=text)
+    add("--seed", type=int, default=0, metavar="N", help="Seed the sampling with this number.")
+    add(
+        "--checkpoint-settings",
+        action=argparse.BooleanOptionalAction,
+        help="Sample as the checkpoint's `generation_config.json` says, under your own flags; or ignore "
+        "that file. With neither, `chat` samples so, and `generate` gives the greedy answer with the file's "
+        "penalties and bans.",
+    )
 
 
 def decoding_keywords(arguments: argparse.Namespace, **more: Any) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from stages.lib.runtime.base_program import BaseProgram
 from stages.lib.runtime.program import Program
 from stages.lib.runtime.state.budget import default_budget
 from stages.lib.runtime.state.slots import whole_state_bytes
+from stages.lib.uses import require_generation
 
 logger = logging.getLogger("pipeline.server")
 DEFAULT_SLOTS = 16
@@ -117,6 +118,8 @@ class Deployment:
         return closing.enter_context(found_program(arguments, self._console))
 
     def _open(self, source: _Source, found: Found, closing: ExitStack) -> ServedModel[BaseProgram]:
+        if found.stored.bundle.main_spec.part.graph.is_tower:  # No API takes an image alone.
+            require_generation(found.stored.use_name, "Serving")
         options = found.options_with(DEFAULT_SLOTS)
         options = replace(options, state_memory=source.state_bytes or options.state_memory)
         if self._has_state and not found.stored.bundle.stateful_specs:  # These are meant for the others.

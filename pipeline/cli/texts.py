@@ -23,13 +23,22 @@ def add_text_arguments(
     group: argparse._ActionsContainer, flag: str = "--text", *, prompts: bool = True
 ) -> None:
     add = group.add_argument
-    add(flag, dest="texts", action="append", default=[], metavar="TEXT", help="repeat it for several")
-    add("--input", metavar="FILE", help="a text on each line, or JSON Lines, CSV or Parquet; - is stdin")
-    add("--field", metavar="NAME", help="the field or column of --input that holds the text; default: text")
+    add(flag, dest="texts", action="append", default=[], metavar="TEXT", help="Read this text.")
+    add(
+        "--input",
+        metavar="FILE",
+        help="Read the texts from this file, or with `-` from stdin. It has a text on each line, or is JSON "
+        "Lines, CSV or Parquet.",
+    )
+    add(
+        "--field",
+        metavar="NAME",
+        help="This field or column of `--input` holds the text. Without the flag, it is `text`.",
+    )
     if prompts:
-        add("--prompt", metavar="TEXT", help="put this before each text, or give it as the instruction")
-        add("--prompt-name", metavar="NAME", help="take one of the checkpoint's prompts, such as query")
-    add("--no-truncate", action="store_true", help="refuse a text that is too long, in place of cutting it")
+        add("--prompt", metavar="TEXT", help="Put this before each text, or make it the instruction.")
+        add("--prompt-name", metavar="NAME", help="Take one of the checkpoint's prompts, such as `query`.")
+    add("--no-truncate", action="store_true", help="Refuse a text that is too long, in place of cutting it.")
     add_program_arguments(group)
 
 

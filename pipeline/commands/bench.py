@@ -1,4 +1,7 @@
-"""Build if need be, or open --program, then time a short prompt and one that fills the context."""
+"""Measure the time to the first token, and the tokens per second.
+
+It times a short prompt, and one that fills the context. It builds if need be, or opens `--program`.
+"""
 
 import argparse
 from dataclasses import asdict, replace
@@ -11,7 +14,13 @@ from pipeline.building.workspace import SweepBuild, Workspace
 from pipeline.cli.building import building, heading, report_failures, summarise
 from pipeline.cli.console import Console, table
 from pipeline.cli.opening import add_program_arguments, generating, may_run, open_stored
-from pipeline.cli.reporting import add_report_argument, write_program_reports, write_reports
+from pipeline.cli.reporting import (
+    add_prompt_argument,
+    add_report_argument,
+    check_prompts,
+    write_program_reports,
+    write_reports,
+)
 from pipeline.engine.nodes import Node
 from pipeline.report.content import Bench
 from pipeline.report.tables import SPEED_COLUMNS, speed_row
@@ -25,14 +34,23 @@ SWEEPS = True
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
     count = partial(group.add_argument, type=int, metavar="N")
-    count("--warmup", default=BenchOptions.warmup, help="runs that are not counted; default: %(default)s")
-    count("--repeats", default=BenchOptions.repeats, help="runs that are; default: %(default)s")
-    count("--max-new-tokens", help="generated in each run; default: 32")
+    count("--warmup", default=BenchOptions.warmup, help="Run each prompt this many times before it is timed.")
+    count(
+        "--repeats",
+        default=BenchOptions.repeats,
+        help="Time this many runs, and give their median, minimum and maximum.",
+    )
+    count(
+        "--max-new-tokens",
+        help="Generate this many tokens in each run, 2 or more. Without the flag, it is 32.",
+    )
     add_report_argument(group)
+    add_prompt_argument(group)
     add_program_arguments(group)
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
+    check_prompts(arguments)
     options = BenchOptions(arguments.warmup, arguments.repeats, arguments.max_new_tokens)
     if arguments.program:
         return _run_given(arguments, options, console)

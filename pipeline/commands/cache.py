@@ -1,9 +1,4 @@
-"""Look after the cache: ls, show ID, verify, or gc.
-
-ls prints a tree of the entries. show prints all that went into one, named by its key or folder, and
-where a program or a pack came from. verify reads every byte. gc removes what interrupted builds
-left, and with a limit also the entries that were used least recently.
-"""
+"""List, show, verify or clear out what the cache holds."""
 
 import argparse
 import json
@@ -28,12 +23,29 @@ from stages.errors import InputError
 from stages.lib.sizes import format_size, parse_size
 from stages.spelling import hint
 
+WORDS = {
+    "ls": "Print a tree of the entries. This is the default.",
+    "show": "Print all that went into the entry or the pack that follows, named by its key or its folder.",
+    "verify": "Read every byte, and name the entries that are damaged.",
+    "gc": "Remove what interrupted builds left, and with a limit also the entries used least recently.",
+}
+
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
-    add("--max-size", type=parse_size, metavar="SIZE", help="gc: keep at most this much, like 50G")
-    add("--max-age", type=parse_duration, metavar="AGE", help="gc: remove what is unused this long, like 30d")
-    add("--dry-run", action="store_true", help="gc: only say what would be removed")
+    add(
+        "--max-size",
+        type=parse_size,
+        metavar="SIZE",
+        help="With `gc`, keep at most this much, such as `50G`.",
+    )
+    add(
+        "--max-age",
+        type=parse_duration,
+        metavar="AGE",
+        help="With `gc`, remove what has been unused for this long, such as `30d`, `12h` or `2w`.",
+    )
+    add("--dry-run", action="store_true", help="With `gc`, only say what would be removed.")
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
@@ -61,12 +73,14 @@ def _is_override(word: str) -> bool:
 def _ls(store: Store, arguments: argparse.Namespace, console: Console) -> int:
     catalogue = read_catalogue(store)
     entries, rows, section = list(catalogue.entries.values()), [], None
+    largest = max((entry.size for entry in entries), default=0)
     for entry in entries:
         if section != entry.path.parts[0]:
             section = entry.path.parts[0]
             rows.append([f"{section}/", "", "", ""])
         name = "  " * (len(entry.path.parts) - 1) + entry.path.name
-        rows.append([name, format_size(entry.size), format_age(time.time() - entry.last_use), _about(entry)])
+        size = format_size(entry.size, largest)
+        rows.append([name, size, format_age(time.time() - entry.last_use), _about(entry)])
     if rows:
         console.say(table(rows, right=(1,), indent=""))
     console.say(f"{_count(catalogue, entries)} in {store.root}")

@@ -1,11 +1,20 @@
-"""Build if need be, or open --program, then hold a conversation in the terminal."""
+"""Hold a conversation in the terminal.
+
+It builds the model if need be, or opens `--program`. Lines can also be piped in, and then a turn that fails
+ends the command with status 2.
+"""
 
 import argparse
 from typing import TYPE_CHECKING
 
 from pipeline.cli.console import Console
 from pipeline.cli.opening import add_program_arguments, opened_program
-from pipeline.cli.prompting import add_prompting_arguments, decoding_keywords, read_conversation
+from pipeline.cli.prompting import (
+    DIALOGUE_HELP,
+    add_prompting_arguments,
+    decoding_keywords,
+    read_conversation,
+)
 from stages.errors import InputError
 
 if TYPE_CHECKING:
@@ -13,11 +22,23 @@ if TYPE_CHECKING:
     from pipeline.engine.nodes import Node
     from stages.lib.runtime.text.codec import TextCodec
 
+EPILOG = f"In the conversation:\n{DIALOGUE_HELP}"
+
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
-    add("--messages", type=read_conversation, metavar="FILE", help="a conversation in JSON, to go on from")
-    add("--max-new-tokens", type=int, metavar="N", help="in each answer; default: what ctx_len has room for")
+    add(
+        "--messages",
+        type=read_conversation,
+        metavar="FILE",
+        help="Go on from the conversation in this JSON file.",
+    )
+    add(
+        "--max-new-tokens",
+        type=int,
+        metavar="N",
+        help="End each answer after this many tokens. Without the flag, it may fill the context.",
+    )
     add_prompting_arguments(group)
     add_program_arguments(group)
 

@@ -1,4 +1,7 @@
-"""Build if need be, or open --program, then give each text's likeliest label and its score, one to a line."""
+"""Give each text's likeliest label and its score, one to a line.
+
+It builds the model if need be, or opens `--program`.
+"""
 
 import argparse
 from functools import partial

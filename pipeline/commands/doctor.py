@@ -1,4 +1,7 @@
-"""Check that this machine can compile and run programs for a card, and write a bug report."""
+"""Check that this machine can compile and run programs for a device, and write a bug report.
+
+Without overrides, it checks every built-in target. The exit status is 1 if a check fails.
+"""
 
 import argparse
 from pathlib import Path
@@ -16,8 +19,9 @@ DEFAULT_REPORT = Path("pipeline-doctor.json")
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
-    text = "where the bug report goes; default: %(default)s"
-    group.add_argument("--out", type=Path, default=DEFAULT_REPORT, metavar="FILE", help=text)
+    group.add_argument(
+        "--out", type=Path, default=DEFAULT_REPORT, metavar="FILE", help="Write the bug report to this file."
+    )
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:

@@ -1,4 +1,7 @@
-"""Build if need be, or open --program, then turn texts into vectors. A large file is streamed to --out."""
+"""Turn texts into vectors.
+
+It builds the model if need be, or opens `--program`. A large file is streamed to `--out`.
+"""
 
 import argparse
 import json
@@ -17,8 +20,14 @@ if TYPE_CHECKING:
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
-    add("--out", type=Path, metavar="FILE", help="a .npy or .parquet file; default: a JSON list on each line")
-    add("--dimensions", type=int, metavar="N", help="keep the first N values of each vector")
+    add(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="Write the vectors to this `.npy` or `.parquet` file. Without the flag, each is printed as a "
+        "JSON list on a line.",
+    )
+    add("--dimensions", type=int, metavar="N", help="Keep only the first so many values of each vector.")
     add_text_arguments(group)
 
 

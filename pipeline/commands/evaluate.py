@@ -1,4 +1,7 @@
-"""Build if need be, or open --program, then measure accuracy on evaluate.data or evaluate.tasks."""
+"""Measure accuracy on `evaluate.data` or `evaluate.tasks`.
+
+It builds the model if need be, or opens `--program`.
+"""
 
 import argparse
 from dataclasses import replace
@@ -10,7 +13,13 @@ from pipeline.building.workspace import SweepBuild, Workspace
 from pipeline.cli.building import building, heading, report_failures, summarise
 from pipeline.cli.console import Console, table
 from pipeline.cli.opening import add_program_arguments, open_stored
-from pipeline.cli.reporting import add_report_argument, write_program_reports, write_reports
+from pipeline.cli.reporting import (
+    add_prompt_argument,
+    add_report_argument,
+    check_prompts,
+    write_program_reports,
+    write_reports,
+)
 from pipeline.engine.nodes import Node
 from pipeline.report import evaluation
 from pipeline.results import EVALUATION, Build, Result, exit_status
@@ -22,10 +31,12 @@ SWEEPS = True
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
     add_report_argument(group)
+    add_prompt_argument(group)
     add_program_arguments(group)
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
+    check_prompts(arguments)
     if arguments.program:
         return _run_given(arguments, console)
     with building(arguments, console, needs="evaluate", admit=_admit) as (workspace, _):

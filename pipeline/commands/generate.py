@@ -1,4 +1,8 @@
-"""Build if need be, or open --program, then continue a prompt. The text goes to stdout as it comes."""
+"""Continue a prompt.
+
+It builds the model if need be, or opens `--program`. A single prompt's text goes to stdout as it comes, and
+the timings to stderr.
+"""
 
 import argparse
 import re
@@ -30,14 +34,46 @@ if TYPE_CHECKING:
 def add_arguments(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
     prompt = partial(add, dest="prompts", action="append", default=[])
-    prompt("--prompt", metavar="TEXT", help="repeat it, or any of the next three, for a batch")
-    prompt("--prompt-file", type=read_text, metavar="FILE", help="a prompt in a file; - is stdin")
-    prompt("--messages", type=read_conversation, metavar="FILE", help="a conversation in JSON; - is stdin")
-    prompt("--token-ids", type=token_ids, metavar="1,2,3", help="a prompt that needs no tokenizer")
-    add("--no-chat", action="store_true", help="do not wrap the prompt in the chat template")
-    add("--max-new-tokens", type=int, metavar="N", help="default: 256, or what ctx_len has room for")
-    add("--ignore-stop", action="store_true", help="go on past a stop token")
-    add("--logprobs", type=int, metavar="N", help="give each token's log-probability, and the N likeliest")
+    prompt(
+        "--prompt",
+        metavar="TEXT",
+        help="Continue this text, inside the model's chat template if it has one. Several prompts, given by "
+        "this flag or the next three, run as a batch.",
+    )
+    prompt(
+        "--prompt-file",
+        type=read_text,
+        metavar="FILE",
+        help="Take a prompt from this UTF-8 or UTF-16 file, or with `-` from stdin.",
+    )
+    prompt(
+        "--messages",
+        type=read_conversation,
+        metavar="FILE",
+        help="Continue the conversation in this file, or with `-` in stdin. It is a JSON list of messages, "
+        "an object with `messages`, `system` and `tools`, or another form that `evaluate.data` takes.",
+    )
+    prompt(
+        "--token-ids",
+        type=token_ids,
+        metavar="1,2,3",
+        help="Continue these tokens, which needs no tokenizer.",
+    )
+    add("--no-chat", action="store_true", help="Do not put the prompt inside the chat template.")
+    add(
+        "--max-new-tokens",
+        type=int,
+        metavar="N",
+        help="End the answer after this many tokens. Without the flag it is 256, or what `ctx_len` has room "
+        "for. A number that does not fit is refused.",
+    )
+    add("--ignore-stop", action="store_true", help="Go on past a stop token.")
+    add(
+        "--logprobs",
+        type=int,
+        metavar="N",
+        help="Give each token's log-probability, and this many of the likeliest tokens in its place.",
+    )
     add_prompting_arguments(group)
     add_program_arguments(group)
 

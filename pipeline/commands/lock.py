@@ -1,4 +1,4 @@
-"""Build, then write pipeline.lock, from which --locked builds exactly the same."""
+"""Build, then write a lock file, from which `--locked` builds exactly the same."""
 
 import argparse
 

@@ -1,7 +1,11 @@
-"""Show what would be built, why, and at what cost. Downloads no weights."""
+"""Show what would be built, why, and at what cost.
+
+It downloads no weights.
+"""
 
 import argparse
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from pipeline.building.planning import Plan, PlannedStep, Planner
@@ -11,7 +15,7 @@ from pipeline.cli.building import heading, locked_invocation, report_failures
 from pipeline.cli.console import Console, table
 from pipeline.cli.reporting import add_report_argument, write_reports
 from pipeline.report.sizing import MEMORY_COLUMNS, WORK_COLUMNS, memory_rows, work_rows
-from pipeline.results import Build, Result
+from pipeline.results import Build, Result, named_notes
 from stages.lib.sizes import format_size
 
 SWEEPS = True
@@ -29,9 +33,8 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     pairs = list(zip(workspace.builds, plans, strict=True))
     for build, plan in pairs:
         if len(plan.stages) > 1 or not build.failure:
-            header = ["stage", "status", "key", "disk", "memory", ""]
             console.say(heading(workspace, build))
-            console.say(table([header, *map(_row, plan.stages)], right=(3, 4)))
+            console.say(_stages(plan))
             console.say(_estimates(plan))
             if rows := [row for sizing in plan.sizing for row in memory_rows(sizing)]:
                 console.say("Calculated for each device, not measured:")
@@ -44,9 +47,9 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
                 console.say(table([WORK_COLUMNS, *rows], right=range(1, 5)))
             for name, other in plan.companions.items():
                 console.say(f"Its companion {name}:")
-                console.say(table([header, *map(_row, other.stages)], right=(3, 4)))
+                console.say(_stages(other))
                 console.say(_estimates(other))
-    for note in dict.fromkeys(note for plan in plans for note in plan.notes):
+    for note in named_notes((workspace.swept(build), _result(build, plan)) for build, plan in pairs):
         console.say(f"Note: {note}")
     for warning in warnings:
         console.say(f"Warning: {warning}")
@@ -56,25 +59,36 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     return report_failures(workspace, console)
 
 
-def _row(step: PlannedStep) -> list[str]:
-    sizes = [format_size(size) if size else "" for size in (step.disk_bytes, step.memory_bytes)]
+def _stages(plan: Plan) -> str:
+    rows = [_row(step, _largest(plan)) for step in plan.stages]
+    return table([["stage", "status", "key", "disk", "memory", ""], *rows], right=(3, 4))
+
+
+def _largest(plan: Plan) -> int:
+    return max(plan.disk_bytes, plan.memory_bytes, plan.device_weights_bytes, plan.device_state_bytes)
+
+
+def _row(step: PlannedStep, largest: int) -> list[str]:
+    sizes = [format_size(size, largest) if size else "" for size in (step.disk_bytes, step.memory_bytes)]
     return [f"{step.stage} {step.part or ''}", step.status, step.key or "", *sizes, step.reason or ""]
 
 
 def _estimates(plan: Plan) -> str:
+    size = partial(format_size, beside=_largest(plan))
     room = f"{plan.token_capacity:,} tokens fit at once"
     if not plan.token_capacity:
         room = "Not even one whole request fits here. Lower ctx_len, or raise hw.state_memory."
     return (
-        f"To build, about: {format_size(plan.download_bytes)} to download, {format_size(plan.disk_bytes)} "
-        f"of disk, {format_size(plan.memory_bytes)} of memory\n"
-        f"To run, about: {format_size(plan.device_weights_bytes)} of weights and "
-        f"{format_size(plan.device_state_bytes)} of state in the device's memory\n{room}"
+        f"To build, about: {size(plan.download_bytes)} to download, {size(plan.disk_bytes)} "
+        f"of disk, {size(plan.memory_bytes)} of memory\n"
+        f"To run, about: {size(plan.device_weights_bytes)} of weights and "
+        f"{size(plan.device_state_bytes)} of state in the device's memory\n{room}"
     )
 
 
 def _totals(plan: Plan) -> str:
-    return f"{plan.devices} device{'s' * (plan.devices > 1)}, on {plan.cards} card{'s' * (plan.cards > 1)}"
+    cards = f", on {plan.cards} card{'s' * (plan.cards > 1)}" if plan.cards else ""
+    return f"{plan.devices} device{'s' * (plan.devices > 1)}{cards}"
 
 
 def _result(build: SweepBuild, plan: Plan) -> Build:

@@ -1,4 +1,7 @@
-"""Build if need be, or open --program, then rank documents by how well they answer a query."""
+"""Rank documents by how well they answer a query.
+
+It builds the model if need be, or opens `--program`.
+"""
 
 import argparse
 from functools import partial
@@ -11,8 +14,8 @@ _SHOWN_CHARACTERS = 100
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
-    group.add_argument("--query", metavar="TEXT", help="what the documents are to answer")
-    group.add_argument("--top", type=int, metavar="N", help="give only the best N")
+    group.add_argument("--query", metavar="TEXT", help="Rank the documents by how well they answer this.")
+    group.add_argument("--top", type=int, metavar="N", help="Give only the best so many documents.")
     add_text_arguments(group, "--document")
 
 

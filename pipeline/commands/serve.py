@@ -1,4 +1,7 @@
-"""Build if need be, or open each --program, then answer OpenAI's and Anthropic's APIs over HTTP."""
+"""Answer OpenAI's and Anthropic's APIs over HTTP.
+
+It builds the model if need be, or opens each `--program`. It needs the `serve` extra.
+"""
 
 import argparse
 import gc
@@ -7,6 +10,7 @@ import re
 import signal
 import sys
 from contextlib import ExitStack
+from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
@@ -14,59 +18,83 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.cli.console import Console
 from pipeline.cli.opening import add_program_arguments
+from pipeline.config.keys import field_docs
 from pipeline.server import logs
 from pipeline.server.limits import Limits
-from stages.errors import InputError
+from stages.errors import InputError, install_extra
 
 if TYPE_CHECKING:
     from pipeline.server.models import Models
 
 KEY_VARIABLE = "PIPELINE_API_KEY"
 EXTRA = ("llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn")
-LIMITS = {
-    "max_body_mb": "the size of a request",
-    "max_images": "the images in a request",
-    "max_image_megapixels": "the size of an image",
-    "max_videos": "the videos in a request",
-    "max_video_megapixels": "the size of all a video's frames together",
-    "max_queue": "the answers that may wait for a slot",
-    "client_timeout_s": "how long a client may keep the server waiting",
-}
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
-    add("--host", default="127.0.0.1", help="default: %(default)s, which only this machine can reach")
-    add("--port", type=int, default=8000, metavar="N", help="default: %(default)s; 0 takes any free one")
-    text = f"demand this of clients; repeat it for several; default: each line of ${KEY_VARIABLE}"
-    add("--api-key", action="append", metavar="KEY", help=text)
-    add("--allow-no-key", action="store_true", help="serve other machines without demanding a key")
-    text = "a name that clients may call a server without keys by, or *; repeat it for several"
-    add("--allow-host", action="append", default=[], metavar="NAME", help=text)
-    text = (
-        "let this site's web pages call the server, such as https://example.com, or *; repeat it for several"
+    add(
+        "--host",
+        default="127.0.0.1",
+        help="Listen on this address. Any but a loopback address needs an API key, or `--allow-no-key`.",
     )
-    add("--allow-origin", action="append", default=[], metavar="ORIGIN", help=text)
-    add("--model-name", metavar="NAME", help="what clients call the model; default: the checkpoint's name")
-    text = "apply generation_config.json under a request's own fields, as by default, or ignore the file"
-    add("--checkpoint-settings", action=argparse.BooleanOptionalAction, help=text)
-    for name, meaning in LIMITS.items():
+    add("--port", type=int, default=8000, metavar="N", help="Listen on this port. 0 takes any free one.")
+    add(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help="Demand this key of clients, in place of those in `$PIPELINE_API_KEY`. Prefer the variable, "
+        "since other users of the machine can see a command line.",
+    )
+    add("--allow-no-key", action="store_true", help="Serve other machines without demanding a key.")
+    add(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="Let clients call a server that has no keys by this name, such as a proxy's. `*` allows all.",
+    )
+    add(
+        "--allow-origin",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="Let this site's web pages call the server, such as `https://example.com`. `*` allows all.",
+    )
+    add(
+        "--model-name",
+        metavar="NAME",
+        help="Clients call the model by this name. Without the flag, it is the checkpoint's.",
+    )
+    add(
+        "--checkpoint-settings",
+        action=argparse.BooleanOptionalAction,
+        help="Apply the checkpoint's `generation_config.json` under a request's own fields, as by default; "
+        "or ignore that file. Where it has no `do_sample`, the first form also makes the temperature 0 in "
+        "place of OpenAI's 1.",
+    )
+    for name, meaning in field_docs(Limits).items():
         flag, default = f"--{name.replace('_', '-')}", getattr(Limits, name)
-        add(flag, type=int, default=default, metavar="N", help=f"limits {meaning}; default: %(default)s")
-    text = "info logs each request, and warning only those that fail; default: %(default)s"
-    add("--log-level", type=str.lower, choices=logs.LEVELS, default="info", help=text)
-    add("--log-format", choices=logs.FORMATS, default="text", help="default: %(default)s")
+        add(flag, type=int, default=default, metavar="N", help=meaning)
+    add(
+        "--log-level",
+        type=str.lower,
+        choices=logs.LEVELS,
+        default="info",
+        help="Log this much. `info` logs each request, `warning` only those that are refused or fail, and "
+        "`debug` also those for `/health` and `/metrics`.",
+    )
+    add("--log-format", choices=logs.FORMATS, default="text", help="Write the log's lines in this form.")
     add_program_arguments(group, several=True)
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
     if not all(map(find_spec, EXTRA)):
-        raise InputError("serve needs its extra. In a clone, run: pip install '.[serve]'")
+        raise InputError(f"serve needs further packages. {install_extra('serve')}")
     from pipeline.cli.serving import Deployment
     from pipeline.server.access import Access
     from pipeline.server.listening import Server, bind, is_loopback, url_of
 
-    limits = Limits(**{name: getattr(arguments, name) for name in LIMITS})
+    limits = Limits(**{each.name: getattr(arguments, each.name) for each in fields(Limits)})
     access = Access(_api_keys(arguments), _hosts(arguments), _origins(arguments))
     programs = _programs(arguments)
     # The address is tried first, since a build may take long.

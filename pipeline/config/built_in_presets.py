@@ -9,14 +9,20 @@ from pipeline.config import files
 def merge_built_in(chosen: Mapping[str, str]) -> dict[str, Any]:
     """Return what `merge_with_hydra` gives for this choice of a preset in each group."""
     tree = files.read(files.BUILT_IN / "config.yaml")
-    choices = {
-        group: name for entry in tree.pop("defaults") if entry != "_self_" for group, name in entry.items()
-    }
-    choices |= chosen
+    choices = {**_presets_in(tree.pop("defaults")), **chosen}
     for group, name in choices.items():
         preset = _read(group, name)
         tree = _merged(tree, preset if group == "seq" else {group: preset})
     return {**tree, "hydra": choices}
+
+
+def default_presets() -> dict[str, str]:
+    """Return the preset that each group has unless another is chosen."""
+    return _presets_in(files.read(files.BUILT_IN / "config.yaml")["defaults"])
+
+
+def _presets_in(defaults: list[Any]) -> dict[str, str]:
+    return {group: name for entry in defaults if entry != "_self_" for group, name in entry.items()}
 
 
 def _read(group: str, name: str) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any
 from pipeline.config import files
 from pipeline.config.built_in_presets import merge_built_in
 from pipeline.config.conversion import Converter, leaves
+from pipeline.config.limits import SECTION, ChooseSettings
 from pipeline.config.overrides import Setting, apply_setting, expand
 from pipeline.config.stages import DeclaredStage, read_stages, settings_owners
 from stages.errors import InputError
@@ -81,7 +82,8 @@ class Composer:
         name = model.value if isinstance(model.value, str) else model.text
         if isinstance(model.value, dict) or name in self.presets("model"):
             return False
-        return "/" in name or name.startswith("~") or (bool(name) and os.path.exists(model.text))  # noqa: PTH110
+        is_path = "/" in name or name.startswith("~") or name.endswith(".gguf")
+        return is_path or (bool(name) and os.path.exists(model.text))  # noqa: PTH110
 
     def _preset(self, setting: Setting) -> str:
         group = setting.key.partition("@")[0]
@@ -110,7 +112,7 @@ class Composer:
         path = files.find(self.folders, f"model/{preset}")
         own = files.read(path) if path else {}
         if any(model.get(key) not in (None, own.get(key)) for key in ("source", "miniature")):
-            for key in ("source", "revision", "subfolder", "miniature", "real_preset"):
+            for key in ("source", "revision", "subfolder", "gguf_file", "miniature", "real_preset"):
                 if f"model.{key}" not in typed and model.get(key) == own.get(key):
                     model[key] = None
 
@@ -156,9 +158,9 @@ def _resolve(tree: dict[str, Any]) -> Any:
 
 
 def _with_sections(stages: Iterable[DeclaredStage]) -> type[Config]:
-    """Return the config's schema, with a section for each stage that has settings of its own."""
-    taken = {field.name for field in dataclasses.fields(Config)}
-    sections: list[tuple[str, Any]] = []
+    """Return the config's schema, with sections for `choose` and for each stage that has settings."""
+    taken = {field.name for field in dataclasses.fields(Config)} | {SECTION}
+    sections: list[tuple[str, Any]] = [(SECTION, ChooseSettings)]
     for stage in stages:
         if (name := stage.section or stage.name) in taken or not name.isidentifier():
             raise InputError(

@@ -9,6 +9,7 @@ import yaml
 
 from pipeline.config.overrides import MAX_DEPTH
 from stages.errors import InputError
+from stages.lib.sizes import format_size
 from stages.unicode import decode_lines
 
 MAX_BYTES = 2**20
@@ -67,7 +68,7 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if len(data) > limit:
-        raise InputError(f"{path} is over {limit // 2**20} MiB, the limit for such a file.")
+        raise InputError(f"{path} is over {format_size(limit)}, the limit for such a file.")
     return decode_lines(data, path)
 
 

@@ -1,6 +1,7 @@
 """Overrides are read in Hydra's grammar, and also as people type paths and URLs in a shell."""
 
 import itertools
+import json
 import math
 import os
 import re
@@ -64,6 +65,21 @@ def apply_setting(setting: Setting, tree: dict[str, Any]) -> None:
         tree[name].update(setting.value)
     else:
         tree[name] = setting.value
+
+
+def written(key: str, value: Any) -> str:
+    """Return the override that gives the key this value: text, a number, true, false, or a list of them."""
+    return f"{key}={_written(value)}"
+
+
+def _written(value: Any) -> str:
+    from hydra.core.override_parser.types import Quote, QuotedString
+
+    if isinstance(value, list):
+        return f"[{','.join(map(_written, value))}]"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    return value if _PLAIN.fullmatch(value) else QuotedString(_literal(value), Quote.double).with_quotes()
 
 
 def is_for_machine(override: str) -> bool:

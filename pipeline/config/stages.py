@@ -1,4 +1,4 @@
-"""The files in conf/stages/ declare the stage graph. docs/extending.md explains their fields."""
+"""The files in conf/stages/ declare the stage graph, with the fields of `DeclaredStage`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,9 +33,10 @@ class DeclaredStage(Stage):
     section: str | None = None
     """The name of that section, if it is not the stage's."""
     report: str | None = None
-    """The name under which the artifact's report.json joins each build's result."""
+    """The name under which the artifact's report.json joins each build's result. Its `summary` is printed."""
     on_request: bool = False
-    """Whether it has tasks only if the config asks for them. A build that fails early does not list it."""
+    """Whether it has tasks only if the config asks for them. A user's stage that is named like such a stage
+    of ours must set this too, and then takes its place."""
     checkpoint: Literal["none", "weights", "all", "adapter"] = "none"
     """Which of the checkpoint's files count in the key. Unless none, `run` is also given `checkpoint`.
 

@@ -13,6 +13,7 @@ from stages.spelling import hint
 @dataclass(frozen=True)
 class Input:
     stage: str
+    """The stage whose folder `run` gets."""
     files: tuple[str, ...] = ()
     """The only files, folders/ and prefixes* that count in the key. By default the whole artifact counts."""
     otherwise: tuple[str, ...] = ()
@@ -28,11 +29,14 @@ class Input:
 @dataclass(frozen=True)
 class Stage:
     name: str
+    """The stage's name, which is that of its file."""
     run: str
     """`module:function`, which is called as `run(out, options, progress, **inputs)`."""
     inputs: dict[str, Input] = field(default_factory=dict)
+    """For each keyword of `run`, the input that it gets."""
     folder: str | dict[str, str] = "_stages/{stage}"
-    """The artifact's path, before `-<digest>`. It is one pattern, or one for each part."""
+    """The artifact's path, before `-<digest>`. It is one pattern, or one for each part, and may hold
+    `{stage}`, `{architecture}`, `{family}` and `{wrapper}`."""
     inside: str | None = None
     """The input whose folder holds this stage's."""
     needs: tuple[str, ...] = ()

@@ -16,6 +16,8 @@ NAMED = 3
 FIRST = "first build"
 PATHS = ("folder", "needs")
 """These parts of a recipe follow from its inputs, so they explain nothing."""
+CHOSEN = ("options", "tools", "sources")
+"""An option such as the target chooses what these parts hold. What comes or goes with it explains nothing."""
 
 
 def why_missing(action: Action, recipes: Recipes) -> str:
@@ -61,6 +63,9 @@ def differences(old: Recipe, new: Recipe, inputs: Mapping[str, Input]) -> list[s
 def _changes(old: Recipe, new: Recipe) -> dict[tuple[str, ...], tuple[Any, Any]]:
     before, after = dict(_leaves(old)), dict(_leaves(new))
     paths = [path for path in after | before if before.get(path) != after.get(path)]
+    shared = before.keys() & after.keys()
+    if any(path[0] == "options" and path in shared for path in paths):
+        paths = [path for path in paths if path in shared or path[0] not in CHOSEN]
     return {path: (before.get(path), after.get(path)) for path in paths}
 
 

@@ -9,7 +9,6 @@ import hashlib
 import io
 import re
 import sys
-import sysconfig
 from collections.abc import Collection, Iterable, Sequence
 from importlib import metadata
 from pathlib import Path, PurePosixPath
@@ -20,7 +19,7 @@ from packaging.utils import canonicalize_name
 
 import stages
 from pipeline.engine.code import tool_version
-from pipeline.version import COMMIT_FILE, DISTRIBUTION, VERSION, installed_commit
+from pipeline.version import COMMIT_FILE, DISTRIBUTION, VERSION, installed_commit, wheel_tag
 from stages.errors import InputError
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
 from stages.lib.models.text_facts import VOCABULARY_FILE, TextFacts
@@ -150,13 +149,14 @@ def _wheel(own: metadata.Distribution, needed: Sequence[Requirement], presets: P
         and path.is_file()
     }
     stem = f"{DISTRIBUTION.replace('-', '_')}-{VERSION}"
-    info, tag = f"{stem}.dist-info", f"py3-none-{re.sub('[-.]', '_', sysconfig.get_platform())}"
+    info, tag = f"{stem}.dist-info", wheel_tag()
     fields = ["Metadata-Version: 2.1", f"Name: {DISTRIBUTION}", f"Version: {VERSION}"]
     fields += [f"Requires-Python: {own.metadata['Requires-Python']}"]
     fields += [f"Requires-Dist: {each.name}{each.specifier}" for each in needed]
     texts = {
         "METADATA": "".join(f"{field}\n" for field in fields),
         "WHEEL": f"Wheel-Version: 1.0\nGenerator: {DISTRIBUTION}\nRoot-Is-Purelib: false\nTag: {tag}\n",
+        "entry_points.txt": own.read_text("entry_points.txt"),
         "licenses/LICENSE": own.read_text("licenses/LICENSE"),
         f"extra_metadata/{COMMIT_FILE}": installed_commit(),
     }

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from pipeline.engine.cache.index import Index, backdate
 from pipeline.engine.cache.manifest import MANIFEST, Manifest
@@ -32,11 +33,12 @@ from stages.lib.ir.interface import WEIGHTS_FILE, WEIGHTS_FILES
 from stages.lib.ir.program_spec import ProgramSpec
 from stages.lib.models.facts import TOKENIZER_FOLDER, ModelFacts
 from stages.lib.runtime.bundle import BINARY_FOLDER, GENERATION_CONFIG, PROBE_FILE, Bundle, Parts
+from stages.lib.sizes import format_size
 from stages.lib.targets import find_target
 from stages.progress import Advance, Progress
 
 SCRIPT = "compile.sh"
-VALIDATION = "validation.json"
+VALIDATION, EVALUATION = "validation.json", "evaluation.json"
 BLOCK_BYTES = 8 * 2**20
 _LONGEST_NAME = 120
 
@@ -55,6 +57,7 @@ class PackedBuild:
     probe: Path | None = None
     swept: Sequence[str] = ()
     """The overrides that tell it from the other builds of its sweep."""
+    evaluation: Mapping[str, Any] | None = None
 
 
 def check_destination(out: Path) -> None:
@@ -108,6 +111,10 @@ class _Contents:
         report, *_ = (_passing_verdict(x).report for x in (build.provenance, *build.companions.values()))
         home = ROOT if is_alone else self._place(BUILDS / _sweep_name(build.swept), len(self.layouts))
         self.files[home / VALIDATION] = f"{json.dumps(report, indent=1)}\n".encode()
+        if build.evaluation:
+            # The worst passages are the user's own text, which must not ship.
+            figures = {name: each for name, each in build.evaluation.items() if name != "worst_passages"}
+            self.files[home / EVALUATION] = f"{json.dumps(figures, indent=1)}\n".encode()
         self.files[home / Provenance.FILE] = build.provenance.for_shipping().encode()
         for name, provenance in build.companions.items():
             self.files[home / COMPANIONS / name / Provenance.FILE] = provenance.for_shipping().encode()
@@ -207,7 +214,7 @@ def _tree(folder: Path) -> Iterator[Path]:
 def _check_space(out: Path, needed: int) -> None:
     if (free := shutil.disk_usage(out if out.exists() else out.parent).free) < needed:
         raise InputError(
-            f"The pack takes {needed / 2**30:.2f} GiB, and {out} has {free / 2**30:.2f} GiB free."
+            f"The pack takes {format_size(needed)}, and {out} has {format_size(free, needed)} free."
         )
 
 

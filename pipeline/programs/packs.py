@@ -2,6 +2,7 @@
 
 pack.json, SHA256SUMS
 validation.json, provenance.json, probe.json    what is on record of the build
+evaluation.json            its figures on the user's text and tasks, if it was evaluated
 model/                     facts, config, generation settings and tokenizer
 <graph>/                   an export's graph and weights, such as language/ and vision/
     <part>/                a program

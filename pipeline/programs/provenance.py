@@ -43,15 +43,20 @@ class Provenance(Record):
     FORMAT = 3
 
     checkpoint: CheckpointIdentity
+    """Its `id`, its `commit` on the Hub, and the `digests` of its files."""
     settings: dict[str, Any]
+    """The config with its defaults settled, without the keys that only say where work runs."""
     tools: dict[str, str | None]
+    """The versions of this package, its libraries and any SDK."""
     verdict: Verdict | None
-    """The latest verdict. It is None if the program has not been validated."""
+    """The latest verdict: `ok`, a `summary`, the `report` and the `runner`. It is None if the program has not
+    been validated."""
     adapter: CheckpointIdentity | None = None
     """The adapter that was merged into the checkpoint, if any."""
     other_verdicts: tuple[Verdict, ...] = ()
     """The earlier verdicts that still stand, such as those on other runners."""
     missed_budgets: tuple[MissedBudget, ...] = ()
+    """Each `max_kl` that a build of it missed, with a `summary` and the `runner`."""
     adapters: dict[str, CheckpointIdentity] = field(default_factory=dict)
     """The adapters that a request may choose, by their names."""
 

@@ -4,20 +4,20 @@ import html
 import re
 import textwrap
 
-from pipeline.report.content import SweepReport
-from pipeline.report.tables import Table, tables
+from pipeline.report.content import SweepReport, Table
+from pipeline.report.tables import tables
 
 MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 """An underscore inside a word is not markup, so names such as ctx_len stay readable."""
 
 
 def render(report: SweepReport) -> str:
-    blocks = [f"## {_text(report.title)}", _text(report.verdict), _code(report.command)]
+    blocks = [f"## {_text(report.title)}", *map(_text, report.verdict.splitlines()), _code(report.command)]
     if report.notes:
         blocks.append("\n".join(f"- {_text(note)}" for note in report.notes))
     for name, error in report.failures:
         blocks += [f"### {_text(name)} failed", _code(error)]
-    for table in tables(report):
+    for table in [*([report.choice.table] if report.choice else []), *tables(report)]:
         if not table.is_private:
             blocks += [f"### {table.title}", table.explanation, _table(table)]
     return "\n\n".join(blocks) + "\n"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pipeline.report.content import SweepReport
 from pipeline.units import figure
 from stages.lib.runtime.results import Spread
+from stages.lib.sizes import size_unit
 
 PROMPTS = ["short prompt", "prompt that fills the context"]
 MOST_TICKS = 5
@@ -60,8 +61,7 @@ def shortened(name: str) -> str:
 
 def _memory(report: SweepReport) -> Plot:
     sized = [(entry.name, entry.memory) for entry in report.entries if entry.memory]
-    large = any(sum(memory) >= 2**31 for _, memory in sized)
-    unit, scale = ("GiB", 2**30) if large else ("MiB", 2**20)
+    unit, scale = size_unit(report.largest_size)
     groups = [
         (name, [Spread(*[size / scale] * 3) for size in (weights, weights + state)])
         for name, (weights, state) in sized

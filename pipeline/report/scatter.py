@@ -1,67 +1,101 @@
-"""The plots of accuracy against size have a point for each build that was evaluated."""
+"""The plots of loss against size and speed have a labelled point for each build."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
+from pipeline.config.limits import Figure
+from pipeline.figures import Loss
 from pipeline.report.content import ReportedBuild, SweepReport
+from pipeline.report.drawing import Point, Rule, Scatter
 from pipeline.report.evaluation import scores
-from pipeline.report.plots import ticks_to
+from pipeline.report.plots import shortened
 from stages.evaluate.report import score_name
+from stages.lib.sizes import size_unit
 
-MOST_PLOTS = 6
+MOST_PLOTS = 8
 """A group of tasks can have hundreds of scores. The table has them all."""
 
 
 @dataclass(frozen=True)
-class Point:
-    number: int
-    """The build's place in the sweep, which labels the point."""
+class _Measure:
+    """What one axis shows."""
+
     name: str
-    size: float
-    value: float
-    error: float
+    axis: str
+    higher_is_better: bool = False
+    figure: Figure | None = None
+    """The name by which a limit bounds it."""
+    scale: float = 1
+    original: float | None = None
+    """Its value for the original weights."""
 
 
-@dataclass(frozen=True)
-class Scatter:
-    title: str
-    explanation: str
-    unit: str
-    points: list[Point] = field(default_factory=list)
-
-    @property
-    def size_ticks(self) -> list[float]:
-        return ticks_to(max(point.size for point in self.points))
-
-    @property
-    def value_ticks(self) -> list[float]:
-        return ticks_to(max(point.value + point.error for point in self.points))
-
-    @property
-    def summary(self) -> str:
-        """This describes the plot for those who cannot see it."""
-        return f"{self.title}. {'; '.join(map(self.describe, self.points))}."
-
-    def describe(self, point: Point) -> str:
-        return f"{point.name}: {point.value:.3g} at {point.size:.4g} {self.unit}"
+_LITERALS = ("true", "false", "null")
+_KL = _Measure("KL divergence", "KL divergence, nats per token", figure="kl", original=0)
 
 
 def scatters(report: SweepReport) -> list[Scatter]:
-    large = any((entry.size or 0) >= 2**31 for entry in report.entries)
-    unit, scale = ("GiB", 2**30) if large else ("MiB", 2**20)
-    plots: dict[str, Scatter] = {}
-    for number, entry in enumerate(report.entries, 1):
-        for name, higher_is_better, value, error in _figures(entry):
-            if entry.size and value is not None and value >= 0:  # The axis starts at 0.
-                explanation = f"{'Higher' if higher_is_better else 'Lower'} is better."
-                plot = plots.setdefault(name, Scatter(f"{name} against size", explanation, unit))
-                plot.points.append(Point(number, entry.name, entry.size / scale, value, error or 0))
-    return list(plots.values())[:MOST_PLOTS]
+    if len(report.entries) == 1 and not (report.choice or report.entries[0].build.evaluation):
+        return []
+    plots: dict[tuple[str, str], tuple[_Measure, _Measure, list[Point]]] = {}
+    for entry in report.entries:
+        for up, value, error in _accuracies(entry):
+            for across, position in _costs(entry, report):
+                if value is not None and (up is _KL or across.figure == "size"):
+                    point = Point(entry.name, _label(entry), position / across.scale, value, error or 0)
+                    *_, points = plots.setdefault((up.name, across.name), (up, across, []))
+                    points.append(replace(point, is_best=entry.is_best))
+    return [_scatter(report, *plot) for plot in plots.values()][:MOST_PLOTS]
 
 
-def _figures(entry: ReportedBuild) -> Iterator[tuple[str, bool, float | None, float | None]]:
+def _accuracies(entry: ReportedBuild) -> Iterator[tuple[_Measure, float | None, float | None]]:
+    if loss := Loss.of(entry.build):
+        yield _KL, loss.kl, loss.error
     found = entry.build.evaluation or {}
-    yield "KL divergence", False, found.get("kl"), found.get("kl_error")
-    yield "Perplexity", False, found.get("perplexity"), found.get("perplexity_error")
+    perplexity = _Measure("Perplexity", "Perplexity", original=found.get("original_perplexity"))
+    # Its standard error is the text's, which all builds share. Drawn, it would hide how they differ.
+    yield perplexity, found.get("perplexity"), None
     for score in scores(entry.build):
-        yield score_name(score), score["higher_is_better"], score["value"], score["error"]
+        name = score_name(score)
+        yield _Measure(name, name, score["higher_is_better"]), score["value"], score["error"]
+
+
+def _costs(entry: ReportedBuild, report: SweepReport) -> Iterator[tuple[_Measure, float]]:
+    if entry.size:
+        unit, scale = size_unit(report.largest_size)
+        yield _Measure("size", f"Size of the weights, {unit}", False, "size", scale), entry.size
+    if speed := entry.speed:
+        how = "" if speed.runner else ", calculated"
+        yield _Measure("speed", f"Decode, tokens/s{how}", True, "tokens_per_s"), speed.tokens_per_s
+        if report.choice and any(limit.figure == "ttft_s" for limit in report.choice.limits):
+            yield _Measure("TTFT", f"Time to first token, ms{how}", False, "ttft_s", 1e-3), speed.ttft_s
+
+
+def _label(entry: ReportedBuild) -> str:
+    """Leave out the keys whose values are words, since those say enough."""
+    if entry.outcome:  # A candidate's name is no override.
+        return entry.name
+    pairs = (word.partition("=") for word in shortened(entry.name).split())
+    words = (
+        value if value[:1].isalpha() and value not in _LITERALS else key.rpartition(".")[2] + sign + value
+        for key, sign, value in pairs
+    )
+    return " ".join(words)
+
+
+def _scatter(report: SweepReport, up: _Measure, across: _Measure, points: list[Point]) -> Scatter:
+    rules = [] if up.original is None else [Rule("original", up.original, is_upright=False)]
+    for limit in report.choice.limits if report.choice else ():
+        for measure in (each for each in (up, across) if each.figure == limit.figure):
+            label = limit.override.removeprefix("choose.")
+            rules.append(
+                Rule(
+                    label,
+                    limit.bound / measure.scale,
+                    measure is across,
+                    "below" if measure.higher_is_better else "above",
+                )
+            )
+    corner = f"{'top' if up.higher_is_better else 'bottom'} {'right' if across.higher_is_better else 'left'}"
+    title = f"{up.name} against {across.name}"
+    return Scatter(title, f"Nearer the {corner} is better.", across.axis, up.axis, points, rules)

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from pipeline.units import figure
-from stages.lib.sizes import format_size
+from stages.lib.sizes import format_size, format_sizes
 from stages.lib.targets.sizing import PartitionSizing, Sizing
 
 MEMORY_COLUMNS = ["Program", "Devices", "Weights", "State", "Activations", "Together", "Room"]
 WORK_COLUMNS = ["Run", "Tokens", "GFLOP", "Read", "Ceiling, tokens/s"]
+UNKNOWN = "unknown"
+"""It stands for what follows from a figure of the card that nobody has given."""
 
 
 def memory_rows(sizing: Sizing) -> Iterator[list[str]]:
@@ -16,7 +18,8 @@ def memory_rows(sizing: Sizing) -> Iterator[list[str]]:
     shares: Sequence[Sizing | PartitionSizing] = sizing.partitions or [sizing]
     for name, share in zip(names, shares, strict=True):
         sizes = (share.weights_bytes, share.state_bytes, share.activation_bytes, share.total_bytes)
-        yield [name, str(share.devices), *map(format_size, (*sizes, sizing.capacity_bytes))]
+        *cells, room = format_sizes(*sizes, sizing.capacity_bytes or 0)
+        yield [name, str(share.devices), *cells, room if sizing.capacity_bytes else UNKNOWN]
 
 
 def _layers(partition: PartitionSizing) -> str:
@@ -31,11 +34,12 @@ def work_rows(sizing: Sizing) -> Iterator[list[str]]:
     runs = {"prefill chunk": sizing.prefill, "decode step": sizing.decode, "step with guesses": check}
     for name, work in runs.items():
         if work:
-            ends = dict.fromkeys(map(figure, (work.max_tokens_per_s_at_full_context, work.max_tokens_per_s)))
+            ceilings = work.max_tokens_per_s_at_full_context, work.max_tokens_per_s
+            ends = dict.fromkeys(figure(each) if each else UNKNOWN for each in ceilings)
             yield [
                 name,
                 str(work.tokens),
                 figure(work.flops / 1e9),
-                format_size(work.bytes_read),
+                format_size(work.bytes_read, sizing.capacity_bytes or 0),
                 " to ".join(ends),
             ]

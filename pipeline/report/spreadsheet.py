@@ -49,9 +49,15 @@ def _rows(entry: ReportedBuild) -> Iterator[dict[str, Any]]:
         for run, work in (("prefill", sizing.prefill), ("decode", sizing.decode)):
             if work:
                 row[f"{run}_calculated_flops"] = work.flops
-                row[f"{run}_calculated_max_tokens_per_s"] = round(work.max_tokens_per_s, 1)
+                ceiling = work.max_tokens_per_s
+                row[f"{run}_calculated_max_tokens_per_s"] = ceiling and round(ceiling, 1)
     row |= {f"validation_{name}": (build.validation or {}).get(name) for name in VALIDATION}
     row |= evaluation.cells(build) | ({"evaluation_size_bytes": entry.size} if build.evaluation else {})
+    if speed := entry.speed if entry.bench is None else None:
+        how = "" if speed.runner else "calculated_"
+        row |= {f"{how}ttft_s": speed.ttft_s, f"{how}decode_tokens_per_s": speed.tokens_per_s}
+    if entry.outcome:
+        row |= {"outcome": entry.outcome, "size_bytes": entry.size}
     for step in build.stages:
         label = step.label.replace(" ", "_")
         row |= {f"{label}_status": step.status, f"{label}_s": round(step.seconds, 3)}

@@ -1,13 +1,14 @@
 """A report's tables are plain text, which each format escapes in its own way."""
 
-from dataclasses import dataclass
 from typing import Any
 
+from pipeline.figures import Loss, Speed
 from pipeline.report import evaluation
-from pipeline.report.content import ReportedBuild, SweepReport
-from pipeline.report.sizing import MEMORY_COLUMNS, WORK_COLUMNS, memory_rows, work_rows
+from pipeline.report.content import ReportedBuild, SweepReport, Table
+from pipeline.report.sizing import MEMORY_COLUMNS, UNKNOWN, WORK_COLUMNS, memory_rows, work_rows
 from pipeline.results import EVALUATION, Step
-from pipeline.units import figure
+from pipeline.units import figure, format_milliseconds
+from stages.evaluate.report import with_error
 from stages.lib.runtime.results import Measurement, Spread
 from stages.lib.sizes import format_size
 from stages.lib.targets.sizing import devices_and_cards
@@ -18,22 +19,14 @@ METRICS = {
     "total_tokens_per_s": "Total, tokens/s",
     "e2e_s": "End to end, s",
 }
+FIGURE_COLUMNS = ["Weights", "KL", "TTFT", "Tokens/s"]
 SPEED_COLUMNS = ["Prompt + new tokens", *METRICS.values(), "Guesses accepted"]
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    explanation: str
-    columns: list[str]
-    rows: list[list[str]]
-    is_private: bool = False
-    """Whether it quotes a user's text."""
 
 
 def tables(report: SweepReport) -> list[Table]:
     every = (
         _speed(report),
+        _comparison(report),
         _accuracy(report),
         _agreement(report),
         _scores(report),
@@ -57,6 +50,12 @@ def speed_row(measurement: Measurement) -> list[str]:
     return [work, *(_spread(measurement.metrics[name]) for name in METRICS), guesses]
 
 
+def figure_cells(size: int, largest: int, loss: Loss | None, speed: Speed | None) -> list[str]:
+    kl = with_error(loss.kl, loss.error, ".3g") if loss else ""
+    timings = [format_milliseconds(speed.ttft_s), figure(speed.tokens_per_s)] if speed else ["", ""]
+    return [format_size(size, largest), kl, *timings]
+
+
 def _spread(spread: Spread) -> str:
     extremes = f" ({figure(spread.min)} to {figure(spread.max)})" if spread.min < spread.max else ""
     return figure(spread.median) + extremes
@@ -73,6 +72,24 @@ def _speed(report: SweepReport) -> Table:
     )
 
 
+def _comparison(report: SweepReport) -> Table:
+    """The plots' figures, where neither `bench` nor `choose` has a table of them."""
+    shown = [] if report.choice or report.timed else report.entries
+    return Table(
+        "Size, loss and speed",
+        "KL divergence is the loss against the original weights. TTFT is the time to the first token.",
+        ["Build", *FIGURE_COLUMNS],
+        [
+            [
+                entry.name,
+                *figure_cells(entry.size or 0, report.largest_size, Loss.of(entry.build), entry.speed),
+            ]
+            for entry in shown
+            if entry.speed
+        ],
+    )
+
+
 def _accuracy(report: SweepReport) -> Table:
     return Table(
         "Accuracy on your text",
@@ -80,7 +97,7 @@ def _accuracy(report: SweepReport) -> Table:
         "on the likeliest token compare it with the original weights. Each has its standard error.",
         ["Build", "Weights", *evaluation.TEXT_COLUMNS],
         [
-            [entry.name, format_size(entry.size or 0), *row]
+            [entry.name, format_size(entry.size or 0, report.largest_size), *row]
             for entry in report.entries
             for row in evaluation.text_rows(entry.build)
         ],
@@ -202,7 +219,10 @@ def _memory(report: SweepReport) -> Table:
         "tokens; it grows with ctx_len and the batch.",
         ["Build", "Weights", "State", "Together"],
         [
-            [entry.name, *map(format_size, (*entry.memory, sum(entry.memory)))]
+            [
+                entry.name,
+                *(format_size(size, report.largest_size) for size in (*entry.memory, sum(entry.memory))),
+            ]
             for entry in report.entries
             if entry.memory
         ],
@@ -219,7 +239,7 @@ def _cards(report: SweepReport) -> Table:
                 own["full_batch_size"] or own["batch_size"],
                 *devices_and_cards(entry.sizing),
             )
-            rows.append([entry.name, *map(str, figures)])
+            rows.append([entry.name, *(str(each or UNKNOWN) for each in figures)])
     return Table(
         "Cards",
         "What all of a build's programs take together, with each on devices of its own.",

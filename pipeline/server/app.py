@@ -29,9 +29,14 @@ _PROBES = ("/health", "/metrics")
 
 
 def create_app(core: Core, access: Access) -> Starlette:
+    """Return the application. The docstring of what answers a path describes that path in the reference."""
     metrics = ServerMetrics(core)
 
     async def health(request: Request) -> Response:
+        """Give 200 and the first model's `runner`, or 503 once a program's files have been overwritten.
+
+        It demands no key. Until the programs are loaded, connections are refused.
+        """
         programs = [model.program for model in core.models]
         if any(program.fault() for program in programs):  # That names a path, and this route demands no key.
             reason = "A program's files have changed. Send the server SIGUSR1, or restart it."
@@ -39,6 +44,7 @@ def create_app(core: Core, access: Access) -> Starlette:
         return JSONResponse({"status": "ok", "runner": programs[0].runner})
 
     async def scrape(request: Request) -> Response:
+        """Give the metrics, for Prometheus."""
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def refuse(request: Request, error: Exception) -> Response:

@@ -7,18 +7,31 @@ from stages.errors import InputError
 
 @dataclass(frozen=True)
 class Limits:
-    """Each field is also a flag of `serve`."""
+    """Each field is also a flag of `serve`, and its docstring is that flag's help."""
 
     max_body_mb: int = 20
+    """A request's body may have this many megabytes, and a larger one gets 413.
+
+    Once the bodies in memory are 8 times this, one of over 64 KiB gets 429.
+    """
     max_images: int = 8
+    """A request may have this many images."""
     max_image_megapixels: int = 25
+    """An image may have this many megapixels. A larger one is refused before it is decoded."""
     max_videos: int = 2
+    """A request may have this many videos."""
     max_video_megapixels: int = 4000
-    """The pixels of all a video's frames, each of which has to be decoded. This is a minute of 1080p."""
+    """All the frames of a video may have this many megapixels together. A minute of 1080p has about 4000."""
     max_queue: int = 128
-    """How many answers may wait for a slot. A request asks for `n` answers to each of its prompts."""
+    """This many answers may wait for each model's slots, and a further request gets 429.
+
+    A request counts `n` answers for each of its prompts, but never more than half of the room.
+    """
     client_timeout_s: int = 30
-    """How long a client may take over its headers, or leave a response unread. A body gets twice as long."""
+    """A client may take this many seconds to send its headers, or to read each part of a response.
+
+    A body gets twice as long. Then the connection is closed.
+    """
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

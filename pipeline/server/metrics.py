@@ -29,7 +29,7 @@ _GAUGES = {
     "slots": "Answers that can run at once.",
     "answers_running": "Answers that have a slot.",
     "answers_waiting": "Answers that wait for a slot.",
-    "answers_admitted": "Answers that count against the queue's limit.",
+    "answers_admitted": "Answers that count against the queue's limit, also while they are tokenized.",
     "snapshot_bytes": "State that is kept for shared prefixes.",
 }
 
@@ -40,7 +40,10 @@ class ServerMetrics(Collector):
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(self)
-        meaning = "Requests that ended. 499 is a client that left."
+        meaning = (
+            "Requests that ended, by path and status, without the successful ones for /health and /metrics. "
+            "499 is a client that left."
+        )
         self._requests = Counter("pipeline_requests", meaning, ["path", "status", "model"], registry=registry)
         self._tokens = {
             name: Counter(f"pipeline_{name}_tokens", meaning, ["model"], registry=registry)

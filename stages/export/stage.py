@@ -4,21 +4,19 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
 from stages.export.options import ExportOptions
-from stages.lib.ir.data_file import DataFile
 from stages.lib.ir.interface import GRAPH_FILE, Interface
 from stages.lib.ir.lowering import lower, serialised
 from stages.lib.ir.ports import describe
 from stages.lib.ir.program_spec import ProgramNotes
 from stages.lib.ir.relowering import keep_kernel_graph
-from stages.lib.ir.scheme_choice import SchemeChooser
+from stages.lib.ir.scheme_choice import SchemeChooser, copy_for_drafts
 from stages.lib.ir.scope import GraphOptions
 from stages.lib.ir.weight_source import WeightSource
-from stages.lib.ir.weight_spec import HEAD_GRAPH_FILE, KERNEL_GRAPH_FILE, WeightSpec
+from stages.lib.ir.weight_spec import HEAD_GRAPH_FILE, KERNEL_GRAPH_FILE, WeightSpecs
 from stages.lib.ir.weights import Weight
 from stages.lib.models.checkpoints.folder import Checkpoint
 from stages.lib.models.checkpoints.parameters import Parameters
@@ -56,7 +54,10 @@ def run(
         ports = lower(ir.load(head_kernels), dialect, GraphOptions(chooser.choose, options.slots), data)[
             0
         ].graph
-        _place_copy_for_drafts(ir.load(head_kernels).graph, chooser, data)
+        if (spec := WeightSpecs.read(graph).draft_output) and (
+            copy := copy_for_drafts(chooser.choose([spec]))
+        ):
+            data.place(Weight(spec, copy, for_drafts=True))
         head = Interface(tuple(map(describe, ports.inputs)), tuple(map(describe, ports.outputs)), None, 0, 0)
         keep_kernel_graph(out, ir.load(head_kernels), HEAD_GRAPH_FILE)
     Interface(
@@ -73,15 +74,6 @@ def run(
     if notes := _quantised_notes(data.weights, chooser):
         ProgramNotes(notes).write(out)
     return data.write(out, source, progress)
-
-
-def _place_copy_for_drafts(head: ir.Graph, chooser: SchemeChooser, data: DataFile) -> None:
-    """Store an 8-bit output matrix again in 4 bits, since it is most of what a draft head reads."""
-    *_, product = (node for node in head if node.op_type == "Linear")
-    matrix: Any = product.inputs[1]
-    spec = WeightSpec.parse(matrix.producer().attributes["spec"].as_string())
-    if isinstance(scheme := chooser.choose([spec]), Blocks) and scheme.bits == 8:
-        data.place(Weight(spec, Blocks(4, scheme.size), for_drafts=True))
 
 
 def _note_what_is_left_wide(

@@ -24,6 +24,17 @@ def device_bytes(request: Request) -> tuple[int, int]:
     return stored, state_bytes(request) * len(request.stateful_parts)
 
 
+def compiled_weight_bytes(request: Request) -> int:
+    """Return the bytes of one copy of each graph's weights, as its compiled program holds them."""
+    on_devices = {sizing.part: sizing.on_all_devices[0] for sizing in request.sizings}
+    sizes = {
+        each.part.graph: on_devices.get(each.part.name)
+        or weight_bytes(request, each.part.graph, each.precision)
+        for each in request.programs
+    }
+    return sum(sizes.values())
+
+
 def token_capacity(request: Request) -> int:
     """Return how many tokens fit at once. On this host that is 0, if not even one whole request does."""
     sizes, shapes = request.facts.sizes, request.shapes

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Speculation = Literal["auto", "off", "lookup", "mtp", "draft"]
-"""The ways of guessing tokens ahead, which docs/speculation.md describes."""
+"""The ways of guessing tokens ahead, which docs/reference/speculation.md describes."""
 
 MOST_TENTATIVE = 8
 """The most tokens that a recurrent state can take tentatively, and so drop again."""
@@ -18,11 +18,13 @@ class Graph:
     """Describes a piece of a model that is traced once and exported once, with its own file of weights."""
 
     name: str
+    """Its name, such as `lang`."""
     wrapper: str
     """`module:Class` of the `Wrapper` that is traced. The class's name ends that of the export's folder."""
     inputs: tuple[str, ...]
+    """The names of the inputs that it always has, apart from state."""
     outputs: tuple[str, ...]
-    """The names of the ports that it always has, apart from state. The first output is its result."""
+    """The same for its outputs. The first is its result."""
     optional_ports: tuple[str, ...] = ()
     """The names of the ports that only some models or targets give it."""
     arguments: dict[str, Any] = field(default_factory=dict, hash=False)
@@ -50,7 +52,9 @@ class Part:
     """Describes one program, which is a graph compiled for some shapes. Several parts may share a graph."""
 
     name: str
+    """Its name, such as `decode`. Code decides by the other fields, and never by this one."""
     graph: Graph
+    """The graph that is compiled."""
     prefills: bool = False
     """Whether a graph with state is compiled for a chunk of `prefill_seq_len` tokens."""
     decodes: bool = False

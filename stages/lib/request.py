@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
 from stages.errors import InputError
@@ -35,6 +36,8 @@ class Request:
     defaulted: frozenset[str]
     known_facts: ModelFacts | None = None
     """None until load has run."""
+    model_folder: Path | None = None
+    """What load wrote, if that is on this machine."""
 
     def check(self) -> None:
         """Raise whatever is wrong with the request, as far as can be told yet."""
@@ -65,6 +68,15 @@ class Request:
                 f"model.adapters is not supported on {self.target_name}. Merge each adapter into a program "
                 "of its own, with model.adapter."
             )
+
+    @property
+    def accuracy_remedy(self) -> str:
+        """How to make the build more accurate, as the start of a sentence that ends with another choice."""
+        if not (self.precision.quantises and self.use.generates):
+            return "Choose a wider precision"
+        if vars(self.config)["quantize"].calibrates:
+            return "Give it more bytes with quantize.max_size, choose a wider precision"
+        return "Calibrate it with quantize.calibration=self, choose a wider precision"
 
     @property
     def adapters(self) -> list[str]:
@@ -158,7 +170,7 @@ class Request:
 
     @cached_property
     def precision(self) -> Precision:
-        offered = self.target.precisions
+        offered = self.target.precisions_for(self.target_settings)
         precision = (self.config.precision or offered[0]).strip().lower()
         if precision not in offered:
             guess = f" Did you mean {match}?" if (match := nearest(precision, offered)) else ""
@@ -221,7 +233,9 @@ class Request:
             change: dict[str, Any] = {key: value}
             tried = replace(self, config=replace(self.config, **change))
             stateful = {part.name for part in tried.parts if part.graph.keeps_state}
-            if not (sizings := [sizing for sizing in tried.sizings if sizing.part in stateful]):
+            if not (sizings := [sizing for sizing in tried.sizings if sizing.part in stateful]) or any(
+                sizing.capacity_bytes is None for sizing in sizings
+            ):
                 raise InputError(
                     f"{key}=auto fills a card's memory with state, which this build on {self.target_name} "
                     "has no figures for. Give a number."

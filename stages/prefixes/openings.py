@@ -15,6 +15,7 @@ from stages.lib.corpus.forms import MESSAGE_FIELDS, content_of
 from stages.lib.models.facts import ModelFacts
 from stages.lib.runtime.text.codec import TextCodec
 from stages.lib.runtime.text.conversation import Conversation, Message, parts
+from stages.lib.sizes import format_size
 from stages.prefixes.options import OpeningOptions
 from stages.progress import Progress
 from stages.records import Record
@@ -43,7 +44,7 @@ def run(
 ) -> None:
     ((name, path),) = files.items()
     if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"The prefix {path} is over {MAX_BYTES // 2**20} MiB. Give a shorter one.")
+        raise InputError(f"The prefix {path} is over {format_size(MAX_BYTES)}. Give a shorter one.")
     records = [record for _, record in records_in(read_bytes(path), path, None)]
     try:
         if len(records) != 1:

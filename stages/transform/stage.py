@@ -49,12 +49,18 @@ def run(out: Path, options: TransformOptions, progress: Progress, *, model: Path
         except Exception as error:
             raise UnsupportedError(
                 f"Model type {config.model_type!r} cannot be built: {_cause(error)}. "
-                "See docs/models.md for the types that build."
+                "See docs/reference/models.md for the types that build."
             ) from error
     for name, trace in traces.items():
         (out / name).write_bytes(_serialise(trace))
     own, *others = (dict.fromkeys(_weight_specs(trace)) for trace in traces.values())
-    WeightSpecs(tuple(own), tuple(spec for each in others for spec in each if spec not in own)).write(out)
+    further, head = (spec for each in others for spec in each if spec not in own), traces.get(HEAD_GRAPH_FILE)
+    WeightSpecs(tuple(own), tuple(further), _output_matrix(head.graph) if head else None).write(out)
+
+
+def _output_matrix(graph: ir.Graph) -> WeightSpec | None:
+    *_, product = (node for node in graph if node.op_type == "Linear")
+    return weight_spec_of(product.inputs[1])
 
 
 def _checked_trace(network: Any, graph: Graph, advance: Callable[[int], None]) -> ir.Model:

@@ -5,11 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
-import sysconfig
-import venv
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
@@ -17,6 +13,7 @@ from packaging.requirements import Requirement
 import pipeline
 from pipeline.programs import deployment
 from tests.pipeline.server.running import as_command
+from tests.support.environments import install, new_environment
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
@@ -43,17 +40,9 @@ def unit(pack):
 @pytest.fixture(scope="module")
 def python(pack, pins):
     """A new environment. Links to the pinned distributions stand for downloads, and pip checks them."""
-    venv.create(folder := pack.parent / "venv", symlinks=True)
-    site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
-    for distribution in (metadata.distribution(pin.name) for pin in pins):
-        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-            if not (site / top).exists():
-                (site / top).symlink_to(distribution.locate_file(top))
-    (wheel,) = pack.glob("deploy/*.whl")
-    pip = [sys.executable, "-m", "pip", "--isolated", "--disable-pip-version-check", "--python", folder]
-    install = ["install", "--quiet", "--no-index", "--no-compile", "-r", "deploy/requirements.txt", wheel]
-    subprocess.run([*pip, *install], cwd=pack, env={}, check=True)
-    return folder / "bin/python"
+    python = new_environment(pack.parent / "venv", [pin.name for pin in pins])
+    install(python, "-r", "deploy/requirements.txt", *pack.glob("deploy/*.whl"), cwd=pack)
+    return python
 
 
 def test_every_requirement_is_pinned_and_none_is_ours_or_only_for_building(pins):
@@ -61,6 +50,12 @@ def test_every_requirement_is_pinned_and_none_is_ours_or_only_for_building(pins)
     names = {pin.name for pin in pins}
     assert names >= {"onnxruntime", "flatbuffers", "tokenizers", "uvicorn", "pydantic-core"}
     assert not names & {"torch", "transformers", "qpc-pipeline", "pytest", "onnxruntime-qnn"}
+
+
+def test_the_wheel_has_the_packages_console_script(pack):
+    (wheel,) = pack.glob("deploy/*.whl")
+    (packed,) = metadata.distributions(path=[str(wheel)])
+    assert list(packed.entry_points) == list(metadata.distribution("qpc-pipeline").entry_points)
 
 
 def test_a_requirement_that_is_not_installed_keeps_its_range():
@@ -77,9 +72,8 @@ def test_the_units_command_serves_from_a_new_environment(pack, python, unit, mon
     assert subprocess.check_output([python, "-c", found], text=True) == "False False\n"
 
     start = re.search(r"^ExecStart=(.*)", unit, re.MULTILINE)[1]
-    executable, _, _, *words = shlex.split(start.replace("%i", "demo").replace("$OPTIONS", "ctx_len=128"))
-    monkeypatch.setattr(sys, "executable", executable)
-    with as_command(*words) as server:
+    words = shlex.split(start.replace("%i", "demo").replace("$OPTIONS", "ctx_len=128"))
+    with as_command(*words[3:], start=words[:3]) as server:
         assert runner in server.banner
         body = {"messages": MESSAGES, "max_tokens": 6, "temperature": 0}
         assert server.fetch("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"] == expected

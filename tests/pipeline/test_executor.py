@@ -135,7 +135,7 @@ def test_check_builds_again_and_names_the_file_that_differs(toy):
 
 def test_a_disk_that_is_too_small_stops_the_build_early(toy):
     write_checkpoint(toy.checkpoint, parameters=10**15)
-    with pytest.raises(pipeline.StageError, match=r"needs about 3638\.0 TiB on the disk .* free"):
+    with pytest.raises(pipeline.StageError, match=r"needs about 4000000\.00 GB on the disk .* free"):
         toy.build()
     assert toy.runs() == ["load"]
 
@@ -143,7 +143,7 @@ def test_a_disk_that_is_too_small_stops_the_build_early(toy):
 def test_a_shortfall_of_memory_is_reported_before_the_work(toy, toy_cli, monkeypatch):
     monkeypatch.setattr(preflight, "available_memory", lambda: 2**20)
     stderr = toy_cli().stderr
-    assert stderr.index("MiB of memory, and 1.0 MiB is available") < stderr.index("Building load")
+    assert stderr.index("MB of memory, and 1.0 MB is available") < stderr.index("Building load")
 
 
 def test_a_model_that_cannot_fit_the_cards_is_refused_before_export(toy):

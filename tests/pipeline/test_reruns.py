@@ -39,6 +39,10 @@ CARD = {
     # The toy has no draft head, and no other program reads the head's settings.
     **{f"head.{key}": (value, NONE) for key, (value, _) in PER_PROGRAM.items()},
     "sampler": ("device", COMPILE),
+    "max_top_k": ("64", COMPILE),
+    "vision_size": ("64", COMPILE),
+    "head_block_size": ("1", COMPILE),
+    "device_gb_per_s": ("200", NONE),
     "devices_per_card": ("4", NONE),
     **{f"{part}.{key}": row for part in ("prefill", "decode", "vision") for key, row in PER_PROGRAM.items()},
     "decode.depth_first": ("false", COMPILE),
@@ -59,6 +63,7 @@ CHANGES = {
     "model.source": ([], "{folder}/tuned", WEIGHTS),
     "model.revision": (["model.source=Owner/Toy"], "a" * 40, WEIGHTS),
     "model.subfolder": (["model.source={folder}", "model.subfolder=tuned"], "tuned/inner", WEIGHTS),
+    "model.gguf_file": (["model.source={folder}", "model.gguf_file=one.gguf"], "other.gguf", WEIGHTS),
     "model.adapter": ([], "{folder}/lora", WEIGHTS),
     "model.adapter_revision": (["model.adapter=Owner/Lora"], "a" * 40, WEIGHTS),
     "model.adapter_subfolder": (["model.adapter={folder}/lora"], "inner", WEIGHTS),
@@ -125,10 +130,11 @@ def schema_keys():
     settings = [find_target(target).settings for target in target_names()]
     keys = {*dict(leaves(Composer().schema)), *(key for each in settings for key, _ in leaves(each, "hw."))}
     # The toy runs no program. The tests of evaluation, prefixes and adapters say what their keys rerun.
+    # No build takes the keys of `choose`.
     return sorted(
         key
         for key in keys - {"hw", "prefixes", "model.adapters"} - REFUSED
-        if not key.startswith("evaluate.")
+        if not key.startswith(("evaluate.", "choose."))
     )
 
 
@@ -139,6 +145,8 @@ def test_a_changed_field_reruns_exactly_its_stages(toy, hub, monkeypatch, key):
     write_checkpoint(toy.folder / "tuned", b"tuned", tower=True)
     write_checkpoint(toy.folder / "tuned/inner", b"inner", tower=True)
     write_adapter(write_adapter(toy.folder / "lora") / "inner", b"inner")
+    for name in ("one", "other"):
+        (toy.folder / f"{name}.gguf").write_text(json.dumps({"architectures": ["Toy"], "name": name}))
     (toy.folder / "own.jinja").write_text("{{ messages }}")
     devices = [{"deviceId": number, "numCores": 16} for number in range(2)]
     (toy.folder / "slices.json").write_text(json.dumps({"partitions": [{"name": "all", "devices": devices}]}))
@@ -167,6 +175,12 @@ def test_a_miss_is_explained_by_the_nearest_earlier_artifact(toy):
     toy.build("ctx_len=2048")
     toy.build("ctx_len=1024", "batch_size=2")
     assert toy.build().step("compile").reason == "ctx_len 2048 -> 4096"
+
+
+def test_another_target_is_the_reason_and_not_the_options_that_come_with_it(toy):
+    toy.build()
+    reason = toy.build("hw=ai100").step("compile").reason
+    assert "target cpu -> ai100" in reason and "null" not in reason and "source" not in reason
 
 
 def test_an_edit_to_what_a_stage_imports_reruns_it(toy, monkeypatch):

@@ -78,7 +78,9 @@ def test_a_pass_on_other_kernels_erases_no_failure(cli, spoil, tmp_path):
 
     provenance = json.loads((tmp_path / "pack/provenance.json").read_text())
     assert [each["ok"] for each in (provenance["verdict"], *provenance["other_verdicts"])] == [True, False]
-    with pytest.raises(pipeline.ValidationError, match=r"failed validation on .*our AVX.*allow_failed"):
+    with pytest.raises(
+        pipeline.ValidationError, match=r"failed validation on .*our .* kernels.*allow_failed"
+    ):
         pipeline.load_program(tmp_path / "pack")
     with pipeline.load_program(tmp_path / "pack", kernels="stock") as program:
         assert any("failed validation on" in note for note in program.notes)
@@ -175,7 +177,7 @@ def test_kernels_that_err_are_found_at_a_packs_first_load(cli, spoil, tmp_path, 
     )
     spoil(change)
     for _ in range(2):
-        with pytest.raises(pipeline.ValidationError, match=r"wrong on .*our AVX.* short probe"):
+        with pytest.raises(pipeline.ValidationError, match=r"wrong on .*our .* kernels.* short probe"):
             pipeline.load_program(pack)
     with pipeline.load_program(pack, allow_failed=True) as program:
         assert "short probe" in " ".join(program.notes)

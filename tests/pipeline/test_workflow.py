@@ -1,12 +1,11 @@
-import re
 import subprocess
 
 from tests.pipeline.servers import program
-from tests.pipeline.toy import REPOSITORY
+from tests.support.manual import ROOT, blocks
 
 
 def test_the_manuals_workflow_passes_actionlint():
-    (workflow,) = re.findall(r"```yaml\n(name:.*?)```", (REPOSITORY / "docs/ci.md").read_text(), re.DOTALL)
+    workflow = dict(blocks(ROOT / "docs/guides/ci.md"))["yaml"]
     ran = subprocess.run(
         [program("actionlint"), "-"], input=workflow, capture_output=True, text=True, check=False
     )

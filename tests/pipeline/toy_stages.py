@@ -18,7 +18,7 @@ from stages.lib.models.facts import LayerLayout, ModelFacts, Sizes, VisionFacts
 
 
 def describe(checkpoint, options):
-    config = json.loads((checkpoint.root / "config.json").read_text())
+    config = json.loads((checkpoint.root / (checkpoint.gguf_file or "config.json")).read_text())
     has_tower = config.get("tower", False) and options.vision is not False
     return ModelFacts(
         architecture=config["architectures"][0],
@@ -42,7 +42,7 @@ def load(out, options, progress, *, checkpoint, files=None):
         facts = describe(checkpoint, options)
         facts.write(out)
         (out / "config.json").write_text(json.dumps([facts.architecture, facts.layers, bool(facts.vision)]))
-        (out / "index.json").write_text(json.dumps(sorted(checkpoint.weights)))
+        (out / "index.json").write_text(json.dumps(sorted(checkpoint.portable_weights)))
         (out / "tokenizer").mkdir()
         (out / "tokenizer/tokenizer.json").write_text(checkpoint.files.get("tokenizer.json", ""))
 

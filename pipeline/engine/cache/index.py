@@ -168,8 +168,10 @@ def _suits_sqlite(folder: Path) -> bool:
         mounts = [
             line.split()[1:3] for line in os.fsdecode(Path("/proc/self/mounts").read_bytes()).splitlines()
         ]
-    except OSError:
-        mounts = []
+    except OSError:  # This is not Linux.
+        import psutil
+
+        mounts = [[each.mountpoint, each.fstype] for each in psutil.disk_partitions(all=True)]
     kinds = {len(point): kind for point, kind in mounts if folder.is_relative_to(point.replace(r"\040", " "))}
     on_network = bool(kinds) and kinds[max(kinds)].startswith(NETWORK_FILE_SYSTEMS)
     return not on_network and os.access(nearest_existing(folder), os.W_OK)

@@ -36,8 +36,9 @@ class FileList(Record):
     FILE = MANIFEST
 
     files: dict[str, File]
+    """Each file's `size`, its `sha256` and whether it is `executable`."""
     logs: tuple[str, ...] = field(compare=False)
-    """The stage wrote these too, but they are neither checked, shared nor counted in the digest."""
+    """Further files that the stage wrote, which are neither checked, shared nor counted in the digest."""
 
     def __post_init__(self) -> None:
         for name in (*self.files, *self.logs):
@@ -58,7 +59,9 @@ class Manifest(FileList):
     FORMAT = FORMAT
 
     stage: str
+    """The stage that wrote it."""
     part: str | None
+    """The part that it was written for."""
     folder: str
     """The artifact's path from the cache's root, before `-<digest>`. It holds the parent's digest."""
     needs: tuple[str, ...] = ()
@@ -88,5 +91,5 @@ def read_limited(path: Path) -> bytes:
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
-        raise RecordError(f"it is over {MAX_BYTES // 2**20} MiB")
+        raise RecordError(f"it is over {MAX_BYTES / 1e6:.1f} MB")
     return data

@@ -11,7 +11,7 @@ from typing import Any
 
 from pipeline.engine.cache.manifest import MAX_BYTES
 from pipeline.engine.keys import FORMAT
-from stages.errors import InputError
+from stages.errors import InputError, install_extra
 from stages.progress import Advance
 
 UPLOAD_BLOCK = 8 * 2**20
@@ -141,7 +141,7 @@ def _check_protocol(url: str) -> None:
     try:
         fsspec.get_filesystem_class(protocol)
     except (ImportError, ValueError) as error:
-        remedy = "Install the extra: pip install '.[s3]'" if protocol == "s3" else cause_of(error, url)
+        remedy = install_extra("s3") if protocol == "s3" else cause_of(error, url)
         raise InputError(
             f"cache.remote is a {protocol}:// URL, which cannot be used here. {remedy}."
         ) from error

@@ -14,7 +14,7 @@ from pipeline.engine.cache.store import Store
 from pipeline.engine.execution.cluster_node import WorkerReply, work
 from pipeline.engine.execution.producer import Order, Producer
 from pipeline.engine.execution.runners import SerialRunner
-from stages.errors import BuildError, InputError, StageError
+from stages.errors import BuildError, InputError, StageError, install_extra
 from stages.tasks import Task
 
 ATTEMPTS = 4
@@ -102,7 +102,7 @@ class RayRunner:
         try:
             import ray
         except ImportError as error:
-            raise InputError("executor=ray needs Ray. Install the extra: pip install '.[ray]'.") from error
+            raise InputError(f"executor=ray needs Ray. {install_extra('ray')}") from error
         self._ray = ray
         if ray.is_initialized():
             return
@@ -138,7 +138,7 @@ class RayRunner:
             resources=_resources(task),
         )
         submitted = _Submitted(order, attempt)
-        submitted.shown.enter_context(self._progress.task(f"Building {action.label} on Ray ({order.reason})"))
+        submitted.shown.enter_context(self._progress.task(f"Building {action.label} on Ray"))
         self._submitted[function.remote(order, self._remote.settings, self._drivers_root, threads)] = (
             submitted
         )

@@ -44,7 +44,7 @@ class Producer:
             action,
             "built",
             order.reason,
-            lambda out: self._run(action, out, order.reason),
+            lambda out: self._run(action, out, f"Building {action.label}"),
             will_do=lambda stored: not order.force,
         )
 
@@ -78,7 +78,7 @@ class Producer:
         """Run the action again beside its artifact, and raise if any file comes out differently."""
         try:
             with self._store.turn(action.key, action.label), self._scratch(action) as out:
-                again = self._run(action, out, "to compare")
+                again = self._run(action, out, f"Building {action.label} again, to compare")
         except OSError as error:
             raise cannot_write(action.label, self._store.root, error) from error
         if names := stored.differing_files(again.files):
@@ -126,9 +126,9 @@ class Producer:
     def _scratch(self, action: Action) -> AbstractContextManager[Path]:
         return scratch(self._store, action.folder, action.key, action.extended)
 
-    def _run(self, action: Action, out: Path, reason: str) -> Manifest:
+    def _run(self, action: Action, out: Path, title: str) -> Manifest:
         try:
-            with self._progress.task(f"Building {action.label} ({reason})"):
+            with self._progress.task(title):
                 digests = self._caller(call_for(action, self._store.root, out), self._progress)
         except BuildError as error:
             if kept := self._keep_evidence(action, out, error):

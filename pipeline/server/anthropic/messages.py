@@ -36,6 +36,8 @@ def anthropic_error(error: ApiError) -> JsonObject:
 
 
 class MessageAnswer(BlockAnswer):
+    """Answer a conversation in Anthropic's form."""
+
     def __init__(self, body: MessagesBody, model: LanguageModel) -> None:
         super().__init__(body, model)
         self._heading = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self.name}

@@ -17,4 +17,5 @@ def anthropic_api(core: Core) -> Api:
 
 
 def _count_tokens(body: MessagesBody, model: LanguageModel) -> Document:
+    """Count the tokens of such a request's prompt."""
     return Document({"input_tokens": len(chat_token_ids(body, model))})

@@ -17,6 +17,7 @@ NAMES = Names("chatcmpl-", "chat.completion", "chat.completion.chunk")
 
 
 def answer_chat(body: ChatBody, model: LanguageModel) -> Choices:
+    """Answer a conversation, whole or as a stream, in OpenAI's form."""
     work = prepare_chat(body, model)
     return Choices(body, model, work, NAMES, [ChatChoice(model.program, reader) for reader in work.readers])
 

@@ -46,6 +46,7 @@ class CompletionBody(ChoicesBody):
 
 
 def complete(body: CompletionBody, model: LanguageModel) -> Choices:
+    """Continue one or more texts, or lists of token ids."""
     codec, prompts = model.program.codec, [_encoded(given, model) for given in body.prompt]
     decoding = model.decoding(body, prompts, body.max_tokens, body.logprobs, echo=body.echo)
     choices, streams = [], []

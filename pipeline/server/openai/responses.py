@@ -19,6 +19,8 @@ _TEXT_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "f
 
 
 class ResponseAnswer(BlockAnswer):
+    """Answer a conversation in OpenAI's newer form."""
+
     def __init__(self, body: ResponseBody, model: LanguageModel) -> None:
         super().__init__(body, model)
         self._numbers = count()

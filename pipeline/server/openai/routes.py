@@ -20,10 +20,12 @@ from stages.lib.runtime.base_program import BaseProgram
 
 def openai_api(core: Core) -> Api:
     async def models(request: Request) -> Response:
+        """List each model's name, `use`, `max_model_len` and `runner`, and which program it is."""
         entries = [_entry(model, name) for model in core.models for name in model.names]
         return JSONResponse({"object": "list", "data": entries})
 
     async def one_model(request: Request) -> Response:
+        """Give the same for one model, or 404 if the server has none of that name."""
         name = request.path_params["name"]
         return JSONResponse(_entry(core.models.named(name), name))
 

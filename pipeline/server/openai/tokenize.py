@@ -17,6 +17,7 @@ class TokenizeBody(ChatBody):
 
 
 def tokenize(body: TokenizeBody, model: LanguageModel) -> Document:
+    """Give the `tokens` and the `count` of a `prompt`, or of a chat's `messages`, as vLLM does."""
     codec = model.program.codec
     if (body.prompt is None) != bool(body.messages):
         raise ApiError("Give either `prompt` or `messages`.", param="prompt")

@@ -30,6 +30,7 @@ def retrieval_api(core: Core) -> Api:
 
 
 def _embed(body: EmbeddingBody, model: "ServedModel[Embedder]") -> Exchange:
+    """Turn texts into vectors."""
     if not all(isinstance(each, str) or model.program.tokeniser.is_framed(each) for each in body.input):
         # By default LangChain sends the ids of OpenAI's tokenizer, whose vectors would mean nothing.
         raise ApiError(
@@ -51,6 +52,8 @@ def _embed(body: EmbeddingBody, model: "ServedModel[Embedder]") -> Exchange:
 
 
 def _rerank(body: RerankBody, model: "ServedModel[Reranker]") -> Exchange:
+    """Rank documents by how well they answer a query."""
+
     def write(result: "Ranking") -> tuple[JsonObject, int]:
         scored = _numbered([{"relevance_score": score} for score in result.scores.tolist()], result)
         results = [
@@ -64,6 +67,8 @@ def _rerank(body: RerankBody, model: "ServedModel[Reranker]") -> Exchange:
 
 
 def _classify(body: ClassifyBody, model: "ServedModel[Classifier]") -> Exchange:
+    """Give each text's likeliest label, and the score of every label."""
+
     def write(result: "Classification") -> tuple[JsonObject, int]:
         rows = zip(result.labels, result.scores.tolist(), strict=True)
         data = [{"label": label, "probs": scores, "num_classes": len(scores)} for label, scores in rows]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from stages.errors import InputError, UnsupportedError
+from stages.errors import InputError, UnsupportedError, install_extra
 from stages.lib.corpus.forms import CONTENT_FIELDS, field_name, is_bare_turn, is_turn
 from stages.unicode import decode_lines
 
@@ -188,7 +188,7 @@ def _parquet_rows(file: BinaryIO, path: Path) -> Records:
     try:
         import pyarrow.parquet
     except ImportError as error:
-        raise InputError(f"{path} needs pyarrow. In a clone, run: pip install '.[parquet]'") from error
+        raise InputError(f"{path} needs pyarrow. {install_extra('parquet')}") from error
     try:
         batches = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(
             _PARQUET_ROWS

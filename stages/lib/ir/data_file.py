@@ -134,14 +134,19 @@ def _write_weight(sink: _Sink, regions: list[Region], pieces: Iterable[Parts], s
         spools = [stack.enter_context(SpooledTemporaryFile(_SPOOL_BYTES, dir=scratch)) for _ in regions[1:]]
         sink.move_to(regions[0])
         for first, *later in pieces:
-            sink.write(first)
+            sink.write(_bytes(first))
             for spool, part in zip(spools, later, strict=True):
-                spool.write(part.data)
+                spool.write(_bytes(part))
         for spool, region in zip(spools, regions[1:], strict=True):
             sink.move_to(region)
             spool.seek(0)
             while data := spool.read(_SPOOL_BYTES):
                 sink.write(data)
+
+
+def _bytes(array: np.ndarray) -> memoryview:
+    """An array of bf16 has no buffer of its own."""
+    return array.reshape(-1).view(np.uint8).data
 
 
 def _in_order(batches: Iterable[Batch]) -> Generator[Parts, None, None]:

@@ -1,6 +1,6 @@
 """An adapter that requests choose is stored as LoRA factors, each placed in a matrix of the traced graph."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -77,6 +77,19 @@ def read_factors(folder: Path) -> Iterator[Factors]:
             pair.append(Factor(steps, values := np.ndarray(shape, index.dtype, data, offset + steps.nbytes)))
             offset += steps.nbytes + values.nbytes
         yield Factors(update, *pair)
+
+
+def merging(folder: Path) -> Callable[[str, np.ndarray], None]:
+    """Return a function that adds the adapter's update, if it has one, to the named parameter's values."""
+    by_parameter = {factors.update.parameter: factors for factors in read_factors(folder)}
+
+    def add_update(name: str, values: np.ndarray) -> None:
+        if name in by_parameter:
+            update, a, b = by_parameter[name]
+            change = np.float32(update.scale) * b.floats() @ a.floats()
+            values += change.T if update.is_transposed else change
+
+    return add_update
 
 
 def numbered(adapters: Mapping[str, Path]) -> Iterator[tuple[int, str, Factors]]:

@@ -30,6 +30,8 @@ class ContextForms:
     """The lengths of cache that a run can read, ascending to `ctx_len`. Empty means always all of it."""
     attention_block: int | None = None
     """The most positions that attention scores at once. None means no limit."""
+    head_block: int | None = None
+    """The most query heads that attention scores at once. None means all."""
     window_states: bool = False
     """Whether a layer whose sliding window is shorter than the context keeps only the window."""
     kv_copies: int = 1
@@ -103,7 +105,13 @@ class Forms:
     """The number of positions that a token may have. None means any."""
     rows: int | None = None
     """The rows of a decode step, and the most that any run has. None means any number."""
+    longest_chunk: int | None = None
+    """Where shapes are free, the length of chunk that tensors are sized for. A longer one is still right."""
+    fp16_cache: bool = False
+    """Whether the graph's keys and values are fp16. The dialect's `state_access` then converts them."""
     experts: ExpertForm = ExpertForm()
+    vision_size: int | None = None
+    """How many image tokens' features a language graph takes. None means those of the largest image."""
     known_only: bool = False
     """Whether a form that the vendor's compiler is not known to take is a fault, and not only noted."""
     context: ContextForms = field(default_factory=ContextForms)

@@ -1,4 +1,14 @@
-"""The inputs and outputs of an exported graph, readable without onnx."""
+"""The inputs and outputs of an exported graph, readable without onnx.
+
+On every target, a graph with state keeps these conventions:
+
+- A chunk is padded on the right with position -1, and padding changes no state that a real token reads. A row
+  that is idle is all padding, and may have -1 as its token and its `batch_index`.
+- A token's position is its place in the cache. The last place takes the writes of padding, so a row holds at
+  most `ctx_len` - 1 tokens.
+- Position 0 clears a row's recurrent state.
+- A row's logits come from its own last real token.
+"""
 
 from dataclasses import dataclass
 from typing import Any

@@ -9,7 +9,7 @@ from stages.lib.ir.weight_source import WeightSource
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.quantize.blocks import LARGEST_BLOCK, Blocks
 from stages.lib.quantize.precision import Precision, Role
-from stages.lib.quantize.schemes import FP16, FP32, Floats, Scheme
+from stages.lib.quantize.schemes import FP32, Floats, Scheme
 
 Holds = Callable[[Role, Blocks], bool]
 """Says whether a target's lowerings can take a weight of this role in these blocks."""
@@ -47,7 +47,7 @@ class SchemeChooser:
         if self.precision.quantises and bits == 32 and specs[0].role != "vector":
             return self.floats
         if bits in (16, 32):
-            return FP16 if bits == 16 else FP32
+            return Floats(self.precision.halves) if bits == 16 else FP32
         packed, *others = {self.source.packed_as(spec) for spec in specs}
         if packed and not others and packed.bits <= bits and self.fits(specs, packed):
             return packed
@@ -75,6 +75,11 @@ class SchemeChooser:
                 f"This target cannot hold {_names(specs)}, with rows of {specs[0].shape[-1]}, as {scheme}. "
                 "Have the stage that chose this give another scheme."
             )
+
+
+def copy_for_drafts(scheme: Scheme) -> Blocks | None:
+    """An output matrix of 8 bits is stored again in 4, since it is most of what a draft head reads."""
+    return Blocks(4, scheme.size) if isinstance(scheme, Blocks) and scheme.bits == 8 else None
 
 
 def _names(specs: Sequence[WeightSpec]) -> str:

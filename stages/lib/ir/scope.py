@@ -19,7 +19,7 @@ from stages.lib.ir.forms import Forms
 from stages.lib.ir.interface import weights_file
 from stages.lib.ir.scheme_choice import Holds
 from stages.lib.ir.state_access import StateAccess
-from stages.lib.ir.states import POSITION_AXIS, State, StateKind
+from stages.lib.ir.states import KEYS_AND_VALUES, POSITION_AXIS, State, StateKind
 from stages.lib.ir.weight_spec import WeightSpec
 from stages.lib.ir.weights import Weight
 from stages.lib.quantize.blocks import Shape
@@ -38,7 +38,9 @@ class Dialect:
     """What a target makes of kernel ops."""
 
     kernels: Mapping[str, Lowering]
+    """The lowering of each kernel op, by its name. Export refuses a dialect that lacks one."""
     opset: int = OPSET
+    """The version of ONNX's operators that the lowerings write."""
     functions: Sequence[Callable[[], ir.Function]] = ()
     """Custom operators. Those that the graph calls are stored in the model."""
     fusions: Sequence[Callable[[ir.Graph], None]] = ()
@@ -50,6 +52,7 @@ class Dialect:
     floats: Floats = FP32
     """The scheme of the matrices that an integer precision leaves unquantised."""
     state_access: StateAccess = field(default_factory=StateAccess)
+    """The operators through which lowerings read and write state."""
     linear_ops: Sequence[str] = ("Linear",)
     """The kernel ops that multiply by a linear layer's matrix, and so by an adapter's too."""
 
@@ -203,7 +206,9 @@ class MainScope(Scope):
     def state(self, name: str, kind: StateKind, shape: Sequence[int | str]) -> ir.Value:
         """Return the graph's input for one layer's state."""
         rows = "full_batch_size" if self.options.slots else "batch_size"
-        value = self.states.setdefault(name, ir.val(name, ir.DataType.FLOAT, [rows, *shape]))
+        is_narrow = self.options.forms.fp16_cache and kind in KEYS_AND_VALUES
+        dtype = ir.DataType.FLOAT16 if is_narrow else ir.DataType.FLOAT
+        value = self.states.setdefault(name, ir.val(name, dtype, [rows, *shape]))
         value.meta[_STATE_KIND] = kind
         return value
 

@@ -43,3 +43,5 @@ class WeightSpecs(Record):
     weights: tuple[WeightSpec, ...]
     draft_head: tuple[WeightSpec, ...] = ()
     """The further weights that only a draft head has."""
+    draft_output: WeightSpec | None = None
+    """The matrix that gives that head's logits. Export may store it twice: see `copy_for_drafts`."""

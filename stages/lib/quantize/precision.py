@@ -16,6 +16,7 @@ class Precision(StrEnum):
     INT8 = "int8"
     INT4 = "int4"
     FP16 = "fp16"
+    BF16 = "bf16"
     MXFP6 = "mxfp6"
 
     @property
@@ -34,6 +35,11 @@ class Precision(StrEnum):
         return self.bits("matrix") < 16
 
     @property
+    def keeps_floats(self) -> bool:
+        """Whether the program's weights have 16 bits or more."""
+        return self.exported_as is self and not self.quantises
+
+    @property
     def bytes_per_weight(self) -> float:
         """An estimate of what one weight takes in the program, scales included."""
         return _MEANINGS[self].bytes_per_weight
@@ -42,6 +48,11 @@ class Precision(StrEnum):
     def kl_budget(self) -> float:
         """The default for `validate.max_kl`, in nats per token."""
         return _MEANINGS[self].kl_budget
+
+    @property
+    def halves(self) -> Literal["float16", "bfloat16"]:
+        """The type of its floats of 16 bits."""
+        return "bfloat16" if self is Precision.BF16 else "float16"
 
     def bits(self, role: Role) -> int:
         """Return the bits that export gives a weight of this role. 16 and 32 are floats."""
@@ -66,13 +77,14 @@ _MEANINGS = {
     Precision.INT8: _Meaning(Precision.INT8, _BYTES, 1.07, 0.05),
     Precision.INT4: _Meaning(Precision.INT4, _NIBBLES, 0.65, 0.5),
     Precision.FP16: _Meaning(Precision.FP16, _HALVES, 2, 0.01),
+    Precision.BF16: _Meaning(Precision.BF16, _HALVES, 2, 0.05),
     Precision.MXFP6: _Meaning(Precision.FP16, _HALVES, 0.8, 0.25),
 }
 
 
 @dataclass(frozen=True)
 class NarrowFloats:
-    """Says that a device computes in a type with less range than the float32 of the exact comparison."""
+    """Says that a device computes in a type that is narrower than the float32 of the exact comparison."""
 
     name: str
     largest: float

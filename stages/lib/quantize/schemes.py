@@ -6,6 +6,7 @@ Every scheme works on the last axis alone, so a tensor can be encoded and decode
 from dataclasses import dataclass
 from typing import Literal
 
+import ml_dtypes
 import numpy as np
 
 from stages.lib.quantize.blocks import Blocks, Layout, Parts, Shape
@@ -15,7 +16,7 @@ from stages.lib.quantize.blocks import Blocks, Layout, Parts, Shape
 class Floats:
     """Each weight is the nearest finite number of one floating-point type."""
 
-    dtype: Literal["float32", "float16"]
+    dtype: Literal["float32", "float16", "bfloat16"]
 
     def layout(self, shape: Shape) -> Layout:
         """Return the one tensor that holds a weight of this shape."""
@@ -25,7 +26,7 @@ class Floats:
         """Return the stored form of float32 rows, which may be overwritten."""
         if rows.dtype == self.dtype:
             return (rows,)
-        largest = float(np.finfo(self.dtype).max)
+        largest = float(ml_dtypes.finfo(self.dtype).max)
         return (rows.clip(-largest, largest, out=rows).astype(self.dtype),)
 
     def decode(self, parts: Parts) -> np.ndarray:

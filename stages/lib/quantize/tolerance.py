@@ -3,6 +3,7 @@
 The bounds come from the original values alone, so a wrong scale or zero point cannot excuse itself.
 """
 
+import ml_dtypes
 import numpy as np
 
 from stages.lib.quantize.blocks import SMALLEST_SCALE, Blocks
@@ -43,7 +44,7 @@ def strayed_rows(scheme: Blocks, stored: np.ndarray, original: np.ndarray) -> np
 
 def _floats_agree(scheme: Floats, stored: np.ndarray, original: np.ndarray) -> bool:
     """Each value may be off by half a unit in its last place."""
-    limits = np.finfo(scheme.dtype)
+    limits = ml_dtypes.finfo(scheme.dtype)
     half_unit, largest = float(limits.eps) / 2, float(limits.max)
     # This first test clears nearly every value, and leaves those at the ends of the type's range.
     error = stored - original

@@ -1,4 +1,4 @@
-"""Targets are the kinds of hardware that a program can be built for. docs/targets.md shows how to add one.
+"""Targets are the kinds of hardware that a program can be built for. docs/reference/targets.md adds one.
 
 `hw.target` names a package in this folder, or a user's own module. Either gives a `Target` as `TARGET`.
 """
@@ -14,7 +14,7 @@ from stages.lib.targets.protocol import Target
 if TYPE_CHECKING:
     from stages.lib.runtime.session import Session
 
-_TARGETS = Plugins[Target[Any, Any]](Target, __name__, "hw.target", "docs/targets.md")
+_TARGETS = Plugins[Target[Any, Any]](Target, __name__, "hw.target", "docs/reference/targets.md")
 target_names, find_target = _TARGETS.names, _TARGETS.find
 
 

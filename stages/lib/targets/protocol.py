@@ -117,6 +117,8 @@ class Target(VendorCompiled[Settings, Hardware], Protocol[Settings, Hardware]):
     """Whether `attach` alone gives a program `model.adapters`, or they are compiled into its own graph."""
     card_resource: str | None = None
     """What a Ray node must declare to run programs on the target's card."""
+    lossy_options: tuple[str, ...] = ()
+    """The settings that, when true, give up some accuracy for speed or memory. `choose` tries each."""
 
     @property
     def takes_batch_index(self) -> bool:
@@ -127,6 +129,10 @@ class Target(VendorCompiled[Settings, Hardware], Protocol[Settings, Hardware]):
     def scores_whole_cache(self) -> bool:
         """Whether attention holds a score for every place that it reads, even those that are still empty."""
         return self.static_shapes
+
+    def precisions_for(self, settings: Settings) -> tuple[Precision, ...]:
+        """Return `precisions`, and after them any that only the chip of these settings has."""
+        return self.precisions
 
     @abstractmethod
     def hardware(self, settings: Settings, part: Part) -> Hardware:
@@ -154,6 +160,10 @@ class Target(VendorCompiled[Settings, Hardware], Protocol[Settings, Hardware]):
     def card(self, settings: Settings, programs: Sequence[CompileOptions[Hardware]]) -> str | None:
         """Describe the card and driver that would run these programs here. None means the host."""
         return None
+
+    def runs_at_own_speed(self, settings: Settings, programs: Sequence[CompileOptions[Hardware]]) -> bool:
+        """Whether a timing here says how fast these programs are. Without their card, it does not."""
+        return self.narrow_floats(programs) is None or self.card(settings, programs) is not None
 
     def checks(self, settings: Settings, scratch: Path) -> Iterable[Check]:
         """Check this machine for `doctor`, which prints each outcome as it comes. `scratch` is empty."""

@@ -1,5 +1,6 @@
 """Declares what a target calculates of a program from the model's sizes. None of it is measured."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -17,9 +18,12 @@ class RunWork:
     """The floating-point operations when the context is full."""
     bytes_read: int
     """The weights and state that are read from the devices' memory when the context is full."""
-    max_tokens_per_s: float
-    """The ceiling that arithmetic and memory bandwidth set at the start of a sequence."""
-    max_tokens_per_s_at_full_context: float
+    max_tokens_per_s: float | None
+    """The ceiling that arithmetic and memory bandwidth set at the start of a sequence.
+
+    It is None for a device whose rates are not known.
+    """
+    max_tokens_per_s_at_full_context: float | None
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,13 @@ class Guessing:
     """The ratio of its tokens per second to a plain step's, by acceptance, as in `70%`."""
 
     @classmethod
-    def of(cls, plain: RunWork, check: RunWork, head: RunWork | None) -> Self:
+    def of(cls, plain: RunWork, check: RunWork, head: RunWork | None) -> Self | None:
+        if not (plain.max_tokens_per_s and check.max_tokens_per_s):
+            return None
         length = check.tokens // plain.tokens
         cost = length * plain.max_tokens_per_s / check.max_tokens_per_s
-        head_cost = (length - 1) * plain.max_tokens_per_s / head.max_tokens_per_s if head else 0.0
+        head_rate = head.max_tokens_per_s if head else None
+        head_cost = (length - 1) * plain.max_tokens_per_s / head_rate if head_rate else 0.0
         tokens = {f"{share}%": sum((share / 100) ** n for n in range(length)) for share in ACCEPTANCES}
         return cls(length - 1, check, cost, head_cost, {s: n / (cost + head_cost) for s, n in tokens.items()})
 
@@ -79,16 +86,16 @@ class Sizing:
     weights_bytes: int
     state_bytes: int
     activation_bytes: int
-    capacity_bytes: int
-    """What a program may fill of one device. This and the three sizes above are for each device."""
+    capacity_bytes: int | None
+    """What a program may fill of one device, if known. This and the three sizes above are for each device."""
     prefill: RunWork | None = None
     decode: RunWork | None = None
     guessing: Guessing | None = None
     notes: tuple[str, ...] = ()
     partitions: tuple[PartitionSizing, ...] = ()
     """A pipeline's partitions. The sizes above are then those of the one with the most weights and state."""
-    card_devices: int = 1
-    """The devices that one card has."""
+    card_devices: int | None = 1
+    """The devices that one card has, if known."""
 
     @property
     def on_all_devices(self) -> tuple[int, int]:
@@ -99,7 +106,7 @@ class Sizing:
 
     @property
     def holds_weights_and_state(self) -> bool:
-        return self.weights_bytes + self.state_bytes <= self.capacity_bytes
+        return self.weights_bytes + self.state_bytes <= (self.capacity_bytes or math.inf)
 
     @property
     def total_bytes(self) -> int:
@@ -107,10 +114,12 @@ class Sizing:
 
     @property
     def fits(self) -> bool:
-        return all(share.total_bytes <= self.capacity_bytes for share in self.partitions or (self,))
+        room = self.capacity_bytes or math.inf
+        return all(share.total_bytes <= room for share in self.partitions or (self,))
 
 
-def devices_and_cards(sizings: Sequence[Sizing]) -> tuple[int, int]:
+def devices_and_cards(sizings: Sequence[Sizing]) -> tuple[int, int | None]:
     """Return how many devices a build's programs take if none shares any, and how many cards have those."""
     devices = sum(sizing.devices for sizing in sizings)
-    return devices, -(-devices // sizings[0].card_devices) if sizings else 0
+    on_a_card = sizings[0].card_devices if sizings else 1
+    return devices, on_a_card and -(-devices // on_a_card)

@@ -34,7 +34,7 @@ def specializations(options: CompileOptions[Any], interface: Interface) -> tuple
             for symbols in variants
             for length in lengths(part, symbols["seq_len"])
         ]
-    images = _image_inputs(options.shapes, options.image_sizes, vision) if vision else {}
+    images = _image_inputs(options, options.shapes, vision) if vision else {}
     return tuple(symbols | images for symbols in variants)
 
 
@@ -46,10 +46,10 @@ def _language(shapes: Shapes) -> tuple[Symbols, Symbols]:
     return prefill | state, decode | state
 
 
-def _image_inputs(shapes: Shapes, image_sizes: tuple[tuple[int, int], ...], vision: VisionFacts) -> Symbols:
-    largest = max(vision.tokens(grid) for grid in image_grids(image_sizes, vision))
-    # The tower's own size, so that a client can pass one image's features on as they come.
-    size = min(largest, max(shapes.ctx_len - 1, 1))
+def _image_inputs(options: CompileOptions[Any], shapes: Shapes, vision: VisionFacts) -> Symbols:
+    largest = max(vision.tokens(grid) for grid in image_grids(options.image_sizes, vision))
+    # By default the tower's own size, so that a client can pass one image's features on as they come.
+    size = (options.forms or Forms()).vision_size or min(largest, max(shapes.ctx_len - 1, 1))
     return {"vision_batch_size": shapes.batch_size, "vision_size": size} | _deepstack(vision)
 
 

@@ -1,4 +1,8 @@
-"""Joins linear layers that read the same tensor, such as Q and K, or gate and up."""
+"""Joins linear layers that read the same tensor, such as Q and K, or gate and up.
+
+Only layers of one role are joined. The value projection has a role of its own, since `int4` keeps it at 8
+bits.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -104,7 +104,7 @@ def test_piped_output_is_plain_and_stray_prints_stay_out_of_the_json(toy):
         "--json", "-m", "model=checkpoint", "cache.dir=here", "ctx_len=8,16"
     ).communicate()
     assert json.loads(stdout)["ok"]
-    assert "Building export lang (first build)\n" in stderr
+    assert "Building export lang\n" in stderr and "(first build)" not in stderr
     assert not {"\x1b", "\r"} & set(stderr)
     assert {path.name for path in set(toy.folder.iterdir()) - before} == {"here", "journal"}
 

@@ -24,7 +24,7 @@ def test_a_sweep_is_timed_and_reported_and_a_failed_member_stops_no_other(cli, t
             assert 0 < spread["min"] <= spread["median"] <= spread["max"]
 
     page = (tmp_path / "new" / "sweep.html").read_text()
-    assert page.count("<svg") == 3
+    assert page.count("<svg") == 5
     for text in (page, (tmp_path / "sweep.md").read_text()):
         assert "&lt;b&gt;x" in text
         assert "<b>" not in text.replace("    python -m pipeline bench -m 'model=<b>x'", "")

@@ -27,7 +27,7 @@ def test_ls_is_a_tree_with_model_shapes_size_and_last_use(toy, toy_cli, old_and_
         next(line for line in lines if old.step(s).digest in line) for s in ("export", "compile")
     )
     assert wrapper.startswith("  ToyDecoderWrapper-")
-    assert all(word in wrapper for word in ("6.9 KiB", "just now", str(toy.checkpoint)))
+    assert all(word in wrapper for word in ("7.1 kB", "just now", str(toy.checkpoint)))
     assert program.startswith("    qpc-")
     assert all(word in program for word in ("10 d ago", "cpu, fp32", "ctx_len 512"))
     assert len(toy_cli("cache", "ls", "--json").json["entries"]) == 10

@@ -63,6 +63,15 @@ def test_a_card_that_the_user_may_not_open_fails_with_the_group_to_join(doctor, 
     assert "usermod -aG qaic" in ran.stderr and "It was not run" in ran.stderr
 
 
+@pytest.mark.usefixtures("compiles_in_this_process")
+def test_a_card_of_the_other_chip_is_named_and_only_its_own_gets_bf16(doctor, sdk, monkeypatch):
+    monkeypatch.setattr(trying, "SAMPLES", (SAMPLES[0], SAMPLES[-1]))
+    sdk.plug_in(chip="ai200")
+    ran, checks = doctor("hw=ai100", f"hw.sdk_root={sdk.root}")
+    assert (ran.status, statuses(checks)) == (0, "ok ok ok ok warning ok")
+    assert "give hw=ai200" in ran.stderr and "It was not run" in ran.stderr
+
+
 def test_a_runtime_for_another_python_is_named(doctor, sdk):
     sdk.plug_in(cores=14)
     (sdk.root / "exec" / "qaic-compile").unlink()
@@ -76,9 +85,9 @@ def test_a_runtime_for_another_python_is_named(doctor, sdk):
 @pytest.mark.usefixtures("compiles_in_this_process")
 def test_the_one_form_that_is_rejected_is_named_and_the_others_agree_on_the_card(doctor, sdk, monkeypatch):
     monkeypatch.setenv("QAIC_KEY", "not-for-sharing")
-    sdk.plug_in(4)
+    sdk.plug_in(4, chip="ai200")  # Only this chip is given every sample.
     sdk.behave("reject CtxGatherBlockedKV")
-    ran, checks = doctor("hw=ai100", f"hw.sdk_root={sdk.root}")
+    ran, checks = doctor("hw=ai200", f"hw.sdk_root={sdk.root}")
     assert [name for name, check in checks.items() if check["status"] != "ok"] == [
         "Form: attention in blocks"
     ]

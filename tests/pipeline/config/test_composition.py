@@ -128,7 +128,7 @@ def test_a_seq_preset_of_ones_own_works_however_it_starts(tmp_path, start):
             + "".join(f"k{n}: &{'a' * (n + 1)} [{('*' + 'a' * n + ',') * 9}]\n" for n in range(1, 12)),
             "10000 values",
         ),
-        ("#" * 2**20 + "\n", "over 1 MiB"),
+        ("#" * 2**20 + "\n", "over 1.0 MB"),
     ],
     ids=range(9),
 )

@@ -2,18 +2,22 @@ import csv
 import io
 from dataclasses import replace
 from html.parser import HTMLParser
+from itertools import combinations
 
 import pytest
 from markdown_it import MarkdownIt
 
+from pipeline.figures import Speed
 from pipeline.report import markdown, page, spreadsheet
 from pipeline.report.content import Bench, ReportedBuild, SweepReport
 from pipeline.report.plots import Plot
+from pipeline.report.scatter import scatters
 from pipeline.report.tables import METRICS
 from pipeline.results import Build, Step
 from pipeline.units import figure
 from stages.errors import ValidationError
 from stages.lib.runtime.results import Measurement, Spread
+from stages.lib.sizes import format_sizes
 
 NAMES = [
     "<b>x",
@@ -93,7 +97,7 @@ def test_stages_validation_speed_memory_and_failures_are_shown(view):
         "a card",
         "480 + 32",
         "480 (240 to 1,920)",
-        "2.0 MiB",
+        "2.1 MB",
         "ctx_len=9 failed",
         "It overflows.",
     } <= set(texts)
@@ -145,3 +149,44 @@ def test_a_spreadsheet_takes_names_as_text(name):
     content = report(entry(name))
     assert as_rows(content)[0]["build"] == ("'=1+1" if name == "=1+1" else name)
     assert spreadsheet.render(content).startswith("\ufeff") != name.isascii()
+
+
+def test_a_note_names_its_builds_unless_all_have_it():
+    notes = report(entry("a"), entry("b", model="other"), entry("c")).notes
+    assert notes == ["Timed on a CPU.", "[a; c] About tiny.", "[b] About other."]
+
+
+def test_sizes_that_are_shown_together_have_one_unit():
+    assert format_sizes(0, 900, 120_000, 92 * 10**6) == ["0.0 MB", "<0.1 MB", "0.1 MB", "92.0 MB"]
+    assert format_sizes(700 * 10**6, 3 * 2**29) == ["0.70 GB", "1.61 GB"]
+
+
+def compared(name, kl, size, **fields):
+    build = Build([], "tiny", validation=PASSED | {"kl": kl, "kl_error": kl / 10, "kl_tokens": 9})
+    return ReportedBuild(
+        name, {}, build, size=size * 10**6, speed=Speed(0.1, 9000 / size, 32, "a CPU"), **fields
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_prompts_answers_and_labels_stay_text(name):
+    def shown(text):
+        entries = compared(text, 0.1, 90, answers=[text]), compared("other", 0.2, 99, answers=[f"!{text}"])
+        return replace(report(*entries), prompts=[f"Why {text}"])
+
+    tags = [{tag for tag, _ in as_page(shown(text)).tags} for text in (name, "plain")]
+    assert tags[0] == tags[1]
+    assert {f"Why {name}", f"!{name}"} <= set(as_page(shown(name)).texts)
+    assert "Why" not in markdown.render(shown(name)) + spreadsheet.render(shown(name))
+
+
+def test_points_lie_by_their_figures_and_no_label_covers_another():
+    kls = {72: 0.3, 90: 0.09, 91: 0.27, 92: 0.088, 108: 0.05, 143: 0.005, 144: 0.004, 538: 0.0}
+    entries = [compared(f"quantize.max_size={size}MB", kl, size) for size, kl in kls.items()]
+    by_size, by_speed = scatters(report(*entries))
+    for plot, direction in ((by_size, 1), (by_speed, -1)):
+        places = [plot.across.at(point.across) for point in plot.points]
+        assert places[::direction] == sorted(set(places))
+        assert plot.up.at(0.3) < plot.up.at(0.005) < plot.line(plot.rules[0]).y == plot.up.start
+        assert len(plot.labels) == len(kls) + 1
+        assert not any(one.box.meets(other.box) for one, other in combinations(plot.labels.values(), 2))

@@ -138,9 +138,9 @@ def serving(models, access=None, limits=None):
 
 
 @contextmanager
-def as_command(*arguments, stderr=None):
+def as_command(*arguments, stderr=None, start=(sys.executable, "-m", "pipeline")):
     """Run `python -m pipeline` with these arguments, which start with `serve`. Any --port gives way."""
-    command = [sys.executable, "-m", "pipeline", *map(str, arguments), "--port=0"]
+    command = [*start, *map(str, arguments), "--port=0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as process:
         try:
             banner = process.stdout.readline()

@@ -2,6 +2,9 @@
 
 The graph computes in float32, and the compiler narrows it to fp16. The NPU's own norm does not overflow where
 a square would.
+
+On the emulator, a square saturates past 255 and vanishes below 0.0002, and `Div` gives 0 for a divisor past
+16384. The NPU's own `Softmax` is right for any finite scores.
 """
 
 from collections.abc import Callable, Sequence

@@ -3,10 +3,10 @@
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from stages.errors import InputError
+from stages.errors import InputError, install_extra
 
 PACKAGE = "onnxruntime-qnn"
-INSTALL_EXTRA = "Install the hexagon extra, which needs Linux: pip install 'qpc-pipeline[hexagon]'."
+INSTALL_EXTRA = f"{install_extra('hexagon')} It needs Linux."
 
 
 def compiler_version() -> str:

@@ -1,6 +1,6 @@
 """Declares the settings of a Hexagon NPU, and the chips that have one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stages.errors import InputError
 from stages.lib.sizes import parse_size
@@ -34,13 +34,31 @@ _INTEGERS_ONLY = ("sc8280x", "qcs6490")
 
 @dataclass
 class Settings:
-    """Declares the config's `hw` section."""
+    """These keys are for the Hexagon NPU of a Qualcomm chip, which needs the `hexagon` extra."""
 
     target: str = "hexagon"
-    chip: str = "sc8380xp"
+    """This names the kind of hardware, and each preset sets it.
+
+    A target of your own is named by its importable module.
+    """
+    chip: str = field(default="sc8380xp", metadata={"choices": tuple(CHIPS)})
+    """The program is compiled for this chip. Each has a preset."""
     binary_size: str = "512MiB"
+    """One binary holds at most this much of the weights.
+
+    A larger model is cut by layers, and a larger layer gets a binary to itself.
+    """
     host_binaries: bool = True
+    """True also compiles the binaries that the emulator needs on a machine without the NPU.
+
+    Set it to false when you build on the chip.
+    """
     state_memory: str | None = None
+    """State and kept prefixes may take at most this much of the host's memory.
+
+    Give a size such as `2GB`. It applies at run time. Null is half of what the weights leave of the machine's
+    memory, or of its container's.
+    """
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -44,7 +45,7 @@ def session(module):
     return ort.InferenceSession(serialised(lower(source, DIALECT, GraphOptions(None, slots=False))[0]))
 
 
-def test_rows_are_transformers_own_across_chunks_and_separators_with_the_state_in_fp16():
+def test_rows_are_transformers_own_across_chunks_and_separators_with_the_state_in_bf16():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.nn, "Embedding", lambda *_: Rows())
         module = Qwen4MoeTextNGramEmbedding(Qwen4MoeTextConfig(ngram_size=4, eos_token_id=EOS), 48, 0)
@@ -52,11 +53,11 @@ def test_rows_are_transformers_own_across_chunks_and_separators_with_the_state_i
     ids[0, [3, 9, 10, 14]], ids[1, :3] = EOS, [0, 2047, module.unigram_vocab_size - 1]
     expected = module(torch.tensor(ids), None).numpy()
 
-    hash_chunk, state = session(module), np.full((2, 1, 3, 2), 7, np.float32)
+    hash_chunk, state = session(module), np.full((2, 1, 3, 3), 7, np.float32)
     for start, stop in itertools.pairwise([0, 1, 2, 10, 11, 15, 24]):
         chunk, positions = np.full((2, 2, 9), [[[5]], [[-1]]])
         chunk[:, : stop - start], positions[:, : stop - start] = ids[:, start:stop], range(start, stop)
         feeds = {"input_ids": chunk, "position_ids": positions, "ngram_state.0": state}
         rows, state = hash_chunk.run(None, feeds)
         np.testing.assert_array_equal(rows[:, : stop - start], expected[:, start:stop])
-        state = state.astype(np.float16).astype(np.float32)
+        state = state.astype(ml_dtypes.bfloat16).astype(np.float32)

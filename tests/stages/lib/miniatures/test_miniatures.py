@@ -116,6 +116,13 @@ def test_a_seeded_checkpoint_has_any_depth_and_sparse_experts_and_is_cleaned_up(
     assert not folder.exists()
 
 
+def test_sparse_experts_in_gptq_are_read_as_the_config_says(build, tmp_path):
+    wide = {"hidden_size": 256, "moe_intermediate_size": 256}
+    config = write_config(tmp_path, miniature_config("qwen3_moe") | wide)
+    folder = write_seeded(config, tmp_path / "gptq", layers=1, quantise="gptq", sparse_experts=True)
+    assert build(f"model={folder}", "hw=ai100", "precision=int4", "until=export").onnx_path.is_file()
+
+
 def test_a_seeded_checkpoint_that_cannot_fit_is_refused_unwritten(tmp_path):
     write_config(tmp_path, miniature_config("llama") | {"vocab_size": 10**13})
     with pytest.raises(InputError, match="GB free"):

@@ -11,7 +11,7 @@ from tests.support.manual import ROOT, write_files
 
 @pytest.fixture(scope="module")
 def manual(tmp_path_factory):
-    """An importable folder with the files that docs/targets.md tells its reader to write."""
+    """An importable folder with the files that docs/reference/targets.md tells its reader to write."""
     folder = write_files("targets.md", tmp_path_factory.mktemp("manual"))
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)

@@ -1,4 +1,4 @@
-"""The suite that every target passes: each built-in one, and the toy that docs/targets.md writes."""
+"""The suite that every target passes: each built-in one, and the toy of docs/reference/targets.md."""
 
 import importlib.metadata
 import importlib.util

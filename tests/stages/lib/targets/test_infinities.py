@@ -7,6 +7,7 @@ import pytest
 
 import pipeline
 from stages.errors import InputError
+from stages.lib.targets.cpu.compilation import native_sets
 from stages.lib.targets.cpu.library import choose_kernels
 from stages.lib.targets.shared.host import HostSession
 from tests.support.checkpoints import edit_config, miniature, read_config, read_tensors, write_tensors
@@ -18,7 +19,7 @@ SOUND = [list(range(200, 203)), list(range(210, 231))]
 """Both end before the poisoned places do, and one is padded beside the other."""
 LAYERS = {"qwen3_5_text": 4, "falcon_h1": 2, "gpt_oss": 2, "lfm2": 3, "qwen4_text": 4}
 """Between them: delta nets, Mamba, convolutions, n-grams, an indexer, and full and window caches."""
-RUNNERS = [("cpu", "avx512"), ("cpu", "avx2"), ("cpu", "stock"), ("ai100", "auto"), ("gpu", "auto")]
+RUNNERS = [*(("cpu", name) for name in native_sets()), ("cpu", "stock"), ("ai100", "auto"), ("gpu", "auto")]
 FURTHER = pytest.mark.exhaustive
 
 

@@ -1,7 +1,5 @@
 """A target with free shapes takes a photo of any size, whatever `image_sizes` lists."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -49,7 +47,7 @@ def test_a_gpu_is_given_no_image_whose_scores_outgrow_a_binding(adapter, build, 
     from stages.lib.targets.gpu import session
 
     assert adapter.binding_bytes >= 2**27
-    monkeypatch.setattr(session, "usable_adapter", lambda _: replace(adapter, binding_bytes=4 * 200**2))
+    monkeypatch.setattr(session, "LARGEST_BUFFER", 4 * 200**2)  # It stands in for a small binding.
     built = build("model=qwen3_vl", "hw=gpu", "precision=fp32", "ctx_len=256", "until=compile")
     with pipeline.load_program(built.step("compile", "lang").path, threads=1) as program:
         (note,) = program.generate("Which?", images=[noise((250, 410))], max_new_tokens=1).notes

@@ -14,8 +14,8 @@ TARGETS = ROOT / "stages" / "lib" / "targets"
 SCHEMES = ROOT / "stages" / "lib" / "quantize"
 """This package is the one place that says what a precision means."""
 EXCUSED = {
-    # The help has an example for one target.
-    "pipeline/cli/information.py": {"num_devices"},
+    # QEfficient builds for one target alone.
+    "pipeline/commands/translate.py": {"stages.lib.targets.ai100.qefficient.translation.translate"},
     # A program of format 1 says only through its target's name whether its shapes are static.
     "stages/lib/ir/program_spec.py": {"ai100"},
 }
@@ -23,7 +23,7 @@ ORDINARY = {"Gelu", "GatedDeltaNet", "LinearAttention", "RotaryEmbedding"}
 """Kernel ops and transformers' classes have these names too."""
 COMMON = {"MatMulNBits"}
 """Every target takes this operator of ONNX Runtime's."""
-GENERAL_SETTINGS = {"sdk_version", *(field.name for field in dataclasses.fields(RunOptions))}
+GENERAL_SETTINGS = {"sdk_version", "vision_size", *(field.name for field in dataclasses.fields(RunOptions))}
 
 
 def code(source):

@@ -42,7 +42,7 @@ def test_a_wrong_setting_is_refused_before_anything_is_built(cli, tmp_path, sett
 
 def test_a_missing_extra_is_refused_before_anything_is_built(cli, tmp_path, without_the_extra):
     ran = cli(*ONE_LAYER, f"cache.dir={tmp_path}")
-    assert ran.status == 2 and "pip install 'qpc-pipeline[hexagon]'" in ran.stderr and not stored(tmp_path)
+    assert ran.status == 2 and "pip install '.[hexagon]'" in ran.stderr and not stored(tmp_path)
 
 
 def test_doctor_names_a_missing_extra(tmp_path, without_the_extra):
