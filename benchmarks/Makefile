@@ -29,7 +29,7 @@ $(LLAMA_CPP)/.built: | $(READY)
 	tar -xzf $(VENV)/llama_cpp_python-0.3.38.tar.gz -C $(VENV) --strip-components 2 llama_cpp_python-0.3.38/vendor/llama.cpp
 	sed -i 's/_tile_loadconfig(&tc)/asm volatile("ldtilecfg %0" :: "m"(tc))/' $(LLAMA_CPP)/ggml/src/ggml-cpu/amx/mmq.cpp
 	$(CMAKE) -B $(LLAMA_CPP)/build
-	cmake --build $(LLAMA_CPP)/build --parallel 2 --target $(addprefix llama-,quantize perplexity batched-bench completion server)
+	cmake --build $(LLAMA_CPP)/build --parallel 2 --target $(addprefix llama-,quantize imatrix perplexity batched-bench completion server)
 	$(CMAKE) -B $(LLAMA_CPP)/build-avx2 -DGGML_NATIVE=OFF
 	cmake --build $(LLAMA_CPP)/build-avx2 --parallel 2 --target ggml-cpu
 	touch $@

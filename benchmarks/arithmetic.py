@@ -27,7 +27,7 @@ def limit(build: dict, checkpoint: Path, peaks: Sequence[float]) -> tuple[str, l
 
 def peak() -> float:
     """Return the products in a second of all threads together."""
-    flags = INSTRUCTION_SETS[choose_kernels(AUTO).library.name.partition("-")[0]]
+    flags = INSTRUCTION_SETS[choose_kernels(AUTO).library.name.partition("-")[0]].flags
     with scratch() as folder, ThreadPoolExecutor(THREADS) as pool:
         run("cc", "-O2", *flags, "-I", SOURCES, Path(__file__).with_name("peak.c"), "-o", folder / "peak")
         return sum(map(float, pool.map(subprocess.check_output, [folder / "peak"] * THREADS)))

@@ -1,75 +1,54 @@
-"""Writes the kept figures into the manual's tables, and draws the chart of programs' speed."""
+"""Writes the kept figures into the tables of docs/performance.md."""
 
 import re
-from collections.abc import Sequence
-
-from matplotlib import rc_context
-from matplotlib.figure import Figure as Canvas
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from benchmarks.contenders import ROOT
 from benchmarks.figures import Figure, kept_figures
+from benchmarks.suites.release import RELEASE
 
-DOCS = ROOT / "docs"
-CHART = DOCS / "performance.svg"
-SECTIONS = {
-    "builds": ("small_model", "quantised_model", "mixture", "depth", "streaming", "large_cache"),
-    "speed": ("smollm2_speed", "granite_speed", "qwen_speed"),
-    "genai": ("against_genai", "context_length"),
-    "full size": ("full_size",),
-    "full size speed": ("full_size_speed",),
-    "calibration": ("calibrated_smollm2", "calibrated_granite"),
-    "first token": ("first_token",),
-    "release": tuple(
-        f"release_{name}" for name in ("memory", "prefix", "gap", "smollm2", "granite", "qwen", "first_token")
-    ),
-    "cores": ("cores_smollm2", "cores_granite", "cores_qwen"),
-    "adapters": ("chosen_adapters",),
-    "prefixes": ("shipped_prefix",),
-    "serving": ("serving",),
-    "speculation": ("lookup_smollm2", "lookup_granite", "draft_smollm2", "run_cost_smollm2", "head_qwen"),
-    "retrieval": ("embedding", "reranking", "many_texts"),
-    "validation": ("validation_memory",),
+PAGE = ROOT / "docs" / "performance.md"
+TABLES = {
+    "builds": ("small_model", "quantised_model", "release_validation", "full_size"),
+    "programs": ("cores_smollm2", "cores_granite", "cores_qwen", "cores_full_size"),
+    "calibration": ("same_text_smollm2", "same_text_granite"),
+    "serving": ("serving", "first_token", "shipped_prefix", "chosen_adapters"),
+    "speculation": ("lookup_smollm2", "draft_smollm2"),
+    "retrieval": ("embedding",),
 }
-"""For each table, which a page marks with `<!-- title -->`, the benchmarks that fill it."""
+"""For each table, which the page marks with `<!-- title -->`, the benchmarks that fill it."""
 HEADINGS = ("Work", "Ours", "Beside", "Ratio")
-PEERS = ("Q4_0", "Q8_0", "OpenVINO")
 
 
-def table(figures: Sequence[Figure]) -> str:
-    rows = [HEADINGS, ["---"] * len(HEADINGS), *(figure.cells()[: len(HEADINGS)] for figure in figures)]
+def without_release(figures: Sequence[Figure]) -> Iterator[Figure]:
+    """The manual is of today's product, so it compares that only with other tools."""
+    beside_others = {figure.work for figure in figures if figure.peer != RELEASE}
+    for figure in figures:
+        if figure.peer != RELEASE:
+            yield figure
+        elif figure.work not in beside_others:
+            yield replace(figure, peer="", theirs=())
+
+
+def table(figures: Iterator[Figure]) -> str:
+    """A figure that has several peers is given once, in the first of its rows."""
+    rows, before = [HEADINGS, ["---"] * len(HEADINGS)], None
+    for figure in figures:
+        cells = figure.cells()[: len(HEADINGS)]
+        rows.append(["", "", *cells[2:]] if cells[:2] == before else cells)
+        before = cells[:2]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
 
 
-def draw(figures: Sequence[Figure]) -> None:
-    figures = [figure for figure in figures if figure.peer.startswith(PEERS)][::-1]
-    gains = [figure.score for figure in figures]
-    labels = [f"{figure.work.replace('`', '')} ({figure.peer})" for figure in figures]
-    canvas = Canvas(figsize=(9, 0.26 * len(figures) + 1.1), layout="constrained")
-    axes = canvas.subplots()
-    axes.barh(labels, [gain - 1 for gain in gains], left=1, color="#2a7f62", height=0.6)
-    axes.axvline(1, color="black", linewidth=0.8)
-    for label, gain in zip(labels, gains, strict=True):
-        axes.text(max(gain, 1) * 1.05, label, f"{gain:.2f}x", va="center", fontsize=9)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set(xlabel="How many times as fast as the peer", xlim=(0.7, max(gains) * 1.5))
-    axes.spines[["top", "right"]].set_visible(False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
-        canvas.savefig(CHART, metadata={"Date": None, "Creator": None})
-
-
 def main() -> None:
-    for title, names in SECTIONS.items():
+    for title, names in TABLES.items():
         if missing := [name for name in names if not kept_figures(name)]:
             print(f"The table of {title} is left as it is, because these have not run: {', '.join(missing)}.")
             continue
-        figures = [figure for name in names for figure in kept_figures(name)]
-        for page in DOCS.glob("*.md"):
-            before, mark, rest = page.read_text().partition(f"<!-- {title} -->\n")
-            if mark:
-                page.write_text(before + mark + table(figures) + re.sub(r"\A(\|.*\n)*", "", rest))
-        if title == "speed":
-            draw(figures)
+        figures = without_release([figure for name in names for figure in kept_figures(name)])
+        before, mark, rest = PAGE.read_text().partition(f"<!-- {title} -->\n")
+        PAGE.write_text(before + mark + table(figures) + re.sub(r"\A(\|.*\n)*", "", rest))
 
 
 if __name__ == "__main__":

@@ -13,10 +13,12 @@ int main(void) {
     clock_gettime(CLOCK_MONOTONIC, &start);
     for (int round = 0; round < ROUNDS; round++)
         UNROLLED_FOR (int i = 0; i < SUMS; i++) {
-            __asm__ volatile("" : "+v"(bytes));  // Otherwise the compiler would multiply only once.
+            __asm__ volatile(
+                ""
+                : "+" VECTOR_REGISTER(bytes));  // Otherwise the compiler would multiply only once.
             sums[i] = dot_step(sums[i], bytes, bytes, BITS);
         }
-    UNROLLED_FOR (int i = 0; i < SUMS; i++) __asm__ volatile("" : : "v"(sums[i]));
+    UNROLLED_FOR (int i = 0; i < SUMS; i++) __asm__ volatile("" : : VECTOR_REGISTER(sums[i]));
     clock_gettime(CLOCK_MONOTONIC, &end);
     double seconds = end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) * 1e-9;
     printf("%g\n", (double)ROUNDS * SUMS * VECTOR_BYTES / seconds);

@@ -37,14 +37,26 @@ def program(name: str) -> Path:
 
 
 def convert(
-    checkpoint: Path, folder: Path, formats: Iterable[str], *, seeded: bool = False
+    checkpoint: Path,
+    folder: Path,
+    formats: Iterable[str],
+    *,
+    seeded: bool = False,
+    calibration: Path | None = None,
 ) -> dict[str, Path]:
-    """Write a checkpoint as a GGUF file in each format, such as `Q4_0`."""
+    """Write a checkpoint as a GGUF file in each format, such as `Q4_0`.
+
+    `calibration` is a text to make an importance matrix from.
+    """
     original, files = folder / "original.gguf", {name: folder / f"{name}.gguf" for name in formats}
     converter = (SOURCE / "convert_hf_to_gguf.py", checkpoint, "--outtype=bf16", "--outfile", original)
     run(sys.executable, *(("-c", _WITHOUT_TOKENIZER, *converter, "--no-mtp") if seeded else converter))
+    importance = ("--imatrix", folder / "importance.gguf") if calibration else ()
+    if calibration:
+        windows = ("-f", calibration, "--no-escape", "--no-ppl", "-c", 256, "-t", THREADS)
+        run(program("llama-imatrix"), "-m", original, *windows, "-o", importance[1])
     for name, file in files.items():
-        run(program("llama-quantize"), original, file, name, THREADS)
+        run(program("llama-quantize"), *importance, original, file, name, THREADS)
     original.unlink()
     return files
 

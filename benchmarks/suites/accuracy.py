@@ -1,12 +1,15 @@
 """Measures calibrated builds beside llama.cpp's files: python -m benchmarks.suites.accuracy [NAME ...]"""
 
+import inspect
 import json
 import sys
+import textwrap
 from collections.abc import Generator, Iterator
 from itertools import chain, zip_longest
 from pathlib import Path
+from pydoc_data.topics import topics
 
-from benchmarks.contenders import THREADS, Run, ours, published, run, scratch
+from benchmarks.contenders import ROOT, THREADS, Run, ours, published, run, scratch
 from benchmarks.figures import Figure, run_suite
 from benchmarks.peers import llama_cpp
 from stages.lib.probes.passages import PASSAGES
@@ -15,12 +18,12 @@ WINDOW, WINDOWS = 256, 8
 FORMATS = {"Q4_0": ("int4", 0.5), "Q4_K_M": ("int4", 0.8), "Q8_0": ("int8", 1)}
 """For each of llama.cpp's formats, our precision and the most that our KL may be as a share of its KL."""
 SMALLEST = "Q4_0"
+PASSAGES_IN_TURN = "\n".join(chain(*zip_longest(*PASSAGES.values(), fillvalue="")))
 
 
-def run_llama_cpp(checkpoint: Path, folder: Path) -> dict[str, int]:
+def run_llama_cpp(files: dict[str, Path], folder: Path, scored: str = PASSAGES_IN_TURN) -> dict[str, int]:
     """Write each format's predictions as `<format>.logits`, and return the bytes of its tensors."""
-    files, text = llama_cpp.convert(checkpoint, folder, FORMATS), folder / "text.txt"
-    text.write_text("\n".join(chain(*zip_longest(*PASSAGES.values(), fillvalue=""))))  # The kinds take turns.
+    (text := folder / "text.txt").write_text(scored)
     windows = ("-f", text, "--no-escape", "-c", WINDOW, "-b", WINDOW, "--chunks", WINDOWS, "-t", THREADS)
     for file in files.values():
         saving = ("--save-all-logits", file.with_suffix(".logits"))
@@ -28,21 +31,27 @@ def run_llama_cpp(checkpoint: Path, folder: Path) -> dict[str, int]:
     return {name: llama_cpp.tensor_bytes(file) for name, file in files.items()}
 
 
+def score(checkpoint: Path, folder: Path, builds: dict[str, Run]) -> list[dict]:
+    """Return the KL of each build and of each `.logits` in the folder, and the first two builds' speeds."""
+    programs = {name: each.build["programs"]["lang_qpc_path"] for name, each in builds.items()}
+    scoring = (sys.executable, "-m", "benchmarks.scoring", checkpoint, folder, json.dumps(programs))
+    return json.loads(run(*scoring).stdout)
+
+
+def weight_megabytes(built: Run) -> float:
+    return Path(f"{built.build['onnx_path']}.data").stat().st_size / 1e6
+
+
 def compare(label: str, checkpoint: Path) -> Generator[Figure, None, tuple[Run, Run]]:
     """Yield the KL and size in each format, and return the cold builds: calibrated, then plain."""
     with scratch() as folder:
-        sizes = run_llama_cpp(checkpoint, folder)
+        sizes = run_llama_cpp(llama_cpp.convert(checkpoint, folder, FORMATS), folder)
         builds = {"plain": ours(checkpoint, folder / "plain", "precision=int4", f"ctx_len={2 * WINDOW}")}
         for name, (precision, _) in FORMATS.items():
             settings = f"precision={precision}", f"quantize.max_size={sizes[name]}", f"ctx_len={2 * WINDOW}"
             builds[name] = ours(checkpoint, folder / "calibrated", *settings)
-        programs = {name: each.build["programs"]["lang_qpc_path"] for name, each in builds.items()}
-        scoring = (sys.executable, "-m", "benchmarks.scoring", checkpoint, folder, json.dumps(programs))
-        kl, decode = json.loads(run(*scoring).stdout)
-        megabytes = {
-            name: Path(f"{each.build['onnx_path']}.data").stat().st_size / 1e6
-            for name, each in builds.items()
-        }
+        kl, decode = score(checkpoint, folder, builds)
+        megabytes = {name: weight_megabytes(each) for name, each in builds.items()}
 
     def work(name: str, kind: str) -> str:
         return f"{label}, {kind}, {megabytes[name]:.1f} MB: KL (± {kl[name]['error']:.2g})"
@@ -83,6 +92,53 @@ def calibrated_granite() -> Iterator[Figure]:
     yield Figure(f"{work}: memory with 24 layers", "GiB", [whole.gib], "6 layers", [cut.gib], at_most=1.1)
 
 
+def technical_text(start: int, stop: int) -> str:
+    """Return these characters of a licence, of Python source and of Python's reference."""
+    kinds = (
+        (ROOT / "LICENSE").read_text(),
+        inspect.getsource(textwrap),
+        topics["execmodel"] + topics["import"],
+    )
+    return "\n\n".join(text[start:stop] for text in kinds)
+
+
+def same_text(label: str, checkpoint: Path) -> Iterator[Figure]:
+    """Both sides calibrate on one text, which is short enough that we read all of it."""
+    if not llama_cpp.is_built():
+        return
+    name = "IQ4_XS"
+    scored = {"more text of its kinds": technical_text(9000, 13000), "other kinds of text": PASSAGES_IN_TURN}
+    with scratch() as folder:
+        (text := folder / "calibration.txt").write_text(technical_text(0, 9000))
+        files = llama_cpp.convert(checkpoint, folder, [name], calibration=text)
+        size = llama_cpp.tensor_bytes(files[name])
+        settings = f"quantize.calibration={text}", f"quantize.max_size={size}", f"ctx_len={2 * WINDOW}"
+        built = ours(checkpoint, folder / "cache", "precision=int4", *settings)
+        work = f"{label}, calibrated on {built.build['calibration']['tokens']} tokens"
+        for kind, held_out in scored.items():
+            run_llama_cpp(files, folder, held_out)
+            kl, _ = score(checkpoint, folder, {"ours": built})
+            own, theirs = kl["ours"], kl[f"{name}.logits"]
+            yield Figure(
+                f"{work}, {weight_megabytes(built):.1f} MB: KL (± {own['error']:.2g}) on {kind}",
+                "nats",
+                [own["value"]],
+                f"{name} with an importance matrix, {size / 1e6:.1f} MB (± {theirs['error']:.2g})",
+                [theirs["value"]],
+                at_most=0.7,
+            )
+    yield Figure(f"{work}: cold build", "CPU-s", [built.cpu_seconds])
+    yield Figure(f"{work}: memory", "GiB", [built.gib])
+
+
+def same_text_smollm2() -> Iterator[Figure]:
+    yield from same_text("SmolLM2", published("smollm2_135m"))
+
+
+def same_text_granite() -> Iterator[Figure]:
+    yield from same_text("Granite MoE", published("granite_moe_1b"))
+
+
 def validation_memory() -> Iterator[Figure]:
     with scratch() as cache:
         for precision in ("int8", "int4"):
@@ -98,4 +154,4 @@ def validation_memory() -> Iterator[Figure]:
 
 
 if __name__ == "__main__":
-    run_suite(calibrated_smollm2, calibrated_granite, validation_memory)
+    run_suite(calibrated_smollm2, calibrated_granite, same_text_smollm2, same_text_granite, validation_memory)

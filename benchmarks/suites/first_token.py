@@ -25,7 +25,7 @@ def first_token() -> Iterator[Figure]:
         )
     work = "SmolLM2 int4: from the command to the first token of a text"
     yield Figure(work, "s", text, at_most=0.9)
-    yield Figure(f"{work}, against ids", "s", text, "token ids", ids, at_most=1.4)
+    yield Figure(work, "s", text, "token ids", ids, at_most=1.4)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from benchmarks.contenders import (
     PROMPT_TOKENS,
     ROOT,
     THREADS,
+    Run,
     published,
     qwen_config,
     run,
@@ -59,42 +60,49 @@ def trees() -> dict[str, Path]:
     return {"ours": ROOT, RELEASE: released}
 
 
-def command(side: str, *words: object) -> Any:
-    cache_dir = f"cache.dir={WORK / f'cache-{side}'}"
+def command(side: str, *words: object, work: Path = WORK) -> Any:
+    cache_dir = f"cache.dir={work / f'cache-{side}'}"
     return run(sys.executable, "-m", "pipeline", *words, "precision=int4", cache_dir, cwd=trees()[side])
 
 
-def built(side: str, checkpoint: Path, slots: int, ctx_len: int) -> dict:
+def built(side: str, checkpoint: Path, slots: int, ctx_len: int, *overrides: str, work: Path = WORK) -> dict:
     sizes = (f"full_batch_size={slots}", f"ctx_len={ctx_len}", "model.vision=false", "until=compile")
     plainly = [] if side == RELEASE else ["speculation.method=off"]
-    return command(side, "--json", f"model={checkpoint}", *sizes, *plainly).build
+    return command(side, "--json", f"model={checkpoint}", *sizes, *plainly, *overrides, work=work).build
 
 
 @contextmanager
-def worker(side: str, checkpoint: Path, slots: int, ctx_len: int) -> Iterator[Callable[..., Any]]:
+def worker(
+    side: str, checkpoint: Path, slots: int, ctx_len: int, *overrides: str, work: Path = WORK
+) -> Iterator[Callable[..., Any]]:
     """Build a program and open it in a process of its own. Yield a function that has it do a work."""
-    program = built(side, checkpoint, slots, ctx_len)["programs"]["lang_qpc_path"]
+    program = built(side, checkpoint, slots, ctx_len, *overrides, work=work)["programs"]["lang_qpc_path"]
     argv = [sys.executable, "-P", str(Path(__file__).with_name("release_worker.py")), program, str(THREADS)]
     environment = os.environ | {
         "PYTHONPATH": str(trees()[side]),
-        "PIPELINE_CACHE": str(WORK / f"cache-{side}"),
+        "PIPELINE_CACHE": str(work / f"cache-{side}"),
     }
     pipe = subprocess.PIPE
     with subprocess.Popen(argv, stdin=pipe, stdout=pipe, text=True, env=environment) as process:
 
-        def work(*words: object) -> Any:
+        def ask(*words: object) -> Any:
             sleep(_SETTLE_S)
             print(json.dumps(words), file=process.stdin, flush=True)
             return json.loads(process.stdout.readline() or sys.exit(f"{words} failed on {side}."))
 
-        yield work
+        yield ask
 
 
 @contextmanager
-def both(checkpoint: Path, slots: int, ctx_len: int) -> Iterator[Callable[..., list[list[Any]]]]:
+def both(
+    checkpoint: Path, slots: int, ctx_len: int, *overrides: str
+) -> Iterator[Callable[..., list[list[Any]]]]:
     """Yield a function that has the sides do a work in turns, and returns our results and the release's."""
     with ExitStack() as stack:
-        works = {side: stack.enter_context(worker(side, checkpoint, slots, ctx_len)) for side in trees()}
+        works = {
+            side: stack.enter_context(worker(side, checkpoint, slots, ctx_len, *overrides))
+            for side in trees()
+        }
 
         def race(repeats: int, *words: object) -> list[list[Any]]:
             return list(
@@ -195,6 +203,26 @@ def release_first_token() -> Iterator[Figure]:
     yield figure(work, "s", results, lambda ran: ran.seconds, at_most=0.6)
 
 
+def release_validation() -> Iterator[Figure]:
+    """Time whole default builds, each into an empty cache."""
+
+    def cold(tree: Path) -> Run:
+        with scratch() as folder:
+            words = (
+                f"model={published('granite_moe_1b')}",
+                "precision=int8",
+                f"cache.dir={folder}",
+                "--json",
+            )
+            return run(sys.executable, "-m", "pipeline", *words, cwd=tree)
+
+    results = list(interleave({side: partial(cold, tree) for side, tree in trees().items()}, 2).values())
+    work = "Cold build, Granite MoE int8 with validation"
+    yield figure(work, "s", results, lambda ran: ran.seconds, at_most=0.6)
+    yield figure(work, "CPU-s", results, lambda ran: ran.cpu_seconds)
+    yield figure(f"{work}: memory", "GiB", results, lambda ran: ran.gib)
+
+
 if __name__ == "__main__":
     run_suite(
         release_memory,
@@ -204,4 +232,5 @@ if __name__ == "__main__":
         release_granite,
         release_qwen,
         release_first_token,
+        release_validation,
     )

@@ -1,10 +1,11 @@
 """Times one program for `benchmarks.suites.release`: release_worker.py PROGRAM THREADS
 
-It runs under this commit and under the release, so it uses only the public names that both have. Each line of
+It runs under this commit and under the release, so it uses only names that both have. Each line of
 its input names a function and its arguments, and gets one line with the result.
 """
 
 import json
+import os
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +14,11 @@ from threading import Event
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import psutil
 
 import pipeline
+from stages.lib.runtime.spans import Span
 
 _RANDOM = random.Random(0)
 
@@ -41,6 +44,13 @@ class Works:
     def alone(self, prompt: int, new: int) -> dict[str, float]:
         metrics = self._generate([tokens(prompt)], new).metrics
         return {"prefill": prompt / metrics.ttft_s, "decode": metrics.decode_tokens_per_s}
+
+    def save_logits(self, ids: list[int], folder: str) -> str:
+        """Return the path of a file with the logits after each of these tokens."""
+        sequences = getattr(self._program, "sequences", None) or self._program._sequences  # The release's.
+        sequences.release(0)
+        np.save(path := f"{folder}/{os.getpid()}.npy", sequences.extend({0: Span(ids)}, logits="all")[0])
+        return path
 
     def clients(self, count: int, prompt: int, new: int) -> float:
         """Return the new tokens in a second, over clients that all start at once."""

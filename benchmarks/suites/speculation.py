@@ -128,8 +128,7 @@ def lookup_smollm2() -> Iterator[Figure]:
             (gguf,) = llama_cpp.convert(checkpoint, folder, ["Q4_0"]).values()
             peers = {str(flags[1]): partial(llama_cpp_rate, gguf, flags) for flags in LLAMA_CPP_METHODS}
             name, best = max(interleave(peers, REPEATS).items(), key=lambda peer: median(peer[1]))
-        work = f"{label}: quoting and editing"
-        yield Figure(work, "tokens/s", copying.ours, f"llama.cpp {name}", best, at_least=1.5)
+        yield Figure(copying.work, "tokens/s", copying.ours, f"llama.cpp {name}", best, at_least=1.5)
     yield from under_auto(label, path)
 
 

@@ -1,6 +1,5 @@
 """Races our CPU programs with llama.cpp and OpenVINO GenAI: python -m benchmarks.suites.speed [NAME ...]"""
 
-import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -95,9 +94,9 @@ class Contest:
 
     def memory(self) -> Iterator[Figure]:
         build = self.build()
-        private = json.loads(run(sys.executable, "-m", "benchmarks.alone", program_of(build), 1).stdout)
+        private = int(run(sys.executable, "-m", "benchmarks.alone", program_of(build)).stdout)
         most = max(100, Path(f"{build['onnx_path']}.data").stat().st_size / 10 / MIB)
-        yield Figure(f"{self.label}: private memory", "MiB", [private["private_bytes"] / MIB], at_most=most)
+        yield Figure(f"{self.label}: private memory", "MiB", [private / MIB], at_most=most)
 
     def accuracy(self) -> Iterator[Figure]:
         ids, program = text_ids(self.checkpoint), program_of(self.build(prompt=LONG_PROMPT))
