@@ -7,7 +7,7 @@ KERNELS := $(wildcard stages/lib/targets/cpu/c/*.[ch])
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint stress models bench
+.PHONY: run test lint stress reference models bench
 
 run: $(RUNS)
 	@$(BIN)/python -m pipeline $(ARGS)
@@ -30,7 +30,11 @@ stress: $(TESTS)
 	$(BIN)/python -m tests.pipeline.server.soak
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m exhaustive
 
-# Builds a miniature of every model type, and rewrites the table in docs/models.md.
+# Rewrites the pages of docs/reference/ that come from the descriptions in the code.
+reference: $(TESTS)
+	$(BIN)/python -m tests.support.reference
+
+# Builds a miniature of every model type, and rewrites docs/reference/models.md.
 models: $(RUNS)
 	$(BIN)/python -m tests.support.model_table $(ARGS)
 
@@ -43,7 +47,7 @@ $(BIN)/python:
 # Messages go to stderr, so that `make run ARGS=--json` prints only JSON.
 $(RUNS): pyproject.toml constraints.txt $(KERNELS) | $(BIN)/python
 	@echo "Installing the pinned dependencies into .venv" >&2
-	@$(INSTALL) . >&2
+	@$(INSTALL) '.[serve]' >&2
 	@touch $@
 
 $(TESTS): pyproject.toml constraints.txt $(KERNELS) | $(BIN)/python

@@ -75,36 +75,37 @@ def test_the_table_groups_refusals_by_cause():
 
 def test_one_column_of_the_table_is_refreshed_and_the_others_are_kept(tmp_path):
     page = Path(shutil.copy(model_table.PAGE, tmp_path))
-    before = model_table.parse(page.read_text("utf-8").partition(model_table.MARKER)[2])
+    before = model_table.parse(page.read_text("utf-8"))
     assert before["llama"]["cpu"].verdict == "validated" and before["bart"]["ai100"].verdict == "refused"
     new = {
         "cpu": model_table.Outcome("failed", "Shapes: a | b."),
         "npu": model_table.Outcome("validated", "1e-03"),
     }
     model_table.record("llama", new, page)
-    results = page.read_text("utf-8").partition(model_table.MARKER)[2]
+    results = page.read_text("utf-8")
     after = model_table.parse(results)
     assert after.keys() == before.keys() and "and 1 on `npu`" in results
     assert after["llama"] == before["llama"] | new and after["qwen3"] == before["qwen3"]
     assert after["bart"]["ai100"] == before["bart"]["ai100"]
 
 
-def test_the_page_lists_every_preset_and_named_family():
-    manual = model_table.PAGE.read_text("utf-8").partition(model_table.MARKER)[0]
-    assert [name for name in PRESETS if f"`{name}`" not in manual] == []
+def test_the_page_is_as_its_results_would_be_written_today():
+    page = model_table.PAGE.read_text("utf-8")
+    assert page.startswith(model_table.INTRODUCTION)
+    assert model_table.render(model_table.parse(page)).partition("| Model type |")[2] in page
 
 
 def test_no_type_fails_but_the_one_that_the_page_explains():
-    manual, _, results = model_table.PAGE.read_text("utf-8").partition(model_table.MARKER)
+    page = model_table.PAGE.read_text("utf-8")
     failures = {
         (name, target): outcome.detail
-        for name, row in model_table.parse(results).items()
+        for name, row in model_table.parse(page).items()
         for target, outcome in row.items()
         if outcome.verdict == "failed"
     }
     assert list(failures) == [("phimoe", "gpu")]
     assert failures["phimoe", "gpu"].startswith("The program's graph is right, but running in fp16")
-    assert "`phimoe` fails on `gpu` in `fp16`" in manual
+    assert "`phimoe` fails on `gpu` in `fp16`" in page
 
 
 @pytest.fixture(scope="module")

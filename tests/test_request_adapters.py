@@ -17,6 +17,7 @@ import pipeline
 from stages.errors import InputError, ValidationError
 from stages.lib.ir.factors import read_factors
 from stages.lib.targets.cpu import attaching
+from stages.lib.targets.cpu.compilation import native_sets
 from tests.pipeline.server.running import in_thread
 from tests.stages.lib.runtime.speculation.guessing import FixedCosts
 from tests.support import checkpoints
@@ -191,7 +192,7 @@ def test_a_pack_carries_the_adapters_and_checks_them_on_other_kernels(cli, built
         "--ignore-stop",
         "--json",
     )
-    answered = cli(*asked, "--max-new-tokens", NEW, "--adapter", "sql", "hw.kernels=avx2")
+    answered = cli(*asked, "--max-new-tokens", NEW, "--adapter", "sql", f"hw.kernels={native_sets()[-1]}")
     assert answered.json["outputs"][0]["token_ids"] == tuned.tokens("sql")
     assert "no adapter 'slq'. Did you mean sql?" in cli(*asked, "--adapter", "slq").stderr
     assert "Only our kernels apply the adapters" in cli(*asked, "hw.kernels=stock").stderr
@@ -222,9 +223,10 @@ def test_a_lock_pins_the_commit_of_an_adapter_on_the_hub(cli, built, tuned, tmp_
 
 def test_a_program_that_applies_an_adapter_wrongly_fails_and_is_refused(tuned, built, tmp_path, monkeypatch):
     right = attaching._in_blocks
-    monkeypatch.setattr(attaching, "_in_blocks", lambda x: right(x._replace(steps=1.01 * x.steps)))
+    monkeypatch.setattr(attaching, "_in_blocks", lambda x: right(x._replace(steps=1.001 * x.steps)))
     (failed,) = pipeline.build(*tuned.overrides("chat")).builds
     assert "of the probe 'the adapter chat'" in failed.error and not failed.validation["ok"]
+    assert failed.validation["noise"] < 1e-5  # An error so small could be rounding, so that was measured.
     with pytest.raises(ValidationError, match="the adapter chat"):
         pipeline.load_program(path_of(failed))
     pipeline.load_program(failed.step("compile").path).close()

@@ -102,7 +102,7 @@ class Hub(ThreadingHTTPServer):
         files = []
         for path in filter(lambda path: path.is_file(), self.folder.rglob("*")):
             files.append({"rfilename": path.relative_to(self.folder).as_posix()})
-            if path.suffix == ".safetensors" and not self.mirror:
+            if path.suffix in (".safetensors", ".gguf") and not self.mirror:
                 data = path.read_bytes()
                 files[-1]["lfs"] = {"sha256": self.digest(data), "size": len(data), "pointerSize": 1}
         return files

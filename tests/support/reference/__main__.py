@@ -1,0 +1,4 @@
+from tests.support.reference import FOLDER, PAGES, render
+
+for name in PAGES:
+    (FOLDER / name).write_text(render(name), "utf-8")
