@@ -95,10 +95,9 @@ class Workspace:
     def _compose(self) -> None:
         for build in self.builds:
             try:
-                composed = self._composer.compose(build.settings)
-                build.request = Request(composed.config, composed.defaulted)
+                build.request = self._composer.compose(build.settings)
                 build.request.check()
-                build.stages = up_to(self.stages, composed.config.until)
+                build.stages = up_to(self.stages, build.request.config.until)
             except InputError as error:
                 build.failure = error
         if not self.alive:

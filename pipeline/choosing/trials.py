@@ -54,8 +54,7 @@ class Trials:
         if others:
             raise InputError("This command makes its own sweep. Give each key one value.")
         self._given = {each.key: str(each) for each in asked if each.key.partition(".")[0] != SECTION}
-        composed = self._composer.compose(asked)
-        self.request = Request(composed.config, composed.defaulted)
+        self.request = self._composer.compose(asked)
         """What the user asked for, before any candidate's overrides."""
         self.settings = self.request.section(SECTION, ChooseSettings)
         self.has_speed_limit = bool(self.settings.max_ttft or self.settings.min_tokens_per_s)
@@ -67,8 +66,8 @@ class Trials:
                 "There is no limit to choose by. Give at least one, such as choose.max_size=700MB, "
                 "choose.max_kl=0.05, choose.max_ttft=300ms or choose.min_tokens_per_s=50."
             )
-        if composed.config.until:
-            raise InputError(f"This command validates its choice, so remove until={composed.config.until}.")
+        if until := self.request.config.until:
+            raise InputError(f"This command validates its choice, so remove until={until}.")
         self._text = data_file(self.request.section("evaluate", EvaluateSettings))
 
     @property
@@ -112,7 +111,7 @@ class Trials:
             own["quantize.max_size"] = max_size
         else:
             given = {key: text for key, text in given.items() if key.partition(".")[0] != "quantize"}
-            quantize = self._request(tuple(given.values())).section("quantize", QuantizeSettings)
+            quantize = self._composer.request_for(tuple(given.values())).section("quantize", QuantizeSettings)
             # These are left only if a file of the user's sets them.
             own |= {
                 f"quantize.{key}": "null" for key in ("calibration", "max_size") if getattr(quantize, key)
@@ -120,7 +119,7 @@ class Trials:
         return tuple((given | {key: f"{key}={value}" for key, value in own.items()}).values())
 
     def request_for(self, overrides: Sequence[str]) -> Request:
-        return replace(self._request(overrides), known_facts=self.request.facts)
+        return replace(self._composer.request_for(overrides), known_facts=self.request.facts)
 
     def measure(self, candidate: Candidate) -> None:
         """Build the candidate and fill in its figures. On the user's own text, that needs no validation."""
@@ -147,11 +146,6 @@ class Trials:
             steps = [earlier.get(step.label, step) for step in trial.result.stages]
             self.done[candidate] = replace(trial, result=replace(trial.result, stages=steps))
             candidate.error = _own_error(trial.result)
-
-    def _request(self, overrides: Sequence[str]) -> Request:
-        (settings,) = self._composer.sweep(overrides, multirun=False)
-        composed = self._composer.compose(settings)
-        return Request(composed.config, composed.defaulted)
 
     def _build(self, overrides: Sequence[str]) -> Trial:
         invocation = replace(self._invocation, overrides=tuple(overrides), multirun=False)

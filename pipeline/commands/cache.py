@@ -59,9 +59,9 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     if action != "gc" and (arguments.dry_run or (arguments.max_size, arguments.max_age) != (None, None)):
         raise InputError("--max-size, --max-age and --dry-run belong to `cache gc`.")
     composer = Composer(arguments.config_dir, arguments.config_name)
-    (settings,) = composer.sweep(list(filter(_is_override, arguments.overrides)), multirun=False)
+    config = composer.request_for(list(filter(_is_override, arguments.overrides))).config
     arguments.names = names
-    with closing(Store(composer.compose(settings).config.cache.root, console.progress)) as store:
+    with closing(Store(config.cache.root, console.progress)) as store:
         return ACTIONS[action](store, arguments, console)
 
 

@@ -45,12 +45,8 @@ def _requests(arguments: argparse.Namespace) -> list[Request]:
     """Return the request that the user describes, or else one for each built-in target."""
     composer = Composer(arguments.config_dir, arguments.config_name)
     is_described = arguments.overrides or arguments.config_name
-    requests = []
-    for overrides in [arguments.overrides] if is_described else [[f"hw={name}"] for name in target_names()]:
-        (settings,) = composer.sweep(overrides, multirun=False)
-        composed = composer.compose(settings)
-        requests.append(Request(composed.config, composed.defaulted))
-    return requests
+    described = [arguments.overrides] if is_described else [[f"hw={name}"] for name in target_names()]
+    return list(map(composer.request_for, described))
 
 
 def _examine(request: Request, console: Console) -> list[Check]:

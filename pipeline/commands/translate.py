@@ -14,11 +14,10 @@ from typing import Any
 
 from pipeline.cli.console import Console
 from pipeline.config.composition import Composer
+from pipeline.config.files import read_text
 from pipeline.config.overrides import written
 from stages.errors import InputError
-from stages.lib.request import Request
 from stages.lib.targets.ai100.qefficient.translation import translate
-from stages.unicode import decode_text
 
 MAX_BYTES = 1 << 16
 EXAMPLE = '{"ctx_len": 4096, "mxfp6_matmul": true}'
@@ -36,10 +35,7 @@ def add_arguments(group: argparse._ActionsContainer) -> None:
 def run(arguments: argparse.Namespace, console: Console) -> int:
     found = translate(_keywords(arguments.keywords))
     overrides = [*(written(key, value) for key, value in found.overrides.items()), *arguments.overrides]
-    composer = Composer(arguments.config_dir, arguments.config_name)
-    (settings,) = composer.sweep(overrides, multirun=False)
-    composed = composer.compose(settings)
-    Request(composed.config, composed.defaulted).check()
+    Composer(arguments.config_dir, arguments.config_name).request_for(overrides).check()
     console.say(shlex.join(overrides))
     for note in found.notes:
         console.aside(f"Note: {note}")
@@ -55,16 +51,9 @@ def _keywords(given: str) -> dict[str, Any]:
     text, where = given, "--keywords"
     if not re.match(r"\s*[{[]", given):
         where = os.path.expanduser(given)  # noqa: PTH111 (never raises)
-        try:
-            with Path(where).open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
-        except OSError as error:
-            raise InputError(
-                f"Cannot read {where:.200}: {error.strerror}. Give a file, or JSON such as '{EXAMPLE}'."
-            ) from error
-        if len(data) > MAX_BYTES:
-            raise InputError(f"{where} is over {MAX_BYTES} bytes. Give the keywords of one call.")
-        text = decode_text(data, where)
+        if not os.path.exists(where):  # noqa: PTH110 (never raises)
+            raise InputError(f"There is no file {where:.200}. Give a file, or JSON such as '{EXAMPLE}'.")
+        text = read_text(Path(where), MAX_BYTES)
     try:
         keywords = json.loads(text)
     except (ValueError, RecursionError) as error:

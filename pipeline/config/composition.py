@@ -5,7 +5,6 @@ import dataclasses
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,18 +16,12 @@ from pipeline.config.limits import SECTION, ChooseSettings
 from pipeline.config.overrides import Setting, apply_setting, expand
 from pipeline.config.stages import DeclaredStage, read_stages, settings_owners
 from stages.errors import InputError
+from stages.lib.request import Request
 from stages.lib.settings import Config
 from stages.lib.targets import find_target, target_names
 from stages.spelling import hint, nearest
 
 GROUPS = ("model", "hw", "seq")
-
-
-@dataclass(frozen=True)
-class Composed:
-    config: Config
-    defaulted: frozenset[str]
-    """The keys of `seq` that nobody asked for, and that may therefore shrink."""
 
 
 class Composer:
@@ -55,7 +48,12 @@ class Composer:
     def sweep(self, overrides: Sequence[str], *, multirun: bool) -> list[tuple[Setting, ...]]:
         return expand(overrides, multirun=multirun, presets=self.presets)
 
-    def compose(self, settings: Sequence[Setting]) -> Composed:
+    def request_for(self, overrides: Sequence[str]) -> Request:
+        """Compose overrides that give each key one value."""
+        (settings,) = self.sweep(overrides, multirun=False)
+        return self.compose(settings)
+
+    def compose(self, settings: Sequence[Setting]) -> Request:
         chosen = {setting.key: setting for setting in (*self._choices, *settings)}
         if (model := chosen.get("model")) and self._is_source(model):
             chosen = {"model.source": dataclasses.replace(chosen.pop("model"), key="model.source"), **chosen}
@@ -72,7 +70,7 @@ class Composer:
         config = _check(self.schema, _resolve(tree), {setting.key: setting.text for setting in values})
         defaults = files.read(files.BUILT_IN / "seq/default.yaml").items()
         untouched = {key for key, value in defaults if getattr(config, key) == value}
-        return Composed(config, frozenset(untouched - chosen.keys() - self._primary.keys()))
+        return Request(config, frozenset(untouched - chosen.keys() - self._primary.keys()))
 
     def _is_group(self, setting: Setting) -> bool:
         group = setting.key.partition("@")[0]

@@ -34,6 +34,7 @@ _STATE_KEYS = ("mode", "full_batch_size", "comp_ctx_lengths")
 class Request:
     config: Config
     defaulted: frozenset[str]
+    """The keys of `seq` that nobody asked for, and that may therefore shrink."""
     known_facts: ModelFacts | None = None
     """None until load has run."""
     model_folder: Path | None = None

@@ -15,7 +15,7 @@ COMPOSER = Composer()
 
 
 def composed(overrides):
-    return COMPOSER.compose(*COMPOSER.sweep(overrides, multirun=False)).config
+    return COMPOSER.request_for(overrides).config
 
 
 @pytest.fixture

@@ -11,9 +11,7 @@ from stages.lib.settings import ModelConfig
 
 
 def compose(*overrides, folder=None, name=None):
-    composer = Composer(folder, name)
-    (settings,) = composer.sweep(overrides, multirun=False)
-    return composer.compose(settings).config
+    return Composer(folder, name).request_for(overrides).config
 
 
 def test_groups_and_values_compose_in_any_order():
