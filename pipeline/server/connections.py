@@ -2,6 +2,7 @@
 
 import asyncio
 import resource
+from time import monotonic
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -29,7 +30,8 @@ class Connection(HttpToolsProtocol):
         self._timeout_s, self._most = timeout_s, most_connections(requests)
         self._head_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
-        self._heard_at = self.loop.time()
+        self._heard_at = monotonic()
+        """The loop's own clock counts whole milliseconds, which would leave quick clients tied."""
         self._head_bytes = 0
         self._is_pipelined = self._is_last = False
 
@@ -47,7 +49,7 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._heard_at = self.loop.time()
+        self._heard_at = monotonic()
         for start in range(0, len(data), _PIECE):
             if self._is_pipelined or self.transport.is_closing():
                 return
