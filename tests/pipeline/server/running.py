@@ -21,6 +21,7 @@ from pipeline.server.generation.model import LanguageModel
 from pipeline.server.limits import Limits
 from pipeline.server.listening import Server, bind
 from pipeline.server.models import Identity, Models
+from tests.pipeline.toy import heed_signals
 
 PATIENCE_S = 120
 
@@ -141,7 +142,9 @@ def serving(models, access=None, limits=None):
 def as_command(*arguments, stderr=None, start=(sys.executable, "-m", "pipeline")):
     """Run `python -m pipeline` with these arguments, which start with `serve`. Any --port gives way."""
     command = [*start, *map(str, arguments), "--port=0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=stderr, text=True, preexec_fn=heed_signals
+    ) as process:
         try:
             banner = process.stdout.readline()
             found = re.search(r"http://127\.0\.0\.1:(\d+)/v1", banner)

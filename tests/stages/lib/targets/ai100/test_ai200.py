@@ -53,10 +53,11 @@ def test_bf16_is_compiled_as_qefficient_does_it_and_runs_only_on_its_own_chip(bu
 def test_the_script_of_a_pack_names_the_chip_and_takes_no_older_compiler(cli, sdk, tmp_path):
     pack = tmp_path / "pack"
     assert cli("pack", *LLAMA, "hw.mxint8_kv_cache=true", "--out", pack).status == 0
-    subprocess.run([pack / "compile.sh", sdk.root], check=True, capture_output=True)
+    script = [pack / "compile.sh", sdk.root]
+    subprocess.run(script, check=True, capture_output=True, cwd=tmp_path)
     assert "-aic-hw-version=ai200" in sdk.calls[0] and "-custom-IO-list-file" in flags(sdk.calls[0])
     sdk.install(compiler="qaic-exec")
-    assert subprocess.run([pack / "compile.sh", sdk.root], check=False, capture_output=True).returncode
+    assert subprocess.run(script, check=False, capture_output=True, cwd=tmp_path).returncode
     ran = cli(*LLAMA, f"hw.sdk_root={sdk.root}", "hw.mos=1")
     assert ran.status == 2 and "knows no chip but the AI 100" in ran.stderr
 
