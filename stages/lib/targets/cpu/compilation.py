@@ -22,7 +22,7 @@ class InstructionSet(NamedTuple):
 
 
 _X86, _ARM = ("x86_64",), ("aarch64", "arm64")
-_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mprfchw")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni")
 INSTRUCTION_SETS = {
     "avx512": InstructionSet("AVX-512 VNNI", _X86, _AVX512),

@@ -87,7 +87,7 @@ INLINE Ints sum_quads(const Ints rows[4]) {
     return vpaddq_s32(vpaddq_s32(rows[0], rows[1]), vpaddq_s32(rows[2], rows[3]));
 }
 
-INLINE Ints sum_small_quads(const Ints rows[4]) { return sum_quads(rows); }
+INLINE Ints sum_nibble_dots(const Ints rows[4]) { return sum_quads(rows); }
 
 INLINE void transpose_quads(Ints rows[QUADS]) {}
 

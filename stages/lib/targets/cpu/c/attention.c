@@ -3,7 +3,7 @@
 // has one page as long as its context. A token may also see some later tokens of its span, as in an image.
 #include "softmax.h"
 
-// A share either has all the blocks of keys that its queries see, or collects the parts that follow it.
+// A share either has all the blocks of keys that its queries see, or collects parts that have one each.
 typedef enum { WHOLE, COLLECTOR, PART } Role;
 
 // The queries of one span and key head that are worked on together, and the blocks of keys that they take.
@@ -13,6 +13,7 @@ typedef struct {
     Role role;
     int64_t place;          // The index of its first Gathered.
     int64_t number, parts;  // Which of its collector's parts it is, and how many there are.
+    int64_t cost;           // The nanoseconds that all of its queries' blocks take.
 } Share;
 
 typedef struct {
@@ -127,6 +128,13 @@ static const int64_t *lookahead_of(const Attention *self, const Share *share) {
     return self->lookahead ? self->lookahead + share->span->first + share->first / self->group : NULL;
 }
 
+// Follows the order of `list_shares`.
+static NextKeys next_keys(const Attention *self, const Share *share, int64_t block) {
+    if (block + 1 < share->end_block) return (NextKeys){block + 1, 0};
+    if (share->head + 1 < self->attributes->kv_heads) return (NextKeys){share->first_block, 1};
+    return (NextKeys){block + 1, -share->head};
+}
+
 static void gather_shares(const void *work, int64_t first, int64_t end) {
     const Attention *self = work;
     int64_t width = self->width, group = self->group;
@@ -146,7 +154,7 @@ static void gather_shares(const void *work, int64_t first, int64_t end) {
             begin_gathering(gathered_by(self, share, q), width,
                             sinks ? sinks + (share->first + q) % group : NULL);
         for (int64_t block = share->first_block; block < share->end_block; block++)
-            gather_block(&queries, block, gathered_by(self, share, 0));
+            gather_block(&queries, block, next_keys(self, share, block), gathered_by(self, share, 0));
         for (int64_t q = 0; share->role == WHOLE && q < share->count; q++) write_query(self, share, q);
     }
 }
@@ -154,12 +162,14 @@ static void gather_shares(const void *work, int64_t first, int64_t end) {
 // The parts share out their collector's queries, and merge each query's blocks in order.
 static void collect_parts(const void *work, int64_t first, int64_t end) {
     const Attention *self = work;
+    int64_t heads = self->attributes->kv_heads;
     for (const Share *share = self->shares + first; share < self->shares + end; share++) {
         if (share->role != PART) continue;
-        const Share *collector = share - share->number - 1;
+        const Share *collector = share - (share->number + 1) * heads;
         for (int64_t q = share->number; q < share->count; q += share->parts) {
-            for (const Share *part = collector + 1; part <= collector + share->parts; part++)
-                merge(gathered_by(self, collector, q), gathered_by(self, part, q), self->width);
+            for (int64_t part = 1; part <= share->parts; part++)
+                merge(gathered_by(self, collector, q), gathered_by(self, collector + part * heads, q),
+                      self->width);
             write_query(self, collector, q);
         }
     }
@@ -170,39 +180,57 @@ typedef struct {
     int64_t shares, gathered, cost, merges;
 } Totals;
 
-static void add_share(Share *shares, Totals *totals, Share share, Role role, int64_t first_block,
-                      int64_t end_block) {
-    share.role = role, share.first_block = first_block, share.end_block = end_block;
+// Returns a head's queries from `first` on, with all the blocks that they see.
+static Share whole_share(const Attention *self, const Span *span, int64_t head, int64_t first) {
+    int64_t count = smaller_of(span->count * self->group - first, QUERY_BLOCK),
+            last = (first + count - 1) / self->group;
+    int64_t lowest = horizon(self->attributes, span->position + first / self->group),
+            highest = span->position + last + (self->lookahead ? self->lookahead[span->first + last] : 0);
+    return (Share){span,
+                   head,
+                   first,
+                   count,
+                   lowest / KEY_BLOCK,
+                   highest / KEY_BLOCK + 1,
+                   WHOLE,
+                   .cost = (highest + 1 - lowest) * self->width * (count + 16) / 40};
+}
+
+static void add_share(Share *shares, Totals *totals, Share share) {
     share.place = totals->gathered;
     if (shares) shares[totals->shares] = share;
     totals->shares++, totals->gathered += share.count;
+    if (share.role == PART) totals->merges += share.count;
+    else totals->cost += share.cost;
+}
+
+// A decoded token and its guesses are too few to keep the threads busy, so those share the blocks. The heads
+// take turns at each block, since that is their order in memory.
+static void add_by_block(Share *shares, Totals *totals, Share share, int64_t heads) {
+    if (share.end_block - share.first_block > 1) {
+        share.role = COLLECTOR, share.parts = share.end_block - share.first_block;
+        share.end_block = share.first_block;
+    }
+    for (share.head = 0; share.head < heads; share.head++) add_share(shares, totals, share);
+    for (share.role = PART; share.number < share.parts; share.number++) {
+        share.first_block = share.end_block++;
+        for (share.head = 0; share.head < heads; share.head++) add_share(shares, totals, share);
+    }
 }
 
 // Counts the shares, and lists them if `shares` is not NULL.
 static Totals list_shares(const Attention *self, Share *shares) {
     Totals totals = {0};
     for (const Span *span = self->spans.each; span < self->spans.each + self->spans.count; span++) {
-        int64_t queries = span->count * self->group;
-        for (int64_t head = 0; head < self->attributes->kv_heads; head++) {
-            for (int64_t first = 0; first < queries; first += QUERY_BLOCK) {
-                Share share = {span, head, first, smaller_of(queries - first, QUERY_BLOCK)};
-                int64_t lowest = horizon(self->attributes, span->position + first / self->group),
-                        highest = span->position + (first + share.count - 1) / self->group;
-                if (self->lookahead)
-                    highest += self->lookahead[span->first + (first + share.count - 1) / self->group];
-                int64_t block = lowest / KEY_BLOCK, end = highest / KEY_BLOCK + 1;
-                totals.cost += (highest + 1 - lowest) * self->width * (share.count + 16) / 40;
-                // A decoded token and its guesses are too few to keep the threads busy, so those share the
-                // blocks.
-                bool is_whole = span->count > 1 + MOST_TENTATIVE || block + 1 == end;
-                add_share(shares, &totals, share, is_whole ? WHOLE : COLLECTOR, block,
-                          is_whole ? end : block);
-                for (share.parts = is_whole ? 0 : end - block; share.number < share.parts;
-                     share.number++, block++)
-                    add_share(shares, &totals, share, PART, block, block + 1);
-                totals.merges += share.parts * share.count;
-            }
+        int64_t heads = self->attributes->kv_heads, queries = span->count * self->group;
+        if (span->count <= 1 + MOST_TENTATIVE) {
+            for (int64_t first = 0; first < queries; first += QUERY_BLOCK)
+                add_by_block(shares, &totals, whole_share(self, span, 0, first), heads);
+            continue;
         }
+        for (int64_t head = 0; head < heads; head++)
+            for (int64_t first = 0; first < queries; first += QUERY_BLOCK)
+                add_share(shares, &totals, whole_share(self, span, head, first));
     }
     return totals;
 }

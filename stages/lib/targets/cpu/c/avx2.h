@@ -8,7 +8,6 @@ typedef int32_t Ints __attribute__((vector_size(32)));
 #define VECTOR_REGISTER "x"
 // Every processor with these two also has F16C.
 #define PROCESSOR_HAS_INSTRUCTIONS (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-#define GAINS_BY_READING_ONCE false
 
 #include "x86.h"
 
@@ -85,15 +84,6 @@ INLINE Ints sum_quads(const Ints rows[4]) {
     return (Ints)_mm256_unpacklo_epi64(pairs[0], pairs[1]) + (Ints)_mm256_unpackhi_epi64(pairs[0], pairs[1]);
 }
 
-INLINE __m256i sum_neighbours(__m256i a, __m256i b) {
-    return _mm256_madd_epi16(_mm256_packs_epi32(a, b), _mm256_set1_epi16(1));
-}
-
-INLINE Ints sum_small_quads(const Ints rows[4]) {
-    const __m256i *row = (const __m256i *)rows;
-    return (Ints)sum_neighbours(sum_neighbours(row[0], row[1]), sum_neighbours(row[2], row[3]));
-}
-
 INLINE void transpose_quads(Ints rows[QUADS]) {
     __m256i a = (__m256i)rows[0], b = (__m256i)rows[1];
     rows[0] = (Ints)_mm256_permute2x128_si256(a, b, 0x20);
@@ -141,4 +131,16 @@ INLINE Ints dot_join(Ints a, Ints b, int bits) {
 
 INLINE Ints dot_end(Ints sum, int32_t start, int bits) {
     return bits == 4 ? widen_pairs((__m256i)sum) + start : sum;
+}
+
+// Four of the 16-bit sums still fit in one. So they are widened last, which spares the one multiplier that
+// older processors have.
+INLINE Ints sum_nibble_dots(const Ints rows[4]) {
+    __m256i pairs[2];
+    UNROLLED_FOR (int i = 0; i < 2; i++) {
+        __m256i a = (__m256i)rows[2 * i], b = (__m256i)rows[2 * i + 1];
+        pairs[i] = _mm256_add_epi16(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+    }
+    return widen_pairs(_mm256_add_epi16(_mm256_unpacklo_epi64(pairs[0], pairs[1]),
+                                        _mm256_unpackhi_epi64(pairs[0], pairs[1])));
 }

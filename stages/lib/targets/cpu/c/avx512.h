@@ -9,9 +9,6 @@ typedef int32_t Ints __attribute__((vector_size(64)));
 #define PROCESSOR_HAS_INSTRUCTIONS                                                 \
     (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && \
      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
-// The weights then leave the state, the keys and the interpreter in the last-level cache. Intel's cores would
-// also keep such lines out of the second level, and their first is too small for a panel.
-#define GAINS_BY_READING_ONCE __builtin_cpu_is("amd")
 
 #include "x86.h"
 
@@ -72,7 +69,7 @@ INLINE __m512i sum_neighbours(__m512i a, __m512i b) {
     return _mm512_madd_epi16(_mm512_packs_epi32(a, b), _mm512_set1_epi16(1));
 }
 
-INLINE Ints sum_small_quads(const Ints rows[4]) {
+INLINE Ints sum_nibble_dots(const Ints rows[4]) {
     const __m512i *row = (const __m512i *)rows;
     return (Ints)sum_neighbours(sum_neighbours(row[0], row[1]), sum_neighbours(row[2], row[3]));
 }

@@ -11,7 +11,10 @@ enum {
     SCALED_GROUPS = SLAB_STEPS / 4,  // The groups whose scales are unpacked together, for one or more slabs.
     TILE_BYTES = LANES * VECTOR_BYTES,  // A vector of each of a side's rows.
     TILE_LINES = TILE_BYTES / CACHE_LINE,
-    MOST_COLUMNS = 192,  // The columns of activations that share one unpacking of a panel.
+    FIELDS_AT_ONCE = 16,  // Unpacking scales or zero points may write up to a multiple of this.
+    MOST_COLUMNS = 192,   // The columns of activations that share one unpacking of a panel.
+    // Lines that are read once are evicted first, so a panel of longer rows would be gone before its turn.
+    LONGEST_ROW_READ_ONCE = 2048,
 };
 
 typedef struct {
@@ -20,6 +23,20 @@ typedef struct {
     // (zero point - middle) / middle, to be multiplied by a group's `start`.
     Floats corrections[SCALED_GROUPS][SIDES];
 } Slab;
+
+// The scale and the correction that each of a side's rows has in one block of weights.
+typedef struct {
+    Floats scale, correction;
+} Block;
+
+INLINE Floats add_group(Floats total, Ints dot, const ByteGroup *x, Block block, bool has_zero_points) {
+    Floats sum = to_floats(dot);
+    if (has_zero_points) sum = fused(block.correction, splat(x->start), sum);
+    return fused(sum, block.scale * x->scale, total);
+}
+
+// A group has as many words as a weight has bits. Where those fill two vectors, both are read at a time.
+INLINE int vectors_at_a_time(const int bits) { return bits > LANES ? 2 : 1; }
 
 typedef struct {
     const Run *run;
@@ -31,6 +48,7 @@ typedef struct {
     Activations activations;
     int64_t outputs, half, panels, row_bytes, stack_bytes, blocks, scale_bits, zero_point_bytes;
     int group_steps, block_shift;  // A block has 1 << block_shift groups.
+    bool is_read_once;
 } Tiling;
 
 // The next panel, which is asked of memory a little at a time while this one is multiplied.
@@ -52,27 +70,37 @@ INLINE void pass_tile(Ahead *ahead) {
         ahead->next[0] += TILE_BYTES, ahead->next[1] += TILE_BYTES, ahead->lines -= TILE_LINES;
 }
 
-static Panel panel_at(const Tiling *tiling, int64_t index) {
-    const Product *product = &tiling->activations.product;
-    const Run *run = &product->runs[index / tiling->panels];
-    int64_t base = run->matrix * product->matrix.rows, first = index % tiling->panels * LANES;
-    return (Panel){run, first, {base + first, base + tiling->half + first}};
+INLINE Panel panel_of(const Tiling *tiling, const Run *run, int64_t first_row) {
+    int64_t row = run->matrix * tiling->activations.product.matrix.rows + first_row;
+    return (Panel){run, first_row, {row, row + tiling->half}};
 }
 
-static const uint8_t *first_byte(const Tiling *tiling, const Panel *panel) {
+INLINE Panel panel_at(const Tiling *tiling, int64_t index) {
+    const Run *run = &tiling->activations.product.runs[index / tiling->panels];
+    return panel_of(tiling, run, index % tiling->panels * LANES);
+}
+
+// This spares the division in `panel_at`, which is slow beside the product of a narrow panel.
+INLINE Panel panel_after(const Tiling *tiling, const Panel *panel) {
+    int64_t next = panel->first_row + LANES;
+    return next < tiling->panels * LANES ? panel_of(tiling, panel->run, next)
+                                         : panel_of(tiling, panel->run + 1, 0);
+}
+
+INLINE const uint8_t *first_byte(const Tiling *tiling, const Panel *panel) {
     return (const uint8_t *)tiling->activations.product.matrix.values.data +
            panel->rows[0] * tiling->row_bytes;
 }
 
-// Says whether a panel suits the loops for one column, for which its rows must go on to the end of a vector.
-static bool can_read_as_it_lies(const Tiling *tiling, const Panel *panel) {
+// Says whether a panel suits the loops for few columns, for which its rows must go on to the end of a vector.
+INLINE bool can_read_as_it_lies(const Tiling *tiling, const Panel *panel) {
     int64_t last_row = panel->rows[1] + LANES - 1;
     return tiling->activations.group_size == GROUP_SIZE &&
            last_row * tiling->row_bytes + divide_up(tiling->row_bytes, VECTOR_BYTES) * VECTOR_BYTES <=
                tiling->stack_bytes;
 }
 
-static Ahead start_reading(const Tiling *tiling, const Panel *panel) {
+INLINE Ahead start_reading(const Tiling *tiling, const Panel *panel) {
     const Matrix *matrix = &tiling->activations.product.matrix;
     Ahead ahead = {.lines = divide_up(LANES * tiling->row_bytes, CACHE_LINE)};
     for (int side = 0; side < SIDES; side++) {
@@ -80,17 +108,18 @@ static Ahead start_reading(const Tiling *tiling, const Panel *panel) {
         ahead.next[side] = (const uint8_t *)matrix->values.data + row * tiling->row_bytes;
         if (matrix->bits == 32) continue;
         int64_t bytes = tiling->blocks * tiling->scale_bits / 8;
-        prefetch((const uint8_t *)matrix->scales.data + row * bytes,
-                 divide_up(LANES * bytes, CACHE_LINE) + 1);
+        // A panel starts with all of its scales, so those are asked for one panel further ahead.
+        prefetch_weights((const uint8_t *)matrix->scales.data + (row + LANES) * bytes,
+                         divide_up(LANES * bytes, CACHE_LINE), tiling->is_read_once);
         if (!matrix->zero_points.data) continue;
         bytes = tiling->zero_point_bytes;
-        prefetch((const uint8_t *)matrix->zero_points.data + row * bytes,
-                 divide_up(LANES * bytes, CACHE_LINE));
+        prefetch_weights((const uint8_t *)matrix->zero_points.data + (row + LANES) * bytes,
+                         divide_up(LANES * bytes, CACHE_LINE), tiling->is_read_once);
     }
     return ahead;
 }
 
-static Ahead start_upcoming(const Tiling *tiling, const Panel *panel) {
+INLINE Ahead start_upcoming(const Tiling *tiling, const Panel *panel) {
     const Team *team = &tiling->activations.product.attributes->team;
     if (!team->upcoming) return (Ahead){{first_byte(tiling, panel), first_byte(tiling, panel)}};
     return (Ahead){{upcoming_start(team, 0), upcoming_start(team, 1)},
@@ -156,16 +185,14 @@ INLINE void unpack_fields(const int bits, const Tensor *tensor, int64_t row_byte
         }
 }
 
-static void unpack_scales(const Tiling *tiling, const Panel *panel, int64_t group, Slab *slab) {
+// Unpacks the scales of some blocks, and their corrections if there are zero points.
+INLINE void unpack_blocks(const Tiling *tiling, const Panel *panel, int64_t first, int64_t count,
+                          Floats scales[][SIDES], Floats corrections[][SIDES]) {
     const Matrix *matrix = &tiling->activations.product.matrix;
-    const Tensor *scales = &matrix->scales, *zero_points = &matrix->zero_points;
-    int64_t last_group = smaller_of(group + SCALED_GROUPS, tiling->activations.groups) - 1;
-    int64_t first = group >> tiling->block_shift, count = (last_group >> tiling->block_shift) + 1 - first,
-            bytes = tiling->zero_point_bytes;
-    if (tiling->scale_bits == 32)
-        unpack_fields(32, scales, 4 * tiling->blocks, panel, first, count, slab->scales);
-    else unpack_fields(16, scales, 2 * tiling->blocks, panel, first, count, slab->scales);
-    if (!zero_points->data) return;
-    if (matrix->bits == 8) unpack_fields(8, zero_points, bytes, panel, first, count, slab->corrections);
-    else unpack_fields(4, zero_points, bytes, panel, first, count, slab->corrections);
+    int64_t blocks = tiling->blocks, bytes = tiling->zero_point_bytes;
+    if (tiling->scale_bits == 32) unpack_fields(32, &matrix->scales, 4 * blocks, panel, first, count, scales);
+    else unpack_fields(16, &matrix->scales, 2 * blocks, panel, first, count, scales);
+    if (!matrix->zero_points.data) return;
+    if (matrix->bits == 8) unpack_fields(8, &matrix->zero_points, bytes, panel, first, count, corrections);
+    else unpack_fields(4, &matrix->zero_points, bytes, panel, first, count, corrections);
 }

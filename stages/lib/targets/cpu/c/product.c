@@ -1,6 +1,13 @@
 // A product takes its matrix a panel at a time. Every token meets a panel through the same roundings in the
 // same order, so its result depends neither on the other tokens nor on the number of threads.
+#include "column.h"
 #include "tiles.h"
+
+static void unpack_scales(const Tiling *tiling, const Panel *panel, int64_t group, Slab *slab) {
+    int64_t last_group = smaller_of(group + SCALED_GROUPS, tiling->activations.groups) - 1;
+    int64_t first = group >> tiling->block_shift, count = (last_group >> tiling->block_shift) + 1 - first;
+    unpack_blocks(tiling, panel, first, count, slab->scales, slab->corrections);
+}
 
 // Asks for the lines that some tokens' results go to, so that writing them does not wait for each in turn.
 INLINE void ask_for_results(const Tiling *tiling, const Panel *panel, int64_t token, int64_t count) {
@@ -18,11 +25,6 @@ INLINE void ask_for_results(const Tiling *tiling, const Panel *panel, int64_t to
 // Adds up the products of a panel with some columns of activations.
 INLINE void sum_panel(const int bits, const Tiling *tiling, const Panel *panel, int64_t column,
                       int64_t columns, Floats sums[][SIDES], Ahead *ahead) {
-    if (bits == 32 && columns == 1 && tiling->row_bytes % sizeof(FloatGroup) == 0 &&
-        can_read_as_it_lies(tiling, panel)) {
-        multiply_float_column(tiling, panel, column, sums[0], ahead);
-        return;
-    }
     const int tile = bits == 32 ? LARGEST_TILE : TOKEN_TILE;
     bool is_short = columns <= 2 * tile,
          is_in_place = columns <= FEW_COLUMNS && bits != 32 && can_read_as_it_lies(tiling, panel);
@@ -123,33 +125,58 @@ __attribute__((noinline)) static void write_results(const Tiling *tiling, const 
     else write_tokens(INTERLEAVED, tiling, panel, first, end, sums);
 }
 
+__attribute__((noinline)) static void multiply_tokens(const Tiling *tiling, const Panel *panel, Ahead ahead) {
+    int64_t terms = tiling->activations.terms, bits = tiling->activations.product.matrix.bits;
+    for (int64_t token = panel->run->first; token < panel->run->end; token += MOST_COLUMNS / terms) {
+        int64_t tokens = smaller_of(panel->run->end - token, MOST_COLUMNS / terms);
+        Floats sums[MOST_COLUMNS][SIDES];
+        memset(sums, 0, tokens * terms * sizeof *sums);
+        ask_for_addends(tiling, panel, token, token + tokens);
+        if (bits == 4) sum_panel(4, tiling, panel, token * terms, tokens * terms, sums, &ahead);
+        else if (bits == 8) sum_panel(8, tiling, panel, token * terms, tokens * terms, sums, &ahead);
+        else sum_panel(32, tiling, panel, token * terms, tokens * terms, sums, &ahead);
+        write_results(tiling, panel, token, token + tokens, sums);
+    }
+    while (ahead.lines > 0) look_ahead(&ahead, 1);
+}
+
+INLINE void multiply_token(const Tiling *tiling, const Panel *panel, const Ahead *ahead) {
+    int64_t token = panel->run->first;
+    Floats sums[1][SIDES];
+    ask_for_addends(tiling, panel, token, token + 1);
+    ask_for_results(tiling, panel, token, 1);
+    multiply_column(tiling, panel, ahead, *sums);
+    write_results(tiling, panel, token, token + 1, sums);
+}
+
+// Asks for what a range's first panel needs, and nobody has asked for yet.
+static void ask_for_start(const Tiling *tiling, const Panel *panel) {
+    const Activations *activations = &tiling->activations;
+    if (activations->stride == 1 && activations->product.matrix.bits != 32)  // Another core wrote them.
+        prefetch(activations->storage, divide_up(activations->groups * sizeof(ByteGroup), CACHE_LINE));
+    Ahead ahead = start_reading(tiling, panel);
+    for (int side = 0; side < SIDES; side++)
+        prefetch_weights(ahead.next[side], ahead.lines, tiling->is_read_once);
+}
+
 static void multiply_panels(const void *work, int64_t first, int64_t end) {
     const Tiling *tiling = work;
-    int64_t terms = tiling->activations.terms, bits = tiling->activations.product.matrix.bits;
     // A thread's next range usually follows on from its last one, which has asked for its first panel.
     static _Thread_local const uint8_t *asked_for;
     int64_t items = tiling->panels * tiling->activations.product.run_count;
-    Panel next = panel_at(tiling, first);
-    Ahead ahead = asked_for == first_byte(tiling, &next) ? (Ahead){0} : start_reading(tiling, &next);
+    Panel panel = panel_at(tiling, first);
+    if (asked_for != first_byte(tiling, &panel)) ask_for_start(tiling, &panel);
     for (int64_t index = first; index < end; index++) {
-        while (ahead.lines > 0) look_ahead(&ahead, 1);
-        Panel panel = next;
-        if (index + 1 < items) next = panel_at(tiling, index + 1);
+        Panel next = index + 1 < items ? panel_after(tiling, &panel) : panel;
         // What follows a part is another thread's, so the last panel looks ahead to the next product.
         bool is_last = index + 1 == end && !will_continue();
-        ahead = is_last ? start_upcoming(tiling, &panel) : start_reading(tiling, &next);
-        for (int64_t token = panel.run->first; token < panel.run->end; token += MOST_COLUMNS / terms) {
-            int64_t tokens = smaller_of(panel.run->end - token, MOST_COLUMNS / terms);
-            Floats sums[MOST_COLUMNS][SIDES];
-            memset(sums, 0, tokens * terms * sizeof *sums);
-            ask_for_addends(tiling, &panel, token, token + tokens);
-            if (bits == 4) sum_panel(4, tiling, &panel, token * terms, tokens * terms, sums, &ahead);
-            else if (bits == 8) sum_panel(8, tiling, &panel, token * terms, tokens * terms, sums, &ahead);
-            else sum_panel(32, tiling, &panel, token * terms, tokens * terms, sums, &ahead);
-            write_results(tiling, &panel, token, token + tokens, sums);
-        }
+        Ahead ahead = is_last ? start_upcoming(tiling, &panel) : start_reading(tiling, &next);
+        if (is_single_column(tiling, &panel)) multiply_token(tiling, &panel, &ahead);
+        else multiply_tokens(tiling, &panel, ahead);
+        // A plain copy would read two fields at once, and so wait until all earlier stores have been done.
+        panel = panel_of(tiling, next.run, next.first_row);
     }
-    asked_for = first_byte(tiling, &next);
+    asked_for = first_byte(tiling, &panel);
 }
 
 void multiply(Call *call, const Product *product) {
@@ -158,6 +185,8 @@ void multiply(Call *call, const Product *product) {
     tiling.panels = divide_up(matrix->rows, SIDES * LANES);
     tiling.half = product->gating == GATES_FIRST ? tiling.outputs : tiling.panels * LANES;
     tiling.row_bytes = matrix->width * matrix->bits / 8;
+    tiling.is_read_once =
+        GAINS_BY_READING_ONCE && matrix->bits != 32 && tiling.row_bytes <= LONGEST_ROW_READ_ONCE;
     tiling.stack_bytes = matrix->values.count * (matrix->bits == 32 ? 4 : 1);
     tiling.group_steps = tiling.activations.group_size / (matrix->bits == 32 ? 1 : 4);
     if (matrix->bits != 32) {

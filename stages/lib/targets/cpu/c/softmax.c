@@ -211,17 +211,15 @@ INLINE void gather(const Queries *self, const bool is_half, const Block *block, 
     }
 }
 
-void gather_block(const Queries *queries, int64_t number, void *gathered) {
+void gather_block(const Queries *queries, int64_t number, NextKeys next, void *gathered) {
     const Cache *cache = &queries->cache;
     int64_t lowest = horizon(queries->attributes, queries->first / queries->group),
             end = last_seen(queries, queries->count - 1) + 1;
     // Keys before the horizon would get a weight of zero, so leaving them out changes no bit.
     Block block = block_of(cache, larger_of(number * KEY_BLOCK, lowest), end);
-    // A thread usually goes on to the next block, and after the last one to the next head.
-    bool is_last = block.start + block.keys == end;
-    Block next = block_of(cache, is_last ? lowest : block.start + block.keys, end);
+    Block coming = block_of(cache, larger_of(next.block * KEY_BLOCK, lowest), end);
     Stream pieces[PIECES + 1];
-    Streams next_keys = streams_of(cache, cache->keys + is_last * cache->head_bytes, &next, pieces);
+    Streams next_keys = streams_of(cache, cache->keys + next.heads_on * cache->head_bytes, &coming, pieces);
     if (cache->is_half) gather(queries, true, &block, &next_keys, gathered);
     else gather(queries, false, &block, &next_keys, gathered);
 }

@@ -61,7 +61,12 @@ INLINE int64_t horizon(const Attributes *attributes, int64_t position) {
 // Starts with nothing, or with a sink, which is a score that has no value.
 void begin_gathering(Gathered *gathered, int64_t width, const float *sink);
 
+// The keys that a thread is likely to take next: a block, of the head that lies so many further on.
+typedef struct {
+    int64_t block, heads_on;
+} NextKeys;
+
 // Adds a block to an array that has a Gathered for each query.
-void gather_block(const Queries *queries, int64_t block, void *gathered);
+void gather_block(const Queries *queries, int64_t block, NextKeys next, void *gathered);
 
 void merge(Gathered *into, const Gathered *more, int64_t width);

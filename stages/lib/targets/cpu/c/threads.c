@@ -28,6 +28,7 @@ typedef struct {
 
 typedef struct {
     _Alignas(CACHE_LINE) _Atomic Range part;  // The items that nobody has taken yet.
+    const void *_Atomic work;                 // That of the part's job. It is only a hint of what to fetch.
     _Alignas(CACHE_LINE) atomic_bool is_asleep;
     pthread_mutex_t lock;  // It guards the changes of `is_asleep`.
     pthread_cond_t alarm;
@@ -92,7 +93,8 @@ INLINE bool wait_until(bool condition(void), const Team *team, int64_t patience)
         const uint8_t *halves[] = {upcoming_start(team, 0), upcoming_start(team, 1)};
         int64_t bytes = smaller_of(team->upcoming_bytes / 2 / team->threads, MOST_AHEAD);
         for (int64_t at = 0; at < bytes && !condition(); at += 4 * CACHE_LINE)
-            for (int half = 0; half < 2; half++) prefetch(halves[half] + at, 4);
+            for (int half = 0; half < 2; half++)
+                prefetch_weights(halves[half] + at, 4, GAINS_BY_READING_ONCE);
     }
     for (int64_t since = 0;; sched_yield()) {
         for (int pause = 0; pause < PAUSES_BEFORE_YIELDING; pause++, relax())
@@ -131,10 +133,12 @@ static void *work_for_ever(void *argument) {
     for (;;) {
         Watch watch = start_watch();
         for (Job job = {0}; wait_for_work(&job.team); watch = lap_watch(watch)) {
+            // Each line that another core has written takes long to come, so all are asked for at once.
+            prefetch((const uint8_t *)&current, 1);
+            prefetch(atomic_load_explicit(&self->work, memory_order_relaxed), WORK_LINES);
             Range range = take(own_number, 1);
             if (!has_items(range)) continue;
             job = current;
-            prefetch(job.work, WORK_LINES);
             do_job(&job, range);
         }
         stop_watch(watch);
@@ -189,6 +193,7 @@ void in_parallel(const Team *team, Task *task, const void *work, int64_t items, 
     atomic_store_explicit(&unfinished, items, memory_order_relaxed);
     for (int64_t part = job.parts - 1; part >= 0; part--) {
         Range range = {items * part / job.parts, items * (part + 1) / job.parts};
+        atomic_store_explicit(&threads[part].work, work, memory_order_relaxed);
         atomic_store_explicit(&threads[part].part, range, memory_order_release);
     }
     for (Thread *worker = threads + 1; worker < threads + job.parts; worker++)

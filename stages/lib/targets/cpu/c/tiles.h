@@ -3,79 +3,8 @@
 
 #include "panel.h"
 
-// The scale and the correction that each of a side's rows has in one block of weights.
-typedef struct {
-    Floats scale, correction;
-} Block;
-
 INLINE Block block_of(const Slab *slab, int64_t block, int side, bool has_zero_points) {
     return (Block){slab->scales[block][side], has_zero_points ? slab->corrections[block][side] : splat(0)};
-}
-
-INLINE Floats add_group(Floats total, Ints dot, const ByteGroup *x, Block block, bool has_zero_points) {
-    Floats sum = to_floats(dot);
-    if (has_zero_points) sum = fused(block.correction, splat(x->start), sum);
-    return fused(sum, block.scale * x->scale, total);
-}
-
-// A group has as many words as a weight has bits. Where those fill two vectors, both are read at a time.
-INLINE int vectors_at_a_time(const int bits) { return bits > LANES ? 2 : 1; }
-
-// Multiplies that much of each of a side's rows, and gives the sum of each quad with a lane for each
-// row. Meanwhile it asks for as much memory as it reads.
-INLINE void multiply_rows(const int bits, Rows rows, Ints x, Ints odd, const uint8_t *next,
-                          Ints dots[QUADS]) {
-    Rows second = {rows.next + VECTOR_BYTES, rows.stride, rows.is_read_once};
-    UNROLLED_FOR (int quad = 0; quad < QUADS; quad++) {
-        Ints four[4];
-        UNROLLED_FOR (int row = 0; row < 4; row++) {
-            Ints words = next_row_and_ask(&rows, 4 * quad + row, next);
-            four[row] = dot_step(dot_begin(0, bits), weights_in(words, bits, false), x, bits);
-            if (bits > LANES) words = next_row_and_ask(&second, row, next + TILE_BYTES);
-            if (bits == 4 || bits > LANES)
-                four[row] = dot_step(four[row], weights_in(words, bits, true), odd, bits);
-            four[row] = dot_end(four[row], 0, bits);
-        }
-        dots[quad] = bits == 4 ? sum_small_quads(four) : sum_quads(four);
-    }
-    transpose_quads(dots);
-}
-
-// For one column it is cheaper to multiply the rows as they lie, and to transpose only the sums of their
-// quads. Those are integers, so the result is the same to the last bit. It reads whole vectors, even past the
-// end of a row or of the activations, and drops what those give.
-INLINE void single_column(const int bits, const bool has_zero_points, const bool is_read_once,
-                          const Tiling *tiling, const Slab *slab, const ByteGroup *x, int64_t groups,
-                          const uint8_t *from, Floats sums[SIDES], Ahead *ahead) {
-    const int vectors = vectors_at_a_time(bits), group_quads = bits / 4 / vectors,
-              tile_groups = QUADS / group_quads;
-    int64_t stride = tiling->activations.stride, row_bytes = tiling->row_bytes,
-            side_stride = tiling->half * row_bytes, shift = tiling->block_shift;
-    Floats totals[SIDES] = {sums[0], sums[1]};
-    Ahead own = *ahead;
-    for (int64_t group = 0; group < groups; from += vectors * VECTOR_BYTES) {
-        Quad quads[2][QUADS];
-        UNROLLED_FOR (int quad = 0; quad < QUADS; quad++) {
-            const int32_t *words = x[quad / group_quads * stride].words;
-            quads[0][quad] = load_quad(words + quad % group_quads * 4), quads[1][quad] = load_quad(words + 4);
-        }
-        Ints first = join_quads(quads[0]), odd = join_quads(quads[1]), dots[SIDES][QUADS];
-        UNROLLED_FOR (int side = 0; side < SIDES; side++)
-            multiply_rows(bits, (Rows){from + side * side_stride, row_bytes, is_read_once}, first, odd,
-                          own.next[side], dots[side]);
-        UNROLLED_FOR (int v = 0; v < vectors; v++) pass_tile(&own);
-        UNROLLED_FOR (int g = 0; g < tile_groups; g++, x += stride) {
-            Ints start = dot_end(dot_begin(x->start, bits), x->start, bits);
-            UNROLLED_FOR (int side = 0; side < SIDES; side++) {
-                Ints dot = group_quads == 1 ? dots[side][g] : dots[side][2 * g] + dots[side][2 * g + 1];
-                totals[side] =
-                    add_group(totals[side], dot + start, x,
-                              block_of(slab, group >> shift, side, has_zero_points), has_zero_points);
-            }
-            if (++group == groups) break;
-        }
-    }
-    sums[0] = totals[0], sums[1] = totals[1], *ahead = own;
 }
 
 // Adds one group of a side's rows, which lies in registers, to the sums of all columns.
@@ -102,7 +31,7 @@ INLINE void add_to_columns(const int bits, const bool has_zero_points, const Int
 }
 
 // For a few columns, a vector of each row is transposed in the registers, and meets all of them from there.
-// So memory is asked for the next panel at an even pace. Like `single_column`, it reads past the end of a
+// So memory is asked for the next panel at an even pace. It reads whole vectors, even past the end of a
 // row.
 INLINE void few_columns(const int bits, const bool has_zero_points, const bool is_read_once,
                         const Tiling *tiling, const Slab *slab, const ByteGroup *x, int64_t columns,
@@ -139,15 +68,13 @@ __attribute__((noinline)) static void multiply_in_place(const Tiling *tiling, co
         (const ByteGroup *)tiling->activations.storage + first * tiling->activations.stride + column;
     const uint8_t *from = first_byte(tiling, panel) + first * GROUP_SIZE * matrix->bits / 8;
     bool has_zero_points = matrix->zero_points.data;
-#define BY_COLUMNS(...)                                                                          \
-    (columns == 1 ? single_column(__VA_ARGS__, tiling, slab, x, end - first, from, *sums, ahead) \
-                  : few_columns(__VA_ARGS__, tiling, slab, x, columns, end - first, from, sums, ahead))
-#define IN_PLACE(...) (GAINS_BY_READING_ONCE ? BY_COLUMNS(__VA_ARGS__, true) : BY_COLUMNS(__VA_ARGS__, false))
+#define FEW(...) few_columns(__VA_ARGS__, tiling, slab, x, columns, end - first, from, sums, ahead)
+#define IN_PLACE(...) (tiling->is_read_once ? FEW(__VA_ARGS__, true) : FEW(__VA_ARGS__, false))
     if (matrix->bits == 8) IN_PLACE(8, has_zero_points);
     else if (has_zero_points) IN_PLACE(4, true);
     else IN_PLACE(4, false);
 #undef IN_PLACE
-#undef BY_COLUMNS
+#undef FEW
 }
 
 // Returns the word of a group's activations that a step of a slab meets.
@@ -240,32 +167,4 @@ INLINE void float_tile(const int columns, const Tiling *tiling, const Slab *slab
         UNROLLED_FOR (int c = 0; c < columns; c++)
             UNROLLED_FOR (int side = 0; side < SIDES; side++) sums[c][side] += dots[c][side];
     }
-}
-
-// For one column, a panel of floats is multiplied as it is transposed, in the order that `float_tile` has.
-// Meanwhile it asks for as much memory as it reads. Its rows must be whole groups.
-__attribute__((noinline)) static void multiply_float_column(const Tiling *tiling, const Panel *panel,
-                                                            int64_t column, Floats sums[SIDES],
-                                                            Ahead *ahead) {
-    const FloatGroup *x = (const FloatGroup *)tiling->activations.storage + column;
-    const uint8_t *from = first_byte(tiling, panel);
-    int64_t row_bytes = tiling->row_bytes, side_stride = tiling->half * row_bytes;
-    Ahead own = *ahead;
-    for (int64_t group = 0; group < tiling->activations.groups; group++, x += tiling->activations.stride) {
-        Floats dots[SIDES] = {0};
-        for (int step = 0; step < GROUP_SIZE; step += LANES, from += VECTOR_BYTES) {
-            UNROLLED_FOR (int side = 0; side < SIDES; side++) {
-                Rows rows = {from + side * side_stride, row_bytes};
-                Ints words[LANES];
-                UNROLLED_FOR (int row = 0; row < LANES; row++)
-                    words[row] = next_row_and_ask(&rows, row, own.next[side]);
-                transpose(words);
-                UNROLLED_FOR (int word = 0; word < LANES; word++)
-                    dots[side] = fused((Floats)words[word], splat(x->values[step + word]), dots[side]);
-            }
-            pass_tile(&own);
-        }
-        sums[0] += dots[0], sums[1] += dots[1];
-    }
-    *ahead = own;
 }

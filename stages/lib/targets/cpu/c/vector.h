@@ -17,7 +17,7 @@
 //   every_other                 The even or the odd lanes of two vectors.
 //   join_quads                  A vector of its quads. A Quad is a run of four lanes.
 //   sum_quads                   Lane r of each quad becomes the sum of that quad of row r.
-//   sum_small_quads             The same, more cheaply, if the sum of any two lanes fits in 16 bits.
+//   sum_nibble_dots             The same, more cheaply, for dots of nibbles after two steps and no `dot_end`.
 //   transpose_quads             Transposes the quads of QUADS rows.
 //   transpose_within_quads      Transposes the lanes within each quad of four rows.
 //   weights_in                  The bytes in some words, or their even or odd nibbles, as a step takes them.
@@ -201,6 +201,13 @@ INLINE float inverse_rms(const float *row, int64_t width, float epsilon) {
 INLINE const uint8_t *prefetch(const uint8_t *next, int64_t lines) {
     for (int64_t line = 0; line < lines; line++) __builtin_prefetch(next + line * CACHE_LINE, 0, 2);
     return next + lines * CACHE_LINE;
+}
+
+// The same for weights, which may be kept out of the last-level cache.
+INLINE void prefetch_weights(const uint8_t *next, int64_t lines, bool is_read_once) {
+    if (!is_read_once) prefetch(next, lines);
+    else
+        for (int64_t line = 0; line < lines; line++) __builtin_prefetch(next + line * CACHE_LINE, 0, 0);
 }
 
 // Bytes that are asked of memory in order, a little at a time, while others are worked on.

@@ -3,6 +3,9 @@
 typedef __m128i Quad;
 
 #define ON_ANY_PROCESSOR __attribute__((target("no-avx")))
+// The weights then leave the state, the keys and the interpreter in the last-level cache. Intel's cores would
+// also keep such lines out of the second level, and their first is too small for a panel.
+#define GAINS_BY_READING_ONCE __builtin_cpu_is("amd")
 
 INLINE void relax(void) { _mm_pause(); }
 

@@ -108,6 +108,8 @@ def test_a_linear_layer_with_what_is_fused_into_it(instruction_set, scheme, coun
 @examples(150)
 @given(schemes, tokens, st.integers(1, 200), st.integers(1, 2500))
 @example(Scheme(32), 5, 100, 1056)
+@example(Scheme(4, 32, np.float16, True), 2, 64, 512 * 32)  # A single column takes no more blocks than this.
+@example(Scheme(8, 32, np.float32, True), 2, 64, 513 * 32)
 def test_byte_activations_lose_only_their_rounding_and_no_token_sways_another(
     instruction_set, scheme, count, rows, width
 ):
@@ -135,12 +137,15 @@ def test_every_size_of_tile_gives_the_same_bits(instruction_set, bits, block_siz
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("count", [1, 7])
-def test_the_largest_bytes_do_not_overflow(instruction_set, bits, count):
-    values = np.repeat(np.array([[0], [255]], np.uint8), 256 * bits // 8, 1)
-    inputs = [np.full((count, 256), -1, np.float32), values, np.ones((2, 1), np.float32)]
+@pytest.mark.parametrize("count", [1, 7, 30])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_bytes_do_not_overflow(instruction_set, bits, count, sign):
+    """It takes whole panels of rows to reach the loops for few tokens."""
+    values = np.tile(np.array([[0], [255]], np.uint8), (32, 256 * bits // 8))
+    inputs = [np.full((count, 256), sign, np.float32), values, np.ones((64, 1), np.float32)]
     actual = run(instruction_set, "Linear", inputs, **Scheme(bits, 256).attributes(terms=1))
-    assert_close(actual, np.tile([256.0 * 2 ** (bits - 1), -256 * (2 ** (bits - 1) - 1)], (count, 1)))
+    extremes = np.array([-(2.0 ** (bits - 1)), 2 ** (bits - 1) - 1])
+    assert_close(actual, np.tile(sign * 256 * extremes, (count, 32)))
 
 
 @pytest.mark.parametrize("bits", [4, 8, 32])
