@@ -35,6 +35,7 @@ INLINE void prefetch_with_row(const uint8_t **row, const uint8_t *distant, const
 }
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE FloatQuad fused_quad(FloatQuad a, FloatQuad b, FloatQuad c) { return fused(a, b, c); }
 INLINE Floats at_most(Floats x, Floats bound) { return vminq_f32(x, bound); }
 INLINE Floats at_least(Floats x, Floats bound) { return vmaxq_f32(x, bound); }
 INLINE Ints larger(Ints a, Ints b) { return vmaxq_s32(a, b); }

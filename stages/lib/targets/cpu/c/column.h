@@ -1,16 +1,35 @@
-// The product of a panel with a single column of activations, which is most of what a decode step does.
+// The product of quantised weights with a single column of activations, which is most of a decode step.
+// Memory gives rows fastest when they are read from start to end, in four streams that lie far apart. So a
+// panel is multiplied together with its twin, which lies half a side further on. Each of their four sides is
+// a stream, and gives one row at a time.
 #pragma once
 
 #include "panel.h"
 
-enum { MOST_BLOCKS = 512 };  // A row's scales are unpacked all at once, on the stack.
+enum { TWINS = STREAMS / SIDES };
 
-// Says whether a panel suits `multiply_column`.
-INLINE bool is_single_column(const Tiling *tiling, const Panel *panel) {
-    if (panel->run->end != panel->run->first + 1 || !can_read_as_it_lies(tiling, panel)) return false;
-    if (tiling->activations.product.matrix.bits == 32) return tiling->row_bytes % sizeof(FloatGroup) == 0;
-    return tiling->activations.terms == 1 && tiling->blocks <= MOST_BLOCKS;
-}
+// What turns a group's dots into floats: the fields of its ByteGroup, and the number of its block.
+typedef struct {
+    float scale, start;
+    uint32_t block;
+} Factors;
 
-// Gives the same sums as the tiles would, to the last bit. Meanwhile it asks for all that lies ahead.
-void multiply_column(const Tiling *tiling, const Panel *panel, const Ahead *ahead, Floats sums[SIDES]);
+// The activations that a vector of each row meets, or two vectors if a group fills those.
+typedef struct {
+    Ints words[2];
+    Ints starts;  // What the dots of each quad still lack.
+    Factors groups[QUADS];
+} Slice;
+
+// Says whether a matrix suits these loops, which keep a whole row's activations and scales on the stack.
+bool takes_single_columns(const Tiling *tiling);
+
+int64_t slice_count(const Tiling *tiling);
+void slice_column(const Tiling *tiling, int64_t column, Slice *slices);
+
+// Asks for the start of the streams, which `multiply_twins` takes to be on its way.
+void start_streams(const Tiling *tiling, const Panel twins[TWINS]);
+
+// Gives the same sums as the tiles would, to the last bit. All of the panels' rows must exist.
+void multiply_twins(const Tiling *tiling, const Panel twins[TWINS], const Slice *slices,
+                    Floats sums[TWINS][SIDES]);

@@ -11,8 +11,7 @@ enum {
     SCALED_GROUPS = SLAB_STEPS / 4,  // The groups whose scales are unpacked together, for one or more slabs.
     TILE_BYTES = LANES * VECTOR_BYTES,  // A vector of each of a side's rows.
     TILE_LINES = TILE_BYTES / CACHE_LINE,
-    FIELDS_AT_ONCE = 16,  // Unpacking scales or zero points may write up to a multiple of this.
-    MOST_COLUMNS = 192,   // The columns of activations that share one unpacking of a panel.
+    MOST_COLUMNS = 192,  // The columns of activations that share one unpacking of a panel.
     // Lines that are read once are evicted first, so a panel of longer rows would be gone before its turn.
     LONGEST_ROW_READ_ONCE = 2048,
 };
@@ -23,17 +22,6 @@ typedef struct {
     // (zero point - middle) / middle, to be multiplied by a group's `start`.
     Floats corrections[SCALED_GROUPS][SIDES];
 } Slab;
-
-// The scale and the correction that each of a side's rows has in one block of weights.
-typedef struct {
-    Floats scale, correction;
-} Block;
-
-INLINE Floats add_group(Floats total, Ints dot, const ByteGroup *x, Block block, bool has_zero_points) {
-    Floats sum = to_floats(dot);
-    if (has_zero_points) sum = fused(block.correction, splat(x->start), sum);
-    return fused(sum, block.scale * x->scale, total);
-}
 
 // A group has as many words as a weight has bits. Where those fill two vectors, both are read at a time.
 INLINE int vectors_at_a_time(const int bits) { return bits > LANES ? 2 : 1; }
@@ -122,7 +110,7 @@ INLINE Ahead start_reading(const Tiling *tiling, const Panel *panel) {
 INLINE Ahead start_upcoming(const Tiling *tiling, const Panel *panel) {
     const Team *team = &tiling->activations.product.attributes->team;
     if (!team->upcoming) return (Ahead){{first_byte(tiling, panel), first_byte(tiling, panel)}};
-    return (Ahead){{upcoming_start(team, 0), upcoming_start(team, 1)},
+    return (Ahead){{upcoming_start(team, 0, SIDES), upcoming_start(team, 1, SIDES)},
                    divide_up(LANES * tiling->row_bytes, CACHE_LINE)};
 }
 
@@ -185,14 +173,16 @@ INLINE void unpack_fields(const int bits, const Tensor *tensor, int64_t row_byte
         }
 }
 
-// Unpacks the scales of some blocks, and their corrections if there are zero points.
-INLINE void unpack_blocks(const Tiling *tiling, const Panel *panel, int64_t first, int64_t count,
-                          Floats scales[][SIDES], Floats corrections[][SIDES]) {
+INLINE void unpack_scales(const Tiling *tiling, const Panel *panel, int64_t group, Slab *slab) {
     const Matrix *matrix = &tiling->activations.product.matrix;
-    int64_t blocks = tiling->blocks, bytes = tiling->zero_point_bytes;
-    if (tiling->scale_bits == 32) unpack_fields(32, &matrix->scales, 4 * blocks, panel, first, count, scales);
-    else unpack_fields(16, &matrix->scales, 2 * blocks, panel, first, count, scales);
-    if (!matrix->zero_points.data) return;
-    if (matrix->bits == 8) unpack_fields(8, &matrix->zero_points, bytes, panel, first, count, corrections);
-    else unpack_fields(4, &matrix->zero_points, bytes, panel, first, count, corrections);
+    const Tensor *scales = &matrix->scales, *zero_points = &matrix->zero_points;
+    int64_t last_group = smaller_of(group + SCALED_GROUPS, tiling->activations.groups) - 1;
+    int64_t first = group >> tiling->block_shift, count = (last_group >> tiling->block_shift) + 1 - first,
+            bytes = tiling->zero_point_bytes;
+    if (tiling->scale_bits == 32)
+        unpack_fields(32, scales, 4 * tiling->blocks, panel, first, count, slab->scales);
+    else unpack_fields(16, scales, 2 * tiling->blocks, panel, first, count, slab->scales);
+    if (!zero_points->data) return;
+    if (matrix->bits == 8) unpack_fields(8, zero_points, bytes, panel, first, count, slab->corrections);
+    else unpack_fields(4, zero_points, bytes, panel, first, count, slab->corrections);
 }

@@ -3,12 +3,6 @@
 #include "column.h"
 #include "tiles.h"
 
-static void unpack_scales(const Tiling *tiling, const Panel *panel, int64_t group, Slab *slab) {
-    int64_t last_group = smaller_of(group + SCALED_GROUPS, tiling->activations.groups) - 1;
-    int64_t first = group >> tiling->block_shift, count = (last_group >> tiling->block_shift) + 1 - first;
-    unpack_blocks(tiling, panel, first, count, slab->scales, slab->corrections);
-}
-
 // Asks for the lines that some tokens' results go to, so that writing them does not wait for each in turn.
 INLINE void ask_for_results(const Tiling *tiling, const Panel *panel, int64_t token, int64_t count) {
     const Product *product = &tiling->activations.product;
@@ -25,6 +19,11 @@ INLINE void ask_for_results(const Tiling *tiling, const Panel *panel, int64_t to
 // Adds up the products of a panel with some columns of activations.
 INLINE void sum_panel(const int bits, const Tiling *tiling, const Panel *panel, int64_t column,
                       int64_t columns, Floats sums[][SIDES], Ahead *ahead) {
+    if (bits == 32 && columns == 1 && tiling->row_bytes % sizeof(FloatGroup) == 0 &&
+        can_read_as_it_lies(tiling, panel)) {
+        multiply_float_column(tiling, panel, column, sums[0], ahead);
+        return;
+    }
     const int tile = bits == 32 ? LARGEST_TILE : TOKEN_TILE;
     bool is_short = columns <= 2 * tile,
          is_in_place = columns <= FEW_COLUMNS && bits != 32 && can_read_as_it_lies(tiling, panel);
@@ -140,43 +139,76 @@ __attribute__((noinline)) static void multiply_tokens(const Tiling *tiling, cons
     while (ahead.lines > 0) look_ahead(&ahead, 1);
 }
 
-INLINE void multiply_token(const Tiling *tiling, const Panel *panel, const Ahead *ahead) {
-    int64_t token = panel->run->first;
-    Floats sums[1][SIDES];
-    ask_for_addends(tiling, panel, token, token + 1);
-    ask_for_results(tiling, panel, token, 1);
-    multiply_column(tiling, panel, ahead, *sums);
-    write_results(tiling, panel, token, token + 1, sums);
-}
-
-// Asks for what a range's first panel needs, and nobody has asked for yet.
-static void ask_for_start(const Tiling *tiling, const Panel *panel) {
-    const Activations *activations = &tiling->activations;
-    if (activations->stride == 1 && activations->product.matrix.bits != 32)  // Another core wrote them.
-        prefetch(activations->storage, divide_up(activations->groups * sizeof(ByteGroup), CACHE_LINE));
-    Ahead ahead = start_reading(tiling, panel);
-    for (int side = 0; side < SIDES; side++)
-        prefetch_weights(ahead.next[side], ahead.lines, tiling->is_read_once);
-}
-
 static void multiply_panels(const void *work, int64_t first, int64_t end) {
     const Tiling *tiling = work;
     // A thread's next range usually follows on from its last one, which has asked for its first panel.
     static _Thread_local const uint8_t *asked_for;
     int64_t items = tiling->panels * tiling->activations.product.run_count;
     Panel panel = panel_at(tiling, first);
-    if (asked_for != first_byte(tiling, &panel)) ask_for_start(tiling, &panel);
+    Ahead ahead = asked_for == first_byte(tiling, &panel) ? (Ahead){0} : start_reading(tiling, &panel);
+    while (ahead.lines > 0) look_ahead(&ahead, 1);
     for (int64_t index = first; index < end; index++) {
         Panel next = index + 1 < items ? panel_after(tiling, &panel) : panel;
         // What follows a part is another thread's, so the last panel looks ahead to the next product.
         bool is_last = index + 1 == end && !will_continue();
-        Ahead ahead = is_last ? start_upcoming(tiling, &panel) : start_reading(tiling, &next);
-        if (is_single_column(tiling, &panel)) multiply_token(tiling, &panel, &ahead);
-        else multiply_tokens(tiling, &panel, ahead);
-        // A plain copy would read two fields at once, and so wait until all earlier stores have been done.
-        panel = panel_of(tiling, next.run, next.first_row);
+        multiply_tokens(tiling, &panel,
+                        is_last ? start_upcoming(tiling, &panel) : start_reading(tiling, &next));
+        panel = next;
     }
     asked_for = first_byte(tiling, &panel);
+}
+
+// Takes one token through a panel and its twin. A panel that has no twin is given twice.
+INLINE void multiply_token(const Tiling *tiling, const Panel twins[TWINS], const Slice *slices) {
+    const Matrix *matrix = &tiling->activations.product.matrix;
+    int64_t token = twins->run->first, count = twins[1].first_row > twins[0].first_row ? TWINS : 1;
+    if (twins[1].rows[1] + LANES > matrix->stacked * matrix->rows) {
+        for (int twin = 0; twin < count; twin++)
+            multiply_tokens(tiling, &twins[twin], start_reading(tiling, &twins[twin]));
+        return;
+    }
+    Floats sums[TWINS][SIDES];
+    for (int twin = 0; twin < count; twin++) {
+        ask_for_addends(tiling, &twins[twin], token, token + 1);
+        ask_for_results(tiling, &twins[twin], token, 1);
+    }
+    multiply_twins(tiling, twins, slices, sums);
+    for (int twin = 0; twin < count; twin++)
+        write_results(tiling, &twins[twin], token, token + 1, sums + twin);
+}
+
+// Each run has a single token, and each item is a panel with its twin.
+static void multiply_columns(const void *work, int64_t first, int64_t end) {
+    const Tiling *tiling = work;
+    static _Thread_local const uint8_t *asked_for;
+    const int64_t each = divide_up(tiling->panels, TWINS);
+    const Run *run = tiling->activations.product.runs + first / each;
+    Slice slices[slice_count(tiling)];
+    for (int64_t index = first, number = first % each; index < end; index++) {
+        int64_t other = number + each < tiling->panels ? number + each : number;
+        Panel twins[] = {panel_of(tiling, run, number * LANES), panel_of(tiling, run, other * LANES)};
+        if (index == first || !number) {
+            if (asked_for != first_byte(tiling, twins)) start_streams(tiling, twins);
+            slice_column(tiling, run->first, slices);
+        }
+        multiply_token(tiling, twins, slices);
+        if (index + 1 == end) asked_for = first_byte(tiling, twins) + LANES * tiling->row_bytes;
+        if (++number == each) number = 0, run++;
+    }
+}
+
+// Has a task take the runs that have from `fewest` to `most` tokens. Each run is so many items.
+static void share_out(Call *call, Tiling tiling, Task *task, int64_t items, int64_t fewest, int64_t most) {
+    Product *product = &tiling.activations.product;
+    Run *runs = scratch(call, product->run_count * sizeof *runs);
+    int64_t count = 0, tokens = 0, bytes = product->matrix.rows * tiling.row_bytes;
+    for (const Run *run = product->runs; run < product->runs + product->run_count; run++)
+        if (run->end - run->first >= fewest && run->end - run->first <= most)
+            runs[count++] = *run, tokens += run->end - run->first;
+    product->runs = runs, product->run_count = count;
+    if (count)
+        in_parallel(&product->attributes->team, task, &tiling, items * count,
+                    bytes * count / 20 + bytes * tokens / 200);
 }
 
 void multiply(Call *call, const Product *product) {
@@ -195,8 +227,8 @@ void multiply(Call *call, const Product *product) {
         tiling.scale_bits = matrix->scales.type == FLOAT16 ? 16 : 32;
         tiling.zero_point_bytes = divide_up(tiling.blocks * matrix->bits, 8);
     }
-    int64_t bytes = matrix->rows * tiling.row_bytes,
-            cost = bytes * product->run_count / 20 + bytes * product->tokens / 200;
-    in_parallel(&product->attributes->team, multiply_panels, &tiling, tiling.panels * product->run_count,
-                cost);
+    bool has_columns = takes_single_columns(&tiling);
+    if (has_columns) share_out(call, tiling, multiply_columns, divide_up(tiling.panels, TWINS), 1, 1);
+    if (!has_columns || product->tokens > product->run_count)
+        share_out(call, tiling, multiply_panels, tiling.panels, 1 + has_columns, INT64_MAX);
 }

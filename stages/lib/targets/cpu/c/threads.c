@@ -10,7 +10,7 @@
 #include "crowding.h"
 #include "vector.h"
 
-enum { MOST_THREADS = 256, WORK_LINES = 10, MOST_AHEAD = 1 << 19, PAUSES_BEFORE_YIELDING = 256 };
+enum { MOST_THREADS = 256, WORK_LINES = 10, MOST_AHEAD = 1 << 18, PAUSES_BEFORE_YIELDING = 256 };
 // A thread takes this fraction of what is left of a part, so that ranges get shorter towards a job's end.
 enum { FRACTION = 3 };
 // In nanoseconds: the least work that is worth another thread, the least that is worth a range, and how long
@@ -53,9 +53,9 @@ static _Thread_local bool has_more;
 
 bool will_continue(void) { return has_more; }
 
-const uint8_t *upcoming_start(const Team *team, int half) {
-    int64_t bytes = team->upcoming_bytes / 2;
-    return team->upcoming + bytes * half + bytes * own_number / uncrowded(team->threads);
+const uint8_t *upcoming_start(const Team *team, int stream, int streams) {
+    int64_t bytes = team->upcoming_bytes / streams;
+    return team->upcoming + bytes * stream + bytes * own_number / uncrowded(team->threads);
 }
 
 static bool has_items(Range range) { return range.first < range.end; }
@@ -90,11 +90,13 @@ static bool is_finished(void) { return !unfinished; }
 // Waits until the condition holds, or for about so many nanoseconds. It first fetches the upcoming weights.
 INLINE bool wait_until(bool condition(void), const Team *team, int64_t patience) {
     if (team->upcoming) {
-        const uint8_t *halves[] = {upcoming_start(team, 0), upcoming_start(team, 1)};
-        int64_t bytes = smaller_of(team->upcoming_bytes / 2 / team->threads, MOST_AHEAD);
+        const uint8_t *starts[STREAMS];
+        for (int stream = 0; stream < STREAMS; stream++)
+            starts[stream] = upcoming_start(team, stream, STREAMS);
+        int64_t bytes = smaller_of(team->upcoming_bytes / STREAMS / team->threads, MOST_AHEAD);
         for (int64_t at = 0; at < bytes && !condition(); at += 4 * CACHE_LINE)
-            for (int half = 0; half < 2; half++)
-                prefetch_weights(halves[half] + at, 4, GAINS_BY_READING_ONCE);
+            for (int stream = 0; stream < STREAMS; stream++)
+                prefetch_weights(starts[stream] + at, 4, GAINS_BY_READING_ONCE);
     }
     for (int64_t since = 0;; sched_yield()) {
         for (int pause = 0; pause < PAUSES_BEFORE_YIELDING; pause++, relax())

@@ -21,5 +21,8 @@ void in_parallel(const Team *team, Task *task, const void *work, int64_t items, 
 // Tells a task whether its thread is likely to go on with the items that follow its range.
 bool will_continue(void);
 
-// Returns where this thread will start on the upcoming weights, whose halves a product reads side by side.
-const uint8_t *upcoming_start(const Team *team, int half);
+// A product reads its weights as several equal streams, side by side. For a single token there are this many.
+enum { STREAMS = 4 };
+
+// Returns where this thread will start on one of so many streams of the upcoming weights.
+const uint8_t *upcoming_start(const Team *team, int stream, int streams);

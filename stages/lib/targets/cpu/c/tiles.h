@@ -3,8 +3,19 @@
 
 #include "panel.h"
 
+// The scale and the correction that each of a side's rows has in one block of weights.
+typedef struct {
+    Floats scale, correction;
+} Block;
+
 INLINE Block block_of(const Slab *slab, int64_t block, int side, bool has_zero_points) {
     return (Block){slab->scales[block][side], has_zero_points ? slab->corrections[block][side] : splat(0)};
+}
+
+INLINE Floats add_group(Floats total, Ints dot, const ByteGroup *x, Block block, bool has_zero_points) {
+    Floats sum = to_floats(dot);
+    if (has_zero_points) sum = fused(block.correction, splat(x->start), sum);
+    return fused(sum, block.scale * x->scale, total);
 }
 
 // Adds one group of a side's rows, which lies in registers, to the sums of all columns.
@@ -167,4 +178,32 @@ INLINE void float_tile(const int columns, const Tiling *tiling, const Slab *slab
         UNROLLED_FOR (int c = 0; c < columns; c++)
             UNROLLED_FOR (int side = 0; side < SIDES; side++) sums[c][side] += dots[c][side];
     }
+}
+
+// For one column, a panel of floats is multiplied as it is transposed, in the order that `float_tile` has.
+// Meanwhile it asks for as much memory as it reads. Its rows must be whole groups.
+__attribute__((noinline)) static void multiply_float_column(const Tiling *tiling, const Panel *panel,
+                                                            int64_t column, Floats sums[SIDES],
+                                                            Ahead *ahead) {
+    const FloatGroup *x = (const FloatGroup *)tiling->activations.storage + column;
+    const uint8_t *from = first_byte(tiling, panel);
+    int64_t row_bytes = tiling->row_bytes, side_stride = tiling->half * row_bytes;
+    Ahead own = *ahead;
+    for (int64_t group = 0; group < tiling->activations.groups; group++, x += tiling->activations.stride) {
+        Floats dots[SIDES] = {0};
+        for (int step = 0; step < GROUP_SIZE; step += LANES, from += VECTOR_BYTES) {
+            UNROLLED_FOR (int side = 0; side < SIDES; side++) {
+                Rows rows = {from + side * side_stride, row_bytes};
+                Ints words[LANES];
+                UNROLLED_FOR (int row = 0; row < LANES; row++)
+                    words[row] = next_row_and_ask(&rows, row, own.next[side]);
+                transpose(words);
+                UNROLLED_FOR (int word = 0; word < LANES; word++)
+                    dots[side] = fused((Floats)words[word], splat(x->values[step + word]), dots[side]);
+            }
+            pass_tile(&own);
+        }
+        sums[0] += dots[0], sums[1] += dots[1];
+    }
+    *ahead = own;
 }

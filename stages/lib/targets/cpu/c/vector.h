@@ -6,7 +6,7 @@
 //                               requests are compiled into bursts, during which nothing is multiplied.
 //                               A line that `is_read_once` is not kept in the last-level cache.
 //   GAINS_BY_READING_ONCE       Whether this processor reads weights faster that way.
-//   fused                       a * b + c, rounded once.
+//   fused, fused_quad           a * b + c, rounded once.
 //   at_most, at_least           x, bounded. A NaN in x stays.
 //   larger, nearest             The larger integers, and floats rounded to integers.
 //   sum_of, maximum_of, ...     Reductions over the lanes.
@@ -45,6 +45,8 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED_FOR _Pragma("GCC unroll 16") for
+
+typedef float FloatQuad __attribute__((vector_size(16)));
 
 #if defined(__AVX512VNNI__)
 #include "avx512.h"

@@ -7,6 +7,8 @@ typedef __m128i Quad;
 // also keep such lines out of the second level, and their first is too small for a panel.
 #define GAINS_BY_READING_ONCE __builtin_cpu_is("amd")
 
+INLINE FloatQuad fused_quad(FloatQuad a, FloatQuad b, FloatQuad c) { return _mm_fmadd_ps(a, b, c); }
+
 INLINE void relax(void) { _mm_pause(); }
 
 // It also brings the row's following line nearer.

@@ -99,17 +99,22 @@ def test_a_linear_layer_with_what_is_fused_into_it(instruction_set, scheme, coun
     if residual is not None:
         expected = residual + 0.25 * expected
     attributes = scheme.attributes() | {"gated": int(is_gated), "alpha": 1.0, "scale": 0.25}
-    inputs = [x, *parts, norm, residual]
-    assert_close(
-        run_on_any_threads(instruction_set, "Linear", inputs, epsilon=EPSILON, **attributes), expected
-    )
+
+    def multiply(tokens, **changes):
+        inputs = [x[tokens], *parts, norm, None if residual is None else residual[tokens]]
+        return run_on_any_threads(instruction_set, "Linear", inputs, epsilon=EPSILON, **attributes | changes)
+
+    assert_close(multiply(slice(None)), expected)
+    np.testing.assert_array_equal(multiply([0], terms=1), multiply([0, 0], terms=1)[:1])
 
 
 @examples(150)
 @given(schemes, tokens, st.integers(1, 200), st.integers(1, 2500))
 @example(Scheme(32), 5, 100, 1056)
-@example(Scheme(4, 32, np.float16, True), 2, 64, 512 * 32)  # A single column takes no more blocks than this.
-@example(Scheme(8, 32, np.float32, True), 2, 64, 513 * 32)
+@example(Scheme(4, 32, np.float16, True), 2, 100, 2**15)  # The loops for one token take no wider rows.
+@example(Scheme(8, 32, np.float32, True), 2, 100, 2**15 + 32)
+@example(Scheme(4, 32, np.float16, True), 2, 96, 7 * 32)
+@example(Scheme(8, 64, np.float16, True), 2, 96, 3 * 64)
 def test_byte_activations_lose_only_their_rounding_and_no_token_sways_another(
     instruction_set, scheme, count, rows, width
 ):
@@ -160,6 +165,7 @@ def test_a_nan_reaches_its_own_token_alone(instruction_set, bits):
 @examples(60)
 @given(schemes, tokens, st.integers(1, 9), st.integers(1, 300), st.integers(1, 150), st.booleans())
 @example(Scheme(32), 8, 4, 96, 64, False)
+@example(Scheme(4, has_zero_points=True, has_bias=True), 3, 9, 160, 96, True)
 def test_a_mixture_of_experts(instruction_set, scheme, count, experts, width, inner, is_clamped):
     random, width, inner = np.random.default_rng(width), scheme.width(width), scheme.width(inner)
     gate_up_parts, gate_up, gate_up_bias = scheme.draw(random, experts, 2 * inner, width)
@@ -174,13 +180,16 @@ def test_a_mixture_of_experts(instruction_set, scheme, count, experts, width, in
         hidden = gate * sigmoid(alpha * gate) * (up + beta)
         expected[token] += routing_weights[token, rank] * (down[expert] @ hidden + down_bias[expert])
 
-    def mix(tokens):
+    def mix(tokens, terms=3):
         inputs = [x[tokens], chosen[tokens], routing_weights[tokens], *gate_up_parts, *down_parts]
-        attributes = scheme.attributes() | {"alpha": alpha, "beta": beta, "limit": limit}
+        attributes = scheme.attributes(terms) | {"alpha": alpha, "beta": beta, "limit": limit}
         return run_on_any_threads(instruction_set, "Experts", inputs, **attributes)
 
     assert_close(together := mix(slice(None)), expected)
     np.testing.assert_array_equal(mix(slice(1)), together[:1])
+    # An expert that has only one token takes other loops. Here some do at first, and then none.
+    each = list(range(count))
+    np.testing.assert_array_equal(mix(each, terms=1), mix(each * 2, terms=1)[:count])
 
 
 @examples(30)
